@@ -1,0 +1,58 @@
+"""Actor meshes for trio and asyncio, in which nothing hangs or is lost without saying why."""
+
+from meshcore._actors.context import current_actor
+from meshcore._actors.endpoints import Actor, endpoint
+from meshcore._actors.grid import ValueMesh
+from meshcore._actors.meshes import ActorMesh
+from meshcore._actors.node import Node, open_node, open_port
+from meshcore._actors.policies import Restart
+from meshcore._actors.ports import ReceivePort, SendPort
+from meshcore._base.config import Config
+from meshcore._base.errors import (
+    ActorDied,
+    AuthenticationError,
+    CallError,
+    ConnectTimeout,
+    DeadlockError,
+    Failure,
+    MeshError,
+    ProtocolError,
+    RemoteError,
+    SerializationError,
+    SupervisionError,
+    Undeliverable,
+    UsageError,
+)
+from meshcore._procs.placement import Placement
+from meshcore._procs.procs import ProcMesh, open_procs
+
+__all__ = [
+    "Actor",
+    "ActorDied",
+    "ActorMesh",
+    "AuthenticationError",
+    "CallError",
+    "Config",
+    "ConnectTimeout",
+    "DeadlockError",
+    "Failure",
+    "MeshError",
+    "Node",
+    "Placement",
+    "ProcMesh",
+    "ProtocolError",
+    "ReceivePort",
+    "RemoteError",
+    "Restart",
+    "SendPort",
+    "SerializationError",
+    "SupervisionError",
+    "Undeliverable",
+    "UsageError",
+    "ValueMesh",
+    "current_actor",
+    "endpoint",
+    "open_node",
+    "open_port",
+    "open_procs",
+]

@@ -1,0 +1,1 @@
+"""Mailboxes, handlers, handles, ports and the node."""

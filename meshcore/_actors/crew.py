@@ -1,0 +1,116 @@
+"""The actors that one block owns, and the processes that they run in."""
+
+import enum
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Protocol
+
+import attrs
+
+from meshcore._actors.exchange import Exchange
+from meshcore._actors.host import HOST
+from meshcore._actors.messages import MeshSpec
+from meshcore._actors.policies import Policy
+from meshcore._actors.recipes import Recipe
+from meshcore._actors.sending import Call, Target
+from meshcore._base.address import NodeRef
+from meshcore._base.config import Config
+from meshcore._base.shape import Shape
+from meshcore._delivery.roster import Phase, Standing, Update, publish
+
+
+class Pool(Protocol):
+    """The processes: a block's workers, or a node by itself."""
+
+    anchor: NodeRef
+    shape: Shape
+    can_replace: bool
+
+    def retire(self, procs: Collection[int]) -> None:
+        """From now on, their deaths are no failures."""
+
+    async def replace(self, procs: Collection[int], *, as_a_mesh: bool) -> None:
+        """Return once each has a successor that has started, or has died."""
+
+    async def wait_until_started(self, procs: Collection[int]) -> None: ...
+
+    async def dismiss(self, *, drain: bool) -> None:
+        """Stop all the actors in them, and wait for that."""
+
+
+class State(enum.Enum):
+    STARTING = enum.auto()
+    RUNNING = enum.auto()
+    RESTARTING = enum.auto()
+    FAILED = enum.auto()
+    RETIRED = enum.auto()
+
+
+@attrs.define(eq=False)
+class Team:
+    """One mesh of actors."""
+
+    spec: MeshSpec
+    recipe: Recipe
+    policy: Policy
+    is_named: bool
+    slots: dict[int, "Slot"] = attrs.Factory(dict)  # by process
+
+
+@attrs.define(eq=False)
+class Slot:
+    """One rank of a team, through all of its incarnations."""
+
+    team: Team
+    rank: int
+    proc: int
+    state: State = State.STARTING
+    born: int = 0
+    announced: bool = False  # senders have been told something about it, so need the rest too
+
+    @property
+    def label(self) -> str:
+        return self.team.spec.name + Shape(self.team.spec.sizes).label(self.rank)
+
+    @property
+    def is_live(self) -> bool:
+        return self.state not in (State.FAILED, State.RETIRED)
+
+
+def hosts_spec(anchor: NodeRef, shape: Shape, config: Config) -> MeshSpec:
+    """The `Host` actors of a pool, as a mesh."""
+    procs = range(shape.size)
+    return MeshSpec(HOST, "worker", anchor, dict(shape), procs, {}, 1 << 20, config.window_bytes, 0)
+
+
+class Crew:
+    def __init__(self, exchange: Exchange, pool: Pool, config: Config) -> None:
+        self.pool = pool
+        self.teams: dict[int, Team] = {}  # in the order spawned
+        self.hosts = exchange.routes(hosts_spec(pool.anchor, pool.shape, config))
+        self.next_serial = itertools.count(1).__next__
+        self._exchange = exchange
+
+    def slots(self, procs: Iterable[int]) -> Iterator[Slot]:
+        for team in self.teams.values():
+            yield from (team.slots[proc] for proc in procs if proc in team.slots)
+
+    def place(self, proc: int) -> str:
+        member = self.hosts.roster.members.get(proc)
+        return f" {member.ref.place}" if member else ""
+
+    def order(self, procs: Sequence[int], method: str, *args: object) -> Call:
+        """A call to the hosts of some processes, yet to be run."""
+        return Call(Target(self._exchange, self.hosts, procs), method, args, {})
+
+    def announce(self, slots: Iterable[Slot], phase: Phase, reason: str = "") -> None:
+        """Tell every sender, this node's at once, whether to send, wait or give up."""
+        standings = []
+        for slot in slots:
+            if phase is not Phase.ENDED or slot.announced or slot.team.spec.restarts:
+                slot.announced = True
+                actor, serial = slot.team.spec.id, self.next_serial()
+                standings.append(Standing(actor, slot.proc, serial, slot.born, phase, reason))
+        if standings:
+            publish(self.hosts.roster.anchor, Update(standings=standings))
+            self.hosts.roster.apply(Update(standings=standings))

@@ -1,0 +1,290 @@
+"""Where one node's actor messages go out and come in."""
+
+import functools
+import itertools
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+
+from meshcore._actors import messages
+from meshcore._actors.contact import Contact
+from meshcore._actors.context import actor_var
+from meshcore._actors.deadlock import Detector
+from meshcore._actors.endpoints import Endpoint
+from meshcore._actors.leases import Lease
+from meshcore._actors.letters import Letter, Recipient
+from meshcore._actors.messages import Loss, MeshSpec, Mode, Ref, Request
+from meshcore._actors.returns import Returns
+from meshcore._actors.routes import Route, Routes
+from meshcore._actors.sender import Sender, Tally
+from meshcore._base.address import NodeRef
+from meshcore._base.errors import UsageError
+from meshcore._codec.classes import Definition
+from meshcore._codec.exceptions import pack_exception, unpack_exception
+from meshcore._codec.values import BadValue, Codec, Parcel
+from meshcore._delivery.peer import Fate, Peer
+from meshcore._delivery.post import Post
+from meshcore._delivery.relay import Dispatch, Relays
+from meshcore._delivery.roster import Roster, Rosters
+from meshcore._protocol.frames import ACTORS, Bytes
+
+_REMEMBERED_ENDINGS = 4096
+CLOSED = Fate("is out of reach, since the block that this handle belongs to has ended", clean=True)
+
+
+class Exchange:
+    def __init__(self, post: Post) -> None:
+        self.post = post
+        self.codec = Codec(self)
+        self.rosters = Rosters(post)
+        self.returns = Returns()
+        self.tally = Tally()
+        self.sender = Sender(0, "the program", self.tally, self.returns.take)
+        self.deadlocks = Detector(self)
+        self.recipients: dict[int, Recipient] = {}
+        self.on_failed: dict[int, Callable[[messages.Failed, Exception | None], None]] = {}
+        self.on_port_count: dict[int, Callable[[Contact, int], None]] = {}
+        self.next_id = itertools.count(1).__next__
+        self.closed = False
+        self._relays = Relays(post)
+        self._contacts: dict[Peer, Contact] = {}
+        self._routes: weakref.WeakValueDictionary[tuple[str, int], Routes] = (
+            weakref.WeakValueDictionary()
+        )
+        self._endings: dict[int, tuple[str, Loss]] = {}
+        self._home = (os.getpid(), threading.get_ident())
+        self._handlers: dict[type, Callable[..., None]] = {
+            messages.Request: self._on_request,
+            messages.Reply: self._on_reply,
+            messages.Item: self._on_item,
+            messages.Raised: self._on_raised,
+            messages.Refused: self._on_refused,
+            messages.Cancel: self._on_cancel,
+            messages.Notices: self._on_notices,
+            messages.Define: self._on_define,
+            messages.PortCount: self._on_port_count,
+            messages.Failed: self._on_failed,
+            messages.Probe: self.deadlocks.on_probe,
+        }
+        post.handlers[ACTORS] = self._on_message
+        post.watch = self.rosters.watch
+
+    # Going out
+
+    def is_on_its_loop(self) -> bool:
+        return self._home == (os.getpid(), threading.get_ident())
+
+    def check_usable(self) -> None:
+        if self.closed:
+            raise UsageError("this handle was used after the block that it belongs to had ended")
+        if not self.is_on_its_loop():
+            if self._home[0] != os.getpid():
+                raise UsageError(
+                    "this handle was made before a fork, and is of no use in the child"
+                )
+            raise UsageError(
+                "this handle belongs to another thread's event loop; from a plain def endpoint, "
+                "use current_actor().portal"
+            )
+
+    def current_sender(self) -> Sender:
+        self.check_usable()
+        context = actor_var.get()
+        if context is not None and context._runner.exchange is self:
+            return context._runner.sender
+        return self.sender
+
+    def is_own(self, route: Route, sender: Sender) -> bool:
+        """Whether `route` leads back to `sender`."""
+        member = route.routes.roster.members.get(route.proc)
+        here = member is not None and member.ref.id == self.post.ref.id
+        return here and route.routes.spec.id == sender.id
+
+    def routes(self, spec: MeshSpec) -> Routes:
+        routes = self._routes.get((spec.anchor.id, spec.id))
+        if routes is None:
+            if spec.sizes or spec.keeper:
+                roster = self.rosters.follow(spec.anchor)
+            else:
+                roster = Roster.of_one(self.post, self.post.peer(spec.anchor))
+            routes = self._routes[spec.anchor.id, spec.id] = Routes(spec, roster, self.contact)
+        return routes
+
+    def spec_of_one(self, ref: Ref, name: str, endpoints: dict[str, Endpoint]) -> MeshSpec:
+        config = self.post.config
+        return MeshSpec(
+            ref.id,
+            name,
+            ref.home,
+            {},
+            (0,),
+            endpoints,
+            config.window,
+            config.window_bytes,
+            math.inf,
+        )
+
+    def contact(self, ref: NodeRef) -> Contact:
+        peer = self.post.peer(ref)
+        return self._contacts.get(peer) or self._meet(peer)
+
+    def pack(self, values: Sequence[object]) -> Parcel:
+        """Raises `BadValue`, whose `why` reads on from the name of the value."""
+        try:
+            parcel = self.codec.pack(values)
+        except BadValue as bad:
+            raise BadValue(bad.index, f"cannot be pickled: {bad.why}") from bad.__cause__
+        if len(parcel.body) > (limit := self.post.config.max_message_size):
+            raise BadValue(
+                len(values) - 1,
+                f"brings the message to {len(parcel.body)} bytes, past the limit of {limit} "
+                "(Config.max_message_size)",
+            )
+        return parcel
+
+    def pack_exception(self, contact: Contact, error: BaseException, where: str) -> bytes:
+        parcel = pack_exception(self.codec, error, where, self.post.config.max_message_size)
+        self.prepare(contact, Parcel(b"", parcel.classes))
+        return parcel.body
+
+    def prepare(self, contact: Contact, parcel: Parcel) -> Sequence[Ref]:
+        """Send ahead what `contact` needs for `parcel`, and say which ports are in it."""
+        for token in parcel.classes:
+            if token not in contact.classes:
+                definition = self.codec.classes.definitions[token]
+                contact.classes.update(definition.tokens)
+                contact.send(messages.Define(definition.tokens), definition.data)
+        if not parcel.attachments:
+            return ()
+        for lease in parcel.attachments:
+            self._count(lease.port, contact.peer.ref, +1)
+        return [lease.port for lease in parcel.attachments]
+
+    def multicast(
+        self, roster: Roster, contacts: dict[int, Contact], request: Request, parcel: Parcel
+    ) -> Dispatch:
+        """Send the same request to the contacts at several ranks, by relay where that helps."""
+        for token in parcel.classes:
+            definition = self.codec.classes.definitions[token]
+            lacking = {rank: each for rank, each in contacts.items() if token not in each.classes}
+            for contact in lacking.values():
+                contact.classes.update(definition.tokens)
+            self._to_all(roster, lacking, messages.Define(definition.tokens), definition.data)
+        if parcel.attachments:
+            for contact in contacts.values():
+                request.ports = self.prepare(contact, parcel)
+        return self._to_all(roster, contacts, request, parcel.body)
+
+    def lease(self, ports: Sequence[Ref]) -> list[Lease]:
+        return [Lease(port, self._release) for port in ports]
+
+    def _release(self, port: Ref) -> None:
+        if not self.closed and self._home[0] == os.getpid():
+            self.post.seams.threads.call_soon(
+                functools.partial(self._count, port, self.post.ref, -1)
+            )
+
+    def _count(self, port: Ref, holder: NodeRef, change: int) -> None:
+        if not self.closed:
+            self.contact(port.home).send(messages.PortCount(port.id, holder, change))
+
+    def _to_all(
+        self, roster: Roster, contacts: dict[int, Contact], message: messages.Message, body: Bytes
+    ) -> Dispatch:
+        peers = {rank: contact.peer for rank, contact in contacts.items()}
+        return self._relays.send(roster, peers, ACTORS, messages.encode(message), body)
+
+    # Coming in
+
+    def remove_recipient(self, id: int, reason: str, loss: Loss) -> None:
+        """Later requests for it are refused with `reason`."""
+        del self.recipients[id]
+        self._endings[id] = (reason, loss)
+        if len(self._endings) > _REMEMBERED_ENDINGS:
+            del self._endings[next(iter(self._endings))]
+
+    def close(self) -> None:
+        """Fail whatever a task outside the block may still be waiting for (G6)."""
+        self.closed = True
+        for peer in list(self.post.peers.values()):
+            peer.bury(CLOSED)
+
+    def _meet(self, peer: Peer) -> Contact:
+        contact = Contact(peer, self.post.pump)
+        if peer.fate is None:
+            self._contacts[peer] = contact
+            peer.on_death.append(self._on_death)
+        return contact
+
+    def _on_message(self, peer: Peer, head: bytes, body: Bytes) -> None:
+        message = messages.decode(head)
+        self._handlers[type(message)](self._contacts.get(peer) or self._meet(peer), message, body)
+
+    def _on_request(self, contact: Contact, request: Request, body: Bytes) -> None:
+        letter = contact.letters[request.id] = Letter(self, contact, request, body)
+        if recipient := self.recipients.get(request.actor):
+            recipient.accept(letter)
+        else:
+            letter.refuse(*self._endings.get(request.actor, ("is not there", Loss.UNTIL_RESTART)))
+
+    def _on_cancel(self, contact: Contact, cancel: messages.Cancel, body: Bytes) -> None:
+        if letter := contact.letters.get(cancel.id):
+            self.recipients[letter.request.actor].withdraw(letter)
+
+    def _on_reply(self, contact: Contact, reply: messages.Reply, body: Bytes) -> None:
+        leg = contact.legs.pop(reply.id)
+        leg.send.answered(leg, body, reply.ports and self.lease(reply.ports))
+        leg.close()
+
+    def _on_item(self, contact: Contact, item: messages.Item, body: Bytes) -> None:
+        leg = contact.legs[item.id]
+        leg.send.answered(leg, body, item.ports and self.lease(item.ports))
+
+    def _on_raised(self, contact: Contact, raised: messages.Raised, body: Bytes) -> None:
+        leg = contact.legs.pop(raised.id)
+        leg.send.raised(leg, unpack_exception(self.codec, body))
+        leg.close()
+
+    def _on_refused(self, contact: Contact, refused: messages.Refused, body: Bytes) -> None:
+        leg = contact.legs.pop(refused.id)
+        leg.channel.route.refused(refused.reason, refused.loss, leg.send.version)
+        leg.send.missed(leg, refused.reason, maybe_ran=refused.maybe_ran)
+        leg.close()
+
+    def _on_notices(self, contact: Contact, notices: messages.Notices, body: Bytes) -> None:
+        for id in notices.started:
+            contact.legs[id].release_room()
+        for id in notices.done:
+            leg = contact.legs.pop(id)
+            leg.send.finished(leg)
+            leg.close()
+        for id in notices.taken:
+            if letter := contact.letters.get(id):
+                letter.item_taken()
+
+    def _on_define(self, contact: Contact, define: messages.Define, body: Bytes) -> None:
+        contact.classes.update(define.tokens)
+        self.codec.classes.learn(Definition(define.tokens, bytes(body)))
+
+    def _on_port_count(self, contact: Contact, count: messages.PortCount, body: Bytes) -> None:
+        if handler := self.on_port_count.get(count.port):
+            handler(self.contact(count.holder), count.change)
+
+    def _on_failed(self, contact: Contact, failed: messages.Failed, body: Bytes) -> None:
+        if handler := self.on_failed.get(failed.keeper):
+            handler(failed, unpack_exception(self.codec, body) if body else None)
+
+    def _on_death(self, peer: Peer) -> None:
+        assert peer.fate is not None
+        contact = self._contacts.pop(peer)
+        legs, contact.legs = contact.legs, {}
+        for route in dict.fromkeys(leg.channel.route for leg in legs.values()):
+            route.refresh()
+        for leg in legs.values():
+            leg.send.missed(leg, peer.fate.reason, maybe_ran=True)
+            leg.close()
+        for letter in list(contact.letters.values()):
+            if letter.request.mode is not Mode.CAST and not letter.answered:
+                self.recipients[letter.request.actor].withdraw(letter)

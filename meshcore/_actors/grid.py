@@ -1,0 +1,77 @@
+"""What the three kinds of mesh share, and the simplest of them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Self, SupportsIndex, TypeVar, overload
+
+from meshcore._base.shape import Index, Selection
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Grid:
+    """Ranks arranged along named dimensions, counted row-major from 0."""
+
+    __slots__ = ("_selection",)
+
+    _selection: Selection
+
+    @property
+    def shape(self) -> Mapping[str, int]:
+        return self._selection.shape
+
+    def __len__(self) -> int:
+        return len(self._selection.ranks)
+
+    def slice(self, /, **dimensions: Index) -> Self:
+        """Narrow some dimensions, each to an index, which drops it, or to a `slice`."""
+        return self._select(self._selection.slice(dimensions))
+
+    def _select(self, selection: Selection) -> Self:
+        raise NotImplementedError
+
+
+class HandleGrid(Grid):
+    """A grid whose items are grids of one."""
+
+    __slots__ = ()
+
+    def __getitem__(self, rank: Index) -> Self:
+        return self._select(self._selection.at(rank))
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[rank] for rank in range(len(self)))
+
+
+class ValueMesh(Grid, Sequence[T_co]):
+    """One value from each rank of a mesh: a sequence in rank order, that knows its shape."""
+
+    __slots__ = ("_values",)
+
+    def __init__(self, selection: Selection, values: Sequence[T_co]) -> None:
+        self._selection = selection
+        self._values = values
+
+    @overload
+    def __getitem__(self, rank: SupportsIndex) -> T_co: ...
+    @overload
+    def __getitem__(self, rank: slice) -> "ValueMesh[T_co]": ...
+    def __getitem__(self, rank: Index) -> "T_co | ValueMesh[T_co]":
+        picked = self._select(self._selection.at(rank))
+        return picked if isinstance(rank, slice) else picked._values[0]
+
+    def __iter__(self) -> Iterator[T_co]:
+        return iter(self._values)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, ValueMesh):
+            return self.shape == other.shape and list(self) == list(other)
+        return list(self) == other if isinstance(other, list) else NotImplemented
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return f"ValueMesh({self.shape!r}, {list(self)!r})"
+
+    def _select(self, selection: Selection) -> Self:
+        values = [self._values[rank] for rank in selection.ranks]
+        return type(self)(Selection(selection.shape, range(len(values))), values)

@@ -1,0 +1,284 @@
+"""Running one actor's handlers, as its mailbox lets them start."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import inspect
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from meshcore._actors.contact import Contact
+from meshcore._actors.context import ActorContext, actor_var, express, express_var
+from meshcore._actors.endpoints import SERIAL, Actor, Endpoint
+from meshcore._actors.letters import Letter
+from meshcore._actors.mailbox import Gate, Mailbox
+from meshcore._actors.messages import Loss, Mode, Probe
+from meshcore._actors.threads import ActorThread
+from meshcore._base.errors import SerializationError, SupervisionError, Undeliverable, summarize
+from meshcore._base.loop import Signal, call_either, is_cancelled
+
+if TYPE_CHECKING:
+    from meshcore._actors.runner import Runner
+
+# Handlers that never wait would starve the loop, and a checkpoint after each would halve their
+# speed. So there is one after this many, or this many seconds.
+_BURST, _BURST_TIME = 64, 0.001
+_END: Any = object()
+
+
+class Return:
+    """A cast that has come back, waiting for its turn."""
+
+    sender = None
+    gate: Gate
+    order: int
+
+    def __init__(self, message: Undeliverable) -> None:
+        self.message = message
+
+
+class Handlers:
+    _actor: Actor
+    _thread: ActorThread | None
+    _group: TaskGroup
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._endpoints = runner.spec.endpoints
+        self._mailbox = Mailbox()
+        self._serial = Gate(self._launch_serial)
+        self._gates = {
+            name: Gate(self._launch_concurrent)
+            for name, endpoint in self._endpoints.items()
+            if endpoint.limit != SERIAL
+        }
+        self._next: Letter | Return | None = None
+        self._running: dict[Letter | Return, None] = {}
+        self._launched = Signal()
+        self._drained = Signal()
+        self._draining = False
+        self._closed = False
+
+    def accept(self, letter: Letter) -> None:
+        self._mailbox.put(letter, self._gates.get(letter.request.method, self._serial))
+
+    def take_return(self, message: Undeliverable) -> None:
+        self._mailbox.put(Return(message), self._serial, urgent=True)
+
+    def withdraw(self, letter: Letter) -> None:
+        if letter.scope is not None:
+            letter.scope.cancel()
+        else:
+            self._mailbox.remove(letter)
+            letter.done()
+            self._drained.notify()
+
+    def is_blocked(self, contact: Contact, probe: Probe) -> bool:
+        """Whether what `probe` is about cannot happen before the serial handler ends."""
+        queue = self._mailbox.queues.get((contact, probe.sender)) or deque()
+        behind_serial = bool(queue) and queue[0].gate is self._serial
+        if not probe.request:
+            return behind_serial and len(queue) == probe.queued
+        letter = contact.letters.get(probe.request)
+        if letter is None:
+            return False
+        return letter.gate is self._serial if letter.started else behind_serial
+
+    def drain(self) -> None:
+        """Make `run` return once only streams and concurrent calls are left."""
+        self._draining = True
+        self._drained.notify()
+
+    def close(self, reason: str, loss: Loss) -> None:
+        """Give every message that is still here its outcome (G2)."""
+        self._closed = True
+        queued = [letter for queue in self._mailbox.queues.values() for letter in queue]
+        for letter in [*self._running, *queued]:
+            if isinstance(letter, Letter):
+                letter.refuse(reason, loss, maybe_ran=letter.started)
+            elif letter not in self._running:
+                self._runner.sender.drop(letter.message)
+        self._mailbox.queues.clear()
+        self._running.clear()
+
+    async def run(self, actor: Actor, thread: ActorThread | None) -> None:
+        self._actor, self._thread = actor, thread
+        self._context = contextvars.copy_context()
+        async with anyio.create_task_group() as self._group:
+            self._serial.add_places()
+            for name, gate in self._gates.items():
+                gate.add_places(self._endpoints[name].limit)
+            self._group.start_soon(self._run_serial)
+            while not self._is_drained():
+                await self._drained.wait()
+            self._group.cancel_scope.cancel()
+
+    async def _run_serial(self) -> None:
+        self._runner.sender.turn = self._runner.exchange.deadlocks.current_task()
+        burst, burst_ends = 0, 0.0
+        while True:
+            if self._next is None:
+                burst = 0
+                while self._next is None:
+                    await self._launched.wait()
+            elif not burst:
+                burst, burst_ends = _BURST, anyio.current_time() + _BURST_TIME
+                await anyio.lowlevel.checkpoint()
+            letter, self._next = self._next, None
+            if isinstance(letter, Letter):
+                await self._handle(letter)
+            else:
+                await self._handle_return(letter)
+            if burst:
+                burst = burst - 1 if anyio.current_time() < burst_ends else 0
+
+    def _launch_serial(self, letter: Letter | Return) -> None:
+        self._next = letter
+        self._launched.notify()
+
+    def _launch_concurrent(self, letter: Letter) -> None:
+        if not self._closed and not self._group.cancel_scope.cancel_called:
+            # In the actor's context, not that of whichever task brought the letter in.
+            self._context.run(self._group.start_soon, self._handle, letter)
+
+    def _is_drained(self) -> bool:
+        return (
+            self._draining
+            and not self._mailbox.queues
+            and all(self._can_be_cut_short(letter) for letter in self._running)
+        )
+
+    def _can_be_cut_short(self, letter: Letter | Return) -> bool:
+        if isinstance(letter, Return) or letter.request.mode is Mode.CAST:
+            return False
+        return letter.request.mode is Mode.STREAM or letter.gate is not self._serial
+
+    async def _handle(self, letter: Letter) -> None:
+        if self._closed:
+            return await anyio.lowlevel.checkpoint()
+        if letter.answered:  # withdrawn after it was launched
+            self._begin(letter)
+            return self._finish(letter)
+        runner, request = self._runner, letter.request
+        self._running[letter] = None
+        letter.start()
+        actor_var.set(ActorContext(runner, letter))
+        try:
+            if request.mode is Mode.CAST:
+                await self._run_as_sent(letter)
+            else:
+                with anyio.CancelScope() as letter.scope:
+                    await self._run_as_sent(letter)
+        except Exception as error:
+            self._on_error(letter, error)
+        except anyio.get_cancelled_exc_class() as error:
+            if is_cancelled():
+                raise  # the actor is ending, and `close` will say why
+            # Under asyncio, a handler that awaits a cancelled task ends this way.
+            stray = RuntimeError("the handler raised CancelledError, though nobody cancelled it")
+            stray.__cause__ = error
+            self._on_error(letter, stray)
+        if not letter.answered:
+            letter.done(more_to_come=letter.sender in self._mailbox.queues)
+        self._finish(letter)
+
+    async def _run_as_sent(self, letter: Letter) -> None:
+        if letter.request.express:
+            with express():
+                await self._invoke(letter)
+        else:
+            if express_var.get() is not None:
+                express_var.set(None)
+            await self._invoke(letter)
+
+    async def _invoke(self, letter: Letter) -> None:
+        request, name = letter.request, self._runner.spec.name
+        endpoint = self._endpoints[request.method]
+        on_begin = None
+        try:
+            args, kwargs = letter.open(name)
+            method = getattr(self._actor, request.method)
+            # The sender's next message may overlap this one, but must not overtake it (G3).
+            if self._gates and not endpoint.is_async and not endpoint.streams:
+                on_begin = functools.partial(self._begin, letter)
+        except SerializationError as error:
+            if request.mode is not Mode.CAST:
+                raise
+            return letter.refuse(f"found that {error}", Loss.NONE)
+        finally:
+            if on_begin is None:
+                self._begin(letter)
+
+        if endpoint.streams:
+            return await self._stream(letter, endpoint, functools.partial(method, *args, **kwargs))
+        if endpoint.is_async:
+            result = await method(*args, **kwargs)
+        else:
+            assert self._thread is not None
+            result = await self._thread.run(functools.partial(method, *args, **kwargs), on_begin)
+        if request.mode is Mode.CALL:
+            letter.reply(result, name)
+
+    async def _stream(self, letter: Letter, endpoint: Endpoint, make: Callable[[], Any]) -> None:
+        name, thread = self._runner.spec.name, self._thread
+        if endpoint.is_async:
+            async with contextlib.aclosing(make()) as items:
+                async for item in items:
+                    await letter.send_item(item, name)
+            return
+        assert thread is not None
+        generator = await thread.run(make)
+        try:
+            while (item := await thread.run(lambda: next(generator, _END))) is not _END:
+                await letter.send_item(item, name)
+        finally:
+            await thread.run_to_the_end(generator.close)
+
+    def _on_error(self, letter: Letter, error: Exception) -> None:
+        runner, method = self._runner, letter.request.method
+        if letter.request.mode is not Mode.CAST:
+            letter.raise_(error, runner.description)
+        elif not self._closed:
+            del self._running[letter]  # it was handled, if badly, so it does not go back
+            runner.fail(f"failed: its cast handler {method} raised {summarize(error)}", error)
+
+    async def _handle_return(self, item: Return) -> None:
+        if self._closed:
+            return await anyio.lowlevel.checkpoint()
+        runner, handler = self._runner, self._actor.handle_undeliverable_message
+        self._running[item] = None
+        self._begin(item)
+        actor_var.set(ActorContext(runner))
+        try:
+            if self._thread is None or inspect.iscoroutinefunction(handler):
+                await call_either(handler, item.message)
+            else:
+                await self._thread.run(functools.partial(handler, item.message))
+        except Exception as error:
+            if isinstance(error, SupervisionError) and str(error) == str(
+                item.message
+            ):  # the default
+                runner.fail(f"failed: {item.message}", None, fatal=True)
+            else:
+                reason = f"failed: its handle_undeliverable_message raised {summarize(error)}"
+                runner.fail(reason, error)
+        self._finish(item)
+
+    def _begin(self, letter: Letter | Return) -> None:
+        if not self._closed:
+            self._mailbox.begin(letter)
+            if self._draining:
+                self._drained.notify()
+
+    def _finish(self, letter: Letter | Return) -> None:
+        if not self._closed:
+            self._running.pop(letter, None)
+            letter.gate.add_places()
+            if self._draining:
+                self._drained.notify()

@@ -1,0 +1,108 @@
+"""The system actor that every node has, through which others start and stop its actors."""
+
+import functools
+from typing import Any, Final
+
+import anyio
+
+from meshcore._actors.endpoints import Actor, endpoint, endpoints_of
+from meshcore._actors.exchange import Exchange
+from meshcore._actors.meshes import ActorMesh
+from meshcore._actors.messages import Loss, MeshSpec, Ref
+from meshcore._actors.recipes import Recipe
+from meshcore._actors.runner import BLOCK_ENDED, Runner
+from meshcore._base.errors import ActorDied
+from meshcore._base.loop import Signal
+
+HOST: Final = 1
+
+
+def start_system_actor(exchange: Exchange, id: int, name: str, actor: Actor) -> Runner:
+    spec = exchange.spec_of_one(Ref(exchange.post.ref, id), name, endpoints_of(type(actor)))
+    runner = Runner(exchange, spec, 0, 0)
+    runner.launch(lambda: actor)
+    return runner
+
+
+class Names:
+    """The meshes that other programs can look up."""
+
+    def __init__(self) -> None:
+        self.meshes: dict[str, ActorMesh[Any] | None] = {}  # None while it is being spawned
+        self.changed = Signal()
+
+
+class Host(Actor):
+    def __init__(self, exchange: Exchange, names: Names, rank: int) -> None:
+        """`rank` is that of this process, if it is a worker."""
+        self.dismissed = anyio.Event()
+        self._exchange = exchange
+        self._names = names
+        self._rank = rank
+
+    @property
+    def runners(self) -> list[Runner]:
+        recipients = self._exchange.recipients.values()
+        return [each for each in recipients if isinstance(each, Runner) and each.spec.keeper]
+
+    @endpoint(concurrent=True)
+    async def prepare(self, spec: MeshSpec, born: int) -> None:
+        """Give an actor its mailbox. Every rank has one before any constructor runs."""
+        await self.stop(spec.id, "is being restarted", Loss.UNTIL_RESTART, drain=False)
+        proc = 0 if spec.anchor.id == self._exchange.post.ref.id else self._rank
+        Runner(self._exchange, spec, spec.procs.index(proc), born)
+
+    @endpoint(concurrent=True)
+    async def construct(self, id: int, recipe: Recipe) -> None:
+        runner = self._exchange.recipients.get(id)
+        if not isinstance(runner, Runner):
+            raise ActorDied(f"{recipe.outline.class_name} was stopped before it had been made")
+        cls, args, kwargs = recipe.open(self._exchange)
+        runner.launch(functools.partial(cls, *args, **kwargs))
+        del args, kwargs
+        await runner.settled.wait()
+        if runner.startup_error is not None:
+            raise runner.startup_error
+
+    @endpoint(concurrent=True)
+    async def stop(self, id: int, reason: str, loss: Loss, drain: bool) -> None:
+        runner = self._exchange.recipients.get(id)
+        if isinstance(runner, Runner):
+            runner.stop(reason, loss, drain=drain)
+            await runner.ended.wait()
+
+    @endpoint(concurrent=True)
+    async def settle(self, keeper: int) -> int:
+        """Wait for the casts of one block's actors, and say how many they have ever sent."""
+        senders = [runner.sender for runner in self._runners_of(keeper)]
+        for sender in senders:
+            await sender.wait_for(list(sender.casts))
+        # A cast still in flight makes the total odd, which is never taken for a quiet one.
+        total = 2 * sum(sender.casts_sent for sender in senders)
+        return total + any(sender.casts for sender in senders)
+
+    @endpoint(concurrent=True)
+    async def wind_down(self, keeper: int) -> None:
+        for runner in self._runners_of(keeper):
+            runner.winding_down = True
+
+    @endpoint(concurrent=True)
+    async def dismiss(self, drain: bool) -> None:
+        """Stop every actor. A worker then exits."""
+        runners = self.runners
+        for runner in runners:
+            runner.stop(BLOCK_ENDED, Loss.FOR_GOOD, drain=drain)
+        for runner in runners:
+            await runner.ended.wait()
+        self.dismissed.set()
+
+    @endpoint(concurrent=True)
+    async def lookup(self, name: str, wait: bool) -> ActorMesh[Any] | list[str]:
+        """The mesh called `name`. If there is none yet, wait for it, or list those there are."""
+        meshes = self._names.meshes
+        while wait and meshes.get(name) is None:
+            await self._names.changed.wait()
+        return meshes.get(name) or [each for each, mesh in meshes.items() if mesh is not None]
+
+    def _runners_of(self, keeper: int) -> list[Runner]:
+        return [each for each in self.runners if each.spec.keeper and each.spec.keeper.id == keeper]

@@ -1,0 +1,165 @@
+"""The heads of the messages between actors. Pickled values, if any, are in the body.
+
+A `Request` ends in exactly one of `Reply`, `Raised`, `Refused`, a place in `Notices.done`, or
+the death of the node that had it (G2).
+"""
+
+import enum
+from collections.abc import Sequence
+
+import msgspec
+
+from meshcore._actors.endpoints import Endpoint
+from meshcore._base.address import NodeRef
+
+
+class Mode(enum.IntEnum):
+    CALL = 0
+    CAST = 1
+    STREAM = 2
+
+
+class Loss(enum.IntEnum):
+    """What a refusal means for later messages to the same actor."""
+
+    NONE = 0
+    UNTIL_RESTART = 1
+    FOR_GOOD = 2
+
+
+class Ref(msgspec.Struct, frozen=True, array_like=True):
+    """An actor or a port that lives in one node and is never restarted."""
+
+    home: NodeRef
+    id: int
+
+
+class MeshSpec(msgspec.Struct, frozen=True, array_like=True):
+    """A mesh of actors as it was spawned. A handle is this, and a selection of its ranks."""
+
+    id: int  # of the actor, in each of the processes
+    name: str
+    anchor: NodeRef
+    sizes: dict[str, int]
+    procs: Sequence[int]  # the rank of each actor's process
+    endpoints: dict[str, Endpoint]
+    window: int
+    window_bytes: int
+    grace: float
+    keeper: Ref | None = None  # the supervisor
+    restarts: bool = False  # whether a message to a failed rank should wait for its successor
+
+
+class _Message(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+class Request(_Message, tag=0):
+    id: int
+    actor: int
+    method: str
+    mode: Mode
+    arity: int
+    keywords: Sequence[str]
+    sender: int
+    sender_name: str
+    version: int  # of the sender's roster, which says which incarnation it meant
+    express: bool  # part of a restart, so it passes where other messages are held
+    ports: Sequence[Ref] = ()
+
+
+class Reply(_Message, tag=1):
+    id: int
+    ports: Sequence[Ref] = ()
+
+
+class Item(_Message, tag=2):
+    id: int
+    ports: Sequence[Ref] = ()
+
+
+class Raised(_Message, tag=3):
+    id: int
+
+
+class Refused(_Message, tag=4):
+    id: int
+    reason: str  # reads on from the actor's name: "was stopped"
+    loss: Loss
+    maybe_ran: bool = False
+
+
+class Cancel(_Message, tag=5):
+    id: int
+
+
+class Notices(_Message, tag=6):
+    """Small news about requests, gathered."""
+
+    started: list[int]  # the sender has its room back
+    done: list[int]  # a cast was handled, a stream has ended, or a cancellation has taken effect
+    taken: list[int]  # the other way: the consumer has taken one of this stream's items
+
+
+class Define(_Message, tag=7):
+    tokens: tuple[str, ...]
+
+
+class PortCount(_Message, tag=8):
+    """`holder` has been sent a port's send end (+1), or has let one go (-1)."""
+
+    port: int
+    holder: NodeRef
+    change: int
+
+
+class Failed(_Message, tag=9):
+    """To a supervisor. The body is the exception, if there was one."""
+
+    keeper: int
+    actor: int
+    rank: int
+    born: int
+    reason: str
+    fatal: bool  # whatever `on_failure` says
+
+
+class Hop(msgspec.Struct, frozen=True, array_like=True):
+    """One wait on the way round a possible deadlock."""
+
+    node: str
+    actor: int
+    wait: int
+    sentence: str
+
+
+class Probe(_Message, tag=10):
+    id: int
+    actor: int
+    sender: int
+    request: int  # that the sender waits on, or 0 if it waits for room
+    queued: int  # how many messages the sender believes that it has in the mailbox
+    path: list[Hop]
+    checked: int  # once the path is a cycle: how many hops have been seen for a second time
+
+
+Message = (
+    Request
+    | Reply
+    | Item
+    | Raised
+    | Refused
+    | Cancel
+    | Notices
+    | Define
+    | PortCount
+    | Failed
+    | Probe
+)
+
+encode = msgspec.msgpack.Encoder().encode
+decode = msgspec.msgpack.Decoder(Message).decode
+
+
+def name_of_argument(index: int, arity: int, keywords: Sequence[str]) -> str:
+    return f"argument {index + 1}" if index < arity else f"argument {keywords[index - arity]!r}"

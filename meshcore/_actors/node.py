@@ -1,0 +1,269 @@
+"""The node: one process's end of the network. It only wires the parts together."""
+
+import contextlib
+import functools
+import math
+import os
+import random
+import socket
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar
+
+import anyio
+import attrs
+
+from meshcore._actors.context import actor_var, node_var
+from meshcore._actors.endpoints import Actor
+from meshcore._actors.exchange import Exchange
+from meshcore._actors.host import HOST, Host, Names, start_system_actor
+from meshcore._actors.meshes import ActorMesh, ask, enclosing_exchange, target_of
+from meshcore._actors.messages import Ref
+from meshcore._actors.policies import Policy
+from meshcore._actors.ports import PortPair, make_port
+from meshcore._actors.spawning import Spawner, check_name
+from meshcore._actors.supervisor import Supervisor
+from meshcore._actors.threads import RealThreads
+from meshcore._agent.processes import AgentStarter
+from meshcore._base.address import Address, NodeRef, TcpAddress, parse_address
+from meshcore._base.block import Block
+from meshcore._base.config import Config, check_number, config_or
+from meshcore._base.errors import ActorDied, ConnectTimeout, InvalidType, MeshError
+from meshcore._base.shape import Selection, Shape
+from meshcore._delivery.post import Post, open_post
+from meshcore._delivery.roster import Member, Update, publish
+from meshcore._transport.dial import Deadline
+from meshcore._transport.keys import Keyring, shared_key
+from meshcore._transport.seams import Seams
+from meshcore._transport.sockets import SocketNetwork, host_identity
+
+A = TypeVar("A", bound=Actor)
+P = ParamSpec("P")
+
+# Set by whatever stands in for the operating system.
+seams_var: ContextVar[Seams | None] = ContextVar("meshcore_seams", default=None)
+
+
+def current_seams(config: Config) -> Seams:
+    return seams_var.get() or Seams(
+        network=SocketNetwork(config.host_timeout / 4),
+        starter=AgentStarter(),
+        threads=RealThreads(),
+        random=random.Random(),
+        host=host_identity(),
+        hostname=socket.gethostname(),
+        pid=os.getpid(),
+    )
+
+
+@attrs.frozen
+class NodeStatistics:
+    """What `Node.statistics` gives. Bytes are those of this node's own links."""
+
+    actors: int
+    links: int
+    bytes_sent: int
+    bytes_received: int
+    casts_dropped: int  # they came back when their sender was stopping or gone
+
+
+class Node:
+    """One process's end of the network. Get one from `open_node`, or from `procs.node`."""
+
+    _supervisor: Supervisor
+
+    def __init__(self, post: Post, rank: int, grace_limit: float) -> None:
+        self._exchange = Exchange(post)
+        self._names = Names()
+        self._host = Host(self._exchange, self._names, rank)
+        self._grace_limit = grace_limit
+        self._address: Address = post.ref.unix
+
+    @property
+    def address(self) -> str:
+        """What another program passes to `lookup`. Without `listen=`, it works on this machine."""
+        return str(self._address)
+
+    async def spawn(
+        self, cls: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs
+    ) -> ActorMesh[A]:
+        """Make one actor in this process. Its arguments are copied, as for any other."""
+        return await self.options().spawn(cls, *args, **kwargs)
+
+    def options(self, *, name: str | None = None, on_failure: Policy = None) -> Spawner:
+        """Options for one `spawn`. A `name` lets other programs `lookup` the actor."""
+        return Spawner(self._exchange, self._supervisor, Selection.whole(_ONE), name, on_failure)
+
+    async def lookup(self, address: str, name: str, timeout: float | None = 60) -> ActorMesh[Any]:
+        """The mesh called `name` in the program whose node is at `address`.
+
+        That program may start later, and spawn the mesh later still. `timeout` covers it all, and
+        ends in `ConnectTimeout` (G5). A wrong key raises `AuthenticationError` at once, and
+        another version of meshcore `ProtocolError`.
+        """
+        exchange, target = self._exchange, parse_address(address)
+        exchange.check_usable()
+        check_name(name)
+        deadline = Deadline.after(timeout)
+        while True:
+            hint = "Is a meshcore node listening there?"
+            peer = await exchange.post.connect(target, deadline, hint)
+            host = target_of(exchange, Ref(peer.ref, HOST), "the node")
+            found, state = None, "it did not answer"
+            with contextlib.suppress(ActorDied), anyio.CancelScope(deadline=deadline.at):
+                found = await ask(host, "lookup", name, False)
+                if isinstance(found, list):
+                    state = f"its meshes are: {', '.join(found) or 'none yet'}"
+                    found = await ask(host, "lookup", name, True)
+            if isinstance(found, ActorMesh):
+                return found
+            if anyio.current_time() >= deadline.at:
+                raise ConnectTimeout(
+                    f"no mesh named {name!r} at {target} within {timeout:g} s; {state}"
+                )
+            # That program has died, and another may take its place.
+            await anyio.sleep_until(min(deadline.at, anyio.current_time() + 0.1))
+
+    def statistics(self) -> NodeStatistics:
+        post = self._exchange.post
+        return NodeStatistics(
+            actors=len(self._host.runners),
+            links=sum(len(peer.links) for peer in post.peers.values()),
+            bytes_sent=post.pump.bytes_sent,
+            bytes_received=post.pump.bytes_received,
+            casts_dropped=self._exchange.tally.casts_dropped,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a node cannot leave its process; send its address, or a mesh")
+
+    async def _listen(self, address: Address) -> Address:
+        post = self._exchange.post
+        if isinstance(address, TcpAddress) and address.ip is None:
+            try:
+                address, *_ = await post.seams.network.resolve(address)
+            except OSError as error:
+                raise MeshError(f"cannot listen on {address}: {error.strerror}") from error
+        return post.listen(address)
+
+
+_ONE = Shape({"rank": 1})
+
+
+class _OwnProcess:
+    """The pool of a node's own actors."""
+
+    shape = _ONE
+    can_replace = False
+
+    def __init__(self, post: Post, host: Host) -> None:
+        self.anchor = post.ref
+        self._host = host
+        publish(post.peer(post.ref), Update([Member(0, 0, post.ref)]))
+
+    def retire(self, procs: Collection[int]) -> None:
+        pass
+
+    async def replace(self, procs: Collection[int], *, as_a_mesh: bool) -> None:
+        pass
+
+    async def wait_until_started(self, procs: Collection[int]) -> None:
+        pass
+
+    async def dismiss(self, *, drain: bool) -> None:
+        await self._host.dismiss(drain)
+
+
+@attrs.frozen
+class NodePlan:
+    ref: NodeRef
+    keyring: Keyring
+    seams: Seams
+    config: Config
+    listen: Address | None
+    rank: int = 0  # these are for a worker
+    grace_limit: float = math.inf
+
+
+async def _serve(plan: NodePlan, block: Block[Node]) -> None:
+    actor_var.set(None)
+    async with open_post(plan.ref, plan.keyring, plan.seams, plan.config) as post:
+        node = Node(post, plan.rank, plan.grace_limit)
+        exchange = node._exchange
+        try:
+            node_var.set(node)
+            start_system_actor(exchange, HOST, "the node", node._host)
+            if plan.listen is not None:
+                node._address = await node._listen(plan.listen)
+            pool = _OwnProcess(post, node._host)
+            node._supervisor = Supervisor(exchange, node._names, pool, block, plan.config)
+            await node._supervisor.run(functools.partial(_ready, node))
+            # A worker's agent speaks for it, and can say how it ended.
+            await post.take_leave(announce=plan.ref.warden is None)
+        finally:
+            exchange.close()
+
+
+async def _ready(node: Node) -> Node:
+    return node
+
+
+@contextlib.asynccontextmanager
+async def enter_node(node: Node) -> AsyncIterator[None]:
+    # No token: a framework may leave a block in another context than it entered it in.
+    before = node_var.get()
+    node_var.set(node)
+    try:
+        yield
+    finally:
+        node_var.set(before)
+
+
+@contextlib.asynccontextmanager
+async def run_node(plan: NodePlan) -> AsyncIterator[Node]:
+    block: Block[Node] = Block()
+    async with block.open(functools.partial(_serve, plan, block)) as node, enter_node(node):
+        yield node
+
+
+def open_node(
+    listen: str | None = None, config: Config | None = None
+) -> AbstractAsyncContextManager[Node]:
+    """Open a node, with no child processes. Its actors end with the block (G1).
+
+    With `listen="host:port"` it accepts programs on other machines too. Any program must hold
+    the same `MESHCORE_KEY`, or key file, to connect (G10).
+    """
+    address = None if listen is None else parse_address(listen)
+    return _open_node(address, config_or(config, Config()))
+
+
+@contextlib.asynccontextmanager
+async def _open_node(listen: Address | None, config: Config) -> AsyncIterator[Node]:
+    seams = current_seams(config)
+    if listen is not None and seams.keyring is None:
+        shared_key()  # a key file that cannot be used is better heard of now
+    ref = NodeRef(f"{seams.new_id():x}", seams.host, seams.hostname, seams.pid)
+    plan = NodePlan(ref, seams.keyring or Keyring.generate(), seams, config, listen)
+    async with run_node(plan) as node:
+        yield node
+
+
+def check_node(node: object) -> None:
+    if node is not None and not isinstance(node, Node):
+        raise InvalidType(f"node must be a meshcore.Node, not {node!r}")
+
+
+def open_port(capacity: float, node: Node | None = None) -> PortPair[Any]:
+    """A send end, which can be put in messages, and a receive end, which stays in this node.
+
+    They have anyio's object-stream interface. Up to `capacity` items wait in the port, and then
+    senders do. `async with open_port(8) as (send, receive)` closes both at the end.
+    """
+    check_node(node)
+    check_number("capacity", capacity, 0, whole=capacity != math.inf)
+    exchange = node._exchange if node else enclosing_exchange("open_port()")
+    if not exchange.is_on_its_loop() and (context := actor_var.get()):
+        return context.portal.run(make_port, exchange, capacity)
+    return make_port(exchange, capacity)

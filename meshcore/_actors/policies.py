@@ -1,0 +1,51 @@
+"""What an owner may ask to happen when something fails."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import attrs
+
+from meshcore._base.config import check_number
+from meshcore._base.errors import Failure, InvalidType, InvalidValue
+
+
+def check_callback(name: str, value: object, expected: str = "a function") -> None:
+    if value is not None and (not callable(value) or inspect.isclass(value)):
+        raise InvalidType(f"{name} must be {expected}, not {value!r}")
+
+
+@attrs.frozen(eq=False)
+class Restart:
+    """An `on_failure=` that makes failed actors again from the same arguments.
+
+    Handles stay valid. Calls in flight raise `ActorDied`, and are never replayed. Messages sent
+    in the meantime wait.
+
+    Attributes:
+        limit: How often one rank may be restarted `within` that many seconds. One failure more,
+            or the loss of a host, raises `SupervisionError`.
+        scope: "rank" restarts the rank that failed, and "mesh" every rank, in fresh processes.
+        on_restart: Called with the `Failure`, plain or async, before waiting messages go on. It
+            may call the new actors.
+    """
+
+    limit: int = 3
+    within: float = 60
+    scope: Literal["rank", "mesh"] = "rank"
+    on_restart: Callable[[Failure], Any] | None = None
+
+    def __attrs_post_init__(self) -> None:
+        check_number("limit", self.limit, 0, whole=True)
+        check_number("within", self.within, 0)
+        check_callback("on_restart", self.on_restart)
+        if self.scope not in ("rank", "mesh"):
+            raise InvalidValue(f'scope must be "rank" or "mesh", not {self.scope!r}')
+
+
+Policy: TypeAlias = Restart | Callable[[Failure], Any] | None
+
+
+def check_policy(policy: object) -> None:
+    if not isinstance(policy, Restart):
+        check_callback("on_failure", policy, "a function or a Restart()")

@@ -1,0 +1,223 @@
+"""The life of one actor: made, entered, serving, stopped or failed, and exited."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import anyio
+from anyio.abc import TaskGroup, TaskStatus
+
+from meshcore._actors import messages
+from meshcore._actors.contact import Contact
+from meshcore._actors.context import ActorContext, actor_var, node_var
+from meshcore._actors.endpoints import Actor
+from meshcore._actors.exchange import Exchange
+from meshcore._actors.handlers import Handlers
+from meshcore._actors.letters import Letter
+from meshcore._actors.meshes import ActorMesh
+from meshcore._actors.messages import Loss, MeshSpec
+from meshcore._actors.portal import Portal
+from meshcore._actors.routes import Route
+from meshcore._actors.sender import Sender
+from meshcore._actors.threads import ActorThread
+from meshcore._base.errors import ActorDied, Undeliverable, follows_from_a_death, lone, summarize
+from meshcore._base.loop import logger
+from meshcore._base.shape import Selection, Shape
+
+if TYPE_CHECKING:
+    from meshcore._actors.node import Node
+
+
+BLOCK_ENDED = "was stopped at the end of its block"
+
+
+class Runner:
+    """Its mailbox exists from the start, so a sibling that is ready sooner can write to it.
+
+    `stop` and `fail` cancel the handlers and then the nursery's tasks. They do not cancel
+    `__aexit__`, which has until the grace runs out.
+    """
+
+    node: Node
+    nursery: TaskGroup
+    portal: Portal
+
+    def __init__(self, exchange: Exchange, spec: MeshSpec, rank: int, born: int) -> None:
+        self.exchange = exchange
+        self.spec = spec
+        self.rank = rank
+        label = spec.name + (Shape(spec.sizes).label(rank) if spec.sizes else "")
+        self.description = f"{label} {exchange.post.ref.place}"
+        self.sender = Sender(spec.id, label, exchange.tally, self._take_return)
+        self.winding_down = False  # its siblings are being stopped, so casts may well come back
+        self.startup_error: Exception | None = None
+        self.settled = anyio.Event()  # it is serving, or never will
+        self.ended = anyio.Event()
+        self._born = born
+        self._handlers = Handlers(self)
+        self._fate: tuple[str, Loss] | None = None
+        self._launched = False
+        self._abrupt = False
+        self._failed = False
+        self._stopping = anyio.Event()
+        self._life = anyio.CancelScope()
+        self._serving = anyio.CancelScope()
+        self._thread: ActorThread | None = None
+        exchange.recipients[spec.id] = self
+
+    @functools.cached_property
+    def mesh(self) -> ActorMesh[Any]:
+        return ActorMesh(self.exchange, self.spec, Selection.whole(Shape(self.spec.sizes)))
+
+    def accept(self, letter: Letter) -> None:
+        if letter.request.version < self._born:
+            letter.refuse("was restarted before the message reached it", Loss.UNTIL_RESTART)
+        elif self._fate is not None:
+            letter.refuse(*self._fate)
+        else:
+            self._handlers.accept(letter)
+
+    def withdraw(self, letter: Letter) -> None:
+        self._handlers.withdraw(letter)
+
+    def blocker(self, contact: Contact, probe: messages.Probe) -> Sender | None:
+        return self.sender if self._handlers.is_blocked(contact, probe) else None
+
+    def launch(self, make: Callable[[], Actor]) -> None:
+        if self._fate is None:
+            self._launched = True
+            self._make = make  # not an argument, which the task would hold for its whole life
+            self.exchange.post.group.start_soon(self._run, name=self.sender.name)
+
+    def stop(self, reason: str, loss: Loss, *, drain: bool) -> None:
+        """Refuse new messages. With `drain`, handle those that are queued first."""
+        self._fate = self._fate or (reason, loss)
+        self._stopping.set()
+        if drain and self.settled.is_set():
+            return self._handlers.drain()
+        self._abrupt = True
+        self._handlers.close(*self._fate)
+        (self._serving if self.settled.is_set() else self._life).cancel()
+        if not self._launched and not self.ended.is_set():
+            self._end()
+
+    def fail(self, reason: str, error: Exception | None, *, fatal: bool = False) -> None:
+        if self._failed or (self._fate and error and follows_from_a_death(error)):
+            return
+        self._failed = True
+        # The report goes first, so that the owner knows the cause before its effects (G6).
+        if keeper := self.spec.keeper:
+            contact = self.exchange.contact(keeper.home)
+            body = self.exchange.pack_exception(contact, error, self.description) if error else b""
+            reason = reason[:10_000]
+            failed = messages.Failed(keeper.id, self.spec.id, self.rank, self._born, reason, fatal)
+            contact.send(failed, body)
+        elif error is not None:
+            raise error  # a system actor's, so a bug: let the node's block raise it (G9)
+        self.stop(reason, Loss.UNTIL_RESTART, drain=False)
+
+    def _take_return(self, message: Undeliverable, route: Route) -> bool:
+        if self._fate is not None or self.winding_down:
+            return False
+        self._handlers.take_return(message)
+        return True
+
+    async def _run(self) -> None:
+        node = node_var.get()
+        assert node is not None
+        self.node = node
+        actor_var.set(ActorContext(self))
+        threads = self.exchange.post.seams.threads
+        async with anyio.create_task_group() as group:
+            self.portal = Portal(threads, group, self.sender, self._on_task_error)
+            group.start_soon(self._enforce_grace)
+            try:
+                if not all(endpoint.is_async for endpoint in self.spec.endpoints.values()):
+                    self._thread = ActorThread(threads, self.sender.name)
+                with self._life:
+                    await self._live(group)
+                    await self.sender.wait_for([] if self._abrupt else list(self.sender.casts))
+            except Exception as raised:
+                self._on_life_error(lone(raised))
+            finally:
+                self.portal._close()
+                self._stopping.set()
+                if self._thread is not None:
+                    await self._thread.aclose()
+                group.cancel_scope.cancel()
+        self._end()
+
+    async def _live(self, group: TaskGroup) -> None:
+        nursery_ended = anyio.Event()
+        await group.start(self._host_nursery, nursery_ended)
+        actor: Any = self._make() if self._thread is None else await self._thread.run(self._make)
+        del self._make
+        async with actor if hasattr(actor, "__aenter__") else contextlib.nullcontext():
+            self.settled.set()
+            try:
+                with self._serving:
+                    await self._handlers.run(actor, self._thread)
+            finally:
+                self.nursery.cancel_scope.cancel()
+            if self._fate is not None:
+                self._handlers.close(*self._fate)
+            await nursery_ended.wait()
+            if self._abrupt and self._fate:  # so that blocks of its own are cancelled, not drained
+                raise ActorDied(f"{self.description} {self._fate[0]}")
+        if self._fate is None:
+            self.fail("failed: a cancel scope that it had entered was cancelled", None)
+
+    async def _host_nursery(self, ended: anyio.Event, *, task_status: TaskStatus[None]) -> None:
+        try:
+            async with anyio.create_task_group() as self.nursery:
+                task_status.started()
+                await anyio.sleep_forever()
+        except Exception as error:
+            self._on_task_error(error)
+        finally:
+            ended.set()
+
+    def _on_task_error(self, raised: Exception) -> None:
+        error = lone(raised)
+        assert isinstance(error, Exception)
+        if not self.settled.is_set():
+            self._on_life_error(error)
+        elif not (self.winding_down and follows_from_a_death(error)):
+            self.fail(f"failed: one of its tasks raised {summarize(error)}", error)
+
+    def _on_life_error(self, error: BaseException) -> None:
+        assert isinstance(error, Exception)
+        if not self.settled.is_set():
+            self.startup_error = self.startup_error or error
+            self.stop(f"could not be made: {summarize(error)}", Loss.UNTIL_RESTART, drain=False)
+        else:
+            when = "as it stopped, " if self._fate else ""
+            self.fail(f"failed: {when}it raised {summarize(error)}", error)
+
+    async def _enforce_grace(self) -> None:
+        try:
+            await self._stopping.wait()
+            await anyio.sleep(self.spec.grace)
+            self._report_overdue()
+            self.stop("was stopped", Loss.UNTIL_RESTART, drain=False)
+            self._life.cancel()
+        finally:  # the node may be going down around us, and must not wait for a stuck thread
+            if self._thread is not None:
+                self._thread.abandon()
+
+    def _report_overdue(self) -> None:
+        # At the end of a block, the owner is about to kill this process, and to say so.
+        in_a_worker = self.spec.anchor.id != self.exchange.post.ref.id
+        if not (in_a_worker and self._fate and self._fate[0] == BLOCK_ENDED):
+            logger.warning("%s did not stop within %g s", self.description, self.spec.grace)
+
+    def _end(self) -> None:
+        assert self._fate is not None
+        self._handlers.close(*self._fate)
+        self.exchange.remove_recipient(self.spec.id, *self._fate)
+        self.sender.report_drops()
+        self.settled.set()
+        self.ended.set()

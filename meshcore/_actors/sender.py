@@ -1,0 +1,62 @@
+"""A sender: an actor, or all of a node's code that is outside any actor (G3)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import attrs
+
+from meshcore._actors.routes import Lane, Route
+from meshcore._base.errors import Undeliverable
+from meshcore._base.loop import Signal, logger
+
+if TYPE_CHECKING:
+    from meshcore._actors.deadlock import Wait
+    from meshcore._actors.sending import Leg
+
+
+@attrs.define
+class Tally:
+    """Counts over all of a node's senders."""
+
+    casts_dropped: int = 0
+
+
+class Sender:
+    def __init__(
+        self, id: int, name: str, tally: Tally, on_return: Callable[[Undeliverable, Route], bool]
+    ) -> None:
+        """`on_return` is offered each cast that comes back, and says whether it took it."""
+        self.id = id
+        self.name = name
+        self.ordinary = Lane(express=False)
+        self.express = Lane(express=True)
+        self.casts: dict[Leg, None] = {}  # those not yet handled or returned, oldest first
+        self.casts_sent = 0
+        self.casts_dropped = 0
+        self.changed = Signal()
+        self.turn: object = None  # the task that runs an actor's serial handlers
+        self.wait: Wait | None = None  # what that task is waiting for
+        self._tally = tally
+        self._on_return = on_return
+
+    def give_back(self, message: Undeliverable, route: Route) -> None:
+        """G4. A return that nobody is left to take goes no further."""
+        if not self._on_return(message, route):
+            self.drop(message)
+
+    def drop(self, message: Undeliverable) -> None:
+        self._tally.casts_dropped += 1
+        self.casts_dropped += 1
+        if self.casts_dropped == 1:
+            logger.warning("%s (its sender is stopping; any more are only counted)", message)
+
+    def report_drops(self) -> None:
+        if self.casts_dropped > 1:
+            logger.warning("%d casts from %s were not handled", self.casts_dropped, self.name)
+
+    async def wait_for(self, legs: list[Leg]) -> None:
+        for leg in legs:
+            while leg in self.casts:
+                await self.changed.wait()

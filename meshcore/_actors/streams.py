@@ -1,0 +1,123 @@
+"""The consumer's end of a generator endpoint."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any, Generic, Self, TypeVar, cast
+
+import anyio
+
+from meshcore._actors.messages import Mode
+from meshcore._actors.sending import Leg, Send
+from meshcore._base.errors import UsageError
+from meshcore._codec.values import BadValue
+from meshcore._protocol.frames import Bytes
+
+T = TypeVar("T")
+
+
+class StreamSend(Send):
+    MODE = Mode.STREAM
+
+    __slots__ = ("errors", "items", "running")
+
+    def start(self) -> None:
+        self.items: deque[tuple[Leg, Any]] = deque()  # bounded: see `Letter.send_item`
+        self.errors: dict[int, Exception] = {}
+        self.running = len(self.windows)
+        super().start()
+
+    def committed(self, legs: list[Leg]) -> None:
+        super().committed(legs)
+        self.changed.notify()
+
+    def close(self) -> None:
+        if self.running:
+            self.running = 0
+            self.withdraw()
+
+    def answered(self, leg: Leg, body: Bytes, attachments: Sequence[object]) -> None:
+        if self.running:
+            try:
+                (item,) = self.target.exchange.codec.unpack(body, 1, attachments)
+                self.items.append((leg, item))
+            except BadValue as bad:
+                self.raised(leg, self.unreadable(leg, bad))
+            self.changed.notify()
+
+    def raised(self, leg: Leg, error: Exception) -> None:
+        if self.running:
+            self.errors[leg.index] = error
+            self.close()
+            self.changed.notify()
+
+    def finished(self, leg: Leg) -> None:
+        if self.running:
+            self.running -= 1
+            self.changed.notify()
+
+
+class Stream(Generic[T]):
+    """What `stream` and `stream_one` give: a context manager, and inside it an async iterator.
+
+    It holds no cancel scope and no task, so a generator may yield inside it. Items that came
+    before an error are given before it is raised.
+    """
+
+    _send: StreamSend
+
+    def __init__(self, make: Callable[[], StreamSend], *, bare: bool) -> None:
+        self._make: Callable[[], StreamSend] | None = make
+        self._bare = bare
+        self._open = False
+
+    async def __aenter__(self) -> Self:
+        if self._make is None:
+            raise UsageError("a stream can be entered only once")
+        send = self._send = self._make()
+        self._make = None
+        await anyio.lowlevel.checkpoint()
+        send.start()
+        try:
+            while not send.id:
+                await send.changed.wait()
+        except BaseException:
+            send.close()
+            raise
+        self._open = True
+        return self
+
+    async def __aexit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._open = False
+        self._send.close()
+        self._send.items.clear()
+        self._send.changed.notify()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        self._check_open()
+        send = self._send
+        if send.items or not send.running:
+            await anyio.lowlevel.checkpoint()
+        while send.running and not send.items:
+            await send.changed.wait()
+        self._check_open()
+        if send.items:
+            leg, item = send.items.popleft()
+            if leg.contact is not None:
+                leg.contact.note_taken(send.id)
+            return cast(T, item if self._bare else (leg.index, item))
+        if send.errors:
+            raise send.errors[0] if self._bare else send.call_error(send.errors)
+        raise StopAsyncIteration
+
+    def _check_open(self) -> None:
+        if not self._open:
+            raise UsageError("a stream is read inside `async with mesh.stream(...) as items:`")

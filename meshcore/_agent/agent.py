@@ -1,0 +1,159 @@
+"""The agent: it starts one host's workers, forwards their output, reports them and relays."""
+
+import functools
+import os
+from collections.abc import Callable
+
+import anyio
+import attrs
+import msgspec
+
+from meshcore._agent import messages
+from meshcore._agent.liveness import Liveness
+from meshcore._agent.messages import Boot, tell
+from meshcore._agent.output import LineReader, describe_exit, watch
+from meshcore._base.address import NodeRef, TcpAddress
+from meshcore._base.loop import start_protected
+from meshcore._delivery import relay
+from meshcore._delivery.peer import Fate, Peer
+from meshcore._delivery.post import Post, open_post
+from meshcore._delivery.roster import Member, Rosters, Update, publish
+from meshcore._protocol.frames import AGENT, RELAY, Bytes
+from meshcore._transport.seams import Seams
+from meshcore.abc import Process
+
+ANNOUNCEMENT = b"meshcore agent at "
+MAX_OUTPUT_BACKLOG = 16 << 20  # past this, workers that print wait for the owner
+
+
+async def run_agent(boot: Boot, seams: Seams, announce: Callable[[bytes], object]) -> None:
+    """Serve until the owner, or its agent, is gone. `announce` gets the line for the launcher."""
+    config = attrs.evolve(boot.config, poll=0)  # the cores are for the workers
+    async with open_post(boot.ref(seams), boot.keyring, seams, config) as post:
+        if boot.tcp_host is not None:
+            post.listen(TcpAddress(boot.tcp_host, 0))
+        agent = _Agent(post, boot)
+        announce(ANNOUNCEMENT + msgspec.json.encode(post.ref) + b"\n")
+        await agent.dismissed.wait()
+
+
+@attrs.define
+class _Worker:
+    rank: int
+    incarnation: int
+    ref: NodeRef
+    process: Process | None = None
+    peer: Peer | None = None
+    doomed: bool = False
+
+
+class _Agent:
+    _enlisted: messages.Enlist
+
+    def __init__(self, post: Post, boot: Boot) -> None:
+        self.dismissed = anyio.Event()
+        self._post = post
+        self._boot = boot
+        self._rosters = Rosters(post)
+        self._liveness = Liveness(post, self._rosters, self.dismissed.set)
+        self._owner = post.peer(boot.owner)
+        self._owner.on_death.append(lambda _: self.dismissed.set())
+        self._workers: dict[int, _Worker] = {}
+        post.handlers[AGENT] = self._on_message
+
+    def _on_message(self, peer: Peer, head: bytes, body: Bytes) -> None:
+        match message := messages.decode(body):
+            case messages.Enlist():
+                self._enlisted = message
+                self._post.handlers[RELAY] = self._forward
+                self._liveness.start(message)
+            case messages.Start():
+                self._start(message)
+            case messages.Kill(rank) if worker := self._workers.get(rank):
+                worker.doomed = True
+                if worker.process is not None:
+                    worker.process.kill()
+            case messages.Hello():
+                self._greet(peer)
+            case messages.FindPort():
+                tell(peer, messages.FoundPort(self._find_port()))
+            case messages.Flush():
+                tell(peer, message)
+            case messages.Beat():
+                self._liveness.heard_from(peer)
+
+    def _start(self, order: messages.Start) -> None:
+        warden = self._enlisted.warden
+        name = messages.worker_id(warden, order.rank, order.incarnation)
+        ref = msgspec.structs.replace(self._post.ref, id=name, pid=0, tcp=None, warden=warden)
+        worker = self._workers[order.rank] = _Worker(order.rank, order.incarnation, ref)
+        env = {os.fsdecode(key): os.fsdecode(value) for key, value in order.env.items()}
+        start_protected(self._post.group, self._keep, worker, env)
+
+    def _greet(self, peer: Peer) -> None:
+        for worker in self._workers.values():
+            if worker.ref.id == peer.ref.id:
+                peer.watched = True  # by us, so a broken link is no verdict
+                worker.ref, worker.peer = peer.ref, peer
+                self._report(worker)
+
+    async def _keep(self, worker: _Worker, env: dict[str, str]) -> None:
+        boot = msgspec.structs.replace(
+            self._boot,
+            id=worker.ref.id,
+            rank=worker.rank,
+            agent=self._post.ref,
+            warden=worker.ref.warden,
+        )
+        try:
+            process = await self._post.seams.starter.start(messages.encode(boot), env)
+        except OSError as error:
+            fate = Fate(f"could not be started: {error.strerror}")
+        else:
+            try:
+                fate = await self._watch(worker, process)
+            finally:
+                process.close()
+        del self._workers[worker.rank]
+        self._post.bury(worker.ref.id, fate)
+        self._report(worker, fate)
+
+    async def _watch(self, worker: _Worker, process: Process) -> Fate:
+        worker.process = process
+        worker.ref = msgspec.structs.replace(worker.ref, pid=process.pid)
+        if worker.doomed:
+            process.kill()
+        stdout = LineReader(process.stdout, functools.partial(self._output, worker.rank, False))
+        stderr = LineReader(process.stderr, functools.partial(self._output, worker.rank, True))
+        on_stop = functools.partial(tell, self._owner, messages.Suspended(worker.rank))
+        code = await watch(process, stdout, stderr, on_stop, self._wait_for_room)
+        return Fate(describe_exit(code, stderr.tail), clean=code == 0)
+
+    def _report(self, worker: _Worker, fate: Fate | None = None) -> None:
+        member = Member(worker.rank, worker.incarnation, worker.ref, fate)
+        publish(self._post.peer(self._enlisted.warden), Update([member]))
+
+    def _output(self, rank: int, is_stderr: bool, lines: bytes) -> None:
+        tell(self._owner, messages.Output(rank, is_stderr, lines))
+
+    async def _wait_for_room(self) -> None:
+        if self._owner.session.backlog > MAX_OUTPUT_BACKLOG:
+            await self._owner.wait_acknowledged()
+
+    def _find_port(self) -> TcpAddress:
+        listener = self._post.seams.network.listen(
+            TcpAddress(self._boot.tcp_host or "127.0.0.1", 0)
+        )
+        listener.close()
+        assert isinstance(listener.address, TcpAddress)
+        public = self._post.ref.tcp or listener.address
+        return TcpAddress(public.host, listener.address.port)
+
+    def _forward(self, sender: Peer, head: bytes, body: Bytes) -> None:
+        assert self._enlisted.host is not None
+        layout, host = self._enlisted.layout, self._enlisted.host
+        relay.forward(self._post, layout, host, self._worker_at, head, body)
+
+    def _worker_at(self, rank: int, incarnation: int) -> Peer | None:
+        worker = self._workers.get(rank)
+        return worker.peer if worker and worker.incarnation == incarnation else None

@@ -1,0 +1,96 @@
+"""What an agent is told, and what it says."""
+
+import msgspec
+
+from meshcore._base.address import NodeRef, TcpAddress
+from meshcore._base.config import Config
+from meshcore._delivery.peer import Peer
+from meshcore._protocol.castplan import Layout
+from meshcore._protocol.frames import AGENT
+from meshcore._transport.keys import Keyring
+from meshcore._transport.seams import Seams
+
+
+class Boot(msgspec.Struct):
+    """What a new agent or worker needs in order to open its node. It holds the key."""
+
+    id: str
+    keyring: Keyring
+    config: Config
+    owner: NodeRef
+    tcp_host: str | None
+    host: str
+    hostname: str
+    rank: int = 0  # these three are for a worker
+    agent: NodeRef | None = None
+    warden: NodeRef | None = None
+
+    def ref(self, seams: Seams) -> NodeRef:
+        return NodeRef(self.id, self.host, self.hostname, seams.pid, warden=self.warden)
+
+
+class _Message(msgspec.Struct, array_like=True, tag=True):
+    pass
+
+
+class Enlist(_Message):
+    """From the owner, first of all. `host` is `None` for a warden that runs no workers."""
+
+    warden: NodeRef
+    layout: Layout
+    host: int | None
+
+
+class Start(_Message):
+    rank: int
+    incarnation: int
+    env: dict[bytes, bytes]
+
+
+class Kill(_Message):
+    rank: int
+
+
+class FindPort(_Message):
+    pass
+
+
+class FoundPort(_Message):
+    address: TcpAddress
+
+
+class Flush(_Message):
+    """The agent sends it back, behind all the output that it has read."""
+
+
+class Output(_Message):
+    rank: int
+    is_stderr: bool
+    lines: bytes
+
+
+class Suspended(_Message):
+    rank: int
+
+
+class Hello(_Message):
+    """From a worker, once it listens."""
+
+
+class Beat(_Message):
+    pass
+
+
+Message = Enlist | Start | Kill | FindPort | FoundPort | Flush | Output | Suspended | Hello | Beat
+
+encode = msgspec.msgpack.encode
+decode = msgspec.msgpack.Decoder(Message).decode
+decode_boot = msgspec.msgpack.Decoder(Boot).decode
+
+
+def tell(peer: Peer, message: Message) -> None:
+    peer.send(AGENT, b"", encode(message))
+
+
+def worker_id(warden: NodeRef, rank: int, incarnation: int) -> str:
+    return f"{warden.id}.{rank}.{incarnation}"

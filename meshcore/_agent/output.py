@@ -1,0 +1,83 @@
+"""A child's output, in whole lines, and the words for how it ended."""
+
+import signal
+from collections.abc import Awaitable, Callable
+
+import anyio
+
+from meshcore._base.loop import start_protected
+from meshcore.abc import Process, Readable
+
+MAX_LINE = 1 << 20
+_TAIL_LINES, _TAIL_BYTES = 10, 2000
+
+
+class LineReader:
+    """Passes on whole lines only. One past `MAX_LINE` is broken, and an unfinished one ended."""
+
+    def __init__(self, pipe: Readable, on_lines: Callable[[bytes], object]) -> None:
+        self._pipe = pipe
+        self._on_lines = on_lines
+        self._partial = bytearray()
+        self._tail = b""
+
+    @property
+    def tail(self) -> str:
+        lines = self._tail.decode(errors="replace").splitlines()
+        return "\n".join([line for line in lines if line.strip()][-_TAIL_LINES:])
+
+    async def run(self, wait_for_room: Callable[[], Awaitable[object]] | None) -> None:
+        while data := await self._pipe.receive():
+            self._take(data)
+            if wait_for_room is not None:
+                await wait_for_room()
+
+    def finish(self) -> None:
+        """Take what is left in the pipe. A grandchild may hold it open, so do not wait."""
+        for _ in range(32):
+            if not (data := self._pipe.receive_nowait()):
+                break
+            self._take(data)
+        if self._partial:
+            self._take(b"\n")
+
+    def _take(self, data: bytes) -> None:
+        self._tail = (self._tail + data)[-_TAIL_BYTES:]
+        lines, newline, rest = data.rpartition(b"\n")
+        if newline:
+            self._on_lines(bytes(self._partial) + lines + newline)
+            self._partial.clear()
+        self._partial += rest
+        if len(self._partial) >= MAX_LINE:
+            self._take(b"\n")
+
+
+async def watch(
+    process: Process,
+    stdout: LineReader,
+    stderr: LineReader,
+    on_stop: Callable[[], object] = lambda: None,
+    wait_for_room: Callable[[], Awaitable[object]] | None = None,
+) -> int:
+    """Pass on all of a process's output, and then give its exit code."""
+    async with anyio.create_task_group() as group:
+        start_protected(group, stdout.run, wait_for_room)
+        start_protected(group, stderr.run, wait_for_room)
+        code = await process.wait(on_stop)
+        group.cancel_scope.cancel()
+    stdout.finish()
+    stderr.finish()
+    return code
+
+
+def describe_exit(code: int, tail: str) -> str:
+    """Reads on from the name of a process: "was killed by SIGSEGV; its last output: ..."."""
+    if code >= 0:
+        how = f"exited with code {code}"
+    else:
+        names = {member.value: member.name for member in signal.Signals}
+        how = f"was killed by {names.get(-code, f'signal {-code}')}"
+    if not tail:
+        return how
+    gap = "\n    " if "\n" in tail else " "
+    return f"{how}; its last output:{gap}{gap.join(tail.splitlines())}"

@@ -1,0 +1,162 @@
+"""The real process starters: of agents, by exec, and of workers, by the template."""
+
+import contextlib
+import marshal
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping
+
+import anyio
+import attrs
+
+from meshcore._agent.template import STATUS, SUSPENDED, kill_session
+from meshcore._base.loop import current_backend
+from meshcore.abc import Process, ProcessStarter, Readable
+
+# What a new interpreter runs. The owner's path may be the only one that has meshcore on it.
+BOOTSTRAP = (
+    "import marshal, sys; order = marshal.load(sys.stdin.buffer); sys.path[:] = order['path']; "
+    "from meshcore._procs.main import main; main(order)"
+)
+
+
+@attrs.frozen
+class Order:
+    """What a new process is to be. It goes by an anonymous file, since `boot` holds the key."""
+
+    boot: bytes = attrs.field(repr=False)
+    env: dict[str, str]
+    path: list[str]
+    backend: str
+    parent: int
+
+    @classmethod
+    def here(cls, boot: bytes, env: Mapping[str, str]) -> "Order":
+        path = [entry for entry in sys.path if isinstance(entry, str)]
+        return cls(boot, dict(env), list(map(str, path)), current_backend(), os.getpid())
+
+    @contextlib.contextmanager
+    def as_file(self) -> Iterator[int]:
+        with open(os.memfd_create("meshcore-order"), "w+b") as file:
+            marshal.dump(attrs.asdict(self), file)
+            file.seek(0)
+            yield file.fileno()
+
+
+class _Pipe(Readable):
+    def __init__(self, stack: contextlib.ExitStack, handover: contextlib.ExitStack) -> None:
+        self._fd, self.write_end = os.pipe()
+        stack.callback(os.close, self._fd)
+        handover.callback(os.close, self.write_end)
+        os.set_blocking(self._fd, False)
+
+    def receive_nowait(self) -> bytes | None:
+        try:
+            return os.read(self._fd, 1 << 16)
+        except BlockingIOError:
+            return None
+
+    async def wait_readable(self) -> None:
+        await anyio.wait_readable(self._fd)
+
+
+class _Template(Process):
+    """A template and its agent, as the owner sees them."""
+
+    def __init__(self, order: Order) -> None:
+        with contextlib.ExitStack() as stack, contextlib.ExitStack() as handover:
+            self.stdout = stdout = _Pipe(stack, handover)
+            self.stderr = stderr = _Pipe(stack, handover)
+            self._popen = subprocess.Popen(
+                [sys.executable, "-c", BOOTSTRAP],
+                stdin=handover.enter_context(order.as_file()),
+                stdout=stdout.write_end,
+                stderr=stderr.write_end,
+                start_new_session=True,  # so Ctrl-C reaches the owner alone: one traceback
+            )
+            stack.callback(self._end)
+            self.pid = self._popen.pid
+            self._pidfd = os.pidfd_open(self.pid)
+            stack.callback(os.close, self._pidfd)
+            self._stack = stack.pop_all()
+
+    async def wait(self, on_stop: Callable[[], object] = lambda: None) -> int:
+        await anyio.wait_readable(self._pidfd)
+        code = self._popen.wait()
+        # The template passes on a signal that killed the agent as a shell would.
+        return 128 - code if code > 128 else code
+
+    def kill(self) -> None:
+        self._popen.terminate()
+        self._popen.send_signal(signal.SIGCONT)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _end(self) -> None:
+        self.kill()
+        try:
+            self._popen.wait(2)  # it blocks only if the loop is being torn down under us
+        except subprocess.TimeoutExpired:
+            self._popen.kill()
+        if self._popen.wait() < 0:
+            kill_session(self.pid)
+
+
+class AgentStarter(ProcessStarter):
+    async def start(self, boot: bytes, env: Mapping[str, str]) -> Process:
+        await anyio.lowlevel.checkpoint()
+        return _Template(Order.here(boot, env))
+
+
+class _Worker(Process):
+    def __init__(self, orders: socket.socket, order: Order) -> None:
+        with contextlib.ExitStack() as stack, contextlib.ExitStack() as handover:
+            self.stdout = stdout = _Pipe(stack, handover)
+            self.stderr = stderr = _Pipe(stack, handover)
+            self._status, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            stack.enter_context(self._status)
+            handover.enter_context(theirs)
+            file = handover.enter_context(order.as_file())
+            fds = [file, stdout.write_end, stderr.write_end, theirs.fileno()]
+            socket.send_fds(orders, [b"w"], fds)
+            self._stack = stack.pop_all()
+
+    async def next_status(self) -> int:
+        await anyio.wait_readable(self._status)
+        data = self._status.recv(STATUS.size)
+        # With no word from the template, it has died, and the kernel has killed its children.
+        return int(STATUS.unpack(data)[0]) if data else -signal.SIGKILL
+
+    async def wait(self, on_stop: Callable[[], object] = lambda: None) -> int:
+        while (status := await self.next_status()) == SUSPENDED:
+            on_stop()
+        return status
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            self._status.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+class WorkerStarter(ProcessStarter):
+    def __init__(self, orders: socket.socket) -> None:
+        self._orders = orders
+        self._one_at_a_time = anyio.Lock()  # so that sending an order never blocks
+
+    async def start(self, boot: bytes, env: Mapping[str, str]) -> Process:
+        async with self._one_at_a_time:
+            worker = _Worker(self._orders, Order.here(boot, env))
+            try:
+                worker.pid = await worker.next_status()
+                if worker.pid < 0:
+                    raise OSError(-worker.pid, os.strerror(-worker.pid))
+            except BaseException:
+                worker.close()
+                raise
+        return worker

@@ -1,0 +1,62 @@
+"""Settings."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from meshcore._base.errors import InvalidType, InvalidValue
+
+MAX_MESSAGE_SIZE = 1 << 40
+
+
+def check_number(
+    name: str, value: object, least: float, most: float = math.inf, *, whole: bool = False
+) -> None:
+    """Raise a `UsageError` unless `value` is a number from `least` to `most`."""
+    if isinstance(value, bool) or not isinstance(value, int if whole else (int, float)):
+        raise InvalidType(f"{name} must be a {'whole ' if whole else ''}number, not {value!r}")
+    if not least <= value <= most:
+        bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise InvalidValue(f"{name} must be {bounds}, not {value!r}")
+
+
+def _number(least: float, most: float = math.inf, *, whole: bool = False) -> Callable[..., None]:
+    def validate(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
+        check_number(f"Config.{field.name}", value, least, most, whole=whole)
+
+    return validate
+
+
+@attrs.frozen(kw_only=True)
+class Config:
+    """Settings for a node or a mesh of processes. Times are in seconds.
+
+    Attributes:
+        grace: How long actors get to finish when their block ends, before they are killed.
+        host_timeout: How long another machine may be out of reach before it counts as dead.
+        window: How many messages one sender may have queued for one actor (G7).
+        window_bytes: The same limit in bytes. An empty window admits a message of any size.
+        fanout: How many agents a sender or a relay passes a message on to.
+        max_message_size: The largest pickled message that this node will send.
+        poll: How long to keep polling after traffic before going to sleep. 0 turns it off.
+    """
+
+    grace: float = attrs.field(default=5.0, validator=_number(0))
+    host_timeout: float = attrs.field(default=30.0, validator=_number(0.1, 86_400))
+    window: int = attrs.field(default=256, validator=_number(1, 1 << 20, whole=True))
+    window_bytes: int = attrs.field(
+        default=16 << 20, validator=_number(1, MAX_MESSAGE_SIZE, whole=True)
+    )
+    fanout: int = attrs.field(default=8, validator=_number(1, 1 << 16, whole=True))
+    max_message_size: int = attrs.field(
+        default=64 << 30, validator=_number(1 << 16, MAX_MESSAGE_SIZE, whole=True)
+    )
+    poll: float = attrs.field(default=200e-6, validator=_number(0, 1))
+
+
+def config_or(config: Config | None, default: Config) -> Config:
+    if config is not None and not isinstance(config, Config):
+        raise InvalidType(f"config must be a meshcore.Config, not {config!r}")
+    return config or default

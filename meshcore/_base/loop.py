@@ -1,0 +1,96 @@
+"""The few things that meshcore needs from an event loop and that anyio does not give."""
+
+import contextlib
+import logging
+import math
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVarTuple, cast
+
+import anyio
+from anyio.abc import TaskGroup
+
+Ts = TypeVarTuple("Ts")
+
+logger = logging.getLogger("meshcore")
+
+
+class Signal:
+    """Wakes whoever waits for some state to change. Notifying nobody costs nothing.
+
+    It remembers nothing, so wait in a loop: `while not ready: await signal.wait()`.
+    """
+
+    __slots__ = ("_event",)
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def notify(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+    def wait(self) -> Awaitable[None]:
+        if self._event is None:
+            self._event = anyio.Event()
+        return self._event.wait()
+
+
+def current_backend() -> str:
+    return "trio" if anyio.get_cancelled_exc_class().__module__.startswith("trio") else "asyncio"
+
+
+def task_finder() -> Callable[[], object]:
+    """The loop's own `current_task`, which costs a fraction of anyio's."""
+    module = sys.modules["trio.lowlevel" if current_backend() == "trio" else "asyncio"]
+    return cast(Callable[[], object], module.current_task)
+
+
+async def call_either(fn: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    """Call a function that may be plain or async."""
+    result = fn(*args, **kwargs)
+    return await result if isinstance(result, Awaitable) else result
+
+
+async def sleep_awake(seconds: float, steps: int = 20) -> None:
+    """Sleep, counting next to none of any time for which this loop was blocked or stopped (G8)."""
+    for _ in range(steps):
+        await anyio.sleep(seconds / steps)
+
+
+def is_cancelled() -> bool:
+    """Whether a cancel scope around this task has been cancelled."""
+    return anyio.current_effective_deadline() == -math.inf
+
+
+def threadsafe_scheduler() -> Callable[[Callable[[], object]], None]:
+    """A function that any thread or finalizer may use to run a callback on this loop.
+
+    It never blocks, and does nothing once the loop has ended.
+    """
+    schedule: Callable[[Callable[[], object]], object]
+    if current_backend() == "trio":
+        schedule = sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
+    else:
+        schedule = sys.modules["asyncio"].get_running_loop().call_soon_threadsafe
+
+    def call_soon(callback: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):
+            schedule(callback)
+
+    return call_soon
+
+
+def start_protected(group: TaskGroup, fn: Callable[[*Ts], Awaitable[object]], *args: *Ts) -> None:
+    """Start a task that Ctrl-C passes over, so that it is still there for the clean-up (G1).
+
+    trio raises `KeyboardInterrupt` in whichever task is running, unless that one is protected.
+    """
+    if trio := sys.modules.get("trio"):  # importing it would slow asyncio programs down
+        trio.lowlevel.enable_ki_protection(_protected)
+    group.start_soon(_protected, fn, args, name=fn.__qualname__)
+
+
+async def _protected(fn: Callable[..., Awaitable[object]], args: tuple[object, ...]) -> None:
+    await fn(*args)

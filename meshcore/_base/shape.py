@@ -1,0 +1,122 @@
+"""Named dimensions, and which ranks a slice of them selects."""
+
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import SupportsIndex, TypeAlias
+
+import attrs
+
+from meshcore._base.errors import InvalidIndex, InvalidType, InvalidValue
+
+MAX_SIZE = 1 << 16
+
+Index: TypeAlias = SupportsIndex | slice
+
+
+class Shape(Mapping[str, int]):
+    """The size of each named dimension of a mesh. Ranks count through them row-major."""
+
+    __slots__ = ("_sizes",)
+
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        self._sizes = dict(sizes)
+
+    def __getitem__(self, dimension: str) -> int:
+        return self._sizes[dimension]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sizes)
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._sizes.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._sizes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._sizes.values())
+
+    def coords(self, rank: int) -> dict[str, int]:
+        """The position of `rank` along each dimension."""
+        coords = dict.fromkeys(self._sizes, 0)
+        for dimension, size in reversed(self._sizes.items()):
+            rank, coords[dimension] = divmod(rank, size)
+        return coords
+
+    def label(self, rank: int) -> str:
+        """`rank` as people read it: "[3]" or "[dp=1, tp=0]"."""
+        if list(self._sizes) in ([], ["rank"]):
+            return f"[{rank}]"
+        return f"[{', '.join(f'{name}={at}' for name, at in self.coords(rank).items())}]"
+
+
+def parse_shape(shape: int | Mapping[str, int]) -> Shape:
+    sizes = {}
+    for name, size in shape.items() if isinstance(shape, Mapping) else [("rank", shape)]:
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise InvalidValue(f"a dimension is named like a variable, not {name!r}")
+        if isinstance(size, bool) or not isinstance(size, SupportsIndex):
+            raise InvalidType(
+                f'a shape is a whole number or a mapping such as {{"dp": 2}}, not {shape!r}'
+            )
+        sizes[name] = operator.index(size)
+    if not sizes or min(sizes.values()) < 1:
+        raise InvalidValue(f"the shape {shape!r} holds no process; every size must be at least 1")
+    if math.prod(sizes.values()) > MAX_SIZE:
+        raise InvalidValue(f"the shape {shape!r} is past the limit of {MAX_SIZE} processes")
+    return Shape(sizes)
+
+
+@attrs.frozen
+class Selection:
+    """Some ranks of a whole mesh, arranged in a shape of their own."""
+
+    shape: Shape
+    ranks: Sequence[int]  # a range or a tuple, so that it can be hashed
+
+    @classmethod
+    def whole(cls, shape: Shape) -> "Selection":
+        return cls(shape, range(shape.size))
+
+    def at(self, index: Index) -> "Selection":
+        """The rank at `index`, or the ranks in a slice of the flattened mesh."""
+        picked = _pick("rank", len(self.ranks), index)
+        shape = Shape({"rank": len(picked)}) if isinstance(index, slice) else _POINT
+        return Selection(shape, tuple(self.ranks[at] for at in picked))
+
+    def slice(self, indexes: Mapping[str, Index]) -> "Selection":
+        """Narrow some dimensions. One that is given a single index is dropped, as in NumPy."""
+        for name in indexes:
+            if name not in self.shape:
+                known = ", ".join(self.shape) or "none"
+                raise InvalidValue(f"there is no dimension {name!r}; this mesh has: {known}")
+        offsets, sizes = [0], {}
+        for name, size in self.shape.items():
+            index = indexes.get(name, slice(None))
+            picked = _pick(name, size, index)
+            offsets = [offset * size + at for offset in offsets for at in picked]
+            if isinstance(index, slice):
+                sizes[name] = len(picked)
+        return Selection(Shape(sizes), tuple(self.ranks[offset] for offset in offsets))
+
+
+_POINT = Shape({})
+
+
+def _pick(name: str, size: int, index: Index) -> Sequence[int]:
+    try:
+        picked = range(size)[index]
+    except IndexError:
+        raise InvalidIndex(f"{name}={index} is out of range; it runs to {size - 1}") from None
+    except (TypeError, ValueError) as error:
+        raise InvalidType(f"{name}={index!r} is not an index or a slice: {error}") from None
+    if isinstance(picked, int):
+        return (picked,)
+    if not picked:
+        raise InvalidIndex(f"{name}={index} selects nothing; it runs from 0 to {size - 1}")
+    return picked

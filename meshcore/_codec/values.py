@@ -1,0 +1,169 @@
+"""Pickling the values of one message."""
+
+import io
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import cloudpickle
+import msgspec
+
+from meshcore._base.errors import summarize
+from meshcore._codec.classes import PROTOCOL, ClassTable, is_by_value
+from meshcore._protocol.frames import Bytes
+
+
+class Parcel(msgspec.Struct):
+    """Pickled values, and what has to reach a peer along with them."""
+
+    body: bytes
+    classes: Sequence[str] = ()  # tokens
+    attachments: Sequence[Any] = ()
+
+
+class BadValue(Exception):
+    """The value at `index` could not be pickled or unpickled. The caller knows its name."""
+
+    def __init__(self, index: int, why: str) -> None:
+        self.index = index
+        self.why = why
+
+
+class Attached:
+    """A value that needs something to travel beside the message that it is in."""
+
+    __slots__ = ()
+
+    def reduce_attached(self, classes: list[str], attachments: list[Any]) -> tuple[Any, ...]:
+        """Like `__reduce__`, but it may add to what the `Parcel` lists."""
+        raise NotImplementedError
+
+
+class Unpacking(msgspec.Struct):
+    classes: ClassTable
+    receiver: Any  # what the handles in the message should bind to
+    attachments: Sequence[Any]
+
+
+_unpacking: ContextVar[Unpacking | None] = ContextVar("meshcore_unpacking", default=None)
+current_unpacking = _unpacking.get
+
+
+def _class_for(token: str) -> type:
+    unpacking = _unpacking.get()
+    assert unpacking is not None
+    return unpacking.classes.resolve(token)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, table: ClassTable) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, PROTOCOL)
+        self.table = table
+        self.classes: list[str] = []
+        self.attachments: list[Any] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Attached):
+            return obj.reduce_attached(self.classes, self.attachments)
+        token = self.table.known_token(obj) if isinstance(obj, type) else None
+        if token is None:
+            reduced = super().reducer_override(obj)
+            if not is_by_value(obj, reduced):
+                return reduced
+            token = self.table.define(obj)
+        self.classes.append(token)
+        return _class_for, (token,)
+
+
+_dump = pickle.Pickler.dump  # cloudpickle's only rewords one error, at a cost on every call
+
+
+class Codec:
+    """Each value is a pickle of its own, so a failure has an index. They share one memo."""
+
+    def __init__(self, receiver: object) -> None:
+        self.classes = ClassTable()
+        self._plain = Unpacking(self.classes, receiver, ())
+        self._pickler = _Pickler(self.classes)
+
+    def pack(self, values: Sequence[object]) -> Parcel:
+        pickler = self._pickler
+        index = 0
+        try:
+            for value in values:
+                _dump(pickler, value)
+                index += 1
+        except BaseException as error:
+            self._pickler = _Pickler(self.classes)
+            if not isinstance(error, Exception):
+                raise
+            raise BadValue(index, self._blame(values[index], error)) from error
+
+        parcel = Parcel(pickler.file.getvalue())
+        if len(parcel.body) > 512:
+            # Clearing a memo takes as long as the largest that it has ever been.
+            self._pickler = _Pickler(self.classes)
+        else:
+            pickler.file.seek(0)
+            pickler.file.truncate()
+            pickler.clear_memo()
+            pickler.globals_ref.clear()
+        if pickler.classes or pickler.attachments:
+            parcel.classes, pickler.classes = pickler.classes, []
+            parcel.attachments, pickler.attachments = pickler.attachments, []
+        return parcel
+
+    def unpack(self, body: Bytes, count: int, attachments: Sequence[Any] = ()) -> list[Any]:
+        plain = self._plain
+        token = _unpacking.set(
+            Unpacking(plain.classes, plain.receiver, attachments) if attachments else plain
+        )
+        values: list[Any] = []
+        try:
+            if count == 1:
+                return [pickle.loads(body)]
+            if count:
+                load = pickle.Unpickler(io.BytesIO(body)).load
+                for _ in range(count):
+                    values.append(load())  # noqa: PERF401 - its length is the failure's index
+            return values
+        except Exception as error:
+            raise BadValue(len(values), summarize(error)) from error
+        finally:
+            _unpacking.reset(token)
+
+    def _blame(self, value: object, error: Exception) -> str:
+        """Say why `value` cannot be pickled, and which part of it is at fault."""
+        path = ""
+        for _ in range(0 if isinstance(error, RecursionError | MemoryError) else 8):
+            for step, part in _parts(value):
+                if part is not value and not self._can_pickle(part):
+                    path, value = path + step, part
+                    break
+            else:
+                break
+        kind = value.__qualname__ if isinstance(value, type) else type(value).__qualname__
+        where = f" at {path}" if path else ""
+        return f"{summarize(error)} (the {kind}{where})"
+
+    def _can_pickle(self, value: object) -> bool:
+        try:
+            _dump(_Pickler(self.classes), value)
+        except Exception:
+            return False
+        return True
+
+
+def _parts(value: object) -> Iterator[tuple[str, object]]:
+    """The first thousand things inside `value`, and how Python spells the way to each."""
+    parts: Iterator[tuple[str, object]]
+    if isinstance(value, dict):
+        parts = ((f"[{key!r:.40}]", part) for key, part in value.items())
+    elif isinstance(value, list | tuple):
+        parts = ((f"[{index}]", part) for index, part in enumerate(value))
+    else:
+        members: Mapping[str, object] = getattr(value, "__dict__", {})
+        parts = ((f".{name}", part) for name, part in members.items() if name[:2] != "__")
+    return (part for _, part in zip(range(1000), parts, strict=False))

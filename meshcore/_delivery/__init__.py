@@ -1,0 +1,1 @@
+"""Ordered, acknowledged delivery of opaque messages between nodes."""

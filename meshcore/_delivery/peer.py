@@ -1,0 +1,284 @@
+"""Another node, as this one knows it: one session, over whatever links there are."""
+
+import errno
+import functools
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import anyio
+import attrs
+import msgspec
+from anyio.abc import TaskGroup
+
+from meshcore._base.address import Address, NodeRef, UnixAddress
+from meshcore._base.errors import AuthenticationError, ProtocolError
+from meshcore._base.loop import Signal, sleep_awake, start_protected
+from meshcore._protocol.frames import ACK, BYE, MAX_BODY, PING, Bytes, Frame
+from meshcore._protocol.handshake import WrongNode
+from meshcore._protocol.session import Session, split
+from meshcore._transport.dial import Deadline, Dialler
+from meshcore._transport.gate import Gate, Proved
+from meshcore._transport.link import Link
+from meshcore._transport.pump import Pump
+from meshcore._transport.seams import Seams
+from meshcore.abc import Connection
+
+Handler: TypeAlias = Callable[["Peer", bytes, Bytes], None]
+
+
+class Fate(msgspec.Struct, frozen=True, array_like=True):
+    """How a node ended. `reason` reads on from its name: "was killed by SIGKILL"."""
+
+    reason: str
+    clean: bool = False
+
+
+GONE = Fate("is gone")
+
+
+@attrs.frozen
+class Wiring:
+    """What all the peers of a node share."""
+
+    seams: Seams
+    pump: Pump
+    gate: Gate
+    group: TaskGroup
+    host_timeout: float
+
+
+class Peer:
+    """Messages sent here arrive once and in order, or `fate` gets set (G2, G3).
+
+    A socket error only causes a redial. A `watched` peer dies when its warden says so. Any other
+    dies when its Unix socket refuses us, or its machine is out of reach for `host_timeout`. No
+    timer covers the handshake, since a busy process may take minutes to answer it (G8).
+    """
+
+    def __init__(
+        self,
+        ref: NodeRef,
+        address: Address | None,
+        wiring: Wiring,
+        handlers: Mapping[int, Handler],
+    ) -> None:
+        self.ref = ref
+        self.address = address
+        self.handlers = handlers
+        self.watched = False
+        self.fate: Fate | None = None
+        self.on_death: list[Callable[[Peer], object]] = []
+        self.session = Session()
+        self.links: list[Link] = []
+        self._wiring = wiring
+        self._link: Link | None = None  # the newest, on which we write
+        self._dialling: anyio.CancelScope | None = None
+        self._changed = Signal()
+
+    def send(self, lane: int, head: bytes, body: Bytes = b"") -> None:
+        """Never waits and never raises. A message to a dead peer goes nowhere."""
+        if len(body) > MAX_BODY:
+            for part in split(lane, head, body):
+                self.send(*part)
+        elif self._link is not None:
+            self._link.write(self.session.number(lane, head, body), self.session.take_ack())
+        elif self.fate is None:
+            self.session.number(lane, head, body)
+            self.connect()
+
+    @property
+    def is_written(self) -> bool:
+        return self.fate is not None or (self._link is not None and self._link.is_flushed)
+
+    async def wait_written(self) -> None:
+        """Wait until the kernel has all that was sent so far, or the peer is dead."""
+        target = self.session.sent
+        while self.fate is None and self.session.acked < target:
+            if self._link is None or self._link.closed:
+                await self._changed.wait()
+            elif await self._link.flush():
+                return
+
+    async def wait_acknowledged(self) -> None:
+        """Wait until the peer has all that was sent so far, or is dead."""
+        target = self.session.sent
+        if self.session.acked < target:
+            self.signal(PING)
+        while self.fate is None and self.session.acked < target:
+            await self._changed.wait()
+
+    def signal(self, lane: int, head: bytes = b"") -> None:
+        """Write a frame that has no number, if there is a link to write it on."""
+        if self._link is not None:
+            self._link.write(Frame(lane, 0, head, b""), self.session.take_ack())
+
+    def receive_relayed(self, frame: Frame) -> None:
+        if self.fate is None:
+            self._on_frames([frame], 0)
+            self._wiring.pump.soon(self._acknowledge)  # or the sender will suspect the relays
+
+    def bypass_relays(self) -> None:
+        """Send directly whatever the relays have not been seen to deliver."""
+        for frame in self.session.unacked:
+            if frame.relayed:
+                frame.relayed = False
+                if self._link is not None:
+                    self._link.write(frame, self.session.take_ack())
+        self.signal(PING)
+        self.connect()
+
+    def connect(self) -> None:
+        """Have a link from now on, without waiting for it."""
+        if self._link is None and self._dialling is None and self.fate is None:
+            self._dialling = anyio.CancelScope()
+            start_protected(self._wiring.group, self._dial, self._dialling)
+
+    def attach(self, connection: Connection, unread: bytes) -> None:
+        """Take over a proved connection. If both ends dialled, both links stay, harmlessly."""
+        link = Link(connection, self._wiring.pump, self._on_frames)
+        self.links.append(link)
+        start_protected(self._wiring.group, self._keep, link)
+        self._stop_dialling()
+        self._use(link)
+        link.feed(unread)
+
+    def catch_up(self) -> None:
+        """Take in what the peer wrote before it died, which can be slower than the news."""
+        for link in self.links:
+            while link.read():
+                pass
+
+    def bury(self, fate: Fate) -> None:
+        """The verdict is final."""
+        if self.fate is not None:
+            return
+        self.fate = fate
+        self._link = None
+        self._stop_dialling()
+        for link in self.links:
+            link.close()
+        self.session.unacked.clear()
+        self._changed.notify()
+        listeners, self.on_death = self.on_death, []
+        for listener in listeners:
+            listener(self)
+
+    def _use(self, link: Link) -> None:
+        self._link = link
+        for frame in self.session.unacked:
+            if not frame.relayed:
+                link.write(frame, self.session.take_ack())
+        self.signal(PING if self.session.unacked else ACK)
+        self._changed.notify()
+
+    async def _keep(self, link: Link) -> None:
+        await link.run()
+        self.links.remove(link)
+        if link is self._link:
+            self._link = None
+            if self.links:
+                self._use(self.links[-1])
+            else:
+                self.connect()
+        else:
+            self.signal(PING)  # the peer's last acknowledgement may have been on that link
+
+    def _on_frames(self, frames: list[Frame], ack: int) -> None:
+        session = self.session
+        if ack > session.acked:
+            session.acknowledge(ack)
+            self._changed.notify()
+        for frame in frames:
+            if frame.number:
+                for message in session.receive(frame):
+                    self._deliver(message.lane, message.head, message.body)
+            elif frame.lane == PING:
+                self.signal(ACK)
+            elif frame.lane == BYE:
+                reason = frame.head.decode(errors="replace")
+                self.bury(Fate(reason or "has closed its node", clean=not reason))
+        if session.ack_is_due:
+            self.signal(ACK)
+
+    def _deliver(self, lane: int, head: bytes, body: Bytes) -> None:
+        if self.fate is not None:
+            return
+        try:
+            self.handlers.get(lane, _unexpected)(self, head, body)
+        except (ProtocolError, msgspec.DecodeError) as error:
+            # The message has been counted as received, so going on would lose it in silence.
+            self.signal(BYE, f"could not read a message from this process: {error}".encode())
+            self.bury(Fate(f"sent a message that could not be read: {error}"))
+
+    def _acknowledge(self) -> None:
+        if self.session.owes_ack:
+            self.signal(ACK)
+            self.connect()
+
+    def _stop_dialling(self) -> None:
+        if self._dialling is not None:
+            self._dialling.cancel()
+            self._dialling = None
+
+    async def _dial(self, scope: anyio.CancelScope) -> None:
+        with scope:
+            if self.address is None:
+                return await self._wait_to_be_dialled()
+            wiring = self._wiring
+            greet = functools.partial(wiring.gate.prove, dialler=True, wanted=self.ref.id)
+            dialler = Dialler(
+                wiring.seams.network, wiring.seams.random, self.address, greet, self._proves_death
+            )
+            async with anyio.create_task_group() as group:
+                if not self.watched:
+                    start_protected(group, self._lose_patience, dialler)
+                await self._dial_with(dialler)
+                group.cancel_scope.cancel()
+
+    async def _dial_with(self, dialler: Dialler[Proved]) -> None:
+        try:
+            connection, proved = await dialler.dial(Deadline.after(None))
+        except (OSError, WrongNode):
+            if not self.watched:  # a warden's word is on its way, and says more
+                self.bury(GONE)
+        except (AuthenticationError, ProtocolError) as error:
+            self.bury(Fate(f"cannot be reached: {error}"))
+        else:
+            if self.fate is None:
+                self.attach(connection, proved.unread)
+            else:
+                connection.close()
+
+    def _proves_death(self, error: OSError) -> bool:
+        # Over TCP, a refusal may be a firewall's.
+        return isinstance(self.address, UnixAddress) and error.errno == errno.ECONNREFUSED
+
+    async def _lose_patience(self, dialler: Dialler[Proved]) -> None:
+        timeout = self._wiring.host_timeout
+        while True:
+            await sleep_awake(timeout)
+            if not dialler.greeting and not isinstance(self.address, UnixAddress):
+                return self.bury(Fate(f"was out of reach for {timeout:g} s ({dialler.history})"))
+
+    async def _wait_to_be_dialled(self) -> None:
+        if self.session.received:
+            await sleep_awake(self._wiring.host_timeout)
+        self.bury(Fate("is out of reach: it listens only on its own machine"))
+
+
+class Loopback(Peer):
+    """A node as its own peer."""
+
+    def send(self, lane: int, head: bytes, body: Bytes = b"") -> None:
+        self._wiring.pump.soon(functools.partial(self._deliver, lane, head, body))
+
+    @property
+    def is_written(self) -> bool:
+        return True
+
+    def connect(self) -> None:
+        pass
+
+
+def _unexpected(peer: Peer, head: bytes, body: Bytes) -> None:
+    raise ProtocolError("this node has no use for that lane")

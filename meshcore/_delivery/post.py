@@ -1,0 +1,150 @@
+"""A node's peers: finding them, being found, and remembering the dead."""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Callable
+
+import anyio
+import msgspec
+from anyio.abc import TaskGroup
+
+from meshcore._base.address import Address, NodeRef, TcpAddress
+from meshcore._base.config import Config
+from meshcore._base.errors import MeshError
+from meshcore._base.loop import start_protected
+from meshcore._delivery.peer import Fate, Handler, Loopback, Peer, Wiring
+from meshcore._protocol.frames import BYE, PING, Frame, encode_front
+from meshcore._transport.dial import Deadline, Dialler
+from meshcore._transport.gate import Gate, Proved
+from meshcore._transport.keys import Keyring
+from meshcore._transport.pump import Pump
+from meshcore._transport.seams import Seams
+from meshcore.abc import Connection, Listener
+
+_REMEMBERED_DEATHS = 1 << 16
+_LINGER = 1.0
+
+
+class Post:
+    def __init__(
+        self, ref: NodeRef, keyring: Keyring, seams: Seams, config: Config, group: TaskGroup
+    ) -> None:
+        self.ref = ref
+        self.keyring = keyring
+        self.seams = seams
+        self.config = config
+        self.group = group
+        self.pump = Pump(seams.network.selector(), config.poll)
+        self.handlers: dict[int, Handler] = {}  # by lane
+        self.watch: Callable[[Peer], bool] = lambda peer: False  # true if a warden will judge it
+        self.listeners: list[Listener] = []
+        self._gate = Gate(lambda: self.ref, keyring)
+        self._wiring = Wiring(seams, self.pump, self._gate, group, config.host_timeout)
+        self.peers: dict[str, Peer] = {ref.id: Loopback(ref, None, self._wiring, self.handlers)}
+        self._deaths: dict[str, Fate] = {}
+
+    def peer(self, ref: NodeRef) -> Peer:
+        """The peer for `ref`, which may be dead. Nothing is dialled until there is a need."""
+        if peer := self.peers.get(ref.id):
+            peer.address = peer.address or ref.address_from(self.ref.host)
+            return peer
+        peer = Peer(ref, ref.address_from(self.ref.host), self._wiring, self.handlers)
+        peer.fate = self._deaths.get(ref.id)
+        if peer.fate is None:
+            self.peers[ref.id] = peer
+            peer.on_death.append(self._forget)
+            peer.watched = self.watch(peer)
+        return peer
+
+    def bury(self, node_id: str, fate: Fate) -> None:
+        if node_id == self.ref.id:
+            return
+        if peer := self.peers.get(node_id):
+            peer.bury(fate)
+        else:
+            self._remember(node_id, fate)
+
+    def listen(self, address: Address) -> Address:
+        """Accept peers at `address`, which is given back with its port filled in."""
+        try:
+            listener = self.seams.network.listen(address)
+        except OSError as error:
+            raise MeshError(f"cannot listen on {address}: {error.strerror}") from error
+        self.listeners.append(listener)
+        start_protected(self.group, self._gate.admit, listener, self.group, self._adopt)
+        bound = listener.address
+        if isinstance(bound, TcpAddress) and self.ref.tcp is None:
+            everywhere = bound.ip is not None and bound.ip.is_unspecified
+            public = TcpAddress(self.seams.hostname, bound.port) if everywhere else bound
+            self.ref = msgspec.structs.replace(self.ref, tcp=public)
+        return bound
+
+    @property
+    def tcp_host(self) -> str | None:
+        """The interface on which this node listens for other machines, if it does."""
+        addresses = (listener.address for listener in self.listeners)
+        return next((each.host for each in addresses if isinstance(each, TcpAddress)), None)
+
+    async def connect(self, address: Address, deadline: Deadline, hint: str) -> Peer:
+        """Whichever node answers at `address` by the deadline (G5)."""
+        greet = functools.partial(self._gate.prove, dialler=True)
+        dialler = Dialler(self.seams.network, self.seams.random, address, greet)
+        connection, proved = await dialler.dial(deadline, hint)
+        peer = self._adopt(connection, proved)
+        if peer.ref.host != self.ref.host:
+            peer.address = address  # it has worked, which its own idea of its address may not
+        return peer
+
+    async def take_leave(self, *, announce: bool) -> None:
+        """Give the last messages a moment to arrive, and perhaps tell each peer that we go."""
+        peers = list(self.peers.values())
+        for peer in peers:
+            peer.signal(PING)
+        with anyio.move_on_after(_LINGER):
+            for peer in peers:
+                await peer.wait_acknowledged()
+        if announce:
+            for peer in peers:
+                peer.signal(BYE)
+
+    def _adopt(self, connection: Connection, proved: Proved) -> Peer:
+        peer = self.peer(proved.peer)
+        if peer.fate is None and not isinstance(peer, Loopback):
+            peer.attach(connection, proved.unread)
+            return peer
+        if peer.fate is not None:
+            why = f"has given this process up for dead, as it {peer.fate.reason}".encode()
+            with contextlib.suppress(OSError):
+                connection.send_nowait(encode_front(Frame(BYE, 0, why, b""), 0))
+        connection.close()
+        return peer
+
+    def _forget(self, peer: Peer) -> None:
+        assert peer.fate is not None
+        del self.peers[peer.ref.id]
+        self._remember(peer.ref.id, peer.fate)
+
+    def _remember(self, node_id: str, fate: Fate) -> None:
+        self._deaths.setdefault(node_id, fate)
+        if len(self._deaths) > _REMEMBERED_DEATHS:
+            del self._deaths[next(iter(self._deaths))]
+
+
+@contextlib.asynccontextmanager
+async def open_post(
+    ref: NodeRef, keyring: Keyring, seams: Seams, config: Config
+) -> AsyncIterator[Post]:
+    """A post that listens on its Unix socket."""
+    post = None
+    try:
+        async with anyio.create_task_group() as group:
+            post = Post(ref, keyring, seams, config, group)
+            start_protected(group, post.pump.run)
+            post.listen(ref.unix)
+            yield post
+            group.cancel_scope.cancel()
+    finally:
+        if post is not None:
+            for listener in post.listeners:
+                listener.close()
+            post.pump.selector.close()

@@ -1,0 +1,1 @@
+"""Meshes of processes: starting them, supervising them and ending them."""

@@ -1,0 +1,209 @@
+"""A block's agents, as its owner sees them: started, enlisted, heard from and ended."""
+
+import functools
+import sys
+from collections.abc import Callable
+
+import anyio
+import attrs
+import msgspec
+from anyio.abc import TaskGroup
+
+from meshcore._agent import messages
+from meshcore._agent.agent import ANNOUNCEMENT
+from meshcore._agent.liveness import host_lost
+from meshcore._agent.messages import Boot, tell
+from meshcore._agent.output import LineReader, describe_exit, watch
+from meshcore._base.address import NodeRef, TcpAddress
+from meshcore._base.config import Config
+from meshcore._base.errors import MeshError
+from meshcore._base.loop import Signal, logger, start_protected
+from meshcore._base.shape import Shape
+from meshcore._delivery.peer import Fate, Peer
+from meshcore._delivery.post import Post
+from meshcore._delivery.roster import publish
+from meshcore._protocol.castplan import Layout
+from meshcore._protocol.frames import AGENT, Bytes
+from meshcore.abc import Launcher, Process
+
+_ENDED = Fate("has ended with its block", clean=True)
+_EXIT_PATIENCE = 30.0  # a killed process can take a while to give back a GPU or a large heap
+
+
+@attrs.define(eq=False)
+class _Agent:
+    host: int | None  # None for a warden that runs no workers
+    process: Process | None = None
+    peer: Peer | None = None
+    exited: bool = False
+    flushed: bool = False
+
+
+class Agents:
+    """With one host, its agent is the warden too. With more, the warden is one of the owner's."""
+
+    warden: Peer
+    layout: Layout
+
+    def __init__(
+        self,
+        post: Post,
+        launcher: Launcher,
+        shape: Shape,
+        config: Config,
+        group: TaskGroup,
+        fail: Callable[[BaseException], None],
+    ) -> None:
+        self._post = post
+        self._launcher = launcher
+        self._shape = shape
+        self._config = config
+        self._group = group
+        self._fail = fail
+        self._hosts = [_Agent(host) for host in range(launcher.hosts)]
+        self._all = self._hosts if launcher.hosts == 1 else [_Agent(None), *self._hosts]
+        self._changed = Signal()
+        self._ports: list[TcpAddress] = []
+        self._enlisted = False
+        self._ending = False
+
+    async def start(self) -> None:
+        post = self._post
+        if len(self._all) > 1 and post.tcp_host is None:
+            post.listen(TcpAddress("127.0.0.1", 0))
+        for agent in self._all:
+            start_protected(self._group, self._keep, agent)
+        peers = []
+        for agent in self._all:
+            while agent.peer is None:
+                await self._changed.wait()
+            peers.append(agent.peer)
+        self.warden = peers[0]
+        self.warden.watched = True  # we hold its process, and can say how that ended
+        refs = tuple(peer.ref for peer in peers[-len(self._hosts) :])
+        self.layout = Layout(refs, self._shape.size, self._config.fanout)
+        for agent, peer in zip(self._all, peers, strict=True):
+            tell(peer, messages.Enlist(self.warden.ref, self.layout, agent.host))
+        self._enlisted = True
+
+    def tell_host_of(self, rank: int, message: messages.Message) -> None:
+        peer = self._hosts[self.layout.host_of(rank)].peer
+        assert peer is not None
+        tell(peer, message)
+
+    async def find_port(self) -> TcpAddress | None:
+        """A free address on the first host, unless that is lost."""
+        first = self._hosts[0].peer
+        assert first is not None
+        tell(first, messages.FindPort())
+        while not self._ports and first.fate is None:
+            await self._changed.wait()
+        return self._ports.pop() if self._ports else None
+
+    async def flush(self) -> None:
+        """Wait for the output that is on its way."""
+        live = [(agent, agent.peer) for agent in self._hosts if agent.peer and self._enlisted]
+        for _, peer in live:
+            tell(peer, messages.Flush())
+        for agent, peer in live:
+            while not agent.flushed and peer.fate is None:
+                await self._changed.wait()
+
+    async def end(self) -> None:
+        """Each takes along everything that is left on its host (G1)."""
+        self._ending = True
+        for agent in self._all:
+            if agent.peer is not None:
+                agent.peer.bury(_ENDED)
+            if agent.process is not None and not agent.exited:
+                agent.process.kill()
+        with anyio.move_on_after(_EXIT_PATIENCE):
+            for agent in self._all:
+                while agent.process is not None and not agent.exited:
+                    await self._changed.wait()
+
+    async def _keep(self, agent: _Agent) -> None:
+        name = "the agent" if len(self._all) == 1 or agent.host is None else f"agent {agent.host}"
+        try:
+            process = agent.process = await self._launch(agent)
+        except OSError as error:
+            return self._fail(MeshError(f"{name} could not be started: {error}"))
+        try:
+            if self._ending:
+                process.kill()
+            stdout = LineReader(process.stdout, functools.partial(self._on_stdout, agent))
+            stderr = LineReader(process.stderr, functools.partial(self._print, "[agent]", True))
+            how = describe_exit(await watch(process, stdout, stderr), stderr.tail)
+        finally:
+            process.close()
+            agent.exited = True
+            self._changed.notify()
+        if not self._enlisted and not self._ending:
+            self._fail(MeshError(f"{name} could not be started: it {how}"))
+        if agent.peer is not None:
+            agent.peer.bury(Fate(how))
+
+    async def _launch(self, agent: _Agent) -> Process:
+        post, several = self._post, len(self._all) > 1
+        boot = Boot(
+            id=f"{post.seams.new_id():x}",
+            keyring=post.keyring,
+            config=self._config,
+            owner=post.ref,
+            tcp_host=post.tcp_host,
+            host=post.ref.host,
+            hostname=post.ref.hostname,
+        )
+        if several and agent.host is not None:
+            boot.host += f"/{boot.id}"
+            boot.hostname += f"/{agent.host}"
+        if agent.host is None:
+            return await post.seams.starter.start(messages.encode(boot), {})
+        return await self._launcher.start_agent(
+            agent.host, messages.encode(boot), post.seams.starter
+        )
+
+    def _on_stdout(self, agent: _Agent, lines: bytes) -> None:
+        for line in lines.splitlines(keepends=True):
+            _, found, ref = line.partition(ANNOUNCEMENT)
+            if not found:
+                self._print("[agent]", False, line)
+            elif not self._ending:
+                peer = agent.peer = self._post.peer(msgspec.json.decode(ref, type=NodeRef))
+                peer.handlers = {**peer.handlers, AGENT: functools.partial(self._on_message, agent)}
+                peer.on_death.append(functools.partial(self._on_death, agent))
+                self._changed.notify()
+
+    def _on_death(self, agent: _Agent, peer: Peer) -> None:
+        assert peer.fate is not None
+        self._changed.notify()
+        if self._enlisted and not self._ending and agent.host is not None:
+            publish(self.warden, host_lost(agent.host, peer.ref.hostname, peer.fate.reason))
+
+    def _on_message(self, agent: _Agent, peer: Peer, head: bytes, body: Bytes) -> None:
+        match messages.decode(body):
+            case messages.Output(rank, is_stderr, lines):
+                self._print(self._shape.label(rank), is_stderr, lines)
+            case messages.Suspended(rank):
+                logger.warning(
+                    "worker%s on %s was stopped by a signal; messages to it wait until it goes on",
+                    self._shape.label(rank),
+                    peer.ref.hostname,
+                )
+            case messages.FoundPort(address):
+                self._ports.append(address)
+            case messages.Flush():
+                agent.flushed = True
+        self._changed.notify()
+
+    def _print(self, prefix: str, is_stderr: bool, lines: bytes) -> None:
+        text = lines.decode(errors="replace").removesuffix("\n").replace("\n", f"\n{prefix} ")
+        try:
+            print(
+                f"{prefix} {text}\n",
+                end="",
+                file=sys.stderr if is_stderr else sys.stdout,
+                flush=True,
+            )
+        except Exception as error:  # a closed pipe, say: the body's own print would raise it too
+            self._fail(error)

@@ -1,0 +1,25 @@
+"""The launcher for this machine."""
+
+import attrs
+
+from meshcore._base.config import check_number
+from meshcore.abc import Launcher, Process, ProcessStarter
+
+MAX_HOSTS = 1024
+
+
+@attrs.frozen
+class Local(Launcher):
+    """Runs the processes on this machine.
+
+    With `hosts` above 1 it starts that many agents, which treat one another as separate hosts:
+    they talk over TCP, on loopback, and relay casts.
+    """
+
+    hosts: int = 1
+
+    def __attrs_post_init__(self) -> None:
+        check_number("hosts", self.hosts, 1, MAX_HOSTS, whole=True)
+
+    async def start_agent(self, index: int, boot: bytes, local: ProcessStarter) -> Process:
+        return await local.start(boot, {})

@@ -1,0 +1,72 @@
+"""Where every process that meshcore starts begins: as a template, or as a worker by exec."""
+
+import faulthandler
+import io
+import marshal
+import os
+import socket
+import sys
+from typing import Any, NoReturn
+
+import anyio
+import attrs
+
+from meshcore._actors.node import current_seams
+from meshcore._agent import template
+from meshcore._agent.agent import run_agent
+from meshcore._agent.messages import Boot, decode_boot
+from meshcore._agent.processes import BOOTSTRAP, Order, WorkerStarter
+from meshcore._procs.worker import run_worker
+
+# These are read as a process starts, so setting them in a fork would change nothing.
+_NEEDS_EXEC = ("LD_", "PYTHON", "MALLOC_", "GLIBC_", "LANG", "LC_", "TZ")
+
+
+def main(fields: dict[str, Any]) -> None:
+    order = Order(**fields)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    boot = decode_boot(order.boot)
+    if boot.agent is None:
+        anyio.run(_warm_up, backend=order.backend)
+        role = template.serve(order.parent)
+        if isinstance(role, template.AsAgent):
+            template.name_process("meshcore-agent")
+            anyio.run(_agent, boot, role.orders, backend=order.backend)
+            return
+        with open(role.order_fd, "rb") as file:
+            order = Order(**marshal.load(file))
+        boot = decode_boot(order.boot)
+        os.environ.update(order.env)
+        if any(name.startswith(_NEEDS_EXEC) for name in order.env):
+            _exec(order)
+
+    template.name_process("meshcore-worker")
+    faulthandler.enable()  # so that a crash leaves its traceback in the last output
+    for stream in (sys.stdout, sys.stderr):
+        assert isinstance(stream, io.TextIOWrapper)
+        stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
+    anyio.run(_worker, boot, backend=order.backend)
+
+
+async def _warm_up() -> None:
+    """Have anyio import what it imports lazily, once, in the template."""
+    async with anyio.create_task_group():
+        anyio.Event()
+
+
+async def _agent(boot: Boot, orders: socket.socket) -> None:
+    seams = attrs.evolve(current_seams(boot.config), starter=WorkerStarter(orders))
+    with orders:
+        await run_agent(boot, seams, lambda line: os.write(1, line))
+
+
+async def _worker(boot: Boot) -> None:
+    await run_worker(boot, current_seams(boot.config))
+
+
+def _exec(order: Order) -> NoReturn:
+    extra = [entry for entry in order.env.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    with attrs.evolve(order, path=extra + order.path).as_file() as file:
+        os.dup2(file, 0)
+    os.execv(sys.executable, [sys.executable, "-c", BOOTSTRAP])

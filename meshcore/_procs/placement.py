@@ -1,0 +1,45 @@
+"""Where each process goes, and the environment that it gets there."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import attrs
+
+from meshcore._base.errors import InvalidType, InvalidValue
+
+
+@attrs.frozen
+class Placement:
+    """What a function given as `env=` knows of one process.
+
+    `rendezvous` is a free "host:port" on rank 0's host, new at each start of the mesh.
+    """
+
+    rank: int
+    coords: dict[str, int]
+    size: int
+    host: str
+    local_rank: int
+    local_size: int
+    rendezvous: str
+
+
+Variables: TypeAlias = Mapping[str, "str | int | os.PathLike[str]"]
+Env: TypeAlias = Variables | Callable[[Placement], Variables] | None
+
+
+def encode_variables(variables: object) -> dict[bytes, bytes]:
+    if not isinstance(variables, Mapping):
+        raise InvalidType(f"env must be a mapping, or a function that gives one, not {variables!r}")
+    encoded = {}
+    for name, value in variables.items():
+        if not isinstance(name, str) or not name or "=" in name or "\0" in name:
+            raise InvalidValue(f"{name!r} cannot be the name of an environment variable")
+        if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
+            raise InvalidType(f"env[{name!r}] must be a string, not a {type(value).__name__}")
+        text = os.fsencode(str(value) if isinstance(value, int) else value)
+        if b"\0" in text:
+            raise InvalidValue(f"env[{name!r}] has a NUL character in it")
+        encoded[os.fsencode(name)] = text
+    return encoded

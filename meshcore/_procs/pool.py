@@ -1,0 +1,144 @@
+"""A block's worker processes, rank by rank."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import anyio
+
+from meshcore._actors.crew import hosts_spec
+from meshcore._actors.exchange import Exchange
+from meshcore._actors.sending import Call, Target
+from meshcore._agent import messages
+from meshcore._base.config import Config
+from meshcore._base.loop import Signal, logger
+from meshcore._base.shape import Shape
+from meshcore._delivery.peer import Fate
+from meshcore._procs.agents import Agents
+from meshcore._procs.placement import Env, Placement, encode_variables
+
+_KILL_PATIENCE = 1.0
+
+
+class ProcPool:
+    can_replace = True
+
+    def __init__(
+        self, exchange: Exchange, agents: Agents, shape: Shape, env: Env, config: Config
+    ) -> None:
+        self.anchor = agents.warden.ref
+        self.shape = shape
+        self.on_death: Callable[[int, Fate, bool], None] = lambda rank, fate, host_lost: None
+        self._exchange = exchange
+        self._agents = agents
+        self._env = env
+        self._config = config
+        self._roster = exchange.rosters.follow(self.anchor)
+        self._roster.followers[self] = None  # before any route, so a failure precedes its effects
+        self._hosts = exchange.routes(hosts_spec(self.anchor, shape, config))
+        self._incarnations = [-1] * shape.size
+        self._running: set[int] = set()  # asked for, and not yet seen to have died
+        self._retired: set[int] = set()  # any death is as planned
+        self._dismissed = False  # a clean exit is as planned
+        self._rendezvous = ""
+        self._changed = Signal()
+
+    def retire(self, procs: Collection[int]) -> None:
+        self._retired.update(procs)
+
+    async def replace(self, procs: Collection[int], *, as_a_mesh: bool) -> None:
+        if not procs:
+            return
+        self.retire(procs)
+        with anyio.move_on_after(self._config.grace):
+            await self._dismiss(procs, drain=False)
+        await self._kill(procs)
+        if as_a_mesh and callable(self._env):
+            self._rendezvous = str(await self._agents.find_port() or self._rendezvous)
+        # Every environment is worked out first, since the user's function may raise.
+        for rank, env in [(rank, self._variables(rank)) for rank in procs]:
+            self._incarnations[rank] += 1
+            self._running.add(rank)
+            self._retired.discard(rank)
+            self._agents.tell_host_of(rank, messages.Start(rank, self._incarnations[rank], env))
+        self.roster_changed(list(procs))  # its host may be lost already
+        await self.wait_until_started(procs)
+
+    async def wait_until_started(self, procs: Collection[int]) -> None:
+        for rank in procs:
+            while not self._dismissed and (rank in self._retired or self._is_starting(rank)):
+                await self._changed.wait()
+
+    async def dismiss(self, *, drain: bool) -> None:
+        self._dismissed = True
+        self._changed.notify()
+        await self._dismiss(range(self.shape.size), drain=drain)
+
+    async def close(self) -> None:
+        """Kill what is left, and let its last output through."""
+        self._dismissed = True
+        self._changed.notify()
+        if late := [self.shape.label(rank) for rank in sorted(self._running - self._retired)]:
+            shown = ", ".join(late[:8]) + (", ..." if len(late) > 8 else "")
+            logger.warning("killing the workers that have not stopped in time: %s", shown)
+        self.retire(range(self.shape.size))
+        with anyio.move_on_after(_KILL_PATIENCE):
+            await self._kill(range(self.shape.size))
+            await self._agents.flush()
+
+    def roster_changed(self, ranks: Sequence[int]) -> None:
+        roster = self._roster
+        for rank in ranks:
+            host_lost = roster.ending or self._agents.layout.host_of(rank) in roster.lost_hosts
+            fate = roster.fate(rank) if host_lost or self._has_reported(rank) else None
+            if fate is None or rank not in self._running:
+                continue
+            self._running.remove(rank)
+            expected = rank in self._retired or (self._dismissed and fate.clean)
+            if not expected and not self._exchange.closed:
+                self.on_death(rank, fate, bool(host_lost))
+        self._changed.notify()
+
+    def _has_reported(self, rank: int) -> bool:
+        member = self._roster.members.get(rank)
+        return member is not None and member.incarnation == self._incarnations[rank]
+
+    def _is_starting(self, rank: int) -> bool:
+        return rank in self._running and not self._has_reported(rank)
+
+    async def _dismiss(self, procs: Collection[int], *, drain: bool) -> None:
+        running = [rank for rank in procs if rank in self._running]
+        unborn = [rank for rank in running if self._is_starting(rank)]
+        self.retire(unborn)
+        for rank in unborn:
+            self._agents.tell_host_of(rank, messages.Kill(rank))
+        if started := tuple(rank for rank in running if not self._is_starting(rank)):
+            call = Call(Target(self._exchange, self._hosts, started), "dismiss", (drain,), {})
+            call.start(patient=True)
+        await self._wait_until_gone(running)
+
+    async def _kill(self, procs: Collection[int]) -> None:
+        for rank in procs:
+            if rank in self._running:
+                self._agents.tell_host_of(rank, messages.Kill(rank))
+        await self._wait_until_gone(procs)
+
+    async def _wait_until_gone(self, procs: Collection[int]) -> None:
+        for rank in procs:
+            while rank in self._running:
+                await self._changed.wait()
+
+    def _variables(self, rank: int) -> dict[bytes, bytes]:
+        if not callable(self._env):
+            return encode_variables(self._env or {})
+        layout = self._agents.layout
+        host = layout.host_of(rank)
+        neighbours = layout.ranks_of(host)
+        placement = Placement(
+            rank=rank,
+            coords=self.shape.coords(rank),
+            size=self.shape.size,
+            host=layout.agents[host].hostname,
+            local_rank=neighbours.index(rank),
+            local_size=len(neighbours),
+            rendezvous=self._rendezvous,
+        )
+        return encode_variables(self._env(placement))

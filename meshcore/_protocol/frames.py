@@ -1,0 +1,90 @@
+"""Frames: what two nodes send each other once the handshake is done.
+
+    lane u8 | head size u32 | body size u32 | number u64 | ack u64 | head | body
+
+`number` counts the frames of one session from 1, and `ack` is the highest number up to which
+the sender has received them all. A body over `MAX_BODY` goes as `PART` frames, followed by one
+with the lane, the head and the rest. `ACK`, `PING` and `BYE` frames have no number.
+"""
+
+import struct
+from typing import Final, TypeAlias
+
+import msgspec
+
+from meshcore._base.errors import ProtocolError
+
+Bytes: TypeAlias = bytes | bytearray | memoryview
+
+ACK: Final = 0
+PING: Final = 1  # asks for an ACK
+BYE: Final = 2  # the session is over; a head says why, unless the sender is simply leaving
+PART: Final = 3
+ROSTER: Final = 4  # each lane from here on belongs to the part that it is named for
+RELAY: Final = 5
+AGENT: Final = 6
+ACTORS: Final = 7
+
+MAX_HEAD: Final = 4 << 20
+MAX_BODY: Final = 256 << 10
+
+HEADER: Final = struct.Struct("<BIIQQ")
+
+
+class Frame(msgspec.Struct, gc=False):
+    lane: int
+    number: int
+    head: bytes
+    body: Bytes
+    relayed: bool = False  # not on the wire: the sender has left this one to the relays
+
+
+def encode_front(frame: Frame, ack: int) -> bytes:
+    """All of `frame` but its body."""
+    head = frame.head
+    return HEADER.pack(frame.lane, len(head), len(frame.body), frame.number, ack) + head
+
+
+class FrameDecoder:
+    """Finds the frames in a stream of bytes, holding at most one that is incomplete."""
+
+    __slots__ = ("_missing", "_pieces", "ack")
+
+    def __init__(self) -> None:
+        self.ack = 0  # from the latest frame
+        self._pieces: list[bytes] = []
+        self._missing = 0
+
+    def feed(self, data: bytes) -> list[Frame]:
+        """The frames that `data` completes. After a `ProtocolError`, drop the connection."""
+        if self._pieces:
+            self._pieces.append(data)
+            self._missing -= len(data)
+            if self._missing > 0:
+                return []
+            data = b"".join(self._pieces)
+            self._pieces.clear()
+
+        frames = []
+        start, size = 0, len(data)
+        while start < size:
+            end = head_at = start + HEADER.size
+            if end <= size:
+                lane, head_size, body_size, number, ack = HEADER.unpack_from(data, start)
+                if lane > ACTORS or (number == 0) != (lane < PART):
+                    raise ProtocolError(f"no frame has lane {lane} and number {number}")
+                if head_size > MAX_HEAD or body_size > MAX_BODY:
+                    raise ProtocolError(
+                        f"a frame of {head_size} + {body_size} bytes is past the limit "
+                        f"of {MAX_HEAD} + {MAX_BODY}"
+                    )
+                body_at = head_at + head_size
+                end = body_at + body_size
+            if end > size:
+                self._pieces.append(data[start:])
+                self._missing = end - size
+                break
+            frames.append(Frame(lane, number, data[head_at:body_at], data[body_at:end]))
+            self.ack = ack
+            start = end
+        return frames

@@ -1,0 +1,95 @@
+"""The numbering between one pair of node incarnations. It outlives any one connection.
+
+1. Each frame gets the next number, and is kept until the peer acknowledges it.
+2. Whatever is kept may be sent again, at any time and by any route.
+3. The receiver drops a number that it has seen, and holds one that comes early.
+
+So every message comes out once (G2) and in order (G3), however often connections reset.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+
+from meshcore._base.config import MAX_MESSAGE_SIZE
+from meshcore._base.errors import ProtocolError
+from meshcore._protocol.frames import MAX_BODY, PART, Bytes, Frame
+
+# Acknowledgements ride on frames that go the other way. One goes by itself only when this much
+# is owed, counting each frame as its body and a fixed cost.
+_ACK_AFTER = 128 << 10
+_FRAME_COST = 2 << 10
+
+
+def split(lane: int, head: bytes, body: Bytes) -> Iterator[tuple[int, bytes, Bytes]]:
+    """The lane, head and body of each frame of one message."""
+    while len(body) > MAX_BODY:
+        view = memoryview(body)
+        yield PART, b"", view[:MAX_BODY]
+        body = view[MAX_BODY:]
+    yield lane, head, body
+
+
+class Session:
+    __slots__ = ("_early", "_owed", "_parts", "acked", "backlog", "received", "sent", "unacked")
+
+    def __init__(self) -> None:
+        self.sent = 0
+        self.acked = 0
+        self.unacked: deque[Frame] = deque()
+        self.backlog = 0  # the cost of `unacked`, in bytes
+        self.received = 0
+        self._early: dict[int, Frame] = {}
+        self._parts = bytearray()
+        self._owed = 0
+
+    def number(self, lane: int, head: bytes, body: Bytes) -> Frame:
+        self.sent += 1
+        frame = Frame(lane, self.sent, head, body)
+        self.unacked.append(frame)
+        self.backlog += len(head) + len(body)
+        return frame
+
+    def acknowledge(self, ack: int) -> None:
+        """The peer has everything up to `ack`."""
+        if ack > self.sent:
+            raise ProtocolError(f"frame {ack} was acknowledged, but only {self.sent} were sent")
+        while self.acked < ack:
+            self.acked += 1
+            frame = self.unacked.popleft()
+            self.backlog -= len(frame.head) + len(frame.body)
+
+    def receive(self, frame: Frame) -> list[Frame]:
+        """The whole messages that `frame` makes ready, in order."""
+        if frame.number != self.received + 1:
+            if frame.number > self.received:
+                self._early[frame.number] = frame
+            return []
+        ready = []
+        while True:
+            self.received += 1
+            self._owed += _FRAME_COST + len(frame.body)
+            if frame.lane == PART or self._parts:
+                self._parts += frame.body
+                if len(self._parts) > MAX_MESSAGE_SIZE:
+                    raise ProtocolError(f"a message is past the limit of {MAX_MESSAGE_SIZE} bytes")
+                if frame.lane != PART:
+                    ready.append(Frame(frame.lane, frame.number, frame.head, self._parts))
+                    self._parts = bytearray()
+            else:
+                ready.append(frame)
+            if self.received + 1 not in self._early:
+                return ready
+            frame = self._early.pop(self.received + 1)
+
+    @property
+    def owes_ack(self) -> bool:
+        return self._owed > 0
+
+    @property
+    def ack_is_due(self) -> bool:
+        return self._owed >= _ACK_AFTER
+
+    def take_ack(self) -> int:
+        """The acknowledgement for a frame that is about to go out."""
+        self._owed = 0
+        return self.received

@@ -1,0 +1,1 @@
+"""Authenticated links, and dialling under a deadline."""

@@ -1,0 +1,129 @@
+"""A connection that has proved itself, carrying frames."""
+
+from collections import deque
+from collections.abc import Callable
+
+import anyio
+
+from meshcore._base.errors import ProtocolError
+from meshcore._base.loop import Signal, logger
+from meshcore._protocol.frames import Frame, FrameDecoder, encode_front
+from meshcore._transport.pump import Pump
+from meshcore.abc import Connection
+
+_COPY_LIMIT = 16 << 10  # a larger body is cheaper to write by itself than to copy
+_BYTES_PER_TURN = 1 << 20
+
+
+class Link:
+    """Writing never waits: what the kernel has no room for is queued, and `run` sends it.
+
+    The windows above bound that queue. A link that breaks just closes, because the session has
+    kept whatever was on it.
+    """
+
+    def __init__(
+        self, connection: Connection, pump: Pump, on_frames: Callable[[list[Frame], int], None]
+    ) -> None:
+        self._connection = connection
+        self._pump = pump
+        self._on_frames = on_frames
+        self._decoder = FrameDecoder()
+        self._scope = anyio.CancelScope()
+        self._backlog: deque[bytes | memoryview] = deque()
+        self._queued = 0
+        self._dequeued = 0
+        self._changed = Signal()
+        self.closed = False
+        pump.selector.register(connection, self.read)
+
+    def write(self, frame: Frame, ack: int) -> None:
+        if len(frame.body) < _COPY_LIMIT:
+            self._write(encode_front(frame, ack) + frame.body)
+        else:
+            self._write(encode_front(frame, ack))
+            self._write(memoryview(frame.body))
+
+    @property
+    def is_flushed(self) -> bool:
+        return not self._backlog and not self.closed
+
+    async def flush(self) -> bool:
+        """Wait until the kernel has all that was written so far. False if the link broke first."""
+        target = self._queued
+        while self._dequeued < target and not self.closed:
+            await self._changed.wait()
+        return not self.closed
+
+    def read(self) -> bool:
+        """Take in what has arrived, and say whether there was anything."""
+        if self.closed:
+            return False
+        try:
+            data = self._connection.receive_nowait()
+        except OSError:
+            data = b""
+        if data:
+            self.feed(data)
+        elif data is not None:
+            self.close()
+        return bool(data)
+
+    def feed(self, data: bytes) -> None:
+        self._pump.bytes_received += len(data)
+        try:
+            if frames := self._decoder.feed(data):
+                self._on_frames(frames, self._decoder.ack)
+        except ProtocolError as error:
+            logger.warning("dropped a connection: %s", error)
+            self.close()
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._pump.selector.unregister(self._connection)
+            self._scope.cancel()
+            self._changed.notify()
+
+    async def run(self) -> None:
+        """Send the backlog until the link closes."""
+        try:
+            with self._scope:
+                while True:
+                    while not self._backlog:
+                        await self._changed.wait()
+                    await self._connection.wait_writable()
+                    self._send_backlog()
+        except OSError:
+            while self.read():  # the peer's last words may still be there
+                pass
+        finally:
+            self.close()
+            self._connection.close()
+
+    def _write(self, data: bytes | memoryview) -> None:
+        if not self._backlog:
+            try:
+                sent = self._connection.send_nowait(data)
+            except OSError:
+                sent = 0  # `run` will meet the same error, where it is safe to act on it
+            self._pump.bytes_sent += sent
+            if sent == len(data):
+                return
+            data = memoryview(data)[sent:]
+            self._changed.notify()
+        self._backlog.append(data)
+        self._queued += 1
+
+    def _send_backlog(self) -> None:
+        backlog, budget = self._backlog, _BYTES_PER_TURN
+        while backlog and budget > 0:
+            sent = self._connection.send_nowait(backlog[0])
+            self._pump.bytes_sent += sent
+            budget -= sent
+            if sent < len(backlog[0]):
+                backlog[0] = memoryview(backlog[0])[sent:]
+                break
+            backlog.popleft()
+            self._dequeued += 1
+        self._changed.notify()

@@ -1,0 +1,71 @@
+"""The one task that reads all of a node's links."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from meshcore._base.loop import Signal, start_protected
+from meshcore.abc import Selector
+
+
+class Pump:
+    """Reads whatever is readable, then keeps polling for `poll` seconds before it sleeps.
+
+    Most of a round trip's time goes in waking an idle core, and the next message tends to come
+    soon after the last.
+    """
+
+    def __init__(self, selector: Selector, poll: float) -> None:
+        self.selector = selector
+        self.bytes_sent = 0
+        self.bytes_received = 0
+        self._poll = poll
+        self._awake = False
+        self._chores: list[Callable[[], object]] = []
+        self._chore_added = Signal()
+
+    def soon(self, chore: Callable[[], object]) -> None:
+        """Run `chore` on a coming turn of the loop, after those that were added before it."""
+        self._chores.append(chore)
+        if not self._awake:
+            self._chore_added.notify()
+
+    async def run(self) -> None:
+        async with anyio.create_task_group() as group:
+            start_protected(group, self._do_chores_while_asleep)
+            while True:
+                await self.selector.wait()
+                self._awake = True
+                await self._poll_until_quiet()
+                self._awake = False
+                if self._chores:
+                    self._chore_added.notify()
+
+    async def _poll_until_quiet(self) -> None:
+        dispatch, now, poll = self.selector.dispatch, time.perf_counter, self._poll
+        dispatch()
+        until = now() + poll
+        while poll:
+            await checkpoint()
+            if self._chores:
+                self._do_chores()
+            if dispatch():
+                until = now() + poll
+            elif now() > until:
+                return
+            else:
+                os.sched_yield()  # the process that we wait for may need this very core
+
+    async def _do_chores_while_asleep(self) -> NoReturn:
+        while True:
+            await (checkpoint() if self._chores else self._chore_added.wait())
+            self._do_chores()
+
+    def _do_chores(self) -> None:
+        chores, self._chores = self._chores, []
+        for chore in chores:
+            chore()

@@ -1,0 +1,24 @@
+"""One process's seams, in a bundle."""
+
+from random import Random
+
+import attrs
+
+from meshcore._transport.keys import Keyring
+from meshcore.abc import Network, ProcessStarter, ThreadRunner
+
+
+@attrs.frozen
+class Seams:
+    network: Network
+    starter: ProcessStarter
+    threads: ThreadRunner
+    random: Random  # for names and jitter, never for keys
+    host: str
+    hostname: str
+    pid: int
+    keyring: Keyring | None = None  # if given, every node has this one, and no key file is used
+
+    def new_id(self) -> int:
+        """A number that nothing else has, and that is as long on the wire as any other."""
+        return self.random.getrandbits(62) | 1 << 62

@@ -1,0 +1,179 @@
+"""The real network: non-blocking sockets and epoll."""
+
+import errno
+import os
+import select
+import socket
+import weakref
+from collections.abc import Callable, Sequence
+from typing import cast
+
+import anyio
+
+from meshcore._base.address import Address, TcpAddress, UnixAddress
+from meshcore.abc import Connection, Listener, Network, Selector
+
+_READ_SIZE = 120 << 10  # under malloc's threshold for mmap
+
+# A forked child that kept these open would hide its parent's death from the other end.
+_open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    for sock in list(_open_sockets):
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
+def host_identity() -> str:
+    """Equal for processes that share abstract Unix sockets: one boot, one network namespace."""
+    with open("/proc/sys/kernel/random/boot_id") as boot_id:
+        return f"{boot_id.read(8)}-{os.stat('/proc/self/ns/net').st_ino:x}"
+
+
+class SocketConnection(Connection):
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+
+    def receive_nowait(self) -> bytes | None:
+        try:
+            return self.socket.recv(_READ_SIZE)
+        except BlockingIOError:
+            return None
+
+    def send_nowait(self, data: bytes | memoryview) -> int:
+        try:
+            return self.socket.send(data, socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return 0
+
+    async def wait_readable(self) -> None:
+        await anyio.wait_readable(self.socket)
+
+    async def wait_writable(self) -> None:
+        await anyio.wait_writable(self.socket)
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+class _SocketListener(Listener):
+    def __init__(
+        self, sock: socket.socket, address: Address, tune: Callable[[socket.socket], None]
+    ) -> None:
+        self._socket = sock
+        self._tune = tune
+        self.address = address
+
+    async def accept(self) -> Connection:
+        while True:
+            await anyio.wait_readable(self._socket)
+            try:
+                sock, _ = self._socket.accept()
+            except (BlockingIOError, ConnectionError):
+                continue
+            self._tune(sock)
+            return SocketConnection(sock)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class _Epoll(Selector):
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        self._callbacks: dict[int, Callable[[], object]] = {}
+
+    def register(self, connection: Connection, on_readable: Callable[[], object]) -> None:
+        fd = cast(SocketConnection, connection).socket.fileno()
+        self._epoll.register(fd, select.EPOLLIN)
+        self._callbacks[fd] = on_readable
+
+    def unregister(self, connection: Connection) -> None:
+        fd = cast(SocketConnection, connection).socket.fileno()
+        self._epoll.unregister(fd)
+        del self._callbacks[fd]
+
+    def dispatch(self) -> bool:
+        events = self._epoll.poll(0, 64)
+        for fd, _ in events:
+            if callback := self._callbacks.get(fd):  # an earlier callback may have removed it
+                callback()
+        return bool(events)
+
+    async def wait(self) -> None:
+        await anyio.wait_readable(self._epoll.fileno())
+
+    def close(self) -> None:
+        self._epoll.close()
+
+
+class SocketNetwork(Network):
+    """A TCP connection whose other end is silent for `patience` seconds is reset."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+
+    async def resolve(self, address: TcpAddress) -> Sequence[TcpAddress]:
+        found = await anyio.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+        return [TcpAddress(host, address.port) for *_, (host, _) in found]
+
+    async def connect(self, address: Address) -> Connection:
+        family, target = _native(address)
+        sock = socket.socket(family)
+        try:
+            self._tune(sock)
+            code = sock.connect_ex(target)
+            if code == errno.EINPROGRESS:
+                await anyio.wait_writable(sock)
+                code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            # Dialling a free local port often enough ends in a socket connected to itself.
+            if not code and sock.getsockname() == sock.getpeername():
+                code = errno.ECONNREFUSED
+            if code:
+                raise OSError(code, os.strerror(code))
+        except BaseException:
+            sock.close()
+            raise
+        return SocketConnection(sock)
+
+    def listen(self, address: Address) -> Listener:
+        family, target = _native(address)
+        sock = socket.socket(family)
+        try:
+            self._tune(sock)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+            sock.bind(target)
+            sock.listen(4096)
+        except BaseException:
+            sock.close()
+            raise
+        if isinstance(address, TcpAddress):
+            address = TcpAddress(address.host, sock.getsockname()[1])
+        return _SocketListener(sock, address, self._tune)
+
+    def selector(self) -> Selector:
+        return _Epoll()
+
+    def _tune(self, sock: socket.socket) -> None:
+        _open_sockets.add(sock)
+        sock.setblocking(False)
+        if sock.family != socket.AF_UNIX:
+            probe_every = max(1, int(self._patience / 4))
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+            for option, value in [
+                (socket.TCP_NODELAY, True),
+                (socket.TCP_KEEPIDLE, probe_every),
+                (socket.TCP_KEEPINTVL, probe_every),
+                (socket.TCP_USER_TIMEOUT, max(1000, int(self._patience * 1000))),
+            ]:
+                sock.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def _native(address: Address) -> tuple[socket.AddressFamily, str | tuple[str, int]]:
+    if isinstance(address, UnixAddress):
+        return socket.AF_UNIX, f"\0{address.name}"
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    return family, (address.host, address.port)

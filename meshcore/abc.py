@@ -1,0 +1,168 @@
+"""The seams: everything that the runtime asks of the operating system.
+
+Nothing above the implementations of these classes touches a socket, a process or a thread, so
+replacing them runs the same runtime somewhere else.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from meshcore._base.address import Address, TcpAddress
+
+__all__ = [
+    "Connection",
+    "Handoff",
+    "Launcher",
+    "Listener",
+    "Network",
+    "Process",
+    "ProcessStarter",
+    "Readable",
+    "Selector",
+    "ThreadRunner",
+]
+
+
+class Readable(ABC):
+    """A source of bytes that never blocks."""
+
+    @abstractmethod
+    def receive_nowait(self) -> bytes | None:
+        """Some bytes, `b""` at the end, or `None` if there are none yet. May raise `OSError`."""
+
+    @abstractmethod
+    async def wait_readable(self) -> None: ...
+
+    async def receive(self) -> bytes:
+        while True:
+            await self.wait_readable()
+            if (data := self.receive_nowait()) is not None:
+                return data
+
+
+class Connection(Readable):
+    """A byte stream in both directions."""
+
+    @abstractmethod
+    def send_nowait(self, data: bytes | memoryview) -> int:
+        """Hand over as much as there is room for, and say how much. May raise `OSError`."""
+
+    @abstractmethod
+    async def wait_writable(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    async def send_all(self, data: bytes) -> None:
+        while data := data[self.send_nowait(data) :]:
+            await self.wait_writable()
+
+
+class Listener(ABC):
+    address: Address
+
+    @abstractmethod
+    async def accept(self) -> Connection: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Selector(ABC):
+    """Watches all of a node's connections at once."""
+
+    @abstractmethod
+    def register(self, connection: Connection, on_readable: Callable[[], object]) -> None: ...
+
+    @abstractmethod
+    def unregister(self, connection: Connection) -> None: ...
+
+    @abstractmethod
+    def dispatch(self) -> bool:
+        """Run the callback of each readable connection, and say whether there was one."""
+
+    @abstractmethod
+    async def wait(self) -> None:
+        """Return once some connection is readable."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Network(ABC):
+    """Raises `OSError` as the socket module does."""
+
+    @abstractmethod
+    async def resolve(self, address: TcpAddress) -> Sequence[TcpAddress]:
+        """Every numeric address of a name."""
+
+    @abstractmethod
+    async def connect(self, address: Address) -> Connection:
+        """One attempt, on a Unix or numeric address."""
+
+    @abstractmethod
+    def listen(self, address: Address) -> Listener: ...
+
+    @abstractmethod
+    def selector(self) -> Selector: ...
+
+
+class Process(ABC):
+    pid: int
+    stdout: Readable
+    stderr: Readable
+
+    @abstractmethod
+    async def wait(self, on_stop: Callable[[], object] = lambda: None) -> int:
+        """The exit code, or minus the number of the signal that killed it.
+
+        `on_stop` is called whenever a signal suspends it, if that can be known.
+        """
+
+    @abstractmethod
+    def kill(self) -> None:
+        """End it, and the processes that it started."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Kill it if need be, and release what is held for it."""
+
+
+class ProcessStarter(ABC):
+    """Starts agents for an owner, or workers for an agent."""
+
+    @abstractmethod
+    async def start(self, boot: bytes, env: Mapping[str, str]) -> Process:
+        """`boot` holds the key, so it must not go on a command line or into the environment."""
+
+
+class Launcher(ABC):
+    """Starts one agent on each of `hosts` hosts. That is all that a launcher does."""
+
+    hosts: int
+
+    @abstractmethod
+    async def start_agent(self, index: int, boot: bytes, local: ProcessStarter) -> Process:
+        """Start the agent of host number `index`. `local` starts one on this machine."""
+
+
+class Handoff(Protocol):
+    """A queue on which a thread blocks. `put` never does."""
+
+    def put(self, item: Any, /) -> None: ...
+
+    def get(self) -> Any: ...
+
+
+class ThreadRunner(ABC):
+    @abstractmethod
+    def start(self, fn: Callable[[], object], name: str, on_exit: Callable[[], object]) -> None:
+        """Run `fn` on a new thread, and `on_exit` on the loop once that thread is gone."""
+
+    @abstractmethod
+    def handoff(self) -> Handoff: ...
+
+    @abstractmethod
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        """Run `callback` on the loop. Safe from any thread, and from a finalizer."""
