@@ -72,6 +72,8 @@ class Listener(ABC):
 class Selector(ABC):
     """Watches all of a node's connections at once."""
 
+    can_poll = True  # whether something can become readable while the caller spins
+
     @abstractmethod
     def register(self, connection: Connection, on_readable: Callable[[], object]) -> None: ...
 

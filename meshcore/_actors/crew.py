@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Protocol
 
-import attrs
+import msgspec
 
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.host import HOST
@@ -37,6 +37,9 @@ class Pool(Protocol):
     async def dismiss(self, *, drain: bool) -> None:
         """Stop all the actors in them, and wait for that."""
 
+    async def close(self) -> None:
+        """Kill what is left. Afterwards, no message to them is still waiting for its outcome."""
+
 
 class State(enum.Enum):
     STARTING = enum.auto()
@@ -46,19 +49,17 @@ class State(enum.Enum):
     RETIRED = enum.auto()
 
 
-@attrs.define(eq=False)
-class Team:
+class Team(msgspec.Struct, eq=False):
     """One mesh of actors."""
 
     spec: MeshSpec
     recipe: Recipe
     policy: Policy
     is_named: bool
-    slots: dict[int, "Slot"] = attrs.Factory(dict)  # by process
+    slots: dict[int, "Slot"] = msgspec.field(default_factory=dict)  # by process
 
 
-@attrs.define(eq=False)
-class Slot:
+class Slot(msgspec.Struct, eq=False):
     """One rank of a team, through all of its incarnations."""
 
     team: Team
@@ -66,7 +67,6 @@ class Slot:
     proc: int
     state: State = State.STARTING
     born: int = 0
-    announced: bool = False  # senders have been told something about it, so need the rest too
 
     @property
     def label(self) -> str:
@@ -105,12 +105,10 @@ class Crew:
 
     def announce(self, slots: Iterable[Slot], phase: Phase, reason: str = "") -> None:
         """Tell every sender, this node's at once, whether to send, wait or give up."""
-        standings = []
-        for slot in slots:
-            if phase is not Phase.ENDED or slot.announced or slot.team.spec.restarts:
-                slot.announced = True
-                actor, serial = slot.team.spec.id, self.next_serial()
-                standings.append(Standing(actor, slot.proc, serial, slot.born, phase, reason))
+        standings = [
+            Standing(slot.team.spec.id, slot.proc, self.next_serial(), slot.born, phase, reason)
+            for slot in slots
+        ]
         if standings:
             publish(self.hosts.roster.anchor, Update(standings=standings))
             self.hosts.roster.apply(Update(standings=standings))

@@ -16,13 +16,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 import anyio
-import attrs
+import msgspec
 
 from meshcore._actors.contact import Contact
 from meshcore._actors.messages import Hop, Probe
 from meshcore._actors.sending import Flush, Send
 from meshcore._base.errors import DeadlockError
-from meshcore._base.loop import Signal, current_backend, start_protected, task_finder
+from meshcore._base.loop import Signal, native, start_protected
 from meshcore._protocol.frames import Bytes
 
 if TYPE_CHECKING:
@@ -33,18 +33,16 @@ _TICK = 0.1
 _LONGEST_PAUSE = 256  # in ticks
 
 
-@attrs.define(eq=False)
-class Wait:
+class Wait(msgspec.Struct, eq=False):
     id: int
     what: Send | Flush
     task: object
     age: int = 0  # in ticks
-    seen: dict[int, None] = attrs.Factory(dict)  # the latest probes
+    seen: dict[int, None] = msgspec.field(default_factory=dict)  # the latest probes
     has_timeout: bool | None = None
 
 
-@attrs.frozen
-class _Edge:
+class _Edge(msgspec.Struct, frozen=True):
     contact: Contact
     actor: int
     request: int
@@ -54,7 +52,7 @@ class _Edge:
 
 class Detector:
     def __init__(self, exchange: Exchange) -> None:
-        self.current_task = task_finder()
+        self._current_task = native().current_task
         self._exchange = exchange
         self._waiting: dict[Sender, None] = {}
         self._someone_waits = Signal()
@@ -62,7 +60,7 @@ class Detector:
 
     def watch(self, what: Send | Flush) -> bool:
         """Note that this task is about to wait. If that is true, clear `sender.wait` after."""
-        sender, task = what.sender, self.current_task()
+        sender, task = what.sender, self._current_task()
         if task is not sender.turn or anyio.current_effective_deadline() != math.inf:
             return False
         sender.wait = Wait(self._exchange.next_id(), what, task)
@@ -134,7 +132,7 @@ def _edges(sender: Sender, what: Send | Flush) -> Iterator[_Edge]:
         return
     latest = {leg.channel.route: leg for leg in what.legs}
     for route, leg in latest.items():
-        if leg.contact is not None and leg.send.id in leg.contact.legs:
+        if leg.contact is not None and leg.is_open:
             verb = "handle" if isinstance(what, Flush) else "answer"
             sentence = f"{sender.name} waits for {route.label} to {verb} {leg.send.method}"
             yield _Edge(leg.contact, route.routes.spec.id, leg.send.id, 0, sentence)
@@ -146,7 +144,7 @@ def _has_timeout(wait: Wait) -> bool:
     Only the timeout knows of its task, hence the search. It is made for a suspected cycle only.
     """
     if wait.has_timeout is None:
-        wait.has_timeout = current_backend() == "asyncio" and any(
+        wait.has_timeout = native().name == "asyncio" and any(
             isinstance(holder, sys.modules["asyncio"].Timeout)
             and holder.when() is not None
             and "[active]" in repr(holder)

@@ -17,7 +17,7 @@ from meshcore._actors.leases import Lease
 from meshcore._actors.letters import Letter, Recipient
 from meshcore._actors.messages import Loss, MeshSpec, Mode, Ref, Request
 from meshcore._actors.returns import Returns
-from meshcore._actors.routes import Route, Routes
+from meshcore._actors.routes import Routes
 from meshcore._actors.sender import Sender, Tally
 from meshcore._base.address import NodeRef
 from meshcore._base.errors import UsageError
@@ -54,7 +54,9 @@ class Exchange:
             weakref.WeakValueDictionary()
         )
         self._endings: dict[int, tuple[str, Loss]] = {}
-        self._home = (os.getpid(), threading.get_ident())
+        self._pid = os.getpid()
+        self._thread: int | None = threading.get_ident()  # None once it is of no use to any
+        _exchanges[self] = None
         self._handlers: dict[type, Callable[..., None]] = {
             messages.Request: self._on_request,
             messages.Reply: self._on_reply,
@@ -74,20 +76,19 @@ class Exchange:
     # Going out
 
     def is_on_its_loop(self) -> bool:
-        return self._home == (os.getpid(), threading.get_ident())
+        return self._thread == threading.get_ident()
 
     def check_usable(self) -> None:
+        if self._thread == threading.get_ident():
+            return
+        if self._pid != os.getpid():
+            raise UsageError("this handle was made before a fork, and is of no use in the child")
         if self.closed:
             raise UsageError("this handle was used after the block that it belongs to had ended")
-        if not self.is_on_its_loop():
-            if self._home[0] != os.getpid():
-                raise UsageError(
-                    "this handle was made before a fork, and is of no use in the child"
-                )
-            raise UsageError(
-                "this handle belongs to another thread's event loop; from a plain def endpoint, "
-                "use current_actor().portal"
-            )
+        raise UsageError(
+            "this handle belongs to another thread's event loop; from a plain def endpoint, "
+            "use current_actor().portal"
+        )
 
     def current_sender(self) -> Sender:
         self.check_usable()
@@ -95,12 +96,6 @@ class Exchange:
         if context is not None and context._runner.exchange is self:
             return context._runner.sender
         return self.sender
-
-    def is_own(self, route: Route, sender: Sender) -> bool:
-        """Whether `route` leads back to `sender`."""
-        member = route.routes.roster.members.get(route.proc)
-        here = member is not None and member.ref.id == self.post.ref.id
-        return here and route.routes.spec.id == sender.id
 
     def routes(self, spec: MeshSpec) -> Routes:
         routes = self._routes.get((spec.anchor.id, spec.id))
@@ -181,7 +176,7 @@ class Exchange:
         return [Lease(port, self._release) for port in ports]
 
     def _release(self, port: Ref) -> None:
-        if not self.closed and self._home[0] == os.getpid():
+        if not self.closed and self._pid == os.getpid():
             self.post.seams.threads.call_soon(
                 functools.partial(self._count, port, self.post.ref, -1)
             )
@@ -208,6 +203,7 @@ class Exchange:
     def close(self) -> None:
         """Fail whatever a task outside the block may still be waiting for (G6)."""
         self.closed = True
+        self._thread = None
         for peer in list(self.post.peers.values()):
             peer.bury(CLOSED)
 
@@ -288,3 +284,14 @@ class Exchange:
         for letter in list(contact.letters.values()):
             if letter.request.mode is not Mode.CAST and not letter.answered:
                 self.recipients[letter.request.actor].withdraw(letter)
+
+
+_exchanges: weakref.WeakKeyDictionary[Exchange, None] = weakref.WeakKeyDictionary()
+
+
+def _disown_in_child() -> None:
+    for exchange in _exchanges:
+        exchange._thread = None
+
+
+os.register_at_fork(after_in_child=_disown_in_child)

@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio
 import attrs
+import msgspec
 
 from meshcore._actors.crew import Crew, Slot, State
 from meshcore._actors.messages import Failed
@@ -18,8 +19,7 @@ from meshcore._delivery.peer import Fate
 from meshcore._delivery.roster import Phase
 
 
-@attrs.frozen
-class _Case:
+class _Case(msgspec.Struct, frozen=True):
     """One failure, and the actors under one policy that it has struck."""
 
     policy: Policy

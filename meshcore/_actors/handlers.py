@@ -14,14 +14,14 @@ import anyio
 from anyio.abc import TaskGroup
 
 from meshcore._actors.contact import Contact
-from meshcore._actors.context import ActorContext, actor_var, express, express_var
+from meshcore._actors.context import ActorContext, actor_var, express
 from meshcore._actors.endpoints import SERIAL, Actor, Endpoint
 from meshcore._actors.letters import Letter
 from meshcore._actors.mailbox import Gate, Mailbox
 from meshcore._actors.messages import Loss, Mode, Probe
 from meshcore._actors.threads import ActorThread
 from meshcore._base.errors import SerializationError, SupervisionError, Undeliverable, summarize
-from meshcore._base.loop import Signal, call_either, is_cancelled
+from meshcore._base.loop import Signal, call_either, is_cancelled, native
 
 if TYPE_CHECKING:
     from meshcore._actors.runner import Runner
@@ -88,7 +88,7 @@ class Handlers:
         letter = contact.letters.get(probe.request)
         if letter is None:
             return False
-        return letter.gate is self._serial if letter.started else behind_serial
+        return letter.gate is self._serial if letter.scope else behind_serial
 
     def drain(self) -> None:
         """Make `run` return once only streams and concurrent calls are left."""
@@ -101,7 +101,7 @@ class Handlers:
         queued = [letter for queue in self._mailbox.queues.values() for letter in queue]
         for letter in [*self._running, *queued]:
             if isinstance(letter, Letter):
-                letter.refuse(reason, loss, maybe_ran=letter.started)
+                letter.refuse(reason, loss, maybe_ran=letter.scope is not None)
             elif letter not in self._running:
                 self._runner.sender.drop(letter.message)
         self._mailbox.queues.clear()
@@ -120,9 +120,16 @@ class Handlers:
             self._group.cancel_scope.cancel()
 
     async def _run_serial(self) -> None:
-        self._runner.sender.turn = self._runner.exchange.deadlocks.current_task()
-        burst, burst_ends = 0, 0.0
+        self._runner.sender.turn = native().current_task()
         while True:
+            # Entering a scope costs as much as the rest of a short call, so one serves for all
+            # until a caller cancels.
+            with anyio.CancelScope() as scope:
+                await self._run_serial_in(scope)
+
+    async def _run_serial_in(self, scope: anyio.CancelScope) -> None:
+        burst, burst_ends = 0, 0.0
+        while not scope.cancel_called:
             if self._next is None:
                 burst = 0
                 while self._next is None:
@@ -132,11 +139,15 @@ class Handlers:
                 await anyio.lowlevel.checkpoint()
             letter, self._next = self._next, None
             if isinstance(letter, Letter):
-                await self._handle(letter)
+                await self._handle(letter, scope)
             else:
                 await self._handle_return(letter)
             if burst:
                 burst = burst - 1 if anyio.current_time() < burst_ends else 0
+
+    async def _run_concurrent(self, letter: Letter) -> None:
+        with anyio.CancelScope() as scope:
+            await self._handle(letter, scope)
 
     def _launch_serial(self, letter: Letter | Return) -> None:
         self._next = letter
@@ -145,7 +156,7 @@ class Handlers:
     def _launch_concurrent(self, letter: Letter) -> None:
         if not self._closed and not self._group.cancel_scope.cancel_called:
             # In the actor's context, not that of whichever task brought the letter in.
-            self._context.run(self._group.start_soon, self._handle, letter)
+            self._context.run(self._group.start_soon, self._run_concurrent, letter)
 
     def _is_drained(self) -> bool:
         return (
@@ -159,43 +170,36 @@ class Handlers:
             return False
         return letter.request.mode is Mode.STREAM or letter.gate is not self._serial
 
-    async def _handle(self, letter: Letter) -> None:
+    async def _handle(self, letter: Letter, scope: anyio.CancelScope) -> None:
         if self._closed:
             return await anyio.lowlevel.checkpoint()
         if letter.answered:  # withdrawn after it was launched
             self._begin(letter)
             return self._finish(letter)
-        runner, request = self._runner, letter.request
         self._running[letter] = None
-        letter.start()
-        actor_var.set(ActorContext(runner, letter))
+        letter.start(scope)
+        actor_var.set(ActorContext(self._runner, letter))
         try:
-            if request.mode is Mode.CAST:
-                await self._run_as_sent(letter)
+            if letter.request.express:
+                with express():
+                    await self._invoke(letter)
             else:
-                with anyio.CancelScope() as letter.scope:
-                    await self._run_as_sent(letter)
-        except Exception as error:
-            self._on_error(letter, error)
-        except anyio.get_cancelled_exc_class() as error:
-            if is_cancelled():
+                await self._invoke(letter)
+        except BaseException as raised:
+            cancelled, error = _split_cancellation(raised)
+            if error is not None:
+                if not isinstance(error, Exception):
+                    raise
+                self._on_error(letter, error)
+            elif not is_cancelled():  # under asyncio, from awaiting a cancelled task
+                stray = RuntimeError("the handler raised CancelledError, but nobody cancelled it")
+                stray.__cause__ = cancelled
+                self._on_error(letter, stray)
+            elif not scope.cancel_called:
                 raise  # the actor is ending, and `close` will say why
-            # Under asyncio, a handler that awaits a cancelled task ends this way.
-            stray = RuntimeError("the handler raised CancelledError, though nobody cancelled it")
-            stray.__cause__ = error
-            self._on_error(letter, stray)
         if not letter.answered:
             letter.done(more_to_come=letter.sender in self._mailbox.queues)
         self._finish(letter)
-
-    async def _run_as_sent(self, letter: Letter) -> None:
-        if letter.request.express:
-            with express():
-                await self._invoke(letter)
-        else:
-            if express_var.get() is not None:
-                express_var.set(None)
-            await self._invoke(letter)
 
     async def _invoke(self, letter: Letter) -> None:
         request, name = letter.request, self._runner.spec.name
@@ -282,3 +286,11 @@ class Handlers:
             letter.gate.add_places()
             if self._draining:
                 self._drained.notify()
+
+
+def _split_cancellation(error: BaseException) -> tuple[BaseException | None, BaseException | None]:
+    """The part of `error` that is a cancellation, and the rest."""
+    cancelled = anyio.get_cancelled_exc_class()
+    if isinstance(error, BaseExceptionGroup) and not isinstance(error, Exception):
+        return error.split(cancelled)
+    return (error, None) if isinstance(error, cancelled) else (None, error)

@@ -52,7 +52,6 @@ class Letter:
         "request",
         "scope",
         "sender",
-        "started",
     )
 
     gate: Gate  # these two are the mailbox's
@@ -65,15 +64,14 @@ class Letter:
         self.sender = (contact, request.sender)
         self._body = body
         self._attachments: Sequence[object] = request.ports and exchange.lease(request.ports)
-        self.started = False
         self.answered = False
-        self.scope: anyio.CancelScope | None = None
+        self.scope: anyio.CancelScope | None = None  # its handler's, once that has started
         if request.mode is Mode.STREAM:
             self._ahead: deque[int] = deque()  # the sizes of the items not yet taken
             self._taken = Signal()
 
-    def start(self) -> None:
-        self.started = True
+    def start(self, scope: anyio.CancelScope) -> None:
+        self.scope = scope
         self.contact.note_started(self.request.id)
 
     def open(self, owner: str) -> tuple[list[Any], dict[str, Any]]:

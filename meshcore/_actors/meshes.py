@@ -35,7 +35,9 @@ def arriving_exchange() -> Exchange | None:
 def enclosing_exchange(what: str) -> Exchange:
     node = node_var.get()
     if node is None:
-        raise UsageError(f"{what} needs a node: use it inside open_procs() or open_node()")
+        raise UsageError(
+            f"{what} needs a node: use it inside open_procs() or open_node(), or pass node="
+        )
     return node._exchange
 
 
@@ -242,7 +244,7 @@ class ActorMesh(HandleGrid, Generic[A]):
         keeper = target_of(exchange, spec.keeper, "the owner")
         try:
             await Flush(target, spare_self=True).run()
-            if any(exchange.is_own(target.routes[rank], sender) for rank in target.ranks):
+            if any(sender.is_at(target.routes[rank]) for rank in target.ranks):
                 Call(keeper, "retire", (spec.id, target.ranks, True), {}).start()  # it can't wait
             else:
                 await ask(keeper, "retire", spec.id, target.ranks, True)

@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import anyio
 import attrs
+import msgspec
 
 from meshcore._actors.context import actor_var, node_var
 from meshcore._actors.endpoints import Actor
@@ -174,9 +175,11 @@ class _OwnProcess:
     async def dismiss(self, *, drain: bool) -> None:
         await self._host.dismiss(drain)
 
+    async def close(self) -> None:
+        await self._host.dismiss(False)
 
-@attrs.frozen
-class NodePlan:
+
+class NodePlan(msgspec.Struct, frozen=True):
     ref: NodeRef
     keyring: Keyring
     seams: Seams

@@ -21,7 +21,7 @@ from meshcore._actors.context import CARRIED
 from meshcore._actors.sender import Sender
 from meshcore._actors.threads import Job, job_var
 from meshcore._base.errors import UsageError, lone
-from meshcore._base.loop import Signal, call_either, task_finder
+from meshcore._base.loop import Signal, call_either, native
 from meshcore.abc import Handoff, ThreadRunner
 
 P = ParamSpec("P")
@@ -67,7 +67,7 @@ class Portal:
             with anyio.CancelScope() as scope:
                 job.scopes[scope] = None
                 if has_turn:  # the serial handler is this task, for as long as it waits
-                    sender.turn = task_finder()()
+                    sender.turn = native().current_task()
                 try:
                     if not job.cancelled:
                         return await call_either(fn, *args, **kwargs)

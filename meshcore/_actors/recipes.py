@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
+import msgspec
 
 from meshcore._actors.endpoints import Actor, Endpoint, endpoints_of
 from meshcore._actors.exchange import Exchange
@@ -13,8 +14,7 @@ from meshcore._base.errors import SerializationError
 from meshcore._codec.values import Attached, BadValue, Parcel, current_unpacking
 
 
-@attrs.frozen
-class Outline:
+class Outline(msgspec.Struct, frozen=True):
     """What can be known of a recipe without unpickling it."""
 
     class_name: str

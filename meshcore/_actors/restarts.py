@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Coroutine, Iterable
 from typing import Any
 
 import anyio
-import attrs
+import msgspec
 
 from meshcore._actors.context import express
 from meshcore._actors.crew import Crew, Slot, State, Team
@@ -19,14 +19,13 @@ from meshcore._base.loop import call_either
 from meshcore._delivery.roster import Phase
 
 
-@attrs.define(eq=False)
-class Job:
+class Job(msgspec.Struct, eq=False):
     slots: dict[Slot, None]
     procs: dict[int, None]  # those to replace
     as_a_mesh: bool
     causes: list[tuple[Restart, Failure]]
-    finished: list[anyio.Event] = attrs.Factory(list)
-    scope: anyio.CancelScope = attrs.Factory(anyio.CancelScope)
+    finished: list[anyio.Event] = msgspec.field(default_factory=list)
+    scope: anyio.CancelScope = msgspec.field(default_factory=anyio.CancelScope)
 
     def overlaps(self, other: "Job") -> bool:
         return bool(self.slots.keys() & other.slots or self.procs.keys() & other.procs)

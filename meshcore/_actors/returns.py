@@ -66,11 +66,17 @@ class Returns:
         self.desks: dict[int, ReturnDesk] = {}  # by the id of the block's keeper
 
     def take(self, message: Undeliverable, route: Route) -> bool:
-        keeper = route.routes.spec.keeper
-        desk = self.desks.get(keeper.id if keeper else 0) or next(
-            reversed(self.desks.values()), None
-        )
+        desk = self._desk_of(route) or next(reversed(self.desks.values()), None)
         return desk is not None and desk.take(message)
+
+    def is_ending(self, route: Route) -> bool:
+        """Whether this node is itself stopping that destination, with its whole block."""
+        desk = self._desk_of(route)
+        return desk is not None and not desk.is_open
+
+    def _desk_of(self, route: Route) -> ReturnDesk | None:
+        keeper = route.routes.spec.keeper
+        return self.desks.get(keeper.id) if keeper else None
 
     async def wait_until_handled(self) -> None:
         if not _in_handler.get():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 
-import attrs
+import msgspec
 
 from meshcore._actors.contact import Contact
 from meshcore._actors.messages import Loss, MeshSpec
@@ -15,8 +15,7 @@ from meshcore._delivery.roster import Phase, Roster
 from meshcore._protocol.window import Admission, Window
 
 
-@attrs.frozen
-class _Refusal:
+class _Refusal(msgspec.Struct, frozen=True):
     reason: str
     loss: Loss
     version: int  # of the refused request

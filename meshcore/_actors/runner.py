@@ -52,6 +52,7 @@ class Runner:
         label = spec.name + (Shape(spec.sizes).label(rank) if spec.sizes else "")
         self.description = f"{label} {exchange.post.ref.place}"
         self.sender = Sender(spec.id, label, exchange.tally, self._take_return)
+        self.sender.rank = rank
         self.winding_down = False  # its siblings are being stopped, so casts may well come back
         self.startup_error: Exception | None = None
         self.settled = anyio.Event()  # it is serving, or never will
@@ -120,7 +121,7 @@ class Runner:
         self.stop(reason, Loss.UNTIL_RESTART, drain=False)
 
     def _take_return(self, message: Undeliverable, route: Route) -> bool:
-        if self._fate is not None or self.winding_down:
+        if self._fate is not None or self.winding_down or self.exchange.returns.is_ending(route):
             return False
         self._handlers.take_return(message)
         return True

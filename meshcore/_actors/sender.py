@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import attrs
+import msgspec
 
 from meshcore._actors.routes import Lane, Route
 from meshcore._base.errors import Undeliverable
@@ -16,8 +16,7 @@ if TYPE_CHECKING:
     from meshcore._actors.sending import Leg
 
 
-@attrs.define
-class Tally:
+class Tally(msgspec.Struct, eq=False):
     """Counts over all of a node's senders."""
 
     casts_dropped: int = 0
@@ -30,6 +29,7 @@ class Sender:
         """`on_return` is offered each cast that comes back, and says whether it took it."""
         self.id = id
         self.name = name
+        self.rank: int | None = None  # an actor's
         self.ordinary = Lane(express=False)
         self.express = Lane(express=True)
         self.casts: dict[Leg, None] = {}  # those not yet handled or returned, oldest first
@@ -40,6 +40,9 @@ class Sender:
         self.wait: Wait | None = None  # what that task is waiting for
         self._tally = tally
         self._on_return = on_return
+
+    def is_at(self, route: Route) -> bool:
+        return (self.id, self.rank) == (route.routes.spec.id, route.rank)
 
     def give_back(self, message: Undeliverable, route: Route) -> None:
         """G4. A return that nobody is left to take goes no further."""

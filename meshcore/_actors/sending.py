@@ -79,6 +79,10 @@ class Leg:
     def who(self) -> str:
         return self.channel.route.describe(self.contact.peer.ref if self.contact else None)
 
+    @property
+    def is_open(self) -> bool:
+        return self.contact is not None and self.send.id in self.contact.legs
+
     def release_room(self) -> None:
         if self.holds_room:
             self.holds_room = False
@@ -186,12 +190,19 @@ class Send:
             for channel in self.windows:
                 channel.route.load -= 1
         for leg in self.legs:
-            if leg.contact is not None and self.id in leg.contact.legs:
+            if leg.contact is not None and leg.is_open:
                 leg.contact.send(messages.Cancel(self.id))
 
     def interrupt(self, error: Exception) -> None:
         self.interruption = error
         self.changed.notify()
+
+    def describe_wait(self) -> str:
+        if self.id:
+            return _describe_legs(self.legs) or f"is sending {self.method}"
+        route = self.windows[self.lane.position_of(self)].route
+        what = "room at" if route.contact and not route.held else "the start of"
+        return f"waits for {what} {route.label}, to send it {self.method}"
 
     def _transmit(self, legs: list[Leg]) -> Dispatch:
         exchange = self.target.exchange
@@ -388,12 +399,15 @@ class Flush:
             for leg in self.sender.casts
             if leg.channel.route.routes is target.routes
             and leg.channel.route.rank in ranks
-            and not (spare_self and target.exchange.is_own(leg.channel.route, self.sender))
+            and not (spare_self and self.sender.is_at(leg.channel.route))
         ]
 
     def interrupt(self, error: Exception) -> None:
         self.interruption = error
         self.sender.changed.notify()
+
+    def describe_wait(self) -> str:
+        return _describe_legs(self.legs) or "waits for on_undeliverable"
 
     async def run(self) -> None:
         await anyio.lowlevel.checkpoint()
@@ -410,3 +424,12 @@ class Flush:
                 sender.wait = None
         if sender is self.target.exchange.sender:
             await self.target.exchange.returns.wait_until_handled()
+
+
+def _describe_legs(legs: Sequence[Leg]) -> str | None:
+    unfinished = [leg for leg in legs if leg.is_open]
+    if not unfinished:
+        return None
+    labels = list(dict.fromkeys(leg.channel.route.label for leg in unfinished))
+    shown = ", ".join(labels[:4]) + (f" and {len(labels) - 4} more" if len(labels) > 4 else "")
+    return f"waits for {shown} to finish {unfinished[0].send.method}"

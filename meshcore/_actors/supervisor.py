@@ -85,6 +85,7 @@ class Supervisor:
                     self._close()
                     with block.within(grace):
                         await self._crew.pool.dismiss(drain=False)
+                await self._crew.pool.close()
                 self._group.cancel_scope.cancel()
         finally:
             self._close()

@@ -37,8 +37,7 @@ async def run_agent(boot: Boot, seams: Seams, announce: Callable[[bytes], object
         await agent.dismissed.wait()
 
 
-@attrs.define
-class _Worker:
+class _Worker(msgspec.Struct, eq=False):
     rank: int
     incarnation: int
     ref: NodeRef

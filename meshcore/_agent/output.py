@@ -9,7 +9,8 @@ from meshcore._base.loop import start_protected
 from meshcore.abc import Process, Readable
 
 MAX_LINE = 1 << 20
-_TAIL_LINES, _TAIL_BYTES = 10, 2000
+_TAIL_LINES, _TAIL_WIDTH, _TAIL_BYTES = 10, 300, 32 << 10
+_CRASH = "Fatal Python error: "
 
 
 class LineReader:
@@ -23,8 +24,13 @@ class LineReader:
 
     @property
     def tail(self) -> str:
-        lines = self._tail.decode(errors="replace").splitlines()
-        return "\n".join([line for line in lines if line.strip()][-_TAIL_LINES:])
+        before, crash, after = self._tail.decode(errors="replace").rpartition(_CRASH)
+        lines = [line for line in (crash + after).splitlines() if line.strip()]
+        # A crash's traceback has the most recent call first.
+        lines = lines[:_TAIL_LINES] if crash else lines[-_TAIL_LINES:]
+        if crash:
+            lines[:0] = before.splitlines()[-3:]
+        return "\n".join(line[-_TAIL_WIDTH:] for line in lines)
 
     async def run(self, wait_for_room: Callable[[], Awaitable[object]] | None) -> None:
         while data := await self._pipe.receive():

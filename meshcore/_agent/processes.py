@@ -10,38 +10,41 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 
 import anyio
-import attrs
+import msgspec
 
 from meshcore._agent.template import STATUS, SUSPENDED, kill_session
-from meshcore._base.loop import current_backend
+from meshcore._base.loop import native
 from meshcore.abc import Process, ProcessStarter, Readable
 
-# What a new interpreter runs. The owner's path may be the only one that has meshcore on it.
+# What a new interpreter runs. The owner's path may be the only one that has meshcore on it, and
+# collecting garbage during the imports would only slow them down.
 BOOTSTRAP = (
-    "import marshal, sys; order = marshal.load(sys.stdin.buffer); sys.path[:] = order['path']; "
-    "from meshcore._procs.main import main; main(order)"
+    "import gc, marshal, sys; gc.disable(); order = marshal.load(sys.stdin.buffer); "
+    "sys.path[:] = order['path']; from meshcore._procs.main import main; main(order)"
 )
 
 
-@attrs.frozen
-class Order:
+class Order(msgspec.Struct, frozen=True):
     """What a new process is to be. It goes by an anonymous file, since `boot` holds the key."""
 
-    boot: bytes = attrs.field(repr=False)
+    boot: bytes
     env: dict[str, str]
     path: list[str]
     backend: str
     parent: int
 
+    def __repr__(self) -> str:
+        return "<Order>"
+
     @classmethod
     def here(cls, boot: bytes, env: Mapping[str, str]) -> "Order":
         path = [entry for entry in sys.path if isinstance(entry, str)]
-        return cls(boot, dict(env), list(map(str, path)), current_backend(), os.getpid())
+        return cls(boot, dict(env), list(map(str, path)), native().name, os.getpid())
 
     @contextlib.contextmanager
     def as_file(self) -> Iterator[int]:
         with open(os.memfd_create("meshcore-order"), "w+b") as file:
-            marshal.dump(attrs.asdict(self), file)
+            marshal.dump(msgspec.structs.asdict(self), file)
             file.seek(0)
             yield file.fileno()
 

@@ -12,7 +12,6 @@ and a socket of that worker's own. On that socket the template sends the pid (or
 
 import contextlib
 import ctypes
-import gc
 import os
 import resource
 import select
@@ -21,7 +20,7 @@ import socket
 import struct
 from collections.abc import Iterator
 
-import attrs
+import msgspec
 
 STATUS = struct.Struct("i")
 SUSPENDED = 1 << 16
@@ -31,13 +30,11 @@ _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _prctl = ctypes.CDLL(None).prctl
 
 
-@attrs.frozen
-class AsAgent:
+class AsAgent(msgspec.Struct, frozen=True):
     orders: socket.socket
 
 
-@attrs.frozen
-class AsWorker:
+class AsWorker(msgspec.Struct, frozen=True):
     order_fd: int
 
 
@@ -50,9 +47,8 @@ def serve(owner_pid: int) -> AsAgent | AsWorker:
     owner = os.pidfd_open(owner_pid)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     name_process("meshcore-templ")
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
-    gc.freeze()  # or each child's first collection would copy every page
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if not (agent_pid := _fork()):

@@ -4,14 +4,12 @@ import ipaddress
 import re
 from typing import TypeAlias
 
-import attrs
 import msgspec
 
 from meshcore._base.errors import InvalidType, InvalidValue
 
 
-@attrs.frozen
-class TcpAddress:
+class TcpAddress(msgspec.Struct, frozen=True):
     host: str
     port: int
 
@@ -27,8 +25,7 @@ class TcpAddress:
             return None
 
 
-@attrs.frozen
-class UnixAddress:
+class UnixAddress(msgspec.Struct, frozen=True):
     """A name in Linux's abstract namespace, which leaves no file behind (G1)."""
 
     name: str

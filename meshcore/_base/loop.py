@@ -1,18 +1,43 @@
 """The few things that meshcore needs from an event loop and that anyio does not give."""
 
 import contextlib
+import functools
 import logging
 import math
 import sys
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVarTuple, cast
+from typing import Any, NamedTuple, TypeVarTuple
 
 import anyio
+import sniffio
 from anyio.abc import TaskGroup
 
 Ts = TypeVarTuple("Ts")
 
+TASK_PREFIX = "meshcore: "
+
 logger = logging.getLogger("meshcore")
+
+
+class Native(NamedTuple):
+    """A loop's own primitives, for the hot path. anyio's wrappers cost several times as much."""
+
+    name: str
+    new_event: Callable[[], Any]
+    checkpoint: Callable[[], Awaitable[None]]
+    current_task: Callable[[], object]
+
+
+@functools.cache
+def _native(name: str) -> Native:
+    loop = sys.modules[name]  # importing the other one would slow every program's start
+    if name == "trio":
+        return Native(name, loop.Event, loop.lowlevel.checkpoint, loop.lowlevel.current_task)
+    return Native(name, loop.Event, functools.partial(loop.sleep, 0), loop.current_task)
+
+
+def native() -> Native:
+    return _native(sniffio.current_async_library())
 
 
 class Signal:
@@ -24,7 +49,7 @@ class Signal:
     __slots__ = ("_event",)
 
     def __init__(self) -> None:
-        self._event: anyio.Event | None = None
+        self._event: Any = None
 
     def notify(self) -> None:
         if self._event is not None:
@@ -33,18 +58,8 @@ class Signal:
 
     def wait(self) -> Awaitable[None]:
         if self._event is None:
-            self._event = anyio.Event()
-        return self._event.wait()
-
-
-def current_backend() -> str:
-    return "trio" if anyio.get_cancelled_exc_class().__module__.startswith("trio") else "asyncio"
-
-
-def task_finder() -> Callable[[], object]:
-    """The loop's own `current_task`, which costs a fraction of anyio's."""
-    module = sys.modules["trio.lowlevel" if current_backend() == "trio" else "asyncio"]
-    return cast(Callable[[], object], module.current_task)
+            self._event = native().new_event()
+        return self._event.wait()  # type: ignore[no-any-return]
 
 
 async def call_either(fn: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
@@ -70,7 +85,7 @@ def threadsafe_scheduler() -> Callable[[Callable[[], object]], None]:
     It never blocks, and does nothing once the loop has ended.
     """
     schedule: Callable[[Callable[[], object]], object]
-    if current_backend() == "trio":
+    if native().name == "trio":
         schedule = sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
     else:
         schedule = sys.modules["asyncio"].get_running_loop().call_soon_threadsafe
@@ -89,7 +104,7 @@ def start_protected(group: TaskGroup, fn: Callable[[*Ts], Awaitable[object]], *a
     """
     if trio := sys.modules.get("trio"):  # importing it would slow asyncio programs down
         trio.lowlevel.enable_ki_protection(_protected)
-    group.start_soon(_protected, fn, args, name=fn.__qualname__)
+    group.start_soon(_protected, fn, args, name=f"{TASK_PREFIX}{fn.__qualname__}")
 
 
 async def _protected(fn: Callable[..., Awaitable[object]], args: tuple[object, ...]) -> None:

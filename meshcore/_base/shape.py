@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import SupportsIndex, TypeAlias
 
-import attrs
+import msgspec
 
 from meshcore._base.errors import InvalidIndex, InvalidType, InvalidValue
 
@@ -72,8 +72,7 @@ def parse_shape(shape: int | Mapping[str, int]) -> Shape:
     return Shape(sizes)
 
 
-@attrs.frozen
-class Selection:
+class Selection(msgspec.Struct, frozen=True):
     """Some ranks of a whole mesh, arranged in a shape of their own."""
 
     shape: Shape

@@ -12,8 +12,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import attrs
 import cloudpickle
+import msgspec
 
 # Protocol 5 would hand the receiver a read-only array wherever the sender had one.
 PROTOCOL = 4
@@ -23,8 +23,7 @@ _tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
 
-@attrs.frozen(eq=False)
-class Definition:
+class Definition(msgspec.Struct, frozen=True, eq=False):
     """A pickled class, and the token of each by-value class that it brings along."""
 
     tokens: tuple[str, ...]

@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import anyio
-import attrs
 import msgspec
 from anyio.abc import TaskGroup
 
 from meshcore._base.address import Address, NodeRef, UnixAddress
-from meshcore._base.errors import AuthenticationError, ProtocolError
+from meshcore._base.errors import MeshError, ProtocolError
 from meshcore._base.loop import Signal, sleep_awake, start_protected
 from meshcore._protocol.frames import ACK, BYE, MAX_BODY, PING, Bytes, Frame
 from meshcore._protocol.handshake import WrongNode
@@ -36,8 +35,7 @@ class Fate(msgspec.Struct, frozen=True, array_like=True):
 GONE = Fate("is gone")
 
 
-@attrs.frozen
-class Wiring:
+class Wiring(msgspec.Struct, frozen=True):
     """What all the peers of a node share."""
 
     seams: Seams
@@ -241,7 +239,7 @@ class Peer:
         except (OSError, WrongNode):
             if not self.watched:  # a warden's word is on its way, and says more
                 self.bury(GONE)
-        except (AuthenticationError, ProtocolError) as error:
+        except MeshError as error:
             self.bury(Fate(f"cannot be reached: {error}"))
         else:
             if self.fate is None:

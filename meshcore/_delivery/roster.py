@@ -121,7 +121,7 @@ class Roster:
     def fate(self, rank: int) -> Fate | None:
         member = self.members.get(rank)
         if member is not None and member.fate is not None:
-            return member.fate
+            return (member.fate.clean and self.ending) or member.fate
         if self.layout is not None and (lost := self.lost_hosts.get(self.layout.host_of(rank))):
             return Fate(lost)
         return self.ending

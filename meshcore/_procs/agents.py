@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable
 
 import anyio
-import attrs
 import msgspec
 from anyio.abc import TaskGroup
 
@@ -30,8 +29,7 @@ _ENDED = Fate("has ended with its block", clean=True)
 _EXIT_PATIENCE = 30.0  # a killed process can take a while to give back a GPU or a large heap
 
 
-@attrs.define(eq=False)
-class _Agent:
+class _Agent(msgspec.Struct, eq=False):
     host: int | None  # None for a warden that runs no workers
     process: Process | None = None
     peer: Peer | None = None
@@ -109,12 +107,17 @@ class Agents:
             while not agent.flushed and peer.fate is None:
                 await self._changed.wait()
 
-    async def end(self) -> None:
-        """Each takes along everything that is left on its host (G1)."""
+    def disown(self) -> None:
+        """From now on this node counts the whole mesh as dead."""
         self._ending = True
         for agent in self._all:
             if agent.peer is not None:
                 agent.peer.bury(_ENDED)
+
+    async def end(self) -> None:
+        """Each takes along everything that is left on its host (G1)."""
+        self.disown()
+        for agent in self._all:
             if agent.process is not None and not agent.exited:
                 agent.process.kill()
         with anyio.move_on_after(_EXIT_PATIENCE):

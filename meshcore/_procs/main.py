@@ -1,6 +1,7 @@
 """Where every process that meshcore starts begins: as a template, or as a worker by exec."""
 
 import faulthandler
+import gc
 import io
 import marshal
 import os
@@ -9,7 +10,7 @@ import sys
 from typing import Any, NoReturn
 
 import anyio
-import attrs
+import msgspec
 
 from meshcore._actors.node import current_seams
 from meshcore._agent import template
@@ -27,8 +28,10 @@ def main(fields: dict[str, Any]) -> None:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     boot = decode_boot(order.boot)
+    anyio.run(_warm_up, backend=order.backend)
+    gc.freeze()  # or the first collection in each fork would copy every page
+    gc.enable()
     if boot.agent is None:
-        anyio.run(_warm_up, backend=order.backend)
         role = template.serve(order.parent)
         if isinstance(role, template.AsAgent):
             template.name_process("meshcore-agent")
@@ -42,7 +45,7 @@ def main(fields: dict[str, Any]) -> None:
             _exec(order)
 
     template.name_process("meshcore-worker")
-    faulthandler.enable()  # so that a crash leaves its traceback in the last output
+    faulthandler.enable(all_threads=False)  # so a crash leaves a traceback in the last output
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
         stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
@@ -56,7 +59,7 @@ async def _warm_up() -> None:
 
 
 async def _agent(boot: Boot, orders: socket.socket) -> None:
-    seams = attrs.evolve(current_seams(boot.config), starter=WorkerStarter(orders))
+    seams = msgspec.structs.replace(current_seams(boot.config), starter=WorkerStarter(orders))
     with orders:
         await run_agent(boot, seams, lambda line: os.write(1, line))
 
@@ -67,6 +70,6 @@ async def _worker(boot: Boot) -> None:
 
 def _exec(order: Order) -> NoReturn:
     extra = [entry for entry in order.env.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    with attrs.evolve(order, path=extra + order.path).as_file() as file:
+    with msgspec.structs.replace(order, path=extra + order.path).as_file() as file:
         os.dup2(file, 0)
     os.execv(sys.executable, [sys.executable, "-c", BOOTSTRAP])

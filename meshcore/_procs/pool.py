@@ -83,6 +83,7 @@ class ProcPool:
         with anyio.move_on_after(_KILL_PATIENCE):
             await self._kill(range(self.shape.size))
             await self._agents.flush()
+        self._agents.disown()
 
     def roster_changed(self, ranks: Sequence[int]) -> None:
         roster = self._roster

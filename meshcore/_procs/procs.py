@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 import anyio
 import attrs
+import msgspec
 
 from meshcore._actors.context import node_var
 from meshcore._actors.endpoints import Actor
@@ -44,8 +45,7 @@ P = ParamSpec("P")
 MAX_PER_HOST = 1024
 
 
-@attrs.frozen
-class _Ownership:
+class _Ownership(msgspec.Struct, frozen=True):
     node: Node
     supervisor: Supervisor
     block: Block[Any]
@@ -57,17 +57,19 @@ class ProcMesh(HandleGrid):
     Whoever spawns through it, the actors belong to that block.
     """
 
-    __slots__ = ("_exchange", "_keeper", "_ownership")
+    __slots__ = ("_anchor", "_exchange", "_keeper", "_ownership")
 
     def __init__(
         self,
         exchange: Exchange | None,
         keeper: Ref,
+        anchor: str,
         selection: Selection,
         ownership: _Ownership | None = None,
     ) -> None:
         self._exchange = exchange
         self._keeper = keeper
+        self._anchor = anchor
         self._selection = selection
         self._ownership = ownership
 
@@ -110,13 +112,13 @@ class ProcMesh(HandleGrid):
         return f"<ProcMesh of shape {self.shape!r}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self._keeper, self._selection)
+        return _arrive, (self._keeper, self._anchor, self._selection)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def _select(self, selection: Selection) -> Self:
-        return type(self)(self._exchange, self._keeper, selection, self._ownership)
+        return type(self)(self._exchange, self._keeper, self._anchor, selection, self._ownership)
 
     @property
     def _bound(self) -> Exchange:
@@ -130,12 +132,11 @@ class ProcMesh(HandleGrid):
         return self._ownership
 
 
-def _arrive(keeper: Ref, selection: Selection) -> ProcMesh:
-    return ProcMesh(arriving_exchange(), keeper, selection)
+def _arrive(keeper: Ref, anchor: str, selection: Selection) -> ProcMesh:
+    return ProcMesh(arriving_exchange(), keeper, anchor, selection)
 
 
-@attrs.frozen
-class _Plan:
+class _Plan(msgspec.Struct, frozen=True):
     shape: Shape
     launcher: Launcher
     env: Env
@@ -194,7 +195,7 @@ async def _open_procs(
     if node is None:
         node = node_var.get()
         # A context can outlive its block, or be carried to another loop or into a fork.
-        if node is not None and (node._exchange.closed or not node._exchange.is_on_its_loop()):
+        if node is not None and not node._exchange.is_on_its_loop():
             node = None
     async with open_node(config=config) if node is None else contextlib.nullcontext(node) as node:
         node._exchange.check_usable()
@@ -238,9 +239,8 @@ async def _supervise(
         await pool.replace(range(plan.shape.size), as_a_mesh=True)
         pool.on_death = supervisor.judge.process_died
         ownership = _Ownership(node, supervisor, block)
-        return ProcMesh(node._exchange, supervisor.ref, Selection.whole(plan.shape), ownership)
+        return ProcMesh(
+            node._exchange, supervisor.ref, pool.anchor.id, Selection.whole(plan.shape), ownership
+        )
 
-    try:
-        await supervisor.run(start)
-    finally:
-        await pool.close()
+    await supervisor.run(start)

@@ -7,12 +7,13 @@ from random import Random
 from typing import Generic, TypeVar
 
 import anyio
-import attrs
+import msgspec
 from anyio.abc import TaskGroup
 
 from meshcore._base.address import Address, TcpAddress
 from meshcore._base.config import check_number
 from meshcore._base.errors import ConnectTimeout, MeshError
+from meshcore._base.loop import start_protected
 from meshcore.abc import Connection, Network
 
 T = TypeVar("T")
@@ -23,8 +24,7 @@ _CONNECT_PATIENCE = 3.5  # past this the kernel retries too rarely to notice a n
 _OUT_OF_RESOURCES = {errno.EMFILE, errno.ENFILE, errno.ENOMEM}
 
 
-@attrs.frozen
-class Deadline:
+class Deadline(msgspec.Struct, frozen=True):
     """One `timeout=`, however many steps it has to cover."""
 
     timeout: float
@@ -73,7 +73,7 @@ class Dialler(Generic[T]):
         """The connection and what `greet` gave. When cancelled it leaves nothing open."""
         try:
             async with anyio.create_task_group() as group:
-                group.start_soon(self._try_every_address, group)
+                start_protected(group, self._try_every_address, group)
                 await anyio.sleep_until(deadline.at)
                 history = self.history
                 group.cancel_scope.cancel()
@@ -104,7 +104,7 @@ class Dialler(Generic[T]):
             for address in found:
                 if address not in tried:
                     tried.add(address)
-                    group.start_soon(self._keep_trying, address, group)
+                    start_protected(group, self._keep_trying, address, group)
             await self._pause(_RESOLVE_EVERY if tried else _LONGEST_PAUSE)
 
     async def _keep_trying(self, address: Address, group: TaskGroup) -> None:
@@ -116,7 +116,9 @@ class Dialler(Generic[T]):
             except OSError as error:
                 self._last = _phrase(error)
                 if error.errno in _OUT_OF_RESOURCES:
-                    self._error = MeshError(f"cannot connect to {address}: {self._last}")
+                    self._error = MeshError(
+                        f"cannot connect to {address}: {self._last} (see ulimit)"
+                    )
                     break
                 if self._is_final(error):
                     self._error = error

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import anyio
-import attrs
+import msgspec
 from anyio.abc import TaskGroup
 
 from meshcore._base.address import NodeRef
@@ -22,8 +22,7 @@ HANDSHAKE_TIMEOUT = 10.0
 MAX_UNPROVED = 512
 
 
-@attrs.frozen
-class Proved:
+class Proved(msgspec.Struct, frozen=True):
     peer: NodeRef
     unread: bytes
 

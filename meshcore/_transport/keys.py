@@ -5,17 +5,19 @@ import os
 import stat
 from pathlib import Path
 
-import attrs
+import msgspec
 
 from meshcore._base.errors import AuthenticationError
 
 _MAX_KEY_FILE = 4096
 
 
-@attrs.frozen
-class Keyring:
+class Keyring(msgspec.Struct, frozen=True):
     tree: bytes  # public: it only tells a peer which key to use
-    tree_key: bytes = attrs.field(repr=False)
+    tree_key: bytes
+
+    def __repr__(self) -> str:
+        return "<Keyring>"
 
     @classmethod
     def generate(cls) -> "Keyring":

@@ -8,8 +8,11 @@ from typing import NoReturn
 import anyio
 from anyio.lowlevel import checkpoint
 
-from meshcore._base.loop import Signal, start_protected
+from meshcore._base.loop import Signal, native, start_protected
 from meshcore.abc import Selector
+
+_TURNS_FOR_TASKS = 1
+_BETWEEN_TURNS = 25e-6
 
 
 class Pump:
@@ -23,7 +26,8 @@ class Pump:
         self.selector = selector
         self.bytes_sent = 0
         self.bytes_received = 0
-        self._poll = poll
+        self._poll = poll if selector.can_poll else 0
+        self._checkpoint = native().checkpoint
         self._awake = False
         self._chores: list[Callable[[], object]] = []
         self._chore_added = Signal()
@@ -46,19 +50,25 @@ class Pump:
                     self._chore_added.notify()
 
     async def _poll_until_quiet(self) -> None:
-        dispatch, now, poll = self.selector.dispatch, time.perf_counter, self._poll
+        dispatch, now = self.selector.dispatch, time.perf_counter
         dispatch()
-        until = now() + poll
-        while poll:
-            await checkpoint()
+        traffic, quiet_turns, until = -1, 0, 0.0
+        while self._poll:
+            await self._checkpoint()
             if self._chores:
                 self._do_chores()
-            if dispatch():
-                until = now() + poll
-            elif now() > until:
-                return
-            else:
-                os.sched_yield()  # the process that we wait for may need this very core
+            dispatch()
+            if traffic != self.bytes_sent + self.bytes_received:
+                traffic, quiet_turns = self.bytes_sent + self.bytes_received, 0
+                until = now() + self._poll
+            elif (quiet_turns := quiet_turns + 1) > _TURNS_FOR_TASKS:
+                if (start := now()) > until:
+                    return
+                # A turn of the loop costs several polls, so the tasks that our last message woke
+                # having had theirs, poll a few times for each. Whoever we wait for may need this
+                # very core, hence the yield.
+                while not dispatch() and now() < start + _BETWEEN_TURNS:
+                    os.sched_yield()
 
     async def _do_chores_while_asleep(self) -> NoReturn:
         while True:

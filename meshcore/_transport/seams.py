@@ -2,14 +2,13 @@
 
 from random import Random
 
-import attrs
+import msgspec
 
 from meshcore._transport.keys import Keyring
 from meshcore.abc import Network, ProcessStarter, ThreadRunner
 
 
-@attrs.frozen
-class Seams:
+class Seams(msgspec.Struct, frozen=True):
     network: Network
     starter: ProcessStarter
     threads: ThreadRunner

@@ -1,0 +1,69 @@
+"""Generate programs and faults from seeds, run them in the simulator, and check G1 to G7.
+
+python -m fuzz.sweep --seeds 300        seeds 0 to 299
+python -m fuzz.sweep --seconds 60       random seeds, for a minute
+python -m fuzz.sweep --seed 1234        replay one
+"""
+
+import argparse
+import collections
+import itertools
+import logging
+import random
+import sys
+import time
+import traceback
+
+from fuzz import invariants, programs
+from meshcore.testing import simulate
+
+
+def run_seed(seed):
+    """Raises if a guarantee is broken. `simulate` checks G1 itself, and raises `Stuck` for G6."""
+    plan = programs.Plan.generate(random.Random(seed))
+    history = programs.History.begin()
+    run = simulate(programs.main, plan, seed=seed, faults=plan.faults)
+    invariants.check(plan, history)
+    return run, history
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument("--seeds", type=int)
+    which.add_argument("--seconds", type=float)
+    which.add_argument("--seed", type=int)
+    parser.add_argument("--first", type=int, default=0, help="where --seeds starts")
+    options = parser.parse_args()
+
+    if options.seed is not None:
+        print(programs.Plan.generate(random.Random(options.seed)))
+        seeds = [options.seed]
+    elif options.seeds is not None:
+        seeds = range(options.first, options.first + options.seeds)
+    else:
+        end = time.monotonic() + options.seconds
+        seeds = itertools.count(random.getrandbits(32))
+        seeds = itertools.takewhile(lambda _: time.monotonic() < end, seeds)
+    if options.seed is None:
+        logging.getLogger("meshcore").setLevel(logging.ERROR)
+
+    totals = collections.Counter()
+    for seed in seeds:
+        try:
+            _, history = run_seed(seed)
+        except Exception:
+            traceback.print_exc()
+            print(f"seed {seed} failed; replay it: python -m fuzz.sweep --seed {seed}", flush=True)
+            totals["failed"] += 1
+        else:
+            totals.update(history.tally())
+        totals["seeds"] += 1
+    print(", ".join(f"{count} {what}" for what, count in sorted(totals.items())))
+    sys.exit(totals["failed"] > 0)
+
+
+if __name__ == "__main__":
+    main()

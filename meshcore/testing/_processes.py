@@ -1,0 +1,188 @@
+"""Simulated processes: tasks that run the real agent and the real worker."""
+
+from __future__ import annotations
+
+import contextvars
+import itertools
+import random
+import signal
+import traceback
+from collections.abc import Callable, Mapping
+
+import trio
+
+from meshcore._lowlevel import (
+    Boot,
+    Keyring,
+    Seams,
+    Signal,
+    decode_boot,
+    lone,
+    run_agent,
+    run_worker,
+    seams_var,
+)
+from meshcore.abc import Process, ProcessStarter, Readable
+from meshcore.testing._network import Fabric, SimNetwork
+from meshcore.testing._threads import SimThreads
+from meshcore.testing._world import World
+
+process_var: contextvars.ContextVar[SimProcess | None] = contextvars.ContextVar(
+    "meshcore_simulated_process", default=None
+)
+
+
+class _Pipe(Readable):
+    def __init__(self) -> None:
+        self._data = b""
+        self._changed = Signal()
+
+    def write(self, data: bytes) -> None:
+        self._data += data
+        self._changed.notify()
+
+    def receive_nowait(self) -> bytes | None:
+        data, self._data = self._data, b""
+        return data or None
+
+    async def wait_readable(self) -> None:
+        await (trio.lowlevel.checkpoint() if self._data else self._changed.wait())
+
+
+class Machine:
+    """All the processes, and the faults that strike them by chance."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.fabric = Fabric(world, self._on_write)
+        self.keyring = Keyring(bytes(16), bytes(32))
+        self.pids = itertools.count(1)
+        self.living: dict[SimNetwork, SimProcess] = {}
+        self.agents: set[str] = set()  # the id of each that there has been
+        self.unwinding = 0  # processes whose tasks have not ended
+        self.changed = Signal()
+        self.longest_timeout = 30.0
+        self.context = contextvars.copy_context()  # what a new process starts with
+        self.program = SimProcess(self, None, None)
+
+    def _on_write(self, network: SimNetwork) -> None:
+        world, faults, process = self.world, self.world.faults, self.living[network]
+        if world.chance(faults.partition):
+            self.fabric.partition(network.host, world.random.uniform(0, faults.longest_outage))
+        if world.chance(faults.pause):
+            process.pause(world.random.uniform(0, faults.longest_outage))
+        if process.is_worker and process.parent is not None:
+            if world.chance(faults.process_death):
+                world.soon(process.kill)
+            if world.chance(faults.host_death):
+                world.soon(process.parent.kill)
+
+
+class SimProcess(Process, ProcessStarter):
+    """Killing one cuts it off at once. Its tasks are then cancelled, and unwind unheard."""
+
+    stdout: _Pipe
+    stderr: _Pipe
+
+    def __init__(self, machine: Machine, parent: SimProcess | None, boot: Boot | None) -> None:
+        self.pid = next(machine.pids)
+        self.stdout, self.stderr = _Pipe(), _Pipe()
+        self.parent = parent
+        self.boot = boot
+        self.code: int | None = None
+        host, hostname = (boot.host, boot.hostname) if boot else ("simulated", "simulated")
+        self.network = SimNetwork(machine.fabric, host)
+        self.seams = Seams(
+            network=self.network,
+            starter=self,
+            threads=SimThreads(machine.world),
+            random=random.Random(machine.world.random.getrandbits(64)),
+            host=host,
+            hostname=hostname,
+            pid=self.pid,
+            keyring=machine.keyring,
+        )
+        self._machine = machine
+        self._children: dict[SimProcess, None] = {}
+        self._scope = trio.CancelScope()
+        self._changed = Signal()
+        self._on_stop: Callable[[], object] = lambda: None
+        machine.living[self.network] = self
+
+    @property
+    def is_worker(self) -> bool:
+        return self.boot is not None and self.boot.agent is not None
+
+    def enter(self) -> None:
+        process_var.set(self)
+        seams_var.set(self.seams)
+
+    async def start(self, boot: bytes, env: Mapping[str, str]) -> Process:
+        await trio.lowlevel.checkpoint()
+        machine, decoded = self._machine, decode_boot(boot)
+        machine.longest_timeout = max(machine.longest_timeout, decoded.config.host_timeout)
+        child = SimProcess(machine, self, decoded)
+        self._children[child] = None
+        if not child.is_worker:
+            machine.agents.add(decoded.id)
+        if self.code is None:
+            machine.unwinding += 1
+            machine.context.run(machine.world.start, child._run)
+        else:
+            child.kill()
+        return child
+
+    async def wait(self, on_stop: Callable[[], object] = lambda: None) -> int:
+        self._on_stop = on_stop
+        await trio.lowlevel.checkpoint()
+        while self.code is None:
+            await self._changed.wait()
+        return self.code
+
+    def pause(self, seconds: float) -> None:
+        self.network.pause(seconds)
+        self._machine.world.soon(self._on_stop)
+
+    def kill(self) -> None:
+        self._end(-signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+
+    async def _run(self) -> None:
+        assert self.boot is not None
+        self.enter()
+        code = 0
+        try:
+            with self._scope:
+                if self.is_worker:
+                    await run_worker(self.boot, self.seams)
+                else:
+                    await run_agent(self.boot, self.seams, self.stdout.write)
+        except BaseException as raised:
+            error = lone(raised)
+            if isinstance(error, SystemExit):
+                code = error.code if isinstance(error.code, int) else int(error.code is not None)
+            elif isinstance(error, trio.Cancelled | KeyboardInterrupt):
+                raise
+            elif self.code is None:
+                code = 1
+                self.stderr.write("".join(traceback.format_exception(error)).encode())
+        finally:
+            self._end(code)
+            self._machine.unwinding -= 1
+            self._machine.changed.notify()
+
+    def _end(self, code: int) -> None:
+        if self.code is not None:
+            return
+        self.code = code
+        self._machine.world.record(b"x", self.pid)
+        del self._machine.living[self.network]
+        self.network.die()
+        self._scope.cancel()
+        for child in list(self._children):
+            child.kill()
+        if self.parent is not None:
+            del self.parent._children[self]
+        self._changed.notify()

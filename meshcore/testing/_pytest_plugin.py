@@ -1,0 +1,49 @@
+"""`@pytest.mark.simulate(seeds=20, faults=None)`: run an async test in the simulator."""
+
+import functools
+import inspect
+from typing import Any
+
+import pytest
+
+from meshcore.testing._faults import Faults
+from meshcore.testing._simulation import seed_from_environment, simulate
+
+_SEED = "meshcore_seed"
+
+
+def _options(
+    seeds: int | list[int] = 20, faults: Faults | None = None
+) -> tuple[Any, Faults | None]:
+    return range(seeds) if isinstance(seeds, int) else seeds, faults
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "simulate(seeds=20, faults=None): run in meshcore's simulator, once for each seed",
+    )
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if marker := metafunc.definition.get_closest_marker("simulate"):
+        seeds, _ = _options(*marker.args, **marker.kwargs)
+        chosen = seed_from_environment()
+        if _SEED not in metafunc.fixturenames:
+            metafunc.fixturenames.append(_SEED)
+        metafunc.parametrize(_SEED, seeds if chosen is None else [chosen], ids="seed{}".format)
+
+
+@pytest.hookimpl(tryfirst=True)  # before another plugin takes the test for one of its own
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        marker = item.get_closest_marker("simulate")
+        if marker and isinstance(item, pytest.Function):
+            if not inspect.iscoroutinefunction(item.obj):
+                raise pytest.UsageError(f"{item.nodeid} is marked simulate, so must be async def")
+            _, faults = _options(*marker.args, **marker.kwargs)
+            item.obj = functools.partial(_run, item.obj, item.callspec.params[_SEED], faults)
+
+
+def _run(test: Any, seed: Any, faults: Faults | None, /, **fixtures: object) -> None:
+    simulate(functools.partial(test, **fixtures), seed=seed, faults=faults)

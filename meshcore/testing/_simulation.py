@@ -1,0 +1,240 @@
+"""`simulate`, and the controls that a simulated program has over its world."""
+
+import contextlib
+import contextvars
+import gc
+import inspect
+import logging
+import math
+import os
+import random
+import shlex
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, Generic, TypeAlias, TypeVar, TypeVarTuple
+
+import attrs
+import trio
+import trio.testing
+
+from meshcore import ActorMesh, ProcMesh, UsageError
+from meshcore._lowlevel import check_number, locate, logger
+from meshcore.testing import _stuck, _trio
+from meshcore.testing._faults import Faults
+from meshcore.testing._processes import Machine, SimProcess, process_var
+from meshcore.testing._world import World
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+Mesh: TypeAlias = ActorMesh[Any] | ProcMesh
+
+_running: list["Simulation"] = []
+
+
+@attrs.frozen
+class Run(Generic[T]):
+    """What `simulate` gives. Two runs with the same `fingerprint` took the very same steps."""
+
+    result: T
+    seed: int
+    fingerprint: str
+    elapsed: float  # virtual seconds
+
+
+class Simulation:
+    """Causes a fault now. Each method takes a mesh, and acts on all the processes that it is in."""
+
+    def __init__(self, world: World, clock: trio.testing.MockClock) -> None:
+        self._world = world
+        self._clock = clock
+        self._machine = Machine(world)
+        self._outages_end = 0.0
+
+    def kill(self, mesh: Mesh) -> None:
+        """Kill the processes, as SIGKILL would."""
+        for process in self._processes(mesh):
+            process.kill()
+
+    def kill_host(self, mesh: Mesh) -> None:
+        """Kill their agents, and so every worker on those hosts."""
+        for process in self._processes(mesh):
+            assert process.parent is not None
+            process.parent.kill()
+
+    def partition(self, mesh: Mesh, seconds: float = math.inf) -> None:
+        """Cut their hosts off from all others."""
+        self._note_outage(seconds)
+        for process in self._processes(mesh):
+            self._machine.fabric.partition(process.network.host, seconds)
+
+    def pause(self, mesh: Mesh, seconds: float = math.inf, *, agent: bool = False) -> None:
+        """Freeze all that the processes send and receive; or their agents', with `agent`."""
+        self._note_outage(seconds)
+        for process in self._processes(mesh):
+            (process.parent if agent and process.parent else process).pause(seconds)
+
+    def reset(self, mesh: Mesh) -> None:
+        """Break all their connections."""
+        for process in self._processes(mesh):
+            for end in list(process.network.ends):
+                end.reset()
+
+    def delay(self, mesh: Mesh, seconds: float) -> None:
+        """From now on, bytes take this long to get to or from them."""
+        check_number("seconds", seconds, 0, 1e6)
+        self._machine.longest_timeout = max(self._machine.longest_timeout, seconds)
+        for process in self._processes(mesh):
+            process.network.latency = seconds
+
+    def split_reads(self, mesh: Mesh, enabled: bool = True) -> None:
+        """From now on, each of their reads gets only some of the bytes that are there."""
+        for process in self._processes(mesh):
+            process.network.splits_reads = enabled
+
+    def _note_outage(self, seconds: float) -> None:
+        check_number("seconds", seconds, 0)
+        if math.isfinite(seconds):
+            self._outages_end = max(self._outages_end, self._world.now() + seconds)
+
+    def _processes(self, mesh: Mesh) -> list[SimProcess]:
+        anchor, ranks = locate(mesh)
+        if not trio.lowlevel.in_trio_run():
+            raise UsageError("from a plain def endpoint, cause faults through the portal")
+        if anchor not in self._machine.agents:
+            raise UsageError(
+                "faults are for the workers of open_procs, not for a node's own actors"
+            )
+        return [
+            process
+            for process in self._machine.living.values()
+            if (boot := process.boot) and boot.warden and boot.warden.id == anchor
+            if boot.rank in ranks
+        ]
+
+    async def _run(self, main: Callable[[], Awaitable[T]]) -> T:
+        world, machine = self._world, self._machine
+        async with trio.open_nursery() as world.nursery:
+            world.start(world.run)
+            body, verdicts = trio.CancelScope(), list[_stuck.Stuck]()
+            world.start(lambda: self._watch_for_progress(body, verdicts))
+            error = None
+            try:
+                machine.program.enter()
+                with body:
+                    result = await main()
+            except BaseException as raised:
+                error = raised
+            leaked = len(machine.living) - 1, len(machine.fabric.ends)
+            machine.program.kill()
+            while machine.unwinding:  # the tasks of killed processes, which need the world
+                await machine.changed.wait()
+            world.nursery.cancel_scope.cancel()
+        if verdicts:
+            raise verdicts[0]
+        if error is not None:
+            raise error
+        if any(leaked):
+            raise AssertionError(f"G1: {leaked[0]} processes and {leaked[1]} sockets were left")
+        return result
+
+    async def _watch_for_progress(
+        self, body: trio.CancelScope, verdicts: list[_stuck.Stuck]
+    ) -> None:
+        """The runtime's timers run for ever, so wait out the longest that could change anything."""
+        world = self._world
+        while True:
+            quiet = 4 * max(self._machine.longest_timeout, world.faults.longest_outage)
+            await trio.sleep(quiet)
+            since = max(world.last_progress, self._outages_end)
+            if world.now() - since < quiet or _stuck.has_a_deadline(world):
+                continue
+            gc.collect()  # a port's send end that nobody closed may be all that holds things up
+            await trio.sleep(quiet)
+            if max(world.last_progress, self._outages_end) == since:
+                verdicts.append(_stuck.describe(world))
+                body.cancel()
+                if len(verdicts) > 1:
+                    _trio.abandon_run(self._clock, verdicts[0])
+
+
+def current_simulation() -> Simulation:
+    """The controls of the simulation that is running. Raises `UsageError` outside one."""
+    if not _running:
+        raise UsageError("current_simulation() was called outside simulate()")
+    return _running[-1]
+
+
+def simulate(
+    main: Callable[[*Ts], Awaitable[T]],
+    *args: *Ts,
+    seed: int | None = None,
+    faults: Faults | None = None,
+) -> Run[T]:
+    """Run `main(*args)` with all its processes inside this one, on a virtual clock and network.
+
+    The seed decides the order of tasks and threads, and when `faults` strike. Without one, it is
+    `MESHCORE_SEED` or else random. Whatever `main` raises comes out, with a note that gives the
+    seed and the command that replays it. A program that can make no more progress raises `Stuck`.
+    """
+    if not callable(main) or inspect.isclass(main):
+        raise UsageError(f"simulate takes an async function, not {main!r}")
+    if faults is not None and not isinstance(faults, Faults):
+        raise UsageError(f"faults must be a meshcore.testing.Faults, not {faults!r}")
+    if _running:
+        raise UsageError("one simulation cannot run inside or beside another")
+    if seed is None:
+        seed = seed_from_environment()
+    seed = random.SystemRandom().getrandbits(32) if seed is None else seed
+    check_number("seed", seed, 0, whole=True)
+
+    clock = trio.testing.MockClock(autojump_threshold=0)
+    world = World(seed, faults or Faults(), clock)
+    simulation = contextvars.Context().run(Simulation, world, clock)
+
+    def run() -> T:
+        return trio.run(simulation._run, lambda: main(*args), clock=clock, instruments=[world])
+
+    try:
+        with _only(simulation), _trio.seeded_scheduling(seed):
+            result = contextvars.Context().run(run)
+    except BaseException as raised:
+        gave_up = isinstance(raised, trio.TrioInternalError) and raised.__cause__
+        error = gave_up if isinstance(gave_up, _stuck.Stuck) else raised
+        error.add_note(f"Simulated with seed {seed}. To replay it: {_replay_command(seed)}")
+        if error is raised:
+            raise
+        raise error from None
+    return Run(result, seed, world.fingerprint, clock.current_time())
+
+
+def seed_from_environment() -> int | None:
+    text = os.environ.get("MESHCORE_SEED", "").strip()
+    if text and not (text.isascii() and text.isdigit()):
+        raise UsageError(f"MESHCORE_SEED must be a whole number, not {text!r}")
+    return int(text) if text else None
+
+
+@contextlib.contextmanager
+def _only(simulation: Simulation) -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()  # the world collects, at moments that depend only on the seed
+    logger.addFilter(_is_from_the_living)
+    _running.append(simulation)
+    try:
+        yield
+    finally:
+        _running.pop()
+        logger.removeFilter(_is_from_the_living)
+        if collecting:
+            gc.enable()
+
+
+def _is_from_the_living(record: logging.LogRecord) -> bool:
+    process = process_var.get()
+    return process is None or process.code is None
+
+
+def _replay_command(seed: int) -> str:
+    if test := os.environ.get("PYTEST_CURRENT_TEST"):
+        return f"MESHCORE_SEED={seed} pytest {shlex.quote(test.rpartition(' ')[0])}"
+    return f"MESHCORE_SEED={seed} {shlex.join([sys.executable, *sys.orig_argv[1:]])}"

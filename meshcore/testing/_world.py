@@ -1,0 +1,98 @@
+"""What all of a simulation's processes share: chance, time, and the record of what happened."""
+
+import gc
+import hashlib
+import heapq
+import itertools
+import math
+import random
+import struct
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+import trio
+
+from meshcore._lowlevel import TASK_PREFIX, Signal
+from meshcore.testing._faults import Faults
+
+_RECORD = struct.Struct("<cqd")
+_COLLECT_EVERY = 500_000  # steps
+# The runtime's own tasks never rest for good, so they say nothing about progress. But these run
+# the user's callbacks, or wait out a grace.
+_FOREGROUND = tuple(TASK_PREFIX + name for name in ("Block.", "Supervisor.", "ReturnDesk."))
+
+
+def is_background(task: trio.lowlevel.Task) -> bool:
+    return task.name.startswith(TASK_PREFIX) and not task.name.startswith(_FOREGROUND)
+
+
+class World(trio.abc.Instrument):
+    nursery: trio.Nursery
+
+    def __init__(self, seed: int, faults: Faults, clock: trio.abc.Clock) -> None:
+        self.random = random.Random(seed)
+        self.faults = faults
+        self.now = clock.current_time
+        self.last_progress = 0.0
+        self.tasks: dict[trio.lowlevel.Task, tuple[int, bool]] = {}  # number, and is_background
+        self._numbers = itertools.count()
+        self._steps = 0
+        self._digest = hashlib.sha256()
+        self._loop_thread = threading.get_ident()
+        self._timers: list[tuple[float, int, Callable[[], object]]] = []
+        self._chores: deque[Callable[[], object]] = deque()
+        self._changed = Signal()
+
+    @property
+    def fingerprint(self) -> str:
+        return self._digest.hexdigest()[:16]
+
+    def record(self, kind: bytes, number: int) -> None:
+        self._digest.update(_RECORD.pack(kind, number, self.now()))
+
+    def chance(self, rate: float) -> bool:
+        return rate > 0 and self.random.random() < rate
+
+    def start(self, fn: Callable[[], Awaitable[object]]) -> None:
+        self.nursery.start_soon(fn, name=f"{TASK_PREFIX}simulator")
+
+    def at(self, when: float, callback: Callable[[], object]) -> None:
+        if when != math.inf:
+            heapq.heappush(self._timers, (when, next(self._numbers), callback))
+            if self._timers[0][0] == when:
+                self._changed.notify()
+
+    def soon(self, callback: Callable[[], object]) -> None:
+        """A simulated thread may call this too, since the loop stands still while one runs."""
+        self._chores.append(callback)
+        if threading.get_ident() == self._loop_thread:
+            self.wake()
+
+    def wake(self) -> None:
+        self._changed.notify()
+
+    async def run(self) -> NoReturn:
+        while True:
+            with trio.move_on_at(self._timers[0][0] if self._timers else math.inf):
+                await (trio.lowlevel.checkpoint() if self._chores else self._changed.wait())
+            for _ in range(len(self._chores)):
+                self._chores.popleft()()
+            while self._timers and self._timers[0][0] <= self.now():
+                heapq.heappop(self._timers)[2]()
+
+    def task_spawned(self, task: trio.lowlevel.Task) -> None:
+        self.tasks[task] = (next(self._numbers), is_background(task))
+
+    def task_exited(self, task: trio.lowlevel.Task) -> None:
+        del self.tasks[task]
+
+    def before_task_step(self, task: trio.lowlevel.Task) -> None:
+        number, in_background = self.tasks[task]
+        self.record(b"t", number)
+        if not in_background:
+            self.last_progress = self.now()
+        self._steps += 1
+        if self._steps % _COLLECT_EVERY == 0:
+            self.soon(gc.collect)  # finalizers have effects, so they too must keep to the seed

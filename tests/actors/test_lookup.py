@@ -1,0 +1,104 @@
+import socket
+
+import anyio
+import pytest
+import trio
+
+import meshcore
+from tests.support import Worker, program
+
+SERVER = """
+    import sys, trio, meshcore
+
+    class Greeter(meshcore.Actor):
+        @meshcore.endpoint
+        async def greet(self, port):
+            await port.send(meshcore.current_actor().rank)
+
+        @meshcore.endpoint
+        async def hang(self):
+            print("hanging")
+            await trio.sleep_forever()
+
+    async def main():
+        async with meshcore.open_node(sys.argv[1]) as node, meshcore.open_procs(2) as procs:
+            print(node.address)
+            await procs.options(name="greeters").spawn(Greeter)
+            await node.options(name="local").spawn(Greeter)
+            await trio.to_thread.run_sync(sys.stdin.read)
+
+    trio.run(main)
+"""
+
+
+def free_address(host):
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as sock:
+        sock.bind((host.strip("[]"), 0))
+        return f"{host}:{sock.getsockname()[1]}"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("host", ["127.0.0.1", "[::1]", "localhost"])
+async def test_a_client_that_starts_first_finds_another_programs_mesh(tmp_path, host):
+    address = free_address(host)
+    with program(tmp_path, SERVER, address) as server:
+        async with meshcore.open_node() as node, meshcore.open_port(2) as (send, receive):
+            greeters = await node.lookup(address, "greeters")
+            await greeters.call("greet", send)
+            assert {await receive.receive(), await receive.receive()} == {0, 1}
+            local = await node.lookup(address, "local")
+            server.stdin.close()
+            for mesh in (greeters[0], local):
+                with pytest.raises(meshcore.ActorDied, match="stopped|closed|ended|exited"):
+                    while True:
+                        with anyio.move_on_after(0.1):
+                            await mesh.call_one("hang")
+        assert server.wait() == 0
+
+
+@pytest.mark.anyio
+async def test_a_wrong_key_fails_at_once_and_a_killed_program_fails_its_calls(
+    tmp_path, monkeypatch
+):
+    with program(tmp_path, SERVER, "127.0.0.1:0", env={"MESHCORE_KEY": "theirs"}) as server:
+        address = server.stdout.readline()
+        async with meshcore.open_node() as node, anyio.create_task_group() as group:
+            with pytest.raises(meshcore.AuthenticationError, match="same MESHCORE_KEY"):  # G10
+                await node.lookup(address, "local", timeout=None)
+            monkeypatch.setenv("MESHCORE_KEY", "theirs")
+            local = await node.lookup(address, "local")
+
+            async def kill():
+                await anyio.wait_readable(server.stdout)
+                server.kill()
+
+            group.start_soon(kill)
+            with pytest.raises(meshcore.ActorDied, match=r"got no answer: local\[0\] .* is gone"):
+                await local.call_one("hang")  # G6
+
+
+@pytest.mark.simulate(seeds=3)
+async def test_one_deadline_covers_connecting_and_waiting_for_the_name():  # G5
+    async def serve():
+        await trio.sleep(10)
+        async with meshcore.open_node("127.0.0.1:7000") as node:
+            await node.options(name="early").spawn(Worker)
+            await trio.sleep(30)
+            await node.options(name="late").spawn(Worker)
+            await trio.sleep(1)
+
+    async with meshcore.open_node() as node, trio.open_nursery() as nursery:
+        nursery.start_soon(serve)
+        with pytest.raises(meshcore.ConnectTimeout, match="no mesh named 'late'.*are: early"):
+            await node.lookup("localhost:7000", "late", timeout=30)
+        assert trio.current_time() == 30
+        await node.lookup("localhost:7000", "late", timeout=None)
+        assert 40 <= trio.current_time() < 41
+
+
+@pytest.mark.anyio
+async def test_an_address_that_is_taken_is_named():
+    async with meshcore.open_node("127.0.0.1:0") as node:
+        with pytest.raises(meshcore.MeshError, match=f"cannot listen on {node.address}: Address"):
+            async with meshcore.open_node(node.address):
+                pass

@@ -1,0 +1,63 @@
+"""The jobs that every contender does, timed in the same way.
+
+A contender is a script that calls `measure` with two async functions, and prints what it gives.
+"""
+
+import json
+import sys
+import time
+
+PROCS = 4
+TASKS = 64
+SECONDS = 1.5
+
+
+async def microseconds_each(operation):
+    for _ in range(200):
+        await operation()
+    count, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < SECONDS:
+        await operation()
+        count += 1
+    return elapsed / count * 1e6
+
+
+async def per_second_from_many_tasks(operation, run_tasks):
+    count, start = 0, time.perf_counter()
+
+    async def keep_going():
+        nonlocal count
+        while time.perf_counter() - start < SECONDS:
+            await operation()
+            count += 1
+
+    await run_tasks([keep_going] * TASKS)
+    return count / (time.perf_counter() - start)
+
+
+async def on_asyncio(functions):
+    import asyncio
+
+    await asyncio.gather(*(function() for function in functions))
+
+
+async def on_anyio(functions):
+    import anyio
+
+    async with anyio.create_task_group() as group:
+        for function in functions:
+            group.start_soon(function)
+
+
+async def measure(call_one, call_all, run_tasks, **more):
+    """`call_one` and `call_all` each send 1 to an async endpoint, and give back its reply."""
+    assert await call_all() == [1] * PROCS
+    results = {"first reply at": time.time()}
+    if "--start-only" not in sys.argv:
+        assert await call_one() == 1
+        results["one call"] = await microseconds_each(call_one)
+        results["64 tasks"] = await per_second_from_many_tasks(call_one, run_tasks)
+        results["call on 4"] = await microseconds_each(call_all)
+        for name, job in more.items():
+            results[name] = await job()
+    print("RESULTS", json.dumps(results), flush=True)

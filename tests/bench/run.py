@@ -1,0 +1,98 @@
+"""Run meshcore, its peers and a bare floor side by side, and print the ratios. See `make bench`.
+
+The contenders take turns, round after round, so that a noisy minute falls on them all alike. Each
+runs in a network namespace that has only loopback, since Ray probes an outside address.
+"""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import pathlib
+import statistics
+import subprocess
+import sys
+import time
+
+HERE = pathlib.Path(__file__).parent
+CONTENDERS = {
+    "meshcore": ["with_meshcore.py", "trio"],
+    "meshcore/asyncio": ["with_meshcore.py", "asyncio"],
+    "floor": ["with_floor.py"],
+    "xoscar": ["with_xoscar.py"],
+    "monarch": ["with_monarch.py"],
+    "ray": ["with_ray.py"],
+}
+PEERS = {"xoscar": "xoscar", "monarch": "torchmonarch", "ray": "ray"}
+JOBS = {  # the unit, and how many times better than the best peer meshcore is meant to be
+    "one call": ("µs", 2.5),
+    "64 tasks": ("calls/s", 2.5),
+    "call on 4": ("µs", 2),
+    "start": ("ms", 2),
+    "memory": ("MB idle", None),
+    "cpu": ("% idle", None),
+    "kill": ("ms", None),
+}
+
+
+def run_once(name):
+    script, *args = CONTENDERS[name]
+    alone = ["unshare", "-n" if os.geteuid() == 0 else "-rn"]
+    alone += ["sh", "-c", 'ip link set lo up; exec "$@"', "_"]
+    env = {**os.environ, "RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": str(HERE)}
+    began = time.time()
+    done = subprocess.run(
+        [*alone, sys.executable, HERE / script, *args],
+        env=env,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    lines = [line for line in done.stdout.splitlines() if line.startswith("RESULTS")]
+    if not lines:
+        sys.exit(f"{name} gave no results:\n{done.stdout}{done.stderr}")
+    results = json.loads(lines[0].removeprefix("RESULTS"))
+    results["start"] = (results.pop("first reply at") - began) * 1e3
+    return results
+
+
+def show(number):
+    return f"{number:,.0f}" if number >= 10 else f"{number:.2f}"
+
+
+def report(rounds):
+    for job, (unit, target) in JOBS.items():
+        print(f"\n{job} ({unit}): median, and range")
+        medians = {}
+        for name, runs in rounds.items():
+            if values := [run[job] for run in runs if job in run]:
+                medians[name] = statistics.median(values)
+                spread = f"{show(min(values))} to {show(max(values))}"
+                print(f"  {name:18}{show(medians[name]):>8}   {spread}")
+        peers = {name: value for name, value in medians.items() if name in PEERS}
+        if target and peers and "meshcore" in medians:
+            more_is_better = unit == "calls/s"
+            best = (max if more_is_better else min)(peers, key=peers.get)
+            ratio = (medians["meshcore"] / peers[best]) ** (1 if more_is_better else -1)
+            verdict = "met" if ratio >= target else "MISSED"
+            print(f"  {ratio:.2f}x the best peer, {best}; the target of {target}x is {verdict}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    options = parser.parse_args()
+    packages = ["trio", "anyio", *(PEERS[name] for name in options.only if name in PEERS)]
+    versions = ", ".join(f"{each} {importlib.metadata.version(each)}" for each in packages)
+    print(f"Python {sys.version.split()[0]}, {os.cpu_count()} cores, {versions}")
+    rounds = {name: [] for name in options.only}
+    for number in range(options.rounds):
+        print(f"round {number + 1} of {options.rounds}", file=sys.stderr)
+        for name, runs in rounds.items():
+            runs.append(run_once(name))
+    report(rounds)
+
+
+if __name__ == "__main__":
+    main()

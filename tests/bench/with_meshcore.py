@@ -1,0 +1,74 @@
+import os
+import signal
+import sys
+import time
+
+import anyio
+import jobs
+
+import meshcore
+
+
+class Echo(meshcore.Actor):
+    @meshcore.endpoint
+    async def echo(self, value):
+        return value
+
+    @meshcore.endpoint
+    async def pid(self):
+        return os.getpid()
+
+
+def cpu_seconds(pid):
+    with open(f"/proc/{pid}/schedstat") as stat:
+        return int(stat.read().split()[0]) / 1e9
+
+
+async def main():
+    async with meshcore.open_procs(jobs.PROCS) as procs:
+        mesh = await procs.spawn(Echo)
+        one = mesh[0]
+
+        async def call_one():
+            return await one.call_one(Echo.echo, 1)
+
+        async def call_all():
+            return list(await mesh.call(Echo.echo, 1))
+
+        async def idle_cpu():
+            pid = await one.call_one(Echo.pid)
+            before = cpu_seconds(pid)
+            await anyio.sleep(2)
+            return (cpu_seconds(pid) - before) / 2 * 100
+
+        async def idle_memory():
+            with open(f"/proc/{await one.call_one(Echo.pid)}/statm") as statm:
+                return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+        await jobs.measure(
+            call_one, call_all, jobs.on_anyio, cpu=idle_cpu, memory=idle_memory, kill=kill_to_error
+        )
+
+
+async def kill_to_error():
+    """Milliseconds from SIGKILL until a pending call has failed."""
+    async with meshcore.open_procs(1, on_failure=lambda failure: None) as procs:
+        mesh = await procs.spawn(Echo)
+        pid = await mesh.call_one(Echo.pid)
+        os.kill(pid, signal.SIGSTOP)  # so that the call is still pending
+
+        async def kill():
+            nonlocal killed_at
+            await anyio.sleep(0.1)
+            killed_at = time.perf_counter()
+            os.kill(pid, signal.SIGKILL)
+
+        killed_at = None
+        async with anyio.create_task_group() as group:
+            group.start_soon(kill)
+            (outcome,) = await mesh.try_call(Echo.echo, 1)
+            assert isinstance(outcome, meshcore.ActorDied)
+            return (time.perf_counter() - killed_at) * 1e3
+
+
+anyio.run(main, backend=sys.argv[1])

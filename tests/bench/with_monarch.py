@@ -1,0 +1,29 @@
+import asyncio
+
+import jobs
+from monarch.actor import Actor, endpoint, this_host
+
+
+class Echo(Actor):
+    @endpoint
+    async def echo(self, value):
+        return value
+
+
+async def main():
+    procs = this_host().spawn_procs(per_host={"rank": jobs.PROCS})
+    mesh = procs.spawn("echo", Echo)
+    one = mesh.slice(rank=0)
+
+    async def call_one():
+        return await one.echo.call_one(1)
+
+    async def call_all():
+        return list((await mesh.echo.call(1)).values())
+
+    await jobs.measure(call_one, call_all, jobs.on_asyncio)
+    await procs.stop()
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -1,0 +1,27 @@
+import asyncio
+
+import jobs
+import ray
+
+
+@ray.remote(num_cpus=0)
+class Echo:
+    async def echo(self, value):
+        return value
+
+
+async def main():
+    actors = [Echo.remote() for _ in range(jobs.PROCS)]
+
+    async def call_one():
+        return await actors[0].echo.remote(1)
+
+    async def call_all():
+        return await asyncio.gather(*(actor.echo.remote(1) for actor in actors))
+
+    await jobs.measure(call_one, call_all, jobs.on_asyncio)
+
+
+ray.init(include_dashboard=False, _node_ip_address="127.0.0.1")
+asyncio.run(main())
+ray.shutdown()

@@ -1,0 +1,49 @@
+import gc
+import os
+import threading
+import time
+import uuid
+
+import hypothesis
+import pytest
+
+from tests.support import marked_processes
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["trio", "asyncio"])
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_behind(monkeypatch, tmp_path):  # G1
+    monkeypatch.setenv("MESHCORE_TEST_MARK", uuid.uuid4().hex)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.delenv("MESHCORE_KEY", raising=False)
+    descriptors, threads = set(os.listdir("/proc/self/fd")), set(threading.enumerate())
+
+    def leftovers():
+        # trio and asyncio keep idle threads of their own, for looking up names.
+        new = set(threading.enumerate()) - threads
+        ours = [each for each in new if not each.name.startswith(("Trio", "asyncio", "pytest"))]
+        extra = len(os.listdir("/proc/self/fd")) - len(descriptors)
+        return ours, max(extra, 0), marked_processes()
+
+    yield
+    give_up = time.monotonic() + 2
+    while any(leftovers()) and time.monotonic() < give_up:
+        gc.collect()
+        time.sleep(0.02)
+    assert leftovers() == ([], 0, [])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"a skipped test is a failure in CI: {report.longrepr}"
+    return report
