@@ -29,7 +29,7 @@ class Plan:
     def generate(cls, chance):
         size = chance.randint(1, 6)
         deadly = chance.random() < 0.6
-        rates = dict(delay=0.5, split_read=0.4, reset=0.03, partition=0.003, pause=0.003)  # noqa: C408
+        rates = dict(delay=0.5, split_read=0.4, reset=0.012, partition=0.003, pause=0.003)  # noqa: C408
         if deadly:
             rates.update(process_death=0.006, host_death=0.002)
         mishaps = ["reset", "pause", "partition"]
@@ -100,11 +100,11 @@ class History:
 
     def tally(self):
         messages = self.messages.values()
-        return {
+        ending = {f"ended by {type(self.ended_by).__name__}": 1} if self.ended_by else {}
+        return ending | {
             "messages": len(messages),
             "returns": sum(len(each.returns) for each in messages),
             "failures": len(self.failures),
-            f"ended by {type(self.ended_by).__name__}": self.ended_by is not None,
         }
 
 

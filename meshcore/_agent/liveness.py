@@ -38,7 +38,6 @@ class Liveness:
             self._listen_for(post.peer(enlisted.warden), lambda _: self._on_cut_off())
         else:
             self._rosters.follow(post.ref)  # which buries the agents that the owner reports lost
-            publish(post.peer(post.ref), Update(layout=enlisted.layout))
             self._watch_hosts(enlisted.layout.agents)
         if self._silence:
             start_protected(post.group, self._beat)

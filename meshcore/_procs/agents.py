@@ -20,7 +20,7 @@ from meshcore._base.loop import Signal, logger, start_protected
 from meshcore._base.shape import Shape
 from meshcore._delivery.peer import Fate, Peer
 from meshcore._delivery.post import Post
-from meshcore._delivery.roster import publish
+from meshcore._delivery.roster import Update, publish
 from meshcore._protocol.castplan import Layout
 from meshcore._protocol.frames import AGENT, Bytes
 from meshcore.abc import Launcher, Process
@@ -80,6 +80,7 @@ class Agents:
         self.warden.watched = True  # we hold its process, and can say how that ended
         refs = tuple(peer.ref for peer in peers[-len(self._hosts) :])
         self.layout = Layout(refs, self._shape.size, self._config.fanout)
+        publish(self.warden, Update(layout=self.layout))  # before we subscribe, so we get it first
         for agent, peer in zip(self._all, peers, strict=True):
             tell(peer, messages.Enlist(self.warden.ref, self.layout, agent.host))
         self._enlisted = True

@@ -49,7 +49,7 @@ async def test_a_client_that_starts_first_finds_another_programs_mesh(tmp_path, 
             local = await node.lookup(address, "local")
             server.stdin.close()
             for mesh in (greeters[0], local):
-                with pytest.raises(meshcore.ActorDied, match="stopped|closed|ended|exited"):
+                with pytest.raises(meshcore.ActorDied, match=r"stopped|closed|ended|exited"):
                     while True:
                         with anyio.move_on_after(0.1):
                             await mesh.call_one("hang")
@@ -89,7 +89,7 @@ async def test_one_deadline_covers_connecting_and_waiting_for_the_name():  # G5
 
     async with meshcore.open_node() as node, trio.open_nursery() as nursery:
         nursery.start_soon(serve)
-        with pytest.raises(meshcore.ConnectTimeout, match="no mesh named 'late'.*are: early"):
+        with pytest.raises(meshcore.ConnectTimeout, match=r"no mesh named 'late'.*are: early"):
             await node.lookup("localhost:7000", "late", timeout=30)
         assert trio.current_time() == 30
         await node.lookup("localhost:7000", "late", timeout=None)

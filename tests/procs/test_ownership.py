@@ -22,7 +22,7 @@ STUBBORN = """
             if depth:
                 async with meshcore.open_procs(1) as procs:
                     await (await procs.spawn(Stubborn)).call(Stubborn.dig_in, depth - 1)
-            print("stuck")
+            print("stuck", flush=True)
             ctypes.PyDLL(None).sleep(600)  # in C, with the GIL
 
         @meshcore.endpoint
@@ -30,11 +30,17 @@ STUBBORN = """
             pass
 
     async def main():
-        async with meshcore.open_procs(3, config=meshcore.Config(grace=float(sys.argv[2]))) as procs:
+        config = meshcore.Config(grace=float(sys.argv[2]))
+        async with meshcore.open_procs(3, config=config) as procs:
             actors = await procs.spawn(Stubborn)
-            if sys.argv[3:] == ["fork"] and os.fork() == 0:  # it would hide an EOF
-                os.execvp("true", ["true"]) if time.sleep(3) else os._exit(0)
-            await actors[:2].scatter(Stubborn.dig_in, [0, 1]) if sys.argv[3:] != ["busy"] else print("stuck\\nstuck")
+            if "fork" in sys.argv and ctypes.CDLL(None).fork() == 0:  # it hides every EOF
+                ctypes.CDLL(None).prctl(15, b"forked", 0, 0, 0)
+                time.sleep(3)
+                os._exit(0)
+            if "busy" in sys.argv:
+                print("stuck\\nstuck")
+            else:
+                await actors[:2].scatter(Stubborn.dig_in, [0, 1])
             while True:
                 await actors[2].call_one(Stubborn.echo)
 
@@ -78,7 +84,7 @@ def test_sigkill_of_the_owner_leaves_nothing_after_two_seconds(tmp_path, extra):
         started = once_stuck(owner)
         assert len(started) >= 14  # 2 templates, 2 agents, 4 workers and 6 sleepers
         owner.kill()
-        assert all_exit_within(2, [pid for pid, name in started.items() if name != "python"])
+        assert all_exit_within(2, [pid for pid, name in started.items() if name != "forked"])
         assert all_exit_within(10, started)
 
 

@@ -43,7 +43,7 @@ def test_messages_come_out_once_and_in_order_whatever_frames_do(sizes, random): 
             sender.number(*part)
     received = []
     while sender.unacked:
-        for frame in random.choices(sender.unacked, k=3) + [sender.unacked[0]]:
+        for frame in [*random.choices(sender.unacked, k=3), sender.unacked[0]]:
             received += receiver.receive(frame)
         sender.acknowledge(receiver.take_ack())
     assert [(each.head, each.body) for each in received] == [(b"head", body) for body in bodies]
