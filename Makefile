@@ -1,0 +1,47 @@
+PYTHON ?= python3
+FUZZ_SECONDS ?= 60
+INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test test-all lint fuzz bench clean
+
+demo: .venv/.meshcore
+	.venv/bin/python docs/examples/word_count.py
+
+test: .venv/.test
+	.venv/bin/python -m pytest -m "not heavy"
+
+# Adds the tests that need torch, atheris, root, iproute2 or 20 GB of memory.
+test-all: test .venv/.test-all
+	.venv/bin/python -m pytest -m heavy
+
+lint: .venv/.test
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# Each of the three gets FUZZ_SECONDS.
+fuzz: .venv/.test-all
+	.venv/bin/python -m fuzz.targets frames -max_total_time=$(FUZZ_SECONDS)
+	.venv/bin/python -m fuzz.targets handshake -max_total_time=$(FUZZ_SECONDS)
+	.venv/bin/python -m fuzz.sweep --seconds $(FUZZ_SECONDS)
+
+# meshcore is installed as a user would have it, compiled like its peers, not from the checkout.
+bench: .venv-bench/bin/python
+	.venv-bench/bin/python $(INSTALL) ".[bench]"
+	.venv-bench/bin/python $(INSTALL) --force-reinstall --no-deps .
+	.venv-bench/bin/python tests/bench/run.py
+
+clean:
+	rm -rf .venv .venv-bench
+
+.venv/bin/python .venv-bench/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
+
+.venv/.meshcore: pyproject.toml constraints.txt | .venv/bin/python
+	.venv/bin/python $(INSTALL) --editable .
+	touch $@
+
+.venv/.test .venv/.test-all: .venv/.%: pyproject.toml constraints.txt | .venv/bin/python
+	.venv/bin/python $(INSTALL) --editable ".[$*]"
+	touch $@

@@ -1,0 +1,131 @@
+import collections
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from tests.support import ROOT
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def examples(page):
+    """Each whole program on a page, and what its comments say that it prints."""
+    for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text()):
+        if code.startswith("import"):
+            yield code, re.findall(r"# prints: (.*)", code)
+
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    ("code", "printed"),
+    [pytest.param(*example, id=page.stem) for page in PAGES for example in examples(page)],
+)
+def test_the_programs_in_the_docs_print_what_they_say(tmp_path, code, printed):
+    (tmp_path / "example.py").write_text(code)
+    assert printed
+    assert run(sys.executable, "-W", "error", tmp_path / "example.py").splitlines() == printed
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_fresh_install_runs_the_readmes_example(tmp_path, source):
+    if source == "wheel":
+        run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
+        (requirement,) = tmp_path.glob("meshcore_actors-*.whl")
+    else:
+        requirement = f"git+{ROOT.as_uri()}"
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    run(*pip, "install", "--constraint", ROOT / "constraints.txt", requirement)
+
+    code, printed = next(examples(ROOT / "README.md"))
+    (tmp_path / "example.py").write_text(code)
+    assert run(python, "example.py", cwd=tmp_path).splitlines() == printed
+    assert list(tmp_path.glob("venv/lib/*/site-packages/meshcore/py.typed"))
+
+
+@pytest.mark.timeout(180)
+def test_a_type_checker_knows_each_argument_and_result(tmp_path):
+    program = """
+from collections.abc import AsyncIterator
+from typing import assert_type
+import meshcore
+
+class A(meshcore.Actor):
+    def __init__(self, start: int) -> None: ...
+    @meshcore.endpoint
+    async def add(self, n: int) -> int: return n
+    @meshcore.endpoint(concurrent=False)
+    def plain(self, *, text: str) -> bytes: return b""
+    @meshcore.endpoint
+    async def items(self) -> AsyncIterator[float]: yield 1.0
+
+class B(meshcore.Actor):
+    @meshcore.endpoint
+    async def other(self) -> None: ...
+
+async def main(procs: meshcore.ProcMesh) -> None:
+    mesh = await procs.spawn(A, 1)
+    assert_type(await mesh.call(A.add, 1), meshcore.ValueMesh[int])
+    assert_type(await mesh[0].call_one(A.plain, text=""), bytes)
+    assert_type((await mesh.scatter(A.add, [1]))[0], int)
+    assert_type((await mesh.try_call(A.add, 1))[0], int | Exception)
+    async with mesh.stream(A.items) as items:
+        assert_type(await anext(items), tuple[int, float])
+    send, receive = meshcore.open_port(1)
+    await send.send(await receive.receive())
+    await mesh.call("add", 1)
+    await mesh.call(A.add, "one")  # wrong
+    await mesh.cast(A.plain)  # wrong
+    await mesh.call(B.other)  # wrong
+    await procs.spawn(A, "one")  # wrong
+"""
+    (tmp_path / "user.py").write_text(program)
+    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "user.py"]
+    env = {**os.environ, "MYPYPATH": str(ROOT)}
+    out = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
+    wrong = {at for at, line in enumerate(program.splitlines(), 1) if line.endswith("# wrong")}
+    assert {int(at) for at in re.findall(r"user.py:(\d+): error", out)} == wrong, out
+
+
+WORD_COUNT = [sys.executable, ROOT / "docs/examples/word_count.py"]
+
+
+def counts_in(output):
+    rows = (line.split() for line in output.splitlines())
+    return {word: int(count.replace(",", "")) for count, word in rows}
+
+
+def test_word_count_agrees_with_a_serial_count():
+    folder = os.path.join(sysconfig.get_path("stdlib"), "asyncio")
+    paths = [os.path.join(folder, name) for name in os.listdir(folder) if name.endswith(".py")]
+    serial = collections.Counter()
+    for path in paths:
+        with open(path, encoding="utf-8") as file:
+            spaced = "".join(c if c.isalpha() or c == "'" else " " for c in file.read().lower())
+        serial.update(filter(None, (word.strip("'") for word in spaced.replace("''", " ").split())))
+    assert counts_in(run(*WORD_COUNT, "--top", 10**6, *paths)) == serial
+
+
+def test_word_count_reads_text_as_people_save_it_and_names_what_it_cannot(tmp_path):
+    (tmp_path / "a.txt").write_bytes("\ufeffDon\u2019t\r\n\r\nÉTÉ don't".encode())
+    (tmp_path / "empty.txt").write_bytes(b"")
+    (tmp_path / "latin.txt").write_bytes("été".encode("latin-1"))
+    (tmp_path / "wide.txt").write_bytes("wide".encode("utf-16-le"))
+    done = subprocess.run([*WORD_COUNT, tmp_path], capture_output=True, text=True)
+    assert (counts_in(done.stdout), done.returncode) == ({"don't": 2, "été": 1}, 1)
+    assert re.findall(r"skipped '.*/(\w+).txt'", done.stderr) == ["latin", "wide"]
+    assert "4/4 files" in done.stderr
+    done = subprocess.run([*WORD_COUNT, tmp_path / "absent"], capture_output=True, text=True)
+    assert "absent' is not a file or a folder" in done.stderr

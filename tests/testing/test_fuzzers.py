@@ -1,0 +1,137 @@
+"""The sweep's fixed seeds, proof that it can fail, and the fuzz targets without the fuzzer."""
+
+import random
+import subprocess
+import sys
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fuzz import targets
+from fuzz.sweep import run_seed
+from meshcore._actors.exchange import Exchange
+from meshcore._actors.handlers import Handlers
+from meshcore._actors.runner import Runner
+from meshcore._base.address import NodeRef
+from meshcore._protocol.frames import ACTORS, Frame, encode_front
+from meshcore._protocol.session import Session
+from meshcore._protocol.window import Window
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_the_sweep(first):  # G1 to G7
+    histories = [run_seed(seed)[1] for seed in range(first, first + 50)]
+    assert all(sum(each.tally()[what] for each in histories) for what in ("returns", "failures"))
+
+
+def test_a_seed_of_the_sweep_replays_exactly():
+    assert [run_seed(seed)[0] for seed in range(8)] == [run_seed(seed)[0] for seed in range(8)]
+
+
+def is_a_cast(frame):
+    head = msgspec.msgpack.decode(frame.head) if frame.lane == ACTORS else [None]
+    return head[0] == 0 and head[4] == 1
+
+
+def keep_duplicates(monkeypatch):
+    def receive(session, frame):
+        return (
+            [frame]
+            if frame.number <= session.received and is_a_cast(frame)
+            else real(session, frame)
+        )
+
+    real = Session.receive
+    monkeypatch.setattr(Session, "receive", receive)
+    # Or the sender would trip over the second acknowledgement, before the sweep had its turn.
+    monkeypatch.setattr("meshcore._actors.exchange.Exchange._on_notices", _forgiving_notices())
+
+
+def _forgiving_notices():
+    def on_notices(exchange, contact, notices, body):
+        notices.started = [id for id in notices.started if id in contact.legs]
+        notices.done = [id for id in dict.fromkeys(notices.done) if id in contact.legs]
+        real(exchange, contact, notices, body)
+
+    real = Exchange._on_notices
+    return on_notices
+
+
+def let_early_frames_overtake(monkeypatch):
+    def receive(session, frame):
+        early = session.__class__.overtakers.setdefault(session, set())
+        if frame.number > session.received + 1 and frame.number not in early and is_a_cast(frame):
+            early.add(frame.number)
+            return [frame, *real(session, frame)]
+        return [each for each in real(session, frame) if each.number not in early]
+
+    real = Session.receive
+    monkeypatch.setattr(Session, "overtakers", {}, raising=False)
+    monkeypatch.setattr(Session, "receive", receive)
+
+
+def return_to_a_bystander(monkeypatch):
+    def take_return(handlers, message):
+        others = [each for each in born if each is not handlers._runner and each.spec.keeper]
+        real(random.Random(0).choice(others)._handlers if others else handlers, message)
+
+    def init(runner, *args):
+        real_init(runner, *args)
+        born[:] = [*(each for each in born if not each.exchange.closed), runner]
+
+    real, real_init, born = Handlers.take_return, Runner.__init__, []
+    monkeypatch.setattr(Runner, "__init__", init)
+    monkeypatch.setattr(Handlers, "take_return", take_return)
+
+
+def ignore_the_window(monkeypatch):
+    monkeypatch.setattr(Window, "fits", lambda window, size: not window.shut)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("sabotage", "finding"),
+    [
+        (keep_duplicates, "G2: handled twice"),
+        (let_early_frames_overtake, "G3"),
+        (return_to_a_bystander, "G4"),
+        (ignore_the_window, "G7"),
+    ],
+)
+def test_the_sweep_catches_a_broken_guarantee(monkeypatch, sabotage, finding):
+    sabotage(monkeypatch)
+    for seed in range(300):
+        try:
+            run_seed(seed)
+        except Exception as error:  # the sabotage may also break things more crudely
+            if str(error).startswith(finding):
+                return
+    pytest.fail(f"no seed found {finding}")
+
+
+@given(st.binary(max_size=200), st.integers(0, 60))
+def test_the_fuzz_targets_hold_on_damaged_input(junk, keep):
+    frame = Frame(ACTORS, 1, b"head", b"body")
+    honest = encode_front(frame, 0) + frame.body
+    assert targets.frame_decoder(honest) == [frame]
+    targets.frame_decoder(honest[:keep] + junk)
+
+    peer = NodeRef("peer", "host", "host", 2)
+    honest = msgspec.msgpack.encode([peer, None])
+    assert targets.handshake_(b"\x04" + honest) == peer
+    for mode in range(6):
+        targets.handshake_(bytes([mode]) + honest[:keep] + junk)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", targets.TARGETS)
+def test_the_targets_run_under_atheris(name, tmp_path):
+    command = [sys.executable, "-m", "fuzz.targets", name, "-runs=20000", "-seed=1"]
+    done = subprocess.run(
+        [*command, f"-artifact_prefix={tmp_path}/"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Done 20000 runs" in done.stderr
