@@ -48,7 +48,7 @@ def _end(dialler):
 
 
 def handshake_(data):
-    """The first byte picks our role, and how much of an honest peer's part comes before the rest."""
+    """The first byte picks our role, and how much of an honest peer's part comes first."""
     if not data:
         return None
     dialler, help, data = bool(data[0] & 1), data[0] >> 1 & 3, data[1:]

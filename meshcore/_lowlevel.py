@@ -5,10 +5,11 @@ from contextvars import Context
 from types import FrameType
 from typing import Any
 
+from meshcore._actors.casts import Flush
 from meshcore._actors.context import actor_var
 from meshcore._actors.meshes import ActorMesh
 from meshcore._actors.node import seams_var
-from meshcore._actors.sending import Flush, Send
+from meshcore._actors.sending import Send
 from meshcore._actors.streams import Stream
 from meshcore._agent.agent import run_agent
 from meshcore._agent.messages import Boot, decode_boot

@@ -27,7 +27,7 @@ class WordCounter(meshcore.Actor):
 
     @meshcore.endpoint
     def count(self, paths: list[Path]) -> list[str]:
-        """Add these files' words to the counts, and say what was wrong with any that are skipped."""
+        """Add these files' words to the counts, and say why any file is skipped."""
         problems = []
         for path in paths:
             try:

@@ -7,12 +7,13 @@ from typing import Protocol
 
 import msgspec
 
+from meshcore._actors.calls import Call
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.host import HOST
 from meshcore._actors.messages import MeshSpec
 from meshcore._actors.policies import Policy
 from meshcore._actors.recipes import Recipe
-from meshcore._actors.sending import Call, Target
+from meshcore._actors.sending import Target
 from meshcore._base.address import NodeRef
 from meshcore._base.config import Config
 from meshcore._base.shape import Shape

@@ -18,9 +18,10 @@ from typing import TYPE_CHECKING, NoReturn
 import anyio
 import msgspec
 
+from meshcore._actors.casts import Flush
 from meshcore._actors.contact import Contact
 from meshcore._actors.messages import Hop, Probe
-from meshcore._actors.sending import Flush, Send
+from meshcore._actors.sending import Send
 from meshcore._base.errors import DeadlockError
 from meshcore._base.loop import Signal, native, start_protected
 from meshcore._protocol.frames import Bytes

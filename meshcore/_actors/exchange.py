@@ -30,6 +30,7 @@ from meshcore._delivery.relay import Dispatch, Relays
 from meshcore._delivery.roster import Roster, Rosters
 from meshcore._protocol.frames import ACTORS, Bytes
 
+MAX_PORTS = 4096  # they are listed in a message's head, which has to fit in one frame
 _REMEMBERED_ENDINGS = 4096
 CLOSED = Fate("is out of reach, since the block that this handle belongs to has ended", clean=True)
 
@@ -137,6 +138,8 @@ class Exchange:
                 f"brings the message to {len(parcel.body)} bytes, past the limit of {limit} "
                 "(Config.max_message_size)",
             )
+        if len(parcel.attachments) > MAX_PORTS:
+            raise BadValue(len(values) - 1, f"brings the message past {MAX_PORTS} ports")
         return parcel
 
     def pack_exception(self, contact: Contact, error: BaseException, where: str) -> bytes:
@@ -175,15 +178,16 @@ class Exchange:
     def lease(self, ports: Sequence[Ref]) -> list[Lease]:
         return [Lease(port, self._release) for port in ports]
 
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        """For finalizers, which may run on any thread, in a fork, or after the node has closed."""
+        if self._thread is not None:
+            self.post.seams.threads.call_soon(lambda: self.closed or callback())
+
     def _release(self, port: Ref) -> None:
-        if not self.closed and self._pid == os.getpid():
-            self.post.seams.threads.call_soon(
-                functools.partial(self._count, port, self.post.ref, -1)
-            )
+        self.call_soon(functools.partial(self._count, port, self.post.ref, -1))
 
     def _count(self, port: Ref, holder: NodeRef, change: int) -> None:
-        if not self.closed:
-            self.contact(port.home).send(messages.PortCount(port.id, holder, change))
+        self.contact(port.home).send(messages.PortCount(port.id, holder, change))
 
     def _to_all(
         self, roster: Roster, contacts: dict[int, Contact], message: messages.Message, body: Bytes

@@ -6,12 +6,14 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import anyio
 
+from meshcore._actors.calls import Call
+from meshcore._actors.casts import Cast, Flush
 from meshcore._actors.context import actor_var, node_var
 from meshcore._actors.endpoints import MARK
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.grid import HandleGrid, ValueMesh
 from meshcore._actors.messages import MeshSpec, Ref
-from meshcore._actors.sending import Call, Cast, Flush, Target
+from meshcore._actors.sending import Target
 from meshcore._actors.streams import Stream, StreamSend
 from meshcore._base.errors import ActorDied, InvalidType, InvalidValue, UsageError
 from meshcore._base.shape import Selection

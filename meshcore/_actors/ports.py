@@ -146,6 +146,9 @@ class ReceivePort(ObjectReceiveStream[T]):
         self._buffer.close()
         await anyio.lowlevel.checkpoint()
 
+    def __del__(self) -> None:
+        self._exchange.call_soon(self._buffer.close)  # or its senders would wait for ever (G6)
+
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("only the send end of a port can be sent")
 

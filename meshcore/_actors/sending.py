@@ -7,21 +7,17 @@ before that, nothing was sent. After it, each rank's `Leg` ends in exactly one w
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
-
-import anyio
+from typing import TYPE_CHECKING, ClassVar
 
 from meshcore._actors import messages
 from meshcore._actors.contact import Contact
 from meshcore._actors.context import express_var
 from meshcore._actors.messages import Mode, Request
 from meshcore._actors.routes import Channel, Lane, Routes
-from meshcore._actors.sender import Sender
 from meshcore._base.errors import (
     ActorDied,
     CallError,
     SerializationError,
-    Undeliverable,
     summarize,
 )
 from meshcore._base.loop import Signal
@@ -32,7 +28,7 @@ from meshcore._protocol.frames import ACTORS, Bytes
 if TYPE_CHECKING:
     from meshcore._actors.exchange import Exchange
 
-MAX_KEYWORDS = 10_000
+MAX_KEYWORDS = 100_000  # characters: they go in a message's head, which has to fit in one frame
 
 
 class Target:
@@ -129,9 +125,13 @@ class Send:
         self.target = target
         self.method = method
         self.sender = sender = target.exchange.current_sender()
-        if len(kwargs) > MAX_KEYWORDS:
-            raise SerializationError(f"a message takes at most {MAX_KEYWORDS} keyword arguments")
-        self.keywords = tuple(kwargs) if kwargs else ()
+        self.keywords = tuple(kwargs)
+        if kwargs and not (
+            (names := " ".join(kwargs)).isprintable() and len(names) <= MAX_KEYWORDS
+        ):
+            raise SerializationError(
+                f"the keywords of {method} must be printable, and {MAX_KEYWORDS} characters at most"
+            )
         if firsts is None:
             self.arity = len(args)
             self.parcels = [parcel := target.pack(method, args, kwargs)]
@@ -199,7 +199,7 @@ class Send:
 
     def describe_wait(self) -> str:
         if self.id:
-            return _describe_legs(self.legs) or f"is sending {self.method}"
+            return describe_legs(self.legs) or f"is sending {self.method}"
         route = self.windows[self.lane.position_of(self)].route
         what = "room at" if route.contact and not route.held else "the start of"
         return f"waits for {what} {route.label}, to send it {self.method}"
@@ -266,167 +266,7 @@ class Send:
         return CallError(f"{self.method} failed on {where}{others}: {summarize(error)}", errors)
 
 
-class Call(Send):
-    MODE = Mode.CALL
-
-    __slots__ = ("_missing", "_patient", "errors", "results")
-
-    def start(self, *, patient: bool = False) -> None:
-        """A `patient` call waits for every rank. Any other is over at its first error."""
-        self._patient = patient
-        self._missing = len(self.windows)
-        self.results: list[Any] = [None] * self._missing
-        self.errors: dict[int, Exception] = {}
-        super().start()
-
-    async def run(self, *, patient: bool = False) -> None:
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        self.start(patient=patient)
-        wait = self.sender.turn and self.target.exchange.deadlocks.watch(self)
-        try:
-            if self._is_over():
-                await anyio.lowlevel.checkpoint()
-            while not self._is_over():
-                await self.changed.wait()
-                if self.interruption:
-                    raise self.interruption
-        finally:
-            if wait:
-                self.sender.wait = None
-            if self._missing:
-                self._missing = 0
-                self.withdraw()
-            self.legs = []
-
-    async def wait_until_over(self) -> None:
-        """For a call that was only started. Cancelling this leaves the call alone."""
-        while not self._is_over():
-            await self.changed.wait()
-
-    def _is_over(self) -> bool:
-        return not self._missing or (bool(self.errors) and not self._patient)
-
-    def answered(self, leg: Leg, body: Bytes, attachments: Sequence[object]) -> None:
-        if not self._missing:
-            return
-        try:
-            (self.results[leg.index],) = self.target.exchange.codec.unpack(body, 1, attachments)
-        except BadValue as bad:
-            return self.raised(leg, self.unreadable(leg, bad))
-        self._missing -= 1
-        if not self._missing:
-            self.changed.notify()
-
-    def raised(self, leg: Leg, error: Exception) -> None:
-        if self._missing:
-            self._missing -= 1
-            self.results[leg.index] = self.errors[leg.index] = error
-            if self._is_over():
-                self.changed.notify()
-
-
-class Cast(Send):
-    MODE = Mode.CAST
-
-    __slots__ = ()
-
-    async def run(self) -> None:
-        await anyio.lowlevel.checkpoint()
-        self.start()
-        if not self.id:
-            await self._wait_for_room()
-        for peer in self.dispatch.first_hops:
-            if not peer.is_written:
-                await peer.wait_written()
-
-    async def _wait_for_room(self) -> None:
-        wait = self.sender.turn and self.target.exchange.deadlocks.watch(self)
-        try:
-            while not self.id:
-                await self.changed.wait()
-                if self.interruption and not self.id:
-                    raise self.interruption
-        finally:
-            if wait:
-                self.sender.wait = None
-            if not self.id:
-                self.withdraw()
-
-    def committed(self, legs: list[Leg]) -> None:
-        self.legs = []
-        self.sender.casts_sent += 1
-        for leg in legs:
-            self.sender.casts[leg] = None
-        self.changed.notify()
-
-    def finished(self, leg: Leg) -> None:
-        self.sender.casts.pop(leg, None)
-        self.sender.changed.notify()
-
-    def missed(self, leg: Leg, reason: str, *, maybe_ran: bool) -> None:
-        exchange, route = self.target.exchange, leg.channel.route
-        try:
-            values = exchange.codec.unpack(self.parcels[0].body, self.arity + len(self.keywords))
-        except BadValue:
-            values = []
-        message = Undeliverable(
-            sender=f"{self.sender.name} {exchange.post.ref.place}",
-            destination=route.routes.spec.name,
-            rank=route.rank,
-            method=self.method,
-            args=tuple(values[: self.arity]),
-            kwargs=dict(zip(self.keywords, values[self.arity :], strict=False)),
-            reason=f"{leg.who} {reason}",
-            via=self.dispatch.via(route.routes.roster.layout, route.proc),
-            maybe_ran=maybe_ran,
-        )
-        self.sender.give_back(message, route)
-        self.finished(leg)
-
-
-class Flush:
-    """A wait for a sender's earlier casts to some ranks."""
-
-    method = "flush"
-
-    def __init__(self, target: Target, *, spare_self: bool = False) -> None:
-        self.target = target
-        self.sender: Sender = target.exchange.current_sender()
-        self.interruption: Exception | None = None
-        ranks = set(target.ranks)
-        self.legs = [
-            leg
-            for leg in self.sender.casts
-            if leg.channel.route.routes is target.routes
-            and leg.channel.route.rank in ranks
-            and not (spare_self and self.sender.is_at(leg.channel.route))
-        ]
-
-    def interrupt(self, error: Exception) -> None:
-        self.interruption = error
-        self.sender.changed.notify()
-
-    def describe_wait(self) -> str:
-        return _describe_legs(self.legs) or "waits for on_undeliverable"
-
-    async def run(self) -> None:
-        await anyio.lowlevel.checkpoint()
-        sender = self.sender
-        wait = sender.turn and self.target.exchange.deadlocks.watch(self)
-        try:
-            for leg in self.legs:
-                while leg in sender.casts:
-                    await sender.changed.wait()
-                    if self.interruption:
-                        raise self.interruption
-        finally:
-            if wait:
-                sender.wait = None
-        if sender is self.target.exchange.sender:
-            await self.target.exchange.returns.wait_until_handled()
-
-
-def _describe_legs(legs: Sequence[Leg]) -> str | None:
+def describe_legs(legs: Sequence[Leg]) -> str | None:
     unfinished = [leg for leg in legs if leg.is_open]
     if not unfinished:
         return None

@@ -173,3 +173,7 @@ def lone(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     return error
+
+
+for _error in [MeshError, *MeshError.__subclasses__()]:
+    _error.__module__ = "meshcore"  # as a traceback should name it

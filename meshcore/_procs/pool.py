@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection, Sequence
 
 import anyio
 
+from meshcore._actors.calls import Call
 from meshcore._actors.crew import hosts_spec
 from meshcore._actors.exchange import Exchange
-from meshcore._actors.sending import Call, Target
+from meshcore._actors.sending import Target
 from meshcore._agent import messages
 from meshcore._base.config import Config
 from meshcore._base.loop import Signal, logger
@@ -86,16 +87,18 @@ class ProcPool:
         self._agents.disown()
 
     def roster_changed(self, ranks: Sequence[int]) -> None:
-        roster = self._roster
+        roster, deaths = self._roster, []
         for rank in ranks:
             host_lost = roster.ending or self._agents.layout.host_of(rank) in roster.lost_hosts
             fate = roster.fate(rank) if host_lost or self._has_reported(rank) else None
-            if fate is None or rank not in self._running:
-                continue
-            self._running.remove(rank)
+            if fate is not None and rank in self._running:
+                self._running.remove(rank)
+                deaths.append((rank, fate, bool(host_lost)))
+        # Only now, since a supervisor's response changes the roster, and so comes back here.
+        for rank, fate, host_lost in deaths:
             expected = rank in self._retired or (self._dismissed and fate.clean)
             if not expected and not self._exchange.closed:
-                self.on_death(rank, fate, bool(host_lost))
+                self.on_death(rank, fate, host_lost)
         self._changed.notify()
 
     def _has_reported(self, rank: int) -> bool:

@@ -154,6 +154,13 @@ async def test_a_port_says_what_became_of_its_other_end():  # G6
             await receive.receive()
 
         send, receive = meshcore.open_port(0)
+        del receive
+        with pytest.raises(anyio.BrokenResourceError, match="was closed"):
+            await send.send(1)
+        with pytest.raises(meshcore.SerializationError, match="past 4096 ports"):
+            await worker.call_one(Worker.echo, [send.clone() for _ in range(5000)])
+
+        send, receive = meshcore.open_port(0)
         await worker.call_one(Worker.note, send)
         await send.aclose()
         with pytest.raises(anyio.ClosedResourceError):

@@ -43,6 +43,7 @@ async def test_a_bad_value_fails_its_own_call_and_says_which_and_why():
                 "argument 3 of Worker.run cannot be unpickled: .*no loading",
             ),
             ((lambda _: [threading.Lock()],), {}, r"result of Worker.run .*\(the lock at \[0\]\)"),
+            ((len,), {"k" * (5 << 20): 1}, "the keywords of run must be"),
             ((lambda _: Unloadable(),), {}, r"result of run, from Worker\[0\] .*no loading this"),
         ]:
             with pytest.raises(meshcore.SerializationError, match=text):

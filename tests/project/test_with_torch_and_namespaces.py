@@ -69,7 +69,7 @@ TWO_MACHINES = """
         sh(f"ip link add near type veth peer far netns {far.pid}")
         sh("ip addr add 10.213.0.1/30 dev near; ip link set near up")
         there = f"nsenter -t {far.pid} -n"
-        sh(f"{there} sh -c 'ip addr add 10.213.0.2/30 dev far; ip link set far up; ip link set lo up'")
+        sh(f"{there} sh -c 'ip addr add 10.213.0.2/30 dev far; ip link set far up'")
         print(file=far.stdin, flush=True)
         async with meshcore.open_node(config=CONFIG) as node:
             log = await node.lookup("10.213.0.2:7000", "log")

@@ -1,0 +1,76 @@
+"""A send that each rank answers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from meshcore._actors.messages import Mode
+from meshcore._codec.values import BadValue
+from meshcore._protocol.frames import Bytes
+
+if TYPE_CHECKING:
+    pass
+
+from meshcore._actors.sending import Leg, Send
+
+
+class Call(Send):
+    MODE = Mode.CALL
+
+    __slots__ = ("_missing", "_patient", "errors", "results")
+
+    def start(self, *, patient: bool = False) -> None:
+        """A `patient` call waits for every rank. Any other is over at its first error."""
+        self._patient = patient
+        self._missing = len(self.windows)
+        self.results: list[Any] = [None] * self._missing
+        self.errors: dict[int, Exception] = {}
+        super().start()
+
+    async def run(self, *, patient: bool = False) -> None:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        self.start(patient=patient)
+        wait = self.sender.turn and self.target.exchange.deadlocks.watch(self)
+        try:
+            if self._is_over():
+                await anyio.lowlevel.checkpoint()
+            while not self._is_over():
+                await self.changed.wait()
+                if self.interruption:
+                    raise self.interruption
+        finally:
+            if wait:
+                self.sender.wait = None
+            if self._missing:
+                self._missing = 0
+                self.withdraw()
+            self.legs = []
+
+    async def wait_until_over(self) -> None:
+        """For a call that was only started. Cancelling this leaves the call alone."""
+        while not self._is_over():
+            await self.changed.wait()
+
+    def _is_over(self) -> bool:
+        return not self._missing or (bool(self.errors) and not self._patient)
+
+    def answered(self, leg: Leg, body: Bytes, attachments: Sequence[object]) -> None:
+        if not self._missing:
+            return
+        try:
+            (self.results[leg.index],) = self.target.exchange.codec.unpack(body, 1, attachments)
+        except BadValue as bad:
+            return self.raised(leg, self.unreadable(leg, bad))
+        self._missing -= 1
+        if not self._missing:
+            self.changed.notify()
+
+    def raised(self, leg: Leg, error: Exception) -> None:
+        if self._missing:
+            self._missing -= 1
+            self.results[leg.index] = self.errors[leg.index] = error
+            if self._is_over():
+                self.changed.notify()

@@ -1,0 +1,120 @@
+"""One-way sends, and waiting for them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import anyio
+
+from meshcore._actors.messages import Mode
+from meshcore._actors.sender import Sender
+from meshcore._base.errors import (
+    Undeliverable,
+)
+from meshcore._codec.values import BadValue
+
+if TYPE_CHECKING:
+    pass
+
+from meshcore._actors.sending import Leg, Send, Target, describe_legs
+
+
+class Cast(Send):
+    MODE = Mode.CAST
+
+    __slots__ = ()
+
+    async def run(self) -> None:
+        await anyio.lowlevel.checkpoint()
+        self.start()
+        if not self.id:
+            await self._wait_for_room()
+        for peer in self.dispatch.first_hops:
+            if not peer.is_written:
+                await peer.wait_written()
+
+    async def _wait_for_room(self) -> None:
+        wait = self.sender.turn and self.target.exchange.deadlocks.watch(self)
+        try:
+            while not self.id:
+                await self.changed.wait()
+                if self.interruption and not self.id:
+                    raise self.interruption
+        finally:
+            if wait:
+                self.sender.wait = None
+            if not self.id:
+                self.withdraw()
+
+    def committed(self, legs: list[Leg]) -> None:
+        self.legs = []
+        self.sender.casts_sent += 1
+        for leg in legs:
+            self.sender.casts[leg] = None
+        self.changed.notify()
+
+    def finished(self, leg: Leg) -> None:
+        self.sender.casts.pop(leg, None)
+        self.sender.changed.notify()
+
+    def missed(self, leg: Leg, reason: str, *, maybe_ran: bool) -> None:
+        exchange, route = self.target.exchange, leg.channel.route
+        try:
+            values = exchange.codec.unpack(self.parcels[0].body, self.arity + len(self.keywords))
+        except BadValue:
+            values = []
+        message = Undeliverable(
+            sender=f"{self.sender.name} {exchange.post.ref.place}",
+            destination=route.routes.spec.name,
+            rank=route.rank,
+            method=self.method,
+            args=tuple(values[: self.arity]),
+            kwargs=dict(zip(self.keywords, values[self.arity :], strict=False)),
+            reason=f"{leg.who} {reason}",
+            via=self.dispatch.via(route.routes.roster.layout, route.proc),
+            maybe_ran=maybe_ran,
+        )
+        self.sender.give_back(message, route)
+        self.finished(leg)
+
+
+class Flush:
+    """A wait for a sender's earlier casts to some ranks."""
+
+    method = "flush"
+
+    def __init__(self, target: Target, *, spare_self: bool = False) -> None:
+        self.target = target
+        self.sender: Sender = target.exchange.current_sender()
+        self.interruption: Exception | None = None
+        ranks = set(target.ranks)
+        self.legs = [
+            leg
+            for leg in self.sender.casts
+            if leg.channel.route.routes is target.routes
+            and leg.channel.route.rank in ranks
+            and not (spare_self and self.sender.is_at(leg.channel.route))
+        ]
+
+    def interrupt(self, error: Exception) -> None:
+        self.interruption = error
+        self.sender.changed.notify()
+
+    def describe_wait(self) -> str:
+        return describe_legs(self.legs) or "waits for on_undeliverable"
+
+    async def run(self) -> None:
+        await anyio.lowlevel.checkpoint()
+        sender = self.sender
+        wait = sender.turn and self.target.exchange.deadlocks.watch(self)
+        try:
+            for leg in self.legs:
+                while leg in sender.casts:
+                    await sender.changed.wait()
+                    if self.interruption:
+                        raise self.interruption
+        finally:
+            if wait:
+                sender.wait = None
+        if sender is self.target.exchange.sender:
+            await self.target.exchange.returns.wait_until_handled()
