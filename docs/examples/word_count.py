@@ -9,6 +9,7 @@ import re
 import sys
 import sysconfig
 import time
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +18,8 @@ import trio
 
 import meshcore
 
-WORD = re.compile(r"[^\W\d_]+(?:'[^\W\d_]+)*")
+MARKS = "".join(c for c in map(chr, range(0x3100)) if unicodedata.category(c).startswith("M"))
+WORD = re.compile(rf"[^\W\d_]+(?:[{MARKS}]+[^\W\d_]*|'[^\W\d_]+)*")
 BATCH = 16  # files
 
 
@@ -47,7 +49,8 @@ def count_words(path: Path) -> Counter[str]:
         while text := "".join(file.readlines(1 << 20)):
             if "\0" in text:
                 raise ValueError("it has NUL bytes, so it is not UTF-8 text")
-            counts.update(WORD.findall(text.replace("\u2019", "'").casefold()))
+            text = unicodedata.normalize("NFC", text.replace("\u2019", "'").casefold())
+            counts.update(WORD.findall(text))
     return counts
 
 
@@ -105,6 +108,7 @@ def main() -> None:
         library = files_in(Path(sysconfig.get_path("stdlib")), frozenset({"site-packages", "test"}))
         files = [path for path in library if path.suffix == ".py"]
 
+    sys.stdout.reconfigure(errors="backslashreplace")
     start = time.perf_counter()
     try:
         counts, problems = trio.run(count_all, files, options.procs)

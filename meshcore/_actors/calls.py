@@ -1,20 +1,14 @@
 """A send that each rank answers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 
 from meshcore._actors.messages import Mode
+from meshcore._actors.sending import Leg, Send
 from meshcore._codec.values import BadValue
 from meshcore._protocol.frames import Bytes
-
-if TYPE_CHECKING:
-    pass
-
-from meshcore._actors.sending import Leg, Send
 
 
 class Call(Send):

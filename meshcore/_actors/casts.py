@@ -1,22 +1,14 @@
 """One-way sends, and waiting for them."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import anyio
 
 from meshcore._actors.messages import Mode
 from meshcore._actors.sender import Sender
+from meshcore._actors.sending import Leg, Send, Target, describe_legs
 from meshcore._base.errors import (
     Undeliverable,
 )
 from meshcore._codec.values import BadValue
-
-if TYPE_CHECKING:
-    pass
-
-from meshcore._actors.sending import Leg, Send, Target, describe_legs
 
 
 class Cast(Send):

@@ -1,7 +1,6 @@
 """Ports: many senders, in any process, and one receiving end."""
 
 from collections import OrderedDict, deque
-from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 import anyio
@@ -222,12 +221,7 @@ class PortPair(tuple[SendPort[T], ReceivePort[T]], Generic[T]):
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self,
-        exc_type: type[BaseException] | None,
-        exc: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, *exc_info: object) -> None:
         self[0]._lease = None
         self[1]._buffer.close()
 

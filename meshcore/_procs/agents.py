@@ -201,13 +201,11 @@ class Agents:
         self._changed.notify()
 
     def _print(self, prefix: str, is_stderr: bool, lines: bytes) -> None:
+        file = sys.stderr if is_stderr else sys.stdout
         text = lines.decode(errors="replace").removesuffix("\n").replace("\n", f"\n{prefix} ")
+        encoding = getattr(file, "encoding", None) or "utf-8"
+        text = f"{prefix} {text}\n".encode(encoding, "backslashreplace").decode(encoding)
         try:
-            print(
-                f"{prefix} {text}\n",
-                end="",
-                file=sys.stderr if is_stderr else sys.stdout,
-                flush=True,
-            )
+            print(text, end="", file=file, flush=True)
         except Exception as error:  # a closed pipe, say: the body's own print would raise it too
             self._fail(error)

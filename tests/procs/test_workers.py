@@ -197,3 +197,21 @@ def test_running_out_of_descriptors_is_a_clear_error(tmp_path):
         """,
     )
     assert ["too many open files" in line for line in out.splitlines()] == [True, True]
+
+
+def test_output_that_the_owners_terminal_cannot_show_is_escaped(tmp_path):
+    source = """
+        import trio, meshcore
+
+        class Talker(meshcore.Actor):
+            def __init__(self):
+                print("caf\\xe9")
+
+        async def main():
+            async with meshcore.open_procs(1) as procs:
+                await procs.spawn(Talker)
+
+        trio.run(main)
+        """
+    out, _ = run_program(tmp_path, source, env={"PYTHONIOENCODING": "ascii"})
+    assert out == "[0] caf\\xe9\n"

@@ -119,12 +119,12 @@ def test_word_count_agrees_with_a_serial_count():
 
 
 def test_word_count_reads_text_as_people_save_it_and_names_what_it_cannot(tmp_path):
-    (tmp_path / "a.txt").write_bytes("\ufeffDon\u2019t\r\n\r\nÉTÉ don't".encode())
+    (tmp_path / "a.txt").write_bytes("\ufeffDon\u2019t\r\n\r\nE\u0301TÉ don't हिंदी".encode())
     (tmp_path / "empty.txt").write_bytes(b"")
     (tmp_path / "latin.txt").write_bytes("été".encode("latin-1"))
     (tmp_path / "wide.txt").write_bytes("wide".encode("utf-16-le"))
     done = subprocess.run([*WORD_COUNT, tmp_path], capture_output=True, text=True)
-    assert (counts_in(done.stdout), done.returncode) == ({"don't": 2, "été": 1}, 1)
+    assert (counts_in(done.stdout), done.returncode) == ({"don't": 2, "été": 1, "हिंदी": 1}, 1)
     assert re.findall(r"skipped '.*/(\w+).txt'", done.stderr) == ["latin", "wide"]
     assert "4/4 files" in done.stderr
     done = subprocess.run([*WORD_COUNT, tmp_path / "absent"], capture_output=True, text=True)
