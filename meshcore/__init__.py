@@ -1,5 +1,6 @@
 """Actor meshes for trio and asyncio, in which nothing hangs or is lost without saying why."""
 
+from meshcore import launch
 from meshcore._actors.context import current_actor
 from meshcore._actors.endpoints import Actor, endpoint
 from meshcore._actors.grid import ValueMesh
@@ -52,6 +53,7 @@ __all__ = [
     "ValueMesh",
     "current_actor",
     "endpoint",
+    "launch",
     "open_node",
     "open_port",
     "open_procs",

@@ -82,6 +82,8 @@ def endpoint(method: F | None = None, /, *, concurrent: bool | int = False) -> F
 def endpoints_of(cls: type) -> dict[str, Endpoint]:
     if not (isinstance(cls, type) and issubclass(cls, Actor)):
         raise InvalidType(f"only a subclass of meshcore.Actor can be spawned, not {cls!r}")
+    if hasattr(cls, "__aenter__") != hasattr(cls, "__aexit__"):
+        raise InvalidType(f"{cls.__name__} must define both __aenter__ and __aexit__, or neither")
     members: dict[str, object] = {}
     for base in reversed(cls.__mro__):
         members.update(vars(base))

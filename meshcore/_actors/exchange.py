@@ -1,6 +1,5 @@
 """Where one node's actor messages go out and come in."""
 
-import functools
 import itertools
 import math
 import os
@@ -13,7 +12,7 @@ from meshcore._actors.contact import Contact
 from meshcore._actors.context import actor_var
 from meshcore._actors.deadlock import Detector
 from meshcore._actors.endpoints import Endpoint
-from meshcore._actors.leases import Lease
+from meshcore._actors.leases import Leases
 from meshcore._actors.letters import Letter, Recipient
 from meshcore._actors.messages import Loss, MeshSpec, Mode, Ref, Request
 from meshcore._actors.returns import Returns
@@ -43,6 +42,7 @@ class Exchange:
         self.returns = Returns()
         self.tally = Tally()
         self.sender = Sender(0, "the program", self.tally, self.returns.take)
+        self.leases = Leases(post.group, self.call_soon, self._release)
         self.deadlocks = Detector(self)
         self.recipients: dict[int, Recipient] = {}
         self.on_failed: dict[int, Callable[[messages.Failed, Exception | None], None]] = {}
@@ -175,16 +175,13 @@ class Exchange:
                 request.ports = self.prepare(contact, parcel)
         return self._to_all(roster, contacts, request, parcel.body)
 
-    def lease(self, ports: Sequence[Ref]) -> list[Lease]:
-        return [Lease(port, self._release) for port in ports]
-
     def call_soon(self, callback: Callable[[], object]) -> None:
         """For finalizers, which may run on any thread, in a fork, or after the node has closed."""
         if self._thread is not None:
             self.post.seams.threads.call_soon(lambda: self.closed or callback())
 
     def _release(self, port: Ref) -> None:
-        self.call_soon(functools.partial(self._count, port, self.post.ref, -1))
+        self._count(port, self.post.ref, -1)
 
     def _count(self, port: Ref, holder: NodeRef, change: int) -> None:
         self.contact(port.home).send(messages.PortCount(port.id, holder, change))
@@ -235,12 +232,12 @@ class Exchange:
 
     def _on_reply(self, contact: Contact, reply: messages.Reply, body: Bytes) -> None:
         leg = contact.legs.pop(reply.id)
-        leg.send.answered(leg, body, reply.ports and self.lease(reply.ports))
+        leg.send.answered(leg, body, reply.ports and self.leases.take(reply.ports))
         leg.close()
 
     def _on_item(self, contact: Contact, item: messages.Item, body: Bytes) -> None:
         leg = contact.legs[item.id]
-        leg.send.answered(leg, body, item.ports and self.lease(item.ports))
+        leg.send.answered(leg, body, item.ports and self.leases.take(item.ports))
 
     def _on_raised(self, contact: Contact, raised: messages.Raised, body: Bytes) -> None:
         leg = contact.legs.pop(raised.id)

@@ -110,6 +110,12 @@ class Handlers:
     async def run(self, actor: Actor, thread: ActorThread | None) -> None:
         self._actor, self._thread = actor, thread
         self._context = contextvars.copy_context()
+        try:
+            await self._run()
+        finally:
+            del self._actor  # contexts that were copied from its tasks may keep us for long
+
+    async def _run(self) -> None:
         async with anyio.create_task_group() as self._group:
             self._serial.add_places()
             for name, gate in self._gates.items():
@@ -186,20 +192,25 @@ class Handlers:
             else:
                 await self._invoke(letter)
         except BaseException as raised:
-            cancelled, error = _split_cancellation(raised)
-            if error is not None:
-                if not isinstance(error, Exception):
-                    raise
-                self._on_error(letter, error)
-            elif not is_cancelled():  # under asyncio, from awaiting a cancelled task
-                stray = RuntimeError("the handler raised CancelledError, but nobody cancelled it")
-                stray.__cause__ = cancelled
-                self._on_error(letter, stray)
-            elif not scope.cancel_called:
-                raise  # the actor is ending, and `close` will say why
+            if letter.request.ports:
+                self._runner.exchange.leases.collect_soon()
+            if not self._absorb(letter, raised, scope):
+                raise
         if not letter.answered:
             letter.done(more_to_come=letter.sender in self._mailbox.queues)
         self._finish(letter)
+
+    def _absorb(self, letter: Letter, raised: BaseException, scope: anyio.CancelScope) -> bool:
+        """Deal with what a handler raised, unless it is ending the whole actor or process."""
+        cancelled, error = _split_cancellation(raised)
+        if error is None and is_cancelled():
+            return scope.cancel_called  # by its caller; otherwise `close` will say why
+        if error is None:  # under asyncio, from awaiting a cancelled task
+            error = RuntimeError("the handler raised CancelledError, but nobody cancelled it")
+            error.__cause__ = cancelled
+        if isinstance(error, Exception):
+            self._on_error(letter, error)
+        return isinstance(error, Exception)
 
     async def _invoke(self, letter: Letter) -> None:
         request, name = letter.request, self._runner.spec.name

@@ -87,11 +87,11 @@ class Host(Actor):
             runner.winding_down = True
 
     @endpoint(concurrent=True)
-    async def dismiss(self, drain: bool) -> None:
+    async def dismiss(self, drain: bool, reason: str = BLOCK_ENDED) -> None:
         """Stop every actor. A worker then exits."""
         runners = self.runners
         for runner in runners:
-            runner.stop(BLOCK_ENDED, Loss.FOR_GOOD, drain=drain)
+            runner.stop(reason, Loss.FOR_GOOD, drain=drain)
         for runner in runners:
             await runner.ended.wait()
         self.dismissed.set()

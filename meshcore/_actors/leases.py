@@ -6,9 +6,15 @@ reports can cross, but the first is always sent before the sender's own lease go
 are never all zero while an end exists.
 """
 
-from collections.abc import Callable
+import functools
+import gc
+from collections.abc import Callable, Sequence
+
+import anyio
+from anyio.abc import TaskGroup
 
 from meshcore._actors.messages import Ref
+from meshcore._base.loop import start_protected
 
 
 class Lease:
@@ -23,3 +29,45 @@ class Lease:
     def __del__(self) -> None:
         if self._release is not None:
             self._release(self.port)
+
+
+class Leases:
+    """Those that one node holds."""
+
+    def __init__(
+        self,
+        group: TaskGroup,
+        call_soon: Callable[[Callable[[], object]], None],
+        report: Callable[[Ref], None],
+    ) -> None:
+        self._group = group
+        self._call_soon = call_soon
+        self._report = report
+        self._held = 0
+        self._collecting = False
+
+    def take(self, ports: Sequence[Ref]) -> list[Lease]:
+        self._held += len(ports)
+        return [Lease(port, self._release_soon) for port in ports]
+
+    def collect_soon(self) -> None:
+        """For when a handler has raised or an actor has ended, which tends to leave cycles.
+
+        An idle process never collects them, and a lease in one would keep its port open (G6).
+        """
+        if self._held and not self._collecting:
+            self._collecting = True
+            start_protected(self._group, self._collect)
+
+    async def _collect(self) -> None:
+        await anyio.sleep(0.1)
+        self._collecting = False
+        if self._held:
+            gc.collect()
+
+    def _release_soon(self, port: Ref) -> None:
+        self._call_soon(functools.partial(self._release, port))
+
+    def _release(self, port: Ref) -> None:
+        self._held -= 1
+        self._report(port)

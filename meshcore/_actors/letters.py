@@ -63,7 +63,7 @@ class Letter:
         self.request = request
         self.sender = (contact, request.sender)
         self._body = body
-        self._attachments: Sequence[object] = request.ports and exchange.lease(request.ports)
+        self._attachments: Sequence[object] = request.ports and exchange.leases.take(request.ports)
         self.answered = False
         self.scope: anyio.CancelScope | None = None  # its handler's, once that has started
         if request.mode is Mode.STREAM:

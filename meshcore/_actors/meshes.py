@@ -1,7 +1,16 @@
 """`ActorMesh`: the handle through which actors are sent messages."""
 
 import itertools
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sized
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+    Set,
+    Sized,
+)
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import anyio
@@ -137,8 +146,8 @@ class ActorMesh(HandleGrid, Generic[A]):
         self, method: Method, values: Iterable[Any], /, *args: Any, **kwargs: Any
     ) -> ValueMesh[Any]:
         """As `call`, with rank i given `values[i]` as its first argument."""
-        if not isinstance(values, Iterable):
-            raise InvalidType(f"scatter takes a value for each rank, not {values!r}")
+        if not isinstance(values, Iterable) or isinstance(values, Mapping | Set):
+            raise InvalidType(f"scatter takes values in rank order, not a {type(values).__name__}")
         firsts = list(itertools.islice(values, len(self) + 1))
         if len(firsts) != len(self):
             given = len(values) if isinstance(values, Sized) else "another number"

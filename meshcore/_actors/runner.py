@@ -218,7 +218,9 @@ class Runner:
     def _end(self) -> None:
         assert self._fate is not None
         self._handlers.close(*self._fate)
+        vars(self).pop("_make", None)
         self.exchange.remove_recipient(self.spec.id, *self._fate)
         self.sender.report_drops()
+        self.exchange.leases.collect_soon()
         self.settled.set()
         self.ended.set()

@@ -5,18 +5,15 @@ the first definition of a token that it meets. So an instance that comes back is
 the original class, and that class is never overwritten, as it would be by cloudpickle alone.
 """
 
-import io
 import os
 import pickle
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
 import msgspec
 
-# Protocol 5 would hand the receiver a read-only array wherever the sender had one.
-PROTOCOL = 4
+from meshcore._codec.pickler import Pickler
 
 # One table for the whole process, as cloudpickle has.
 _tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
@@ -53,9 +50,9 @@ def _fill_once(cls: type, state: tuple[str, Callable[[type, Any], object], Any])
         _register(cls, token)
 
 
-class _DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, PROTOCOL)
+class _DefinitionPickler(Pickler):
+    def __init__(self) -> None:
+        super().__init__()
         self.found: dict[str, type] = {}
 
     def reducer_override(self, obj: Any) -> Any:
@@ -85,10 +82,9 @@ class ClassTable:
         """The token of `cls`, which has a definition from now on."""
         token = _token_of(cls)
         if token not in self.definitions or token in self._stale:
-            file = io.BytesIO()
-            pickler = _DefinitionPickler(file)
+            pickler = _DefinitionPickler()
             pickler.dump(cls)
-            self.definitions[token] = Definition(tuple(pickler.found), file.getvalue())
+            self.definitions[token] = Definition(tuple(pickler.found), pickler.file.getvalue())
             self.learn(self.definitions[token])
             self._written.add(token)
             self._stale.discard(token)

@@ -1,6 +1,5 @@
 """Exceptions that cross from one process to another."""
 
-import contextlib
 import textwrap
 import traceback
 from types import TracebackType
@@ -14,7 +13,7 @@ _MAX_TRACEBACK = 64 << 10
 
 
 def pack_exception(codec: Codec, error: BaseException, where: str, limit: int) -> Parcel:
-    """Two values: the facts, which always unpickle, and then the exception, which may not."""
+    """The facts, which always unpickle; the exception's parts; and the exception itself."""
     lines = traceback.format_exception(type(error), error, _from_user_code(error.__traceback__))
     text = "".join(lines).rstrip()
     if len(text) > _MAX_TRACEBACK:
@@ -24,33 +23,54 @@ def pack_exception(codec: Codec, error: BaseException, where: str, limit: int) -
         summarize(error),
         f"{_NOTE}{where}:\n{textwrap.indent(text, '  ')}",
     )
-    try:
-        # Unpickling passes `args` to the constructor, which may well make other args of them.
-        parcel = codec.pack([facts, (error, error.args)])
-    except BadValue as bad:
-        return codec.pack([facts, f"it cannot be pickled: {bad.why}"])
-    return parcel if len(parcel.body) <= limit else codec.pack([facts, "it is too large to send"])
+    why = "it is too large to send"
+    # An exception that pickles itself may well leave out an attribute that cannot be pickled.
+    for parts in [(type(error), error.args, vars(error)), (None, error.args, {}), (None, None, {})]:
+        try:
+            parcel = codec.pack([facts, parts, error])
+        except BadValue as bad:
+            why = f"it cannot be pickled: {bad.why}"
+        else:
+            if len(parcel.body) <= limit:
+                return parcel
+    return codec.pack([facts, why, None])
 
 
 def unpack_exception(codec: Codec, body: Bytes) -> Exception:
     """The exception as its own type if that can be, and otherwise as a `RemoteError`."""
-    try:
-        facts, packed = codec.unpack(body, 2)
-    except BadValue as bad:
-        (facts,), packed = codec.unpack(body, 1), f"it cannot be unpickled: {bad.why}"
-    type_name, summary, note = facts
-
-    error: Exception
-    if isinstance(packed, tuple) and isinstance(packed[0], Exception):
-        error, args = packed
-        with contextlib.suppress(AttributeError):  # a frozen one
-            error.args = args
-    else:
-        why = packed if isinstance(packed, str) else "it is not an Exception"
+    (type_name, summary, note), error = codec.unpack(body, 1)[0], _rebuild(codec, body)
+    if not isinstance(error, Exception):
+        why = error if isinstance(error, str) else "it is not an Exception"
         error = RemoteError(f"{summary} [not rebuilt here, as {why}]", type_name)
     # A note from an earlier hop is in the new one's traceback already.
     notes = [old for old in getattr(error, "__notes__", ()) if not str(old).startswith(_NOTE)]
     error.__dict__["__notes__"] = [*notes, note]
+    return error
+
+
+def _rebuild(codec: Codec, body: Bytes) -> object:
+    """The exception, or why there is none.
+
+    Unpickling passes `args` to the constructor, which often takes other arguments, or makes other
+    `args` of them. So they are put back afterwards, or the constructor is passed over.
+    """
+    try:
+        _, parts, error = codec.unpack(body, 3)
+    except BadValue as bad:
+        parts, error = codec.unpack(body, 2)[1] if bad.index == 2 else (None,), None
+        if parts[0] is None:
+            return f"it cannot be unpickled: {bad.why}"
+    if isinstance(parts, str):
+        return parts
+    cls, args, attributes = parts
+    try:
+        if error is None:
+            error = cls.__new__(cls)
+            vars(error).update(attributes)
+        if args is not None:
+            BaseException.__dict__["args"].__set__(error, args)  # even if it is frozen
+    except Exception as failure:
+        return f"it cannot be made: {summarize(failure)}"
     return error
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-import cloudpickle
 import msgspec
 
 from meshcore._base.errors import summarize
-from meshcore._codec.classes import PROTOCOL, ClassTable, is_by_value
+from meshcore._codec.classes import ClassTable, is_by_value
+from meshcore._codec.pickler import Pickler
 from meshcore._protocol.frames import Bytes
 
 
@@ -56,10 +56,9 @@ def _class_for(token: str) -> type:
     return unpacking.classes.resolve(token)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(Pickler):
     def __init__(self, table: ClassTable) -> None:
-        self.file = io.BytesIO()
-        super().__init__(self.file, PROTOCOL)
+        super().__init__()
         self.table = table
         self.classes: list[str] = []
         self.attachments: list[Any] = []

@@ -7,6 +7,7 @@ import anyio
 from meshcore._actors.calls import Call
 from meshcore._actors.crew import hosts_spec
 from meshcore._actors.exchange import Exchange
+from meshcore._actors.runner import BLOCK_ENDED
 from meshcore._actors.sending import Target
 from meshcore._agent import messages
 from meshcore._base.config import Config
@@ -50,7 +51,7 @@ class ProcPool:
             return
         self.retire(procs)
         with anyio.move_on_after(self._config.grace):
-            await self._dismiss(procs, drain=False)
+            await self._dismiss(procs, "was stopped, to be restarted", drain=False)
         await self._kill(procs)
         if as_a_mesh and callable(self._env):
             self._rendezvous = str(await self._agents.find_port() or self._rendezvous)
@@ -71,7 +72,7 @@ class ProcPool:
     async def dismiss(self, *, drain: bool) -> None:
         self._dismissed = True
         self._changed.notify()
-        await self._dismiss(range(self.shape.size), drain=drain)
+        await self._dismiss(range(self.shape.size), BLOCK_ENDED, drain=drain)
 
     async def close(self) -> None:
         """Kill what is left, and let its last output through."""
@@ -79,7 +80,11 @@ class ProcPool:
         self._changed.notify()
         if late := [self.shape.label(rank) for rank in sorted(self._running - self._retired)]:
             shown = ", ".join(late[:8]) + (", ..." if len(late) > 8 else "")
-            logger.warning("killing the workers that have not stopped in time: %s", shown)
+            logger.warning(
+                "killing the workers whose actors have not stopped within Config.grace (%g s): %s",
+                self._config.grace,
+                shown,
+            )
         self.retire(range(self.shape.size))
         with anyio.move_on_after(_KILL_PATIENCE):
             await self._kill(range(self.shape.size))
@@ -108,14 +113,16 @@ class ProcPool:
     def _is_starting(self, rank: int) -> bool:
         return rank in self._running and not self._has_reported(rank)
 
-    async def _dismiss(self, procs: Collection[int], *, drain: bool) -> None:
+    async def _dismiss(self, procs: Collection[int], reason: str, *, drain: bool) -> None:
         running = [rank for rank in procs if rank in self._running]
         unborn = [rank for rank in running if self._is_starting(rank)]
         self.retire(unborn)
         for rank in unborn:
             self._agents.tell_host_of(rank, messages.Kill(rank))
         if started := tuple(rank for rank in running if not self._is_starting(rank)):
-            call = Call(Target(self._exchange, self._hosts, started), "dismiss", (drain,), {})
+            call = Call(
+                Target(self._exchange, self._hosts, started), "dismiss", (drain, reason), {}
+            )
             call.start(patient=True)
         await self._wait_until_gone(running)
 

@@ -39,11 +39,11 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         marker = item.get_closest_marker("simulate")
         if marker and isinstance(item, pytest.Function):
-            if not inspect.iscoroutinefunction(item.obj):
-                raise pytest.UsageError(f"{item.nodeid} is marked simulate, so must be async def")
             _, faults = _options(*marker.args, **marker.kwargs)
             item.obj = functools.partial(_run, item.obj, item.callspec.params[_SEED], faults)
 
 
 def _run(test: Any, seed: Any, faults: Faults | None, /, **fixtures: object) -> None:
+    if not inspect.iscoroutinefunction(test):
+        pytest.fail("a test that is marked simulate must be async def")
     simulate(functools.partial(test, **fixtures), seed=seed, faults=faults)

@@ -145,12 +145,11 @@ class Simulation:
         while True:
             quiet = 4 * max(self._machine.longest_timeout, world.faults.longest_outage)
             await trio.sleep(quiet)
+            await (
+                trio.testing.wait_all_tasks_blocked()
+            )  # a deadline may have fallen at this instant
             since = max(world.last_progress, self._outages_end)
-            if world.now() - since < quiet or _stuck.has_a_deadline(world):
-                continue
-            gc.collect()  # a port's send end that nobody closed may be all that holds things up
-            await trio.sleep(quiet)
-            if max(world.last_progress, self._outages_end) == since:
+            if world.now() - since >= quiet and not _stuck.has_a_deadline(world):
                 verdicts.append(_stuck.describe(world))
                 body.cancel()
                 if len(verdicts) > 1:

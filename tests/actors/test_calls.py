@@ -61,6 +61,8 @@ async def test_mistakes_are_refused_at_the_call_and_list_what_exists():
             (lambda: workers["0"], TypeError, "not an index"),
             (lambda: workers.call_one("pid"), ValueError, "has 2 ranks"),
             (lambda: workers.scatter("echo", [1]), ValueError, "needs 2 values.* not 1"),
+            (lambda: workers.scatter("echo", {0: 1, 1: 2}), TypeError, "in rank order, not a dict"),
+            (lambda: procs.spawn(type("Half", (Worker,), {"__aexit__": id})), TypeError, "both"),
             (lambda: workers.stream("pid"), TypeError, "no generator"),
             (lambda: procs.spawn(dict), TypeError, "subclass of meshcore.Actor"),
             (lambda: procs.options(name=""), ValueError, "a name is"),

@@ -191,3 +191,36 @@ async def test_a_port_holds_its_capacity_and_is_not_kept_open_by_messages_that_n
         assert await workers[0].call_one(Worker.beside, lambda it: it.log) == [0, 1]
         await keeper.call(Worker.run, lambda it: it.args[0][0].aclose())
         assert [item async for item in receive] == [0, 1, 2, 3, 4]
+
+
+def keep_in_a_cycle(worker, send):
+    worker.log.append([worker, send])
+
+
+async def raise_with(_, send):
+    try:
+        raise KeyError
+    except KeyError as error:
+        kept = error  # a cycle through this frame
+        raise kept from None
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("how", ["raise", "cancel", "fail", "aclose"])
+async def test_a_send_end_goes_with_the_handler_or_actor_that_held_it(how):  # G6
+    async with meshcore.open_procs(1, on_failure=lambda failure: None) as procs:
+        worker = await procs.spawn(Worker)
+        send, receive = meshcore.open_port(1)
+        async with send:
+            if how == "raise":
+                await worker.try_call(Worker.run, raise_with, send)
+            elif how == "cancel":
+                async with anyio.create_task_group() as group:
+                    group.start_soon(worker.call, Worker.wait, send)
+                    await receive.receive()
+                    group.cancel_scope.cancel()
+            else:
+                await worker.call(Worker.run, keep_in_a_cycle, send)
+                await (worker.cast(Worker.fail) if how == "fail" else worker.aclose())
+        with pytest.raises(anyio.EndOfStream):
+            await receive.receive()

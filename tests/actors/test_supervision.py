@@ -197,6 +197,14 @@ async def test_procs_restart_brings_back_all_but_what_was_closed():
             await workers[2].call_one(Worker.pid)
 
 
+async def test_procs_restart_fails_what_is_in_flight_and_says_why():
+    async with meshcore.open_procs(1) as procs, trio.open_nursery() as nursery:
+        worker = await procs.spawn(Worker)
+        nursery.start_soon(procs.restart)
+        with pytest.raises(ActorDied, match="was stopped, to be restarted"):
+            await worker.call_one(Worker.wait)
+
+
 async def test_on_failure_can_restart_the_procs():
     async def on_failure(failure):
         await procs.restart()

@@ -84,6 +84,7 @@ async def test_exceptions_keep_their_type_and_say_where_they_were_raised():
     class TwoArgs(Exception):
         def __init__(self, a, b):
             super().__init__(f"{a} and {b}")
+            self.b = b
 
     def throw(_, make):
         raise make() from KeyError("the cause")
@@ -94,14 +95,19 @@ async def test_exceptions_keep_their_type_and_say_where_they_were_raised():
         for make, kind, text in [
             (lambda: Wordy("luck"), Wordy, "^no luck$"),
             (lambda: OSError(2, "gone", "\udcff"), FileNotFoundError, "gone"),
-            (lambda: TwoArgs(1, 2), meshcore.RemoteError, "TwoArgs: 1 and 2 .*cannot be unpickled"),
+            (lambda: TwoArgs(1, 2), TwoArgs, "^1 and 2$"),
+            (
+                lambda: TwoArgs(1, Unloadable()),
+                meshcore.RemoteError,
+                "TwoArgs: .*cannot be unpickled",
+            ),
             (lambda: ValueError(threading.Lock()), meshcore.RemoteError, "cannot be pickled"),
         ]:
             with pytest.raises(kind, match=f"(?m){text}") as caught:
                 await worker.call_one(Worker.run, throw, make)
             (note,) = caught.value.__notes__
             assert note.startswith("Raised in Worker[dp=0] on ")
-            for fact in (f"(pid {pid})", "in throw", "KeyError: 'the cause'"):
+            for fact in (f"(pid {pid})", "in throw", "raise make() from", "KeyError: 'the cause'"):
                 assert fact in note
 
 
@@ -149,16 +155,25 @@ def test_a_script_needs_no_main_guard_and_its_workers_have_its_path_and_folder(t
     out, _ = run_program(
         tmp_path,
         """
-        import os, sys, sniffio, trio, meshcore
+        import functools, os, sys, sniffio, trio, meshcore
         print("main ran")
         os.chdir(sys.argv[1])
         SCALE = 1
 
+        @functools.cache
+        def fib(n):
+            return n if n < 2 else fib(n - 1) + fib(n - 2)
+
         class Probe(meshcore.Actor):
+            @functools.cached_property
+            def scale(self):
+                return SCALE * fib(50) // fib(50)
+
             @meshcore.endpoint
             async def look(self):
                 import sibling
-                return SCALE, sibling.NAME, os.getcwd() == HERE, sniffio.current_async_library()
+                loop = sniffio.current_async_library()
+                return self.scale, sibling.NAME, os.getcwd() == HERE, loop
 
         HERE = os.getcwd()
 
