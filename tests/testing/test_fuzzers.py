@@ -32,6 +32,7 @@ def test_the_sweep(first):  # G1 to G7
     [
         pytest.param(36, id="a member was published before the layout"),
         pytest.param(1833, id="two deaths in one update, during a restart"),
+        pytest.param(5482, id="a lost host, during a restart"),
     ],
 )
 def test_a_seed_that_once_failed(seed):
