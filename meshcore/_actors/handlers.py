@@ -21,7 +21,7 @@ from meshcore._actors.mailbox import Gate, Mailbox
 from meshcore._actors.messages import Loss, Mode, Probe
 from meshcore._actors.threads import ActorThread
 from meshcore._base.errors import SerializationError, SupervisionError, Undeliverable, summarize
-from meshcore._base.loop import Signal, call_either, is_cancelled, native
+from meshcore._base.loop import Signal, call_either, is_cancelled, native, stray_cancellation
 
 if TYPE_CHECKING:
     from meshcore._actors.runner import Runner
@@ -205,9 +205,8 @@ class Handlers:
         cancelled, error = _split_cancellation(raised)
         if error is None and is_cancelled():
             return scope.cancel_called  # by its caller; otherwise `close` will say why
-        if error is None:  # under asyncio, from awaiting a cancelled task
-            error = RuntimeError("the handler raised CancelledError, but nobody cancelled it")
-            error.__cause__ = cancelled
+        if error is None:
+            error = stray_cancellation(cancelled)
         if isinstance(error, Exception):
             self._on_error(letter, error)
         return isinstance(error, Exception)

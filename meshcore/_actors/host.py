@@ -90,8 +90,9 @@ class Host(Actor):
     async def dismiss(self, drain: bool, reason: str = BLOCK_ENDED) -> None:
         """Stop every actor. A worker then exits."""
         runners = self.runners
+        loss = Loss.FOR_GOOD if reason == BLOCK_ENDED else Loss.UNTIL_RESTART
         for runner in runners:
-            runner.stop(reason, Loss.FOR_GOOD, drain=drain)
+            runner.stop(reason, loss, drain=drain)
         for runner in runners:
             await runner.ended.wait()
         self.dismissed.set()

@@ -31,6 +31,7 @@ from meshcore._base.address import Address, NodeRef, TcpAddress, parse_address
 from meshcore._base.block import Block
 from meshcore._base.config import Config, check_number, config_or
 from meshcore._base.errors import ActorDied, ConnectTimeout, InvalidType, MeshError
+from meshcore._base.loop import name_the_loop
 from meshcore._base.shape import Selection, Shape
 from meshcore._delivery.post import Post, open_post
 from meshcore._delivery.roster import Member, Update, publish
@@ -191,6 +192,7 @@ class NodePlan(msgspec.Struct, frozen=True):
 
 async def _serve(plan: NodePlan, block: Block[Node]) -> None:
     actor_var.set(None)
+    name_the_loop()
     async with open_post(plan.ref, plan.keyring, plan.seams, plan.config) as post:
         node = Node(post, plan.rank, plan.grace_limit)
         exchange = node._exchange

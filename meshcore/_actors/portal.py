@@ -21,7 +21,7 @@ from meshcore._actors.context import CARRIED
 from meshcore._actors.sender import Sender
 from meshcore._actors.threads import Job, job_var
 from meshcore._base.errors import UsageError, lone
-from meshcore._base.loop import Signal, call_either, native
+from meshcore._base.loop import Signal, call_either, native, no_stray_cancellation
 from meshcore.abc import Handoff, ThreadRunner
 
 P = ParamSpec("P")
@@ -171,7 +171,7 @@ class _Holder:
         """Whether the manager swallowed the thread's exception."""
         self._left, job, inside = anyio.Event(), self._job, False
         try:
-            with anyio.CancelScope() as scope:
+            with anyio.CancelScope() as scope, no_stray_cancellation():
                 job.scopes[scope] = None
                 if job.cancelled:
                     raise Cancelled
@@ -215,7 +215,7 @@ async def _pulling(iterable: AsyncIterable[T]) -> AsyncIterator[Callable[[], Awa
                 while not wanted:
                     await changed.wait()
                 wanted = False
-                outcomes.append((await anext(iterator, _END), None))
+                outcomes.append((await call_either(anext, iterator, _END), None))
                 changed.notify()
         except Exception as error:
             outcomes.append((None, error))

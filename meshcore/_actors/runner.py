@@ -24,7 +24,7 @@ from meshcore._actors.routes import Route
 from meshcore._actors.sender import Sender
 from meshcore._actors.threads import ActorThread
 from meshcore._base.errors import ActorDied, Undeliverable, follows_from_a_death, lone, summarize
-from meshcore._base.loop import logger
+from meshcore._base.loop import logger, no_stray_cancellation
 from meshcore._base.shape import Selection, Shape
 
 if TYPE_CHECKING:
@@ -63,6 +63,7 @@ class Runner:
         self._launched = False
         self._abrupt = False
         self._failed = False
+        self._wants_nursery = True
         self._stopping = anyio.Event()
         self._life = anyio.CancelScope()
         self._serving = anyio.CancelScope()
@@ -138,7 +139,7 @@ class Runner:
             try:
                 if not all(endpoint.is_async for endpoint in self.spec.endpoints.values()):
                     self._thread = ActorThread(threads, self.sender.name)
-                with self._life:
+                with self._life, no_stray_cancellation():
                     await self._live(group)
                     await self.sender.wait_for([] if self._abrupt else list(self.sender.casts))
             except Exception as raised:
@@ -162,6 +163,7 @@ class Runner:
                 with self._serving:
                     await self._handlers.run(actor, self._thread)
             finally:
+                self._wants_nursery = False
                 self.nursery.cancel_scope.cancel()
             if self._fate is not None:
                 self._handlers.close(*self._fate)
@@ -173,9 +175,11 @@ class Runner:
 
     async def _host_nursery(self, ended: anyio.Event, *, task_status: TaskStatus[None]) -> None:
         try:
-            async with anyio.create_task_group() as self.nursery:
-                task_status.started()
-                await anyio.sleep_forever()
+            while self._wants_nursery:  # its own code may cancel it, and will still want one
+                async with anyio.create_task_group() as self.nursery:
+                    task_status.started()
+                    task_status = anyio.TASK_STATUS_IGNORED
+                    await anyio.sleep_forever()
         except Exception as error:
             self._on_task_error(error)
         finally:

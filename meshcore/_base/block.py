@@ -19,7 +19,7 @@ from typing import Generic, TypeVar
 
 import anyio
 
-from meshcore._base.errors import follows_from_a_death, lone, summarize
+from meshcore._base.errors import MeshError, follows_from_a_death, lone, summarize
 from meshcore._base.loop import logger, start_protected
 
 T = TypeVar("T")
@@ -105,6 +105,8 @@ class Block(Generic[T]):
         try:
             with anyio.CancelScope(shield=True):
                 await service()
+            if not (self.is_aborted or self._left.is_set()):
+                raise MeshError("a task that this block depends on was cancelled from outside")
         except anyio.get_cancelled_exc_class():
             raise
         except BaseException as error:  # G9

@@ -1,11 +1,12 @@
 """The few things that meshcore needs from an event loop and that anyio does not give."""
 
 import contextlib
+import contextvars
 import functools
 import logging
 import math
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NamedTuple, TypeVarTuple
 
 import anyio
@@ -64,19 +65,48 @@ class Signal:
 
 async def call_either(fn: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     """Call a function that may be plain or async."""
-    result = fn(*args, **kwargs)
-    return await result if isinstance(result, Awaitable) else result
+    with no_stray_cancellation():
+        result = fn(*args, **kwargs)
+        return await result if isinstance(result, Awaitable) else result
 
 
-async def sleep_awake(seconds: float, steps: int = 20) -> None:
+@contextlib.contextmanager
+def no_stray_cancellation() -> Iterator[None]:
+    """Goes around the user's code, so that a `CancelledError` from nowhere is an error (G9).
+
+    Under asyncio, awaiting a cancelled task raises one, which would end our task group in silence.
+    """
+    try:
+        yield
+    except anyio.get_cancelled_exc_class() as error:
+        if is_cancelled():
+            raise
+        raise stray_cancellation(error) from error
+
+
+def stray_cancellation(cause: BaseException | None) -> RuntimeError:
+    error = RuntimeError("CancelledError was raised, but nobody cancelled it")
+    error.__cause__ = cause
+    return error
+
+
+async def sleep_awake(seconds: float, steps: int) -> None:
     """Sleep, counting next to none of any time for which this loop was blocked or stopped (G8)."""
     for _ in range(steps):
         await anyio.sleep(seconds / steps)
 
 
 def is_cancelled() -> bool:
-    """Whether a cancel scope around this task has been cancelled."""
-    return anyio.current_effective_deadline() == -math.inf
+    """Whether this task has been cancelled, by a scope around it or by asyncio itself."""
+    task: Any = native().current_task()
+    by_asyncio = native().name == "asyncio" and task.cancelling()
+    return bool(by_asyncio) or anyio.current_effective_deadline() == -math.inf
+
+
+def name_the_loop() -> None:
+    """Let anyio work in this context even from an asyncio callback, where there is no task."""
+    if native().name == "asyncio":
+        sniffio.current_async_library_cvar.set("asyncio")
 
 
 def threadsafe_scheduler() -> Callable[[Callable[[], object]], None]:
@@ -88,7 +118,10 @@ def threadsafe_scheduler() -> Callable[[Callable[[], object]], None]:
     if native().name == "trio":
         schedule = sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
     else:
-        schedule = sys.modules["asyncio"].get_running_loop().call_soon_threadsafe
+        context = contextvars.copy_context()
+        context.run(name_the_loop)
+        loop = sys.modules["asyncio"].get_running_loop()
+        schedule = functools.partial(loop.call_soon_threadsafe, context=context)
 
     def call_soon(callback: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):

@@ -1,5 +1,6 @@
 """Exceptions that cross from one process to another."""
 
+import contextlib
 import textwrap
 import traceback
 from types import TracebackType
@@ -43,8 +44,9 @@ def unpack_exception(codec: Codec, body: Bytes) -> Exception:
         why = error if isinstance(error, str) else "it is not an Exception"
         error = RemoteError(f"{summary} [not rebuilt here, as {why}]", type_name)
     # A note from an earlier hop is in the new one's traceback already.
-    notes = [old for old in getattr(error, "__notes__", ()) if not str(old).startswith(_NOTE)]
-    error.__dict__["__notes__"] = [*notes, note]
+    with contextlib.suppress(Exception):  # its class can make anything of an attribute
+        notes = [old for old in getattr(error, "__notes__", ()) if not old.startswith(_NOTE)]
+        vars(error)["__notes__"] = [*notes, note]
     return error
 
 

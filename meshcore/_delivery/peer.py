@@ -34,6 +34,9 @@ class Fate(msgspec.Struct, frozen=True, array_like=True):
 
 GONE = Fate("is gone")
 
+# In host timeouts. Where agents are judging the same outage, their verdict must come first.
+_PATIENCE = 1.5
+
 
 class Wiring(msgspec.Struct, frozen=True):
     """What all the peers of a node share."""
@@ -49,7 +52,7 @@ class Peer:
     """Messages sent here arrive once and in order, or `fate` gets set (G2, G3).
 
     A socket error only causes a redial. A `watched` peer dies when its warden says so. Any other
-    dies when its Unix socket refuses us, or its machine is out of reach for `host_timeout`. No
+    dies when its Unix socket refuses us, or its machine stays out of reach. No
     timer covers the handshake, since a busy process may take minutes to answer it (G8).
     """
 
@@ -228,8 +231,7 @@ class Peer:
                 wiring.seams.network, wiring.seams.random, self.address, greet, self._proves_death
             )
             async with anyio.create_task_group() as group:
-                if not self.watched:
-                    start_protected(group, self._lose_patience, dialler)
+                start_protected(group, self._lose_patience, dialler)
                 await self._dial_with(dialler)
                 group.cancel_scope.cancel()
 
@@ -252,15 +254,16 @@ class Peer:
         return isinstance(self.address, UnixAddress) and error.errno == errno.ECONNREFUSED
 
     async def _lose_patience(self, dialler: Dialler[Proved]) -> None:
-        timeout = self._wiring.host_timeout
+        patience = self._wiring.host_timeout * _PATIENCE
         while True:
-            await sleep_awake(timeout)
-            if not dialler.greeting and not isinstance(self.address, UnixAddress):
-                return self.bury(Fate(f"was out of reach for {timeout:g} s ({dialler.history})"))
+            await sleep_awake(patience, steps=5)
+            far = not self.watched and not isinstance(self.address, UnixAddress)
+            if not dialler.greeting and (far or dialler.is_starved):
+                return self.bury(Fate(f"was out of reach for {patience:g} s ({dialler.history})"))
 
     async def _wait_to_be_dialled(self) -> None:
         if self.session.received:
-            await sleep_awake(self._wiring.host_timeout)
+            await sleep_awake(self._wiring.host_timeout * _PATIENCE, steps=5)
         self.bury(Fate("is out of reach: it listens only on its own machine"))
 
 

@@ -90,7 +90,10 @@ class Post:
         greet = functools.partial(self._gate.prove, dialler=True)
         dialler = Dialler(self.seams.network, self.seams.random, address, greet)
         connection, proved = await dialler.dial(deadline, hint)
-        peer = self._adopt(connection, proved)
+        if (peer := self.peers.get(proved.peer.id)) and peer.links:
+            connection.close()  # it has told us who is there, and one link is enough
+        else:
+            peer = self._adopt(connection, proved)
         if peer.ref.host != self.ref.host:
             peer.address = address  # it has worked, which its own idea of its address may not
         return peer

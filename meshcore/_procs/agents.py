@@ -77,11 +77,11 @@ class Agents:
                 await self._changed.wait()
             peers.append(agent.peer)
         self.warden = peers[0]
-        self.warden.watched = True  # we hold its process, and can say how that ended
         refs = tuple(peer.ref for peer in peers[-len(self._hosts) :])
         self.layout = Layout(refs, self._shape.size, self._config.fanout)
         publish(self.warden, Update(layout=self.layout))  # before we subscribe, so we get it first
         for agent, peer in zip(self._all, peers, strict=True):
+            peer.watched = True  # by the warden, and by us, since we hold its process
             tell(peer, messages.Enlist(self.warden.ref, self.layout, agent.host))
         self._enlisted = True
 

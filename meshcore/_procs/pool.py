@@ -13,7 +13,7 @@ from meshcore._agent import messages
 from meshcore._base.config import Config
 from meshcore._base.loop import Signal, logger
 from meshcore._base.shape import Shape
-from meshcore._delivery.peer import Fate
+from meshcore._delivery.peer import Fate, Peer
 from meshcore._procs.agents import Agents
 from meshcore._procs.placement import Env, Placement, encode_variables
 
@@ -40,6 +40,8 @@ class ProcPool:
         self._running: set[int] = set()  # asked for, and not yet seen to have died
         self._retired: set[int] = set()  # any death is as planned
         self._dismissed = False  # a clean exit is as planned
+        self._ranks: dict[Peer, int] = {}
+        self._verdicts: dict[int, Fate] = {}
         self._rendezvous = ""
         self._changed = Signal()
 
@@ -98,13 +100,26 @@ class ProcPool:
             fate = roster.fate(rank) if host_lost or self._has_reported(rank) else None
             if fate is not None and rank in self._running:
                 self._running.remove(rank)
-                deaths.append((rank, fate, bool(host_lost)))
+                deaths.append((rank, self._verdicts.pop(rank, fate), bool(host_lost)))
+            elif fate is None and self._has_reported(rank):
+                peer = self._exchange.post.peer(roster.members[rank].ref)
+                if peer not in self._ranks:
+                    peer.on_death.append(self._on_burial)
+                    self._ranks[peer] = rank
         # Only now, since a supervisor's response changes the roster, and so comes back here.
         for rank, fate, host_lost in deaths:
             expected = rank in self._retired or (self._dismissed and fate.clean)
             if not expected and not self._exchange.closed:
                 self.on_death(rank, fate, host_lost)
         self._changed.notify()
+
+    def _on_burial(self, peer: Peer) -> None:
+        """A live worker that this node has given up on is of no use, so make its death a fact."""
+        rank = self._ranks.pop(peer)
+        is_current = rank in self._running and self._roster.members[rank].ref.id == peer.ref.id
+        if peer.fate and is_current and self._has_reported(rank) and not self._exchange.closed:
+            self._verdicts[rank] = peer.fate
+            self._agents.tell_host_of(rank, messages.Kill(rank))
 
     def _has_reported(self, rank: int) -> bool:
         member = self._roster.members.get(rank)

@@ -12,8 +12,8 @@ from anyio.abc import TaskGroup
 
 from meshcore._base.address import Address, TcpAddress
 from meshcore._base.config import check_number
-from meshcore._base.errors import ConnectTimeout, MeshError
-from meshcore._base.loop import start_protected
+from meshcore._base.errors import ConnectTimeout
+from meshcore._base.loop import logger, start_protected
 from meshcore.abc import Connection, Network
 
 T = TypeVar("T")
@@ -62,6 +62,7 @@ class Dialler(Generic[T]):
         self._last = "no answer"
         self._won: tuple[Connection, T] | None = None
         self._error: Exception | None = None
+        self.is_starved = False  # the last attempt failed for want of something on our side
         self.greeting = 0  # connections that were accepted, and are waiting for an answer
 
     @property
@@ -115,11 +116,9 @@ class Dialler(Generic[T]):
                 break
             except OSError as error:
                 self._last = _phrase(error)
-                if error.errno in _OUT_OF_RESOURCES:
-                    self._error = MeshError(
-                        f"cannot connect to {address}: {self._last} (see ulimit)"
-                    )
-                    break
+                if error.errno in _OUT_OF_RESOURCES and not self.is_starved:
+                    logger.warning("cannot connect to %s yet: %s (see ulimit)", address, self._last)
+                self.is_starved = error.errno in _OUT_OF_RESOURCES
                 if self._is_final(error):
                     self._error = error
                     break

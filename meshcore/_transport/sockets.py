@@ -125,6 +125,11 @@ class SocketNetwork(Network):
         sock = socket.socket(family)
         try:
             self._tune(sock)
+            if family != socket.AF_UNIX:
+                # This also resets a link to a busy peer that has stopped reading. So it is only
+                # for the end that dialled, which is sure to be able to dial again (G8).
+                patience = max(1000, int(self._patience * 1000))
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
             code = sock.connect_ex(target)
             if code == errno.EINPROGRESS:
                 await anyio.wait_writable(sock)
@@ -167,7 +172,7 @@ class SocketNetwork(Network):
                 (socket.TCP_NODELAY, True),
                 (socket.TCP_KEEPIDLE, probe_every),
                 (socket.TCP_KEEPINTVL, probe_every),
-                (socket.TCP_USER_TIMEOUT, max(1000, int(self._patience * 1000))),
+                (socket.TCP_KEEPCNT, 3),
             ]:
                 sock.setsockopt(socket.IPPROTO_TCP, option, value)
 

@@ -102,3 +102,13 @@ async def test_an_address_that_is_taken_is_named():
         with pytest.raises(meshcore.MeshError, match=f"cannot listen on {node.address}: Address"):
             async with meshcore.open_node(node.address):
                 pass
+
+
+@pytest.mark.simulate(seeds=3)
+async def test_looking_up_again_and_again_keeps_one_link():
+    async with meshcore.open_node("127.0.0.1:0") as server, meshcore.open_node() as client:
+        await server.options(name="w").spawn(Worker)
+        for _ in range(20):
+            await client.lookup(server.address, "w")
+        await trio.sleep(1)
+        assert (server.statistics().links, client.statistics().links) == (1, 1)

@@ -86,6 +86,11 @@ async def test_exceptions_keep_their_type_and_say_where_they_were_raised():
             super().__init__(f"{a} and {b}")
             self.b = b
 
+    class Frozen(Exception):
+        def __setattr__(self, name, value):
+            if not name.startswith("__"):
+                raise TypeError("frozen")
+
     def throw(_, make):
         raise make() from KeyError("the cause")
 
@@ -93,6 +98,7 @@ async def test_exceptions_keep_their_type_and_say_where_they_were_raised():
         worker = await procs.spawn(Worker)
         pid = await worker.call_one(Worker.pid)
         for make, kind, text in [
+            (lambda: Frozen("solid"), Frozen, "^solid$"),
             (lambda: Wordy("luck"), Wordy, "^no luck$"),
             (lambda: OSError(2, "gone", "\udcff"), FileNotFoundError, "gone"),
             (lambda: TwoArgs(1, 2), TwoArgs, "^1 and 2$"),

@@ -220,3 +220,29 @@ def test_the_senders_bytes_grow_with_the_fan_out_not_the_mesh(hosts, fanout):
 
 def _log_size(worker):
     return len(worker.log)
+
+
+@simulated
+@pytest.mark.parametrize("seconds", [31, 32, 33, 34, 35])
+async def test_a_partition_near_the_timeout_either_loses_nothing_or_is_a_failure(seconds):
+    failures = []
+    async with chain(3, on_failure=failures.append) as procs:
+        mesh = await procs.spawn(Worker)
+        await mesh[1].call_one(Worker.run, lambda _: mesh[0].call_one(Worker.pid))
+        current_simulation().partition(mesh[1], seconds)
+        current_simulation().reset(mesh[1])
+        await trio.sleep(100)
+        (outcome,) = await mesh[1].try_call(Worker.run, lambda _: mesh[0].call_one("echo", 1))
+        assert (outcome == 1) == (not failures)
+
+
+@simulated
+async def test_a_blocks_host_timeout_holds_inside_a_node_that_has_a_shorter_one():
+    config = Config(host_timeout=300)
+    async with (
+        meshcore.open_node(),
+        meshcore.open_procs(2, launcher=Local(2), config=config) as procs,
+    ):
+        mesh = await procs.spawn(Worker)
+        current_simulation().partition(mesh[1], 100)
+        assert list(await mesh.call(Worker.echo, 1)) == [1, 1]

@@ -82,9 +82,11 @@ def test_a_second_ctrl_c_does_not_wait_for_the_grace(tmp_path, backend):
 def test_sigkill_of_the_owner_leaves_nothing_after_two_seconds(tmp_path, extra):
     with program(tmp_path, STUBBORN, "trio", 600, *extra) as owner:
         started = once_stuck(owner)
-        assert len(started) >= 14  # 2 templates, 2 agents, 4 workers and 6 sleepers
+        assert {"meshcore-worker", "sleep"} <= {*started.values()}
         owner.kill()
         assert all_exit_within(2, [pid for pid, name in started.items() if name != "forked"])
+        # One that was in the middle of its exec could not be seen before.
+        assert [name for _, name in marked_processes()] == ["forked"] * len(extra)
         assert all_exit_within(10, started)
 
 

@@ -1,5 +1,6 @@
 import ctypes
 import os
+import resource
 import signal
 import sys
 import time
@@ -9,6 +10,7 @@ import pytest
 
 import meshcore
 from meshcore import Config, Restart
+from meshcore._protocol import frames
 from meshcore.launch import Local
 from tests.support import Worker, hold_the_gil, marked_processes, rank, run_program
 
@@ -185,7 +187,7 @@ def test_running_out_of_descriptors_is_a_clear_error(tmp_path):
         import resource, trio, meshcore
 
         async def main():
-            async with meshcore.open_procs(40) as procs:
+            async with meshcore.open_procs(40, config=meshcore.Config(host_timeout=0.5)) as procs:
                 await procs.spawn(meshcore.Actor)
 
         for limits in [(30, 4096), (60, 60)]:
@@ -215,3 +217,31 @@ def test_output_that_the_owners_terminal_cannot_show_is_escaped(tmp_path):
         """
     out, _ = run_program(tmp_path, source, env={"PYTHONIOENCODING": "ascii"})
     assert out == "[0] caf\\xe9\n"
+
+
+async def test_a_moment_without_descriptors_is_no_death():
+    async def call_while_starved(_, other):
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        async with anyio.create_task_group() as group:
+            group.start_soon(other.call_one, Worker.note, "got through")
+            await anyio.sleep(0.2)
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+    async with meshcore.open_procs(2) as procs:
+        workers = await procs.spawn(Worker)
+        await workers[0].call_one(Worker.run, call_while_starved, workers[1])
+        assert await workers[1].call_one(Worker.read_log) == ["got through"]
+
+
+async def test_a_worker_that_sends_what_cannot_be_read_is_killed_and_reported():
+    def babble(_):
+        for peer in meshcore.current_actor().node._exchange.post.peers.values():
+            if peer.ref.pid == owner:
+                peer.send(frames.ACTORS, b"\xc1")
+
+    owner = os.getpid()
+    with pytest.raises(meshcore.SupervisionError, match="sent a message that could not be read"):
+        async with meshcore.open_procs(1) as procs:
+            await (await procs.spawn(Worker)).try_call(Worker.run, babble)
+            await anyio.sleep_forever()

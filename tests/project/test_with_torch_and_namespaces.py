@@ -47,7 +47,7 @@ async def test_a_torch_process_group_is_made_again_by_a_mesh_restart():
 
 
 TWO_MACHINES = """
-    import subprocess, sys, trio, meshcore
+    import subprocess, sys, time, trio, meshcore
 
     CONFIG = meshcore.Config(host_timeout=3)
 
@@ -55,6 +55,14 @@ TWO_MACHINES = """
         @meshcore.endpoint
         async def echo(self, value):
             return value
+
+        @meshcore.endpoint
+        async def big(self):
+            return bytes(30 << 20)
+
+    async def be_busy():
+        await trio.sleep(0.02)
+        time.sleep(8)
 
     def sh(command):
         subprocess.run(command, shell=True, check=True)
@@ -74,6 +82,9 @@ TWO_MACHINES = """
         async with meshcore.open_node(config=CONFIG) as node:
             log = await node.lookup("10.213.0.2:7000", "log")
             print(list(await log.call("echo", 1)))
+            async with trio.open_nursery() as nursery:  # G8: nobody can dial us, and we are busy
+                nursery.start_soon(be_busy)
+                assert len(await log[0].call_one("big")) == 30 << 20
             sh(f"{there} ip link set far down; (sleep 1.5; {there} ip link set far up) &")
             print(list(await log.call("echo", 2)))
             sh(f"{there} ip link set far down")
@@ -98,4 +109,4 @@ def test_two_programs_on_two_network_namespaces(tmp_path):  # G2, G6
     assert done.returncode == 0, done.stderr
     first, across_an_outage, cut_off = done.stdout.splitlines()
     assert (first, across_an_outage) == ("[1, 1]", "[2, 2]")
-    assert "was out of reach for 3 s" in cut_off
+    assert "was out of reach for 4.5 s" in cut_off
