@@ -10,7 +10,7 @@ demo: .venv/.meshcore
 test: .venv/.test
 	.venv/bin/python -m pytest -m "not heavy"
 
-# Adds the tests that need torch, atheris, root, iproute2 or 20 GB of memory.
+# Adds the tests that need torch, atheris, root, iproute2 or much memory.
 test-all: test .venv/.test-all
 	.venv/bin/python -m pytest -m heavy
 

@@ -222,3 +222,21 @@ async def test_a_nodes_own_actors_are_supervised_too():
             await crash(phoenix)
             assert await phoenix.call_one(Worker.echo, 1) == 1
             await crash(await node.spawn(Worker))
+
+
+class SlowToStart(Worker):
+    async def __aenter__(self):
+        await trio.sleep(10)
+
+    async def __aexit__(self, *exc_info):
+        pass
+
+
+async def test_a_host_with_several_ranks_can_be_lost_during_a_restart():
+    with pytest.raises(SupervisionError, match="lost with its host"):
+        async with meshcore.open_procs(4, launcher=Local(2)) as procs:
+            await procs.spawn(SlowToStart)
+            with trio.move_on_after(5):
+                await procs.restart()
+            current_simulation().kill_host(procs[2])
+            await trio.sleep_forever()

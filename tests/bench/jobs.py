@@ -4,7 +4,6 @@ A contender is a script that calls `measure` with two async functions, and print
 """
 
 import json
-import sys
 import time
 
 PROCS = 4
@@ -53,11 +52,10 @@ async def measure(call_one, call_all, run_tasks, **more):
     """`call_one` and `call_all` each send 1 to an async endpoint, and give back its reply."""
     assert await call_all() == [1] * PROCS
     results = {"first reply at": time.time()}
-    if "--start-only" not in sys.argv:
-        assert await call_one() == 1
-        results["one call"] = await microseconds_each(call_one)
-        results["64 tasks"] = await per_second_from_many_tasks(call_one, run_tasks)
-        results["call on 4"] = await microseconds_each(call_all)
-        for name, job in more.items():
-            results[name] = await job()
+    assert await call_one() == 1
+    results["one call"] = await microseconds_each(call_one)
+    results["64 tasks"] = await per_second_from_many_tasks(call_one, run_tasks)
+    results["call on 4"] = await microseconds_each(call_all)
+    for name, job in more.items():
+        results[name] = await job()
     print("RESULTS", json.dumps(results), flush=True)

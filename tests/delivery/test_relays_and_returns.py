@@ -246,3 +246,9 @@ async def test_a_blocks_host_timeout_holds_inside_a_node_that_has_a_shorter_one(
         mesh = await procs.spawn(Worker)
         current_simulation().partition(mesh[1], 100)
         assert list(await mesh.call(Worker.echo, 1)) == [1, 1]
+
+
+@pytest.mark.simulate(seeds=60, faults=Faults(delay=0.1, longest_delay=2))
+async def test_a_mesh_starts_whichever_of_its_agents_hears_first():
+    async with meshcore.open_procs(2, launcher=Local(2)) as procs:
+        assert list(await (await procs.spawn(Worker)).call(Worker.echo, 1)) == [1, 1]

@@ -27,18 +27,6 @@ def test_the_sweep(first):  # G1 to G7
     assert all(sum(each.tally()[what] for each in histories) for what in ("returns", "failures"))
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(36, id="a member was published before the layout"),
-        pytest.param(1833, id="two deaths in one update, during a restart"),
-        pytest.param(5482, id="a lost host, during a restart"),
-    ],
-)
-def test_a_seed_that_once_failed(seed):
-    assert run_seed(seed)[1].tally()
-
-
 def test_a_seed_of_the_sweep_replays_exactly():
     assert [run_seed(seed)[0] for seed in range(8)] == [run_seed(seed)[0] for seed in range(8)]
 
