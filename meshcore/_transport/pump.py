@@ -11,8 +11,7 @@ from anyio.lowlevel import checkpoint
 from meshcore._base.loop import Signal, native, start_protected
 from meshcore.abc import Selector
 
-_TURNS_FOR_TASKS = 1
-_BETWEEN_TURNS = 25e-6
+_POLLS_PER_TURN = 8  # about what one turn of the loop costs
 
 
 class Pump:
@@ -52,23 +51,22 @@ class Pump:
     async def _poll_until_quiet(self) -> None:
         dispatch, now = self.selector.dispatch, time.perf_counter
         dispatch()
-        traffic, quiet_turns, until = -1, 0, 0.0
+        traffic, until = -1, 0.0
         while self._poll:
             await self._checkpoint()
             if self._chores:
                 self._do_chores()
             dispatch()
             if traffic != self.bytes_sent + self.bytes_received:
-                traffic, quiet_turns = self.bytes_sent + self.bytes_received, 0
+                traffic = self.bytes_sent + self.bytes_received
                 until = now() + self._poll
-            elif (quiet_turns := quiet_turns + 1) > _TURNS_FOR_TASKS:
-                if (start := now()) > until:
-                    return
-                # A turn of the loop costs several polls, so the tasks that our last message woke
-                # having had theirs, poll a few times for each. Whoever we wait for may need this
-                # very core, hence the yield.
-                while not dispatch() and now() < start + _BETWEEN_TURNS:
-                    os.sched_yield()
+            elif now() > until:
+                return
+            else:  # the tasks that the last message woke have had their turn
+                for _ in range(_POLLS_PER_TURN):
+                    os.sched_yield()  # whoever we wait for may need this very core
+                    if dispatch():
+                        break
 
     async def _do_chores_while_asleep(self) -> NoReturn:
         while True:
