@@ -56,10 +56,10 @@ class Pump:
             await self._checkpoint()
             if self._chores:
                 self._do_chores()
-            dispatch()
             if traffic != self.bytes_sent + self.bytes_received:
                 traffic = self.bytes_sent + self.bytes_received
                 until = now() + self._poll
+                dispatch()
             elif now() > until:
                 return
             else:  # the tasks that the last message woke have had their turn
