@@ -130,6 +130,8 @@ def test_the_fuzz_targets_hold_on_damaged_input(junk, keep):
 @pytest.mark.parametrize("name", targets.TARGETS)
 def test_the_targets_run_under_atheris(name, tmp_path):
     command = [sys.executable, "-m", "fuzz.targets", name, "-runs=20000", "-seed=1"]
+    # A child inherits this process's peak memory, which libFuzzer would take for its own.
+    command += ["-rss_limit_mb=0", "-malloc_limit_mb=64"]
     done = subprocess.run(
         [*command, f"-artifact_prefix={tmp_path}/"], cwd=ROOT, capture_output=True, text=True
     )
