@@ -21,9 +21,12 @@ from meshcore._base.errors import (
     RemoteError,
     SerializationError,
     SupervisionError,
+    TransferError,
     Undeliverable,
     UsageError,
 )
+from meshcore._loans.loan import Loan, lend
+from meshcore._memory.shared import shared_empty
 from meshcore._procs.placement import Placement
 from meshcore._procs.procs import ProcMesh, open_procs
 
@@ -37,6 +40,7 @@ __all__ = [
     "ConnectTimeout",
     "DeadlockError",
     "Failure",
+    "Loan",
     "MeshError",
     "Node",
     "Placement",
@@ -48,13 +52,16 @@ __all__ = [
     "SendPort",
     "SerializationError",
     "SupervisionError",
+    "TransferError",
     "Undeliverable",
     "UsageError",
     "ValueMesh",
     "current_actor",
     "endpoint",
     "launch",
+    "lend",
     "open_node",
     "open_port",
     "open_procs",
+    "shared_empty",
 ]

@@ -49,6 +49,10 @@ class Connection(Readable):
         """Hand over as much as there is room for, and say how much. May raise `OSError`."""
 
     @abstractmethod
+    def receive_into_nowait(self, room: memoryview) -> int | None:
+        """As `receive_nowait`, but it gives how many bytes it has put into `room`."""
+
+    @abstractmethod
     async def wait_writable(self) -> None: ...
 
     @abstractmethod

@@ -6,8 +6,8 @@ from typing import Any
 import anyio
 
 from meshcore._actors.messages import Mode
-from meshcore._actors.sending import Leg, Send
-from meshcore._codec.values import BadValue
+from meshcore._actors.sending import NOTHING, Leg, Send
+from meshcore._delivery.bulk.arrival import Arrival
 from meshcore._protocol.frames import Bytes
 
 
@@ -29,6 +29,8 @@ class Call(Send):
         self.start(patient=patient)
         wait = self.sender.turn and self.target.exchange.deadlocks.watch(self)
         try:
+            if not self.is_ready:
+                await self.stage()
             if self._is_over():
                 await anyio.lowlevel.checkpoint()
             while not self._is_over():
@@ -51,16 +53,14 @@ class Call(Send):
     def _is_over(self) -> bool:
         return not self._missing or (bool(self.errors) and not self._patient)
 
-    def answered(self, leg: Leg, body: Bytes, attachments: Sequence[object]) -> None:
-        if not self._missing:
-            return
-        try:
-            (self.results[leg.index],) = self.target.exchange.codec.unpack(body, 1, attachments)
-        except BadValue as bad:
-            return self.raised(leg, self.unreadable(leg, bad))
-        self._missing -= 1
-        if not self._missing:
-            self.changed.notify()
+    def answered(
+        self, leg: Leg, body: Bytes, attachments: Sequence[object], arrival: Arrival | None
+    ) -> None:
+        if self._missing and (value := self.unpack(leg, body, attachments, arrival)) is not NOTHING:
+            self.results[leg.index] = value
+            self._missing -= 1
+            if not self._missing:
+                self.changed.notify()
 
     def raised(self, leg: Leg, error: Exception) -> None:
         if self._missing:

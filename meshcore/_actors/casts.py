@@ -5,9 +5,7 @@ import anyio
 from meshcore._actors.messages import Mode
 from meshcore._actors.sender import Sender
 from meshcore._actors.sending import Leg, Send, Target, describe_legs
-from meshcore._base.errors import (
-    Undeliverable,
-)
+from meshcore._base.errors import TransferError, Undeliverable
 from meshcore._codec.values import BadValue
 
 
@@ -17,10 +15,12 @@ class Cast(Send):
     __slots__ = ()
 
     async def run(self) -> None:
-        await anyio.lowlevel.checkpoint()
+        await self.checkpoint()
         self.start()
         if not self.id:
             await self._wait_for_room()
+        for shipment in self.dispatch.shipments:
+            await shipment.wait_until_handed_over()
         for peer in self.dispatch.first_hops:
             if not peer.is_written:
                 await peer.wait_written()
@@ -28,6 +28,9 @@ class Cast(Send):
     async def _wait_for_room(self) -> None:
         wait = self.sender.turn and self.target.exchange.deadlocks.watch(self)
         try:
+            if not self.is_ready:
+                await self.stage()
+                await anyio.lowlevel.cancel_shielded_checkpoint()
             while not self.id:
                 await self.changed.wait()
                 if self.interruption and not self.id:
@@ -51,9 +54,11 @@ class Cast(Send):
 
     def missed(self, leg: Leg, reason: str, *, maybe_ran: bool) -> None:
         exchange, route = self.target.exchange, leg.channel.route
+        parcel, count = self.parcels[0], self.arity + len(self.keywords)
         try:
-            values = exchange.codec.unpack(self.parcels[0].body, self.arity + len(self.keywords))
-        except BadValue:
+            buffers = parcel.parts and exchange.freight.unload(parcel.parts, self.sender.contexts)
+            values = exchange.codec.unpack(parcel.body, count, (), buffers)
+        except (BadValue, TransferError):
             values = []
         message = Undeliverable(
             sender=f"{self.sender.name} {exchange.post.ref.place}",

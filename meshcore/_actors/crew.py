@@ -80,8 +80,8 @@ class Slot(msgspec.Struct, eq=False):
 
 def hosts_spec(anchor: NodeRef, shape: Shape, config: Config) -> MeshSpec:
     """The `Host` actors of a pool, as a mesh."""
-    procs = range(shape.size)
-    return MeshSpec(HOST, "worker", anchor, dict(shape), procs, {}, 1 << 20, config.window_bytes, 0)
+    procs, window = range(shape.size), (1 << 20, config.window_bytes)
+    return MeshSpec(HOST, "worker", anchor, dict(shape), procs, {}, *window, 0, bulk=config.bulk)
 
 
 class Crew:

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from meshcore._actors import messages
+from meshcore._actors.answers import Answers
 from meshcore._actors.contact import Contact
 from meshcore._actors.context import actor_var
 from meshcore._actors.deadlock import Detector
@@ -19,10 +20,12 @@ from meshcore._actors.returns import Returns
 from meshcore._actors.routes import Routes
 from meshcore._actors.sender import Sender, Tally
 from meshcore._base.address import NodeRef
+from meshcore._base.config import Bulk
 from meshcore._base.errors import UsageError
 from meshcore._codec.classes import Definition
 from meshcore._codec.exceptions import pack_exception, unpack_exception
 from meshcore._codec.values import BadValue, Codec, Parcel
+from meshcore._delivery.bulk.freight import Freight
 from meshcore._delivery.peer import Fate, Peer
 from meshcore._delivery.post import Post
 from meshcore._delivery.relay import Dispatch, Relays
@@ -49,6 +52,8 @@ class Exchange:
         self.on_port_count: dict[int, Callable[[Contact, int], None]] = {}
         self.next_id = itertools.count(1).__next__
         self.closed = False
+        self.freight = Freight(post, self.call_soon)
+        self._answers = Answers(self)
         self._relays = Relays(post)
         self._contacts: dict[Peer, Contact] = {}
         self._routes: weakref.WeakValueDictionary[tuple[str, int], Routes] = (
@@ -60,10 +65,10 @@ class Exchange:
         _exchanges[self] = None
         self._handlers: dict[type, Callable[..., None]] = {
             messages.Request: self._on_request,
-            messages.Reply: self._on_reply,
-            messages.Item: self._on_item,
-            messages.Raised: self._on_raised,
-            messages.Refused: self._on_refused,
+            messages.Reply: self._answers.on_reply,
+            messages.Item: self._answers.on_item,
+            messages.Raised: self._answers.on_raised,
+            messages.Refused: self._answers.on_refused,
             messages.Cancel: self._on_cancel,
             messages.Notices: self._on_notices,
             messages.Define: self._on_define,
@@ -132,10 +137,10 @@ class Exchange:
             parcel = self.codec.pack(values)
         except BadValue as bad:
             raise BadValue(bad.index, f"cannot be pickled: {bad.why}") from bad.__cause__
-        if len(parcel.body) > (limit := self.post.config.max_message_size):
+        if parcel.size > (limit := self.post.config.max_message_size):
             raise BadValue(
                 len(values) - 1,
-                f"brings the message to {len(parcel.body)} bytes, past the limit of {limit} "
+                f"brings the message to {parcel.size} bytes, past the limit of {limit} "
                 "(Config.max_message_size)",
             )
         if len(parcel.attachments) > MAX_PORTS:
@@ -161,7 +166,12 @@ class Exchange:
         return [lease.port for lease in parcel.attachments]
 
     def multicast(
-        self, roster: Roster, contacts: dict[int, Contact], request: Request, parcel: Parcel
+        self,
+        roster: Roster,
+        contacts: dict[int, Contact],
+        request: Request,
+        parcel: Parcel,
+        bulk: Bulk,
     ) -> Dispatch:
         """Send the same request to the contacts at several ranks, by relay where that helps."""
         for token in parcel.classes:
@@ -173,7 +183,21 @@ class Exchange:
         if parcel.attachments:
             for contact in contacts.values():
                 request.ports = self.prepare(contact, parcel)
-        return self._to_all(roster, contacts, request, parcel.body)
+        if not parcel.parts:
+            return self._to_all(roster, contacts, request, parcel.body)
+        ranks = {contact.peer: rank for rank, contact in contacts.items()}
+        manifest, shipments = self.freight.shipping.ship(
+            parcel.body,
+            parcel.parts,
+            list(ranks),
+            bulk=bulk,
+            may_write=False,
+            multicast=self._relays.multicast(roster, ranks),
+        )
+        request.bulk = True
+        dispatch = self._to_all(roster, contacts, request, manifest)
+        dispatch.shipments = shipments
+        return dispatch
 
     def call_soon(self, callback: Callable[[], object]) -> None:
         """For finalizers, which may run on any thread, in a fork, or after the node has closed."""
@@ -221,7 +245,10 @@ class Exchange:
 
     def _on_request(self, contact: Contact, request: Request, body: Bytes) -> None:
         letter = contact.letters[request.id] = Letter(self, contact, request, body)
-        if recipient := self.recipients.get(request.actor):
+        recipient = self.recipients.get(request.actor)
+        if request.bulk:
+            letter.land(recipient)
+        if recipient:
             recipient.accept(letter)
         else:
             letter.refuse(*self._endings.get(request.actor, ("is not there", Loss.UNTIL_RESTART)))
@@ -230,33 +257,11 @@ class Exchange:
         if letter := contact.letters.get(cancel.id):
             self.recipients[letter.request.actor].withdraw(letter)
 
-    def _on_reply(self, contact: Contact, reply: messages.Reply, body: Bytes) -> None:
-        leg = contact.legs.pop(reply.id)
-        leg.send.answered(leg, body, reply.ports and self.leases.take(reply.ports))
-        leg.close()
-
-    def _on_item(self, contact: Contact, item: messages.Item, body: Bytes) -> None:
-        leg = contact.legs[item.id]
-        leg.send.answered(leg, body, item.ports and self.leases.take(item.ports))
-
-    def _on_raised(self, contact: Contact, raised: messages.Raised, body: Bytes) -> None:
-        leg = contact.legs.pop(raised.id)
-        leg.send.raised(leg, unpack_exception(self.codec, body))
-        leg.close()
-
-    def _on_refused(self, contact: Contact, refused: messages.Refused, body: Bytes) -> None:
-        leg = contact.legs.pop(refused.id)
-        leg.channel.route.refused(refused.reason, refused.loss, leg.send.version)
-        leg.send.missed(leg, refused.reason, maybe_ran=refused.maybe_ran)
-        leg.close()
-
     def _on_notices(self, contact: Contact, notices: messages.Notices, body: Bytes) -> None:
         for id in notices.started:
             contact.legs[id].release_room()
         for id in notices.done:
-            leg = contact.legs.pop(id)
-            leg.send.finished(leg)
-            leg.close()
+            self._answers.on_done(contact, id)
         for id in notices.taken:
             if letter := contact.letters.get(id):
                 letter.item_taken()
@@ -280,11 +285,25 @@ class Exchange:
         for route in dict.fromkeys(leg.channel.route for leg in legs.values()):
             route.refresh()
         for leg in legs.values():
+            leg.forget_answers()
+        for leg in legs.values():
             leg.send.missed(leg, peer.fate.reason, maybe_ran=True)
             leg.close()
-        for letter in list(contact.letters.values()):
-            if letter.request.mode is not Mode.CAST and not letter.answered:
+        for letter in reversed(_orphans(contact)):  # or withdrawing one would let the next start
+            if not letter.answered:
                 self.recipients[letter.request.actor].withdraw(letter)
+
+
+def _orphans(contact: Contact) -> list[Letter]:
+    """A dead sender's calls, and its casts from the first whose data it had not finished (G2)."""
+    orphans, cut = [], set()
+    for letter in contact.letters.values():
+        request = letter.request
+        if letter.arrival and not letter.is_ready and letter.arrival.needs_sender:
+            cut.add((request.sender, request.actor))
+        if request.mode is not Mode.CAST or (request.sender, request.actor) in cut:
+            orphans.append(letter)
+    return orphans
 
 
 _exchanges: weakref.WeakKeyDictionary[Exchange, None] = weakref.WeakKeyDictionary()

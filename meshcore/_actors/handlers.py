@@ -20,7 +20,13 @@ from meshcore._actors.letters import Letter
 from meshcore._actors.mailbox import Gate, Mailbox
 from meshcore._actors.messages import Loss, Mode, Probe
 from meshcore._actors.threads import ActorThread
-from meshcore._base.errors import SerializationError, SupervisionError, Undeliverable, summarize
+from meshcore._base.errors import (
+    SerializationError,
+    SupervisionError,
+    TransferError,
+    Undeliverable,
+    summarize,
+)
 from meshcore._base.loop import Signal, call_either, is_cancelled, native, stray_cancellation
 
 if TYPE_CHECKING:
@@ -36,6 +42,7 @@ class Return:
     """A cast that has come back, waiting for its turn."""
 
     sender = None
+    is_ready = True
     gate: Gate
     order: int
 
@@ -67,6 +74,9 @@ class Handlers:
 
     def accept(self, letter: Letter) -> None:
         self._mailbox.put(letter, self._gates.get(letter.request.method, self._serial))
+
+    def arrived(self, letter: Letter) -> None:
+        self._mailbox.arrived(letter)
 
     def take_return(self, message: Undeliverable) -> None:
         self._mailbox.put(Return(message), self._serial, urgent=True)
@@ -221,7 +231,7 @@ class Handlers:
             # The sender's next message may overlap this one, but must not overtake it (G3).
             if self._gates and not endpoint.is_async and not endpoint.streams:
                 on_begin = functools.partial(self._begin, letter)
-        except SerializationError as error:
+        except (SerializationError, TransferError) as error:
             if request.mode is not Mode.CAST:
                 raise
             return letter.refuse(f"found that {error}", Loss.NONE)
@@ -237,20 +247,23 @@ class Handlers:
             assert self._thread is not None
             result = await self._thread.run(functools.partial(method, *args, **kwargs), on_begin)
         if request.mode is Mode.CALL:
-            letter.reply(result, name)
+            parcel = letter.pack(result, name)
+            if parcel.parts:  # before the next handler can change what was returned
+                await letter.stage(parcel, self._runner.sender)
+            letter.reply(parcel)
 
     async def _stream(self, letter: Letter, endpoint: Endpoint, make: Callable[[], Any]) -> None:
         name, thread = self._runner.spec.name, self._thread
         if endpoint.is_async:
             async with contextlib.aclosing(make()) as items:
                 async for item in items:
-                    await letter.send_item(item, name)
+                    await letter.send_item(item, self._runner.sender, name)
             return
         assert thread is not None
         generator = await thread.run(make)
         try:
             while (item := await thread.run(lambda: next(generator, _END))) is not _END:
-                await letter.send_item(item, name)
+                await letter.send_item(item, self._runner.sender, name)
         finally:
             await thread.run_to_the_end(generator.close)
 

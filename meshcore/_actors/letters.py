@@ -11,9 +11,10 @@ import anyio
 from meshcore._actors import messages
 from meshcore._actors.contact import Contact
 from meshcore._actors.messages import Loss, Mode, Request
-from meshcore._base.errors import SerializationError
+from meshcore._base.errors import SerializationError, TransferError
 from meshcore._base.loop import Signal
 from meshcore._codec.values import BadValue, Parcel
+from meshcore._delivery.bulk.arrival import Arrival
 from meshcore._protocol.frames import Bytes
 
 if TYPE_CHECKING:
@@ -27,7 +28,12 @@ STREAM_ITEMS, STREAM_BYTES = 16, 16 << 20  # how far a generator may run ahead o
 class Recipient(Protocol):
     """An actor or a port."""
 
+    sender: Sender  # on whose current GPU arrays are to arrive
+
     def accept(self, letter: Letter) -> None: ...
+
+    def arrived(self, letter: Letter) -> None:
+        """It was not ready when it was accepted, and now it is."""
 
     def withdraw(self, letter: Letter) -> None:
         """Its sender has cancelled it, or has died."""
@@ -46,8 +52,10 @@ class Letter:
         "_exchange",
         "_taken",
         "answered",
+        "arrival",
         "contact",
         "gate",
+        "is_ready",
         "order",
         "request",
         "scope",
@@ -65,22 +73,47 @@ class Letter:
         self._body = body
         self._attachments: Sequence[object] = request.ports and exchange.leases.take(request.ports)
         self.answered = False
+        self.arrival: Arrival | None = None
+        self.is_ready = True
         self.scope: anyio.CancelScope | None = None  # its handler's, once that has started
         if request.mode is Mode.STREAM:
             self._ahead: deque[int] = deque()  # the sizes of the items not yet taken
             self._taken = Signal()
+
+    def land(self, recipient: Recipient | None) -> None:
+        """Begin to take in its large data."""
+
+        def on_ready() -> None:
+            assert recipient is not None
+            self.is_ready = True
+            recipient.arrived(self)
+
+        contexts = recipient.sender.contexts if recipient else {}
+        arrival = self.arrival = self._exchange.freight.land(
+            self.contact.peer, self._body, contexts
+        )
+        self._body, self.is_ready = arrival.body, arrival.is_ready
+        if not arrival.is_ready:
+            arrival.on_ready = on_ready
 
     def start(self, scope: anyio.CancelScope) -> None:
         self.scope = scope
         self.contact.note_started(self.request.id)
 
     def open(self, owner: str) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments. `owner` names the recipient in a `SerializationError`."""
+        """The arguments. `owner` names the recipient in an error."""
         request, body, attachments = self.request, self._body, self._attachments
         self._body, self._attachments = b"", ()
         arity, keywords = request.arity, request.keywords
         try:
-            values = self._exchange.codec.unpack(body, arity + len(keywords), attachments)
+            buffers = self.arrival.take() if self.arrival else ()
+            values = self._exchange.codec.unpack(body, arity + len(keywords), attachments, buffers)
+        except TransferError as error:
+            route = f"from {request.sender_name} {self.contact.peer.ref.place}"
+            route += f" to {owner} {self._exchange.post.ref.place}"
+            raise TransferError(
+                f"the arguments of {request.method} did not get {route}: {error}"
+            ) from None
         except BadValue as bad:
             which = messages.name_of_argument(bad.index, arity, keywords)
             raise SerializationError(
@@ -90,20 +123,38 @@ class Letter:
             return values[:arity], dict(zip(keywords, values[arity:], strict=True))
         return values, {}
 
-    def reply(self, value: object, owner: str) -> None:
-        parcel = self._pack(value, owner)
+    def pack(self, value: object, owner: str) -> Parcel:
+        try:
+            return self._exchange.pack((value,))
+        except BadValue as bad:
+            raise SerializationError(
+                f"the result of {owner}.{self.request.method} {bad.why}"
+            ) from bad.__cause__
+
+    async def stage(self, parcel: Parcel, sender: Sender) -> None:
+        bulk = self._exchange.post.config.bulk
+        try:
+            parcel.parts = await self._exchange.freight.stage(parcel.parts, bulk, sender.contexts)
+        except TransferError as error:
+            what = f"the result of {sender.name}.{self.request.method}"
+            raise TransferError(f"{what} was not sent: {error}") from error.__cause__
+
+    def reply(self, parcel: Parcel) -> None:
         if self._answer():
             ports = self._exchange.prepare(self.contact, parcel)
-            id = self.request.id
-            self.contact.conclude(id, messages.Reply(id, ports), parcel.body)
+            id, body = self.request.id, self._ship(parcel) if parcel.parts else parcel.body
+            self.contact.conclude(id, messages.Reply(id, ports, bool(parcel.parts)), body)
 
-    async def send_item(self, value: object, owner: str) -> None:
+    async def send_item(self, value: object, sender: Sender, owner: str) -> None:
         """Send one item of a stream, and wait until there is room for another (G7)."""
-        parcel = self._pack(value, owner)
+        parcel = self.pack(value, owner)
+        if parcel.parts:
+            await self.stage(parcel, sender)
         if not self.answered:
             ports = self._exchange.prepare(self.contact, parcel)
-            self.contact.send(messages.Item(self.request.id, ports), parcel.body)
-        self._ahead.append(len(parcel.body))
+            body = self._ship(parcel) if parcel.parts else parcel.body
+            self.contact.send(messages.Item(self.request.id, ports, bool(parcel.parts)), body)
+        self._ahead.append(parcel.size)
         del parcel, value
         await anyio.lowlevel.checkpoint_if_cancelled()
         while len(self._ahead) >= STREAM_ITEMS or sum(self._ahead) >= STREAM_BYTES:
@@ -132,13 +183,12 @@ class Letter:
             return False
         self.answered = True
         self._body, self._attachments = b"", ()
+        if self.arrival is not None:
+            self.arrival.cancel()
         del self.contact.letters[self.request.id]
         return True
 
-    def _pack(self, value: object, owner: str) -> Parcel:
-        try:
-            return self._exchange.pack((value,))
-        except BadValue as bad:
-            raise SerializationError(
-                f"the result of {owner}.{self.request.method} {bad.why}"
-            ) from bad.__cause__
+    def _ship(self, parcel: Parcel) -> bytes:
+        shipping, bulk = self._exchange.freight.shipping, self._exchange.post.config.bulk
+        peers = [self.contact.peer]
+        return shipping.ship(parcel.body, parcel.parts, peers, bulk=bulk, may_write=True)[0]

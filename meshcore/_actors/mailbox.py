@@ -5,6 +5,7 @@
    each concurrent endpoint has its own. At a full gate, letters wait in the order they came.
 3. A letter that gets a place is *launched*, and the next from its sender is considered only once
    it has *begun*, since tasks do not run in the order in which they were started.
+4. A letter whose large data is still on its way is not ready, and holds up only its own queue.
 """
 
 import heapq
@@ -31,6 +32,7 @@ class Gate:
 class Posted(Protocol):
     gate: Gate
     order: int
+    is_ready: bool
 
     @property
     def sender(self) -> Hashable: ...
@@ -55,6 +57,11 @@ class Mailbox:
         else:
             queue.append(letter)
 
+    def arrived(self, letter: Posted) -> None:
+        """It has just become ready."""
+        if self.queues[letter.sender][0] is letter:
+            self._offer(letter)
+
     def begin(self, letter: Posted) -> None:
         queue = self.queues[letter.sender]
         queue.popleft()
@@ -68,6 +75,8 @@ class Mailbox:
         queue = self.queues[letter.sender]
         if queue[0] is not letter:
             queue.remove(letter)
+        elif not letter.is_ready:
+            self.begin(letter)
         elif (entry := (letter.order, letter)) in letter.gate.waiting:
             letter.gate.waiting.remove(entry)
             heapq.heapify(letter.gate.waiting)
@@ -75,6 +84,8 @@ class Mailbox:
 
     def _offer(self, letter: Posted) -> None:
         gate = letter.gate
+        if not letter.is_ready:
+            return
         if gate.free:
             gate.free -= 1
             gate.launch(letter)

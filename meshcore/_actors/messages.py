@@ -1,5 +1,7 @@
 """The heads of the messages between actors. Pickled values, if any, are in the body.
 
+Where `bulk` is set, the body is a manifest of large data, with the pickle inside it.
+
 A `Request` ends in exactly one of `Reply`, `Raised`, `Refused`, a place in `Notices.done`, or
 the death of the node that had it (G2).
 """
@@ -11,6 +13,7 @@ import msgspec
 
 from meshcore._actors.endpoints import Endpoint
 from meshcore._base.address import NodeRef
+from meshcore._base.config import Bulk
 
 
 class Mode(enum.IntEnum):
@@ -48,6 +51,7 @@ class MeshSpec(msgspec.Struct, frozen=True, array_like=True):
     grace: float
     keeper: Ref | None = None  # the supervisor
     restarts: bool = False  # whether a message to a failed rank should wait for its successor
+    bulk: Bulk = "auto"
 
 
 class _Message(msgspec.Struct, array_like=True, gc=False):
@@ -66,16 +70,19 @@ class Request(_Message, tag=0):
     version: int  # of the sender's roster, which says which incarnation it meant
     express: bool  # part of a restart, so it passes where other messages are held
     ports: Sequence[Ref] = ()
+    bulk: bool = False
 
 
 class Reply(_Message, tag=1):
     id: int
     ports: Sequence[Ref] = ()
+    bulk: bool = False
 
 
 class Item(_Message, tag=2):
     id: int
     ports: Sequence[Ref] = ()
+    bulk: bool = False
 
 
 class Raised(_Message, tag=3):

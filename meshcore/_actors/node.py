@@ -61,13 +61,18 @@ def current_seams(config: Config) -> Seams:
 
 @attrs.frozen
 class NodeStatistics:
-    """What `Node.statistics` gives. Bytes are those of this node's own links."""
+    """What `Node.statistics` gives. `bytes_sent` and `bytes_received` are of this node's links.
+
+    `bytes_by_path` has the large data that it sent and received, under "shm", "cuda_ipc", "ucx"
+    and "link".
+    """
 
     actors: int
     links: int
     bytes_sent: int
     bytes_received: int
     casts_dropped: int  # they came back when their sender was stopping or gone
+    bytes_by_path: dict[str, int]
 
 
 class Node:
@@ -135,6 +140,7 @@ class Node:
             bytes_sent=post.pump.bytes_sent,
             bytes_received=post.pump.bytes_received,
             casts_dropped=self._exchange.tally.casts_dropped,
+            bytes_by_path=dict(self._exchange.freight.depot.bytes_by_path),
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -193,21 +199,27 @@ class NodePlan(msgspec.Struct, frozen=True):
 async def _serve(plan: NodePlan, block: Block[Node]) -> None:
     actor_var.set(None)
     name_the_loop()
-    async with open_post(plan.ref, plan.keyring, plan.seams, plan.config) as post:
-        node = Node(post, plan.rank, plan.grace_limit)
-        exchange = node._exchange
-        try:
-            node_var.set(node)
-            start_system_actor(exchange, HOST, "the node", node._host)
-            if plan.listen is not None:
-                node._address = await node._listen(plan.listen)
-            pool = _OwnProcess(post, node._host)
-            node._supervisor = Supervisor(exchange, node._names, pool, block, plan.config)
-            await node._supervisor.run(functools.partial(_ready, node))
-            # A worker's agent speaks for it, and can say how it ended.
-            await post.take_leave(announce=plan.ref.warden is None)
-        finally:
-            exchange.close()
+    with contextlib.ExitStack() as afterwards:
+        async with open_post(plan.ref, plan.keyring, plan.seams, plan.config) as post:
+            node = Node(post, plan.rank, plan.grace_limit)
+            afterwards.callback(node._exchange.freight.close)
+            with contextlib.closing(node._exchange):
+                await _live(node, plan, block)
+
+
+async def _live(node: Node, plan: NodePlan, block: Block[Node]) -> None:
+    exchange, post = node._exchange, node._exchange.post
+    node_var.set(node)
+    start_system_actor(exchange, HOST, "the node", node._host)
+    if plan.listen is not None:
+        node._address = await node._listen(plan.listen)
+    exchange.freight.enable(plan.config.bulk)
+    pool = _OwnProcess(post, node._host)
+    node._supervisor = Supervisor(exchange, node._names, pool, block, plan.config)
+    await node._supervisor.run(functools.partial(_ready, node))
+    await exchange.freight.take_leave(0 if block.is_aborted else plan.config.grace)
+    # A worker's agent speaks for it, and can say how it ended.
+    await post.take_leave(announce=plan.ref.warden is None)
 
 
 async def _ready(node: Node) -> Node:

@@ -22,6 +22,7 @@ from meshcore._actors.sender import Sender
 from meshcore._actors.threads import Job, job_var
 from meshcore._base.errors import UsageError, lone
 from meshcore._base.loop import Signal, call_either, native, no_stray_cancellation
+from meshcore._memory.gpu import current_contexts
 from meshcore.abc import Handoff, ThreadRunner
 
 P = ParamSpec("P")
@@ -106,6 +107,7 @@ class Portal:
         """Run `fn` in a task. Its outcome comes to the handoff, whatever happens."""
         if threading.get_ident() == self._loop_thread:
             raise UsageError("a portal is for other threads; on the event loop, use await")
+        self._sender.contexts = current_contexts()
         outcome = self._threads.handoff()
         values = [var.get(self._context.get(var)) for var in CARRIED]
 

@@ -14,7 +14,7 @@ from meshcore._actors.letters import Letter
 from meshcore._actors.meshes import arriving_exchange, ask, enclosing_exchange, target_of
 from meshcore._actors.messages import Loss, Probe, Ref
 from meshcore._actors.sending import Target
-from meshcore._base.errors import ActorDied, SerializationError, UsageError
+from meshcore._base.errors import ActorDied, SerializationError, TransferError, UsageError
 from meshcore._base.loop import Signal
 from meshcore._codec.values import Attached, current_unpacking
 from meshcore._delivery.peer import Peer
@@ -39,11 +39,13 @@ class _Buffer:
         self.ref = Ref(exchange.post.ref, exchange.post.seams.new_id())
         self.items: deque[Any] = deque()
         self.waiting: OrderedDict[Letter, Any] = OrderedDict()
+        self.sender = exchange.current_sender()
         self.changed = Signal()
         self.closed = False
         self.loss: str | None = None  # how a holder of a send end died
         self._exchange = exchange
         self._capacity = capacity
+        self._arriving: dict[Letter, None] = {}
         self._holders: dict[Peer, int] = {}
         exchange.recipients[self.ref.id] = self
         exchange.on_port_count[self.ref.id] = self._count
@@ -55,19 +57,26 @@ class _Buffer:
         return any(count > 0 or self.loss is None for count in self._holders.values())
 
     def accept(self, letter: Letter) -> None:
+        if not letter.is_ready:
+            self._arriving[letter] = None
+            return
         try:
             (item,), _ = letter.open(_NAME)
-        except SerializationError as error:
+        except (SerializationError, TransferError) as error:
             return letter.raise_(error, f"{_NAME} {self.ref.home.place}")
         if len(self.items) < self._capacity:
             self.items.append(item)
-            letter.reply(None, _NAME)
+            letter.reply(letter.pack(None, _NAME))
         else:
             self.waiting[letter] = item
         self.changed.notify()
 
+    def arrived(self, letter: Letter) -> None:
+        del self._arriving[letter]
+        self.accept(letter)
+
     def withdraw(self, letter: Letter) -> None:
-        del self.waiting[letter]
+        del (self.waiting if letter.is_ready else self._arriving)[letter]
         letter.done()
 
     def blocker(self, contact: Contact, probe: Probe) -> None:
@@ -77,7 +86,7 @@ class _Buffer:
         if self.waiting:
             letter, item = self.waiting.popitem(last=False)
             self.items.append(item)
-            letter.reply(None, _NAME)
+            letter.reply(letter.pack(None, _NAME))
         return self.items.popleft()
 
     def close(self) -> None:
@@ -85,8 +94,8 @@ class _Buffer:
             self.closed = True
             self._exchange.remove_recipient(self.ref.id, "was closed", Loss.FOR_GOOD)
             del self._exchange.on_port_count[self.ref.id]
-            while self.waiting:
-                self.waiting.popitem()[0].refuse("was closed", Loss.FOR_GOOD)
+            while letters := self.waiting or self._arriving:
+                letters.popitem()[0].refuse("was closed", Loss.FOR_GOOD)
             while self._holders:
                 self._holders.popitem()[0].on_death.remove(self._on_death)
             self.items.clear()

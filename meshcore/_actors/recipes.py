@@ -10,8 +10,10 @@ from meshcore._actors.endpoints import Actor, Endpoint, endpoints_of
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.leases import Lease
 from meshcore._actors.messages import name_of_argument
-from meshcore._base.errors import SerializationError
+from meshcore._base.config import Bulk
+from meshcore._base.errors import SerializationError, TransferError
 from meshcore._codec.values import Attached, BadValue, Parcel, current_unpacking
+from meshcore._memory.parts import Part
 
 
 class Outline(msgspec.Struct, frozen=True):
@@ -35,6 +37,7 @@ class Recipe(Attached):
 
     outline: Outline
     parcel: Parcel
+    buffers: list[Any] = attrs.Factory(list)  # what its parts became, if it came in a message
 
     @classmethod
     def write(
@@ -51,17 +54,30 @@ class Recipe(Attached):
         except BadValue as bad:
             raise SerializationError(f"{outline.name_of(bad.index)} {bad.why}") from bad.__cause__
 
+    async def stage(self, exchange: Exchange, bulk: Bulk) -> None:
+        """Take the copy of its arrays that every rank and every restart will be made from."""
+        if parts := self.parcel.parts or [Part.of_buffer(buffer) for buffer in self.buffers]:
+            self.buffers.clear()
+            contexts = exchange.current_sender().contexts
+            try:
+                self.parcel.parts = await exchange.freight.stage(parts, bulk, contexts)
+            except TransferError as error:
+                raise TransferError(f"{self.outline.class_name} was not made: {error}") from error
+
     def open(self, exchange: Exchange) -> tuple[type[Actor], list[Any], dict[str, Any]]:
         outline, parcel = self.outline, self.parcel
         count = 1 + outline.arity + len(outline.keywords)
         try:
-            actor, *values = exchange.codec.unpack(parcel.body, count, parcel.attachments)
+            actor, *values = exchange.codec.unpack(
+                parcel.body, count, parcel.attachments, self.buffers
+            )
         except BadValue as bad:
             raise SerializationError(
                 f"{outline.name_of(bad.index)} cannot be unpickled: {bad.why}"
             ) from bad.__cause__
         finally:
             self.release_ports()
+            self.buffers.clear()
         kwargs = dict(zip(outline.keywords, values[outline.arity :], strict=True))
         return actor, values[: outline.arity], kwargs
 
@@ -74,10 +90,18 @@ class Recipe(Attached):
         classes += self.parcel.classes
         attachments += self.parcel.attachments
         span = slice(start, len(attachments))
-        return _arrive, (self.outline, self.parcel.body, self.parcel.classes, span)
+        return _arrive, (
+            self.outline,
+            self.parcel.body,
+            self.parcel.classes,
+            span,
+            list(self.parcel.parts),
+        )
 
 
-def _arrive(outline: Outline, body: bytes, classes: Sequence[str], span: slice) -> Recipe:
+def _arrive(
+    outline: Outline, body: bytes, classes: Sequence[str], span: slice, buffers: list[Any]
+) -> Recipe:
     unpacking = current_unpacking()
     assert unpacking is not None
-    return Recipe(outline, Parcel(body, classes, unpacking.attachments[span]))
+    return Recipe(outline, Parcel(body, classes, unpacking.attachments[span]), buffers)

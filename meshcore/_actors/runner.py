@@ -82,6 +82,9 @@ class Runner:
         else:
             self._handlers.accept(letter)
 
+    def arrived(self, letter: Letter) -> None:
+        self._handlers.arrived(letter)
+
     def withdraw(self, letter: Letter) -> None:
         self._handlers.withdraw(letter)
 
@@ -138,7 +141,7 @@ class Runner:
             group.start_soon(self._enforce_grace)
             try:
                 if not all(endpoint.is_async for endpoint in self.spec.endpoints.values()):
-                    self._thread = ActorThread(threads, self.sender.name)
+                    self._thread = ActorThread(threads, self.sender)
                 with self._life, no_stray_cancellation():
                     await self._live(group)
                     await self.sender.wait_for([] if self._abrupt else list(self.sender.casts))

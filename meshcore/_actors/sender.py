@@ -10,6 +10,7 @@ import msgspec
 from meshcore._actors.routes import Lane, Route
 from meshcore._base.errors import Undeliverable
 from meshcore._base.loop import Signal, logger
+from meshcore._memory.gpu import Contexts
 
 if TYPE_CHECKING:
     from meshcore._actors.deadlock import Wait
@@ -38,6 +39,7 @@ class Sender:
         self.changed = Signal()
         self.turn: object = None  # the task that runs an actor's serial handlers
         self.wait: Wait | None = None  # what that task is waiting for
+        self.contexts: Contexts = {}  # the current GPU and stream of an actor's own thread
         self._tally = tally
         self._on_return = on_return
 

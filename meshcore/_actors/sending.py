@@ -6,28 +6,36 @@ before that, nothing was sent. After it, each rank's `Leg` ends in exactly one w
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import anyio
 
 from meshcore._actors import messages
 from meshcore._actors.contact import Contact
 from meshcore._actors.context import express_var
 from meshcore._actors.messages import Mode, Request
 from meshcore._actors.routes import Channel, Lane, Routes
+from meshcore._base.config import Bulk
 from meshcore._base.errors import (
     ActorDied,
     CallError,
     SerializationError,
+    TransferError,
     summarize,
 )
 from meshcore._base.loop import Signal
 from meshcore._codec.values import BadValue, Parcel
+from meshcore._delivery.bulk.arrival import Arrival
 from meshcore._delivery.relay import Dispatch
+from meshcore._memory.parts import Staged
 from meshcore._protocol.frames import ACTORS, Bytes
 
 if TYPE_CHECKING:
     from meshcore._actors.exchange import Exchange
 
+NOTHING = object()
 MAX_KEYWORDS = 100_000  # characters: they go in a message's head, which has to fit in one frame
 
 
@@ -62,7 +70,7 @@ class Target:
 class Leg:
     """One rank's share of a committed send."""
 
-    __slots__ = ("channel", "contact", "holds_room", "index", "send")
+    __slots__ = ("arriving", "channel", "contact", "holds_room", "index", "send")
 
     def __init__(self, send: Send, index: int, channel: Channel, contact: Contact | None) -> None:
         self.send = send
@@ -70,6 +78,7 @@ class Leg:
         self.channel = channel
         self.contact = contact
         self.holds_room = contact is not None
+        self.arriving: deque[tuple[Callable[[], object], Arrival | None]] | None = None
 
     @property
     def who(self) -> str:
@@ -83,6 +92,30 @@ class Leg:
         if self.holds_room:
             self.holds_room = False
             self.channel.release(self.send.size)
+
+    def in_turn(self, hand_over: Callable[[], object], arrival: Arrival | None = None) -> None:
+        """Pass an answer on, once its large data and that of the answers before it are here."""
+        if self.arriving is None:
+            self.arriving = deque()
+        self.arriving.append((hand_over, arrival))
+        if arrival is not None:
+            arrival.on_ready = self.hand_over
+        self.hand_over()
+
+    def hand_over(self) -> None:
+        while self.arriving:
+            hand_over, arrival = self.arriving[0]
+            if arrival is not None and self.send.is_withdrawn:
+                arrival.cancel()
+            elif arrival is not None and not arrival.is_ready:
+                return
+            self.arriving.popleft()
+            hand_over()
+
+    def forget_answers(self) -> None:
+        while self.arriving:
+            if arrival := self.arriving.pop()[1]:
+                arrival.cancel()
 
     def close(self) -> None:
         """The outcome has been passed on."""
@@ -101,9 +134,12 @@ class Send:
         "dispatch",
         "id",
         "interruption",
+        "is_ready",
+        "is_withdrawn",
         "keywords",
         "lane",
         "legs",
+        "may_write",
         "method",
         "parcels",
         "sender",
@@ -135,15 +171,17 @@ class Send:
         if firsts is None:
             self.arity = len(args)
             self.parcels = [parcel := target.pack(method, args, kwargs)]
-            self.size = len(parcel.body)
+            self.size, self.is_ready = parcel.size, not parcel.parts
         else:
             self.arity = len(args) + 1
             self.parcels = [target.pack(method, (first, *args), kwargs) for first in firsts]
-            self.size = max(len(parcel.body) for parcel in self.parcels)
+            self.size = max(parcel.size for parcel in self.parcels)
+            self.is_ready = not any(parcel.parts for parcel in self.parcels)
         right = express_var.get()
         self.lane = sender.express if right and right.valid else sender.ordinary
         self.windows = target.channels(self.lane)
         self.id = 0  # until it commits
+        self.is_withdrawn = self.may_write = False
         self.legs: list[Leg] = []
         self.changed = Signal()
         self.interruption: Exception | None = None
@@ -152,11 +190,37 @@ class Send:
     def destination(self) -> Hashable:
         return self.target.routes, self.target.ranks
 
+    def checkpoint(self) -> Awaitable[None]:
+        """Before `start`. No other task runs while there are arrays that it could change."""
+        lowlevel = anyio.lowlevel
+        return lowlevel.checkpoint() if self.is_ready else lowlevel.checkpoint_if_cancelled()
+
     def start(self) -> None:
         """Commit now, or as soon as there is room."""
         for channel in self.windows:
             channel.route.load += 1
         self.lane.enter(self)
+
+    @property
+    def bulk(self) -> Bulk:
+        theirs = self.target.routes.spec.bulk
+        return self.target.exchange.post.config.bulk if theirs == "auto" else theirs
+
+    async def stage(self) -> None:
+        """Copy its large parts, between `start` and the commit."""
+        freight = self.target.exchange.freight
+        # A cast may come back, and a recipe is sent again, so those must stay as they were.
+        self.may_write = self.MODE is not Mode.CAST and not any(
+            isinstance(part, Staged) for parcel in self.parcels for part in parcel.parts
+        )
+        try:
+            for parcel in self.parcels:
+                parcel.parts = await freight.stage(parcel.parts, self.bulk, self.sender.contexts)
+        except TransferError as error:
+            what = f"{self.target.routes.spec.name}.{self.method}"
+            raise TransferError(f"the message to {what} was not sent: {error}") from error.__cause__
+        self.is_ready = True
+        self.lane.resume(self)
 
     def commit(self) -> None:
         exchange = self.target.exchange
@@ -185,13 +249,16 @@ class Send:
 
     def withdraw(self) -> None:
         """Take back what can be: the whole send if it is waiting, or else its unfinished legs."""
+        self.is_withdrawn = True
         if not self.id:
             self.lane.leave(self)
+            self.parcels = []
             for channel in self.windows:
                 channel.route.load -= 1
         for leg in self.legs:
             if leg.contact is not None and leg.is_open:
                 leg.contact.send(messages.Cancel(self.id))
+                leg.hand_over()
 
     def interrupt(self, error: Exception) -> None:
         self.interruption = error
@@ -221,7 +288,7 @@ class Send:
         if len(self.parcels) == 1 and len(legs) > 1:
             contacts = {leg.channel.route.proc: leg.contact for leg in legs if leg.contact}
             dispatch = exchange.multicast(
-                self.target.routes.roster, contacts, request, *self.parcels
+                self.target.routes.roster, contacts, request, self.parcels[0], self.bulk
             )
         else:
             dispatch = Dispatch([])
@@ -230,16 +297,28 @@ class Send:
                 parcel = self.parcels[leg.index % len(self.parcels)]
                 if parcel.classes or parcel.attachments or request.ports:
                     request.ports = exchange.prepare(leg.contact, parcel)
-                leg.contact.peer.send(ACTORS, messages.encode(request), parcel.body)
+                body, request.bulk = parcel.body, bool(parcel.parts)
+                if request.bulk:
+                    body = self._ship(parcel, leg.contact, dispatch)
+                leg.contact.peer.send(ACTORS, messages.encode(request), body)
                 dispatch.first_hops.append(leg.contact.peer)
         for parcel in self.parcels:
             parcel.attachments = ()  # the receivers hold them now
         return dispatch
 
+    def _ship(self, parcel: Parcel, contact: Contact, dispatch: Dispatch) -> bytes:
+        manifest, shipments = self.target.exchange.freight.shipping.ship(
+            parcel.body, parcel.parts, [contact.peer], bulk=self.bulk, may_write=self.may_write
+        )
+        dispatch.shipments = [*dispatch.shipments, *shipments]
+        return manifest
+
     def committed(self, legs: list[Leg]) -> None:
         self.parcels = []
 
-    def answered(self, leg: Leg, body: Bytes, attachments: Sequence[object]) -> None:
+    def answered(
+        self, leg: Leg, body: Bytes, attachments: Sequence[object], arrival: Arrival | None
+    ) -> None:
         """A reply, or one item of a stream."""
 
     def raised(self, leg: Leg, error: Exception) -> None:
@@ -252,12 +331,25 @@ class Send:
         outcome = "got no answer" if maybe_ran else "did not run"
         self.raised(leg, ActorDied(f"the call to {self.method} {outcome}: {leg.who} {reason}"))
 
-    def unreadable(self, leg: Leg, bad: BadValue) -> SerializationError:
-        error = SerializationError(
-            f"the result of {self.method}, from {leg.who}, cannot be unpickled here: {bad.why}"
-        )
-        error.__cause__ = bad.__cause__
-        return error
+    def unpack(
+        self, leg: Leg, body: Bytes, attachments: Sequence[object], arrival: Arrival | None
+    ) -> Any:
+        """The value of an answer. If it has none, `raised` is told why and this gives `NOTHING`."""
+        error: Exception
+        try:
+            buffers = arrival.take() if arrival else ()
+            return self.target.exchange.codec.unpack(body, 1, attachments, buffers)[0]
+        except TransferError as failure:
+            error = TransferError(
+                f"the result of {self.method}, from {leg.who}, did not get here: {failure}"
+            )
+        except BadValue as bad:
+            error = SerializationError(
+                f"the result of {self.method}, from {leg.who}, cannot be unpickled here: {bad.why}"
+            )
+            error.__cause__ = bad.__cause__
+        self.raised(leg, error)
+        return NOTHING
 
     def call_error(self, errors: dict[int, Exception]) -> CallError:
         first, error = next(iter(errors.items()))

@@ -8,9 +8,9 @@ from typing import Any, Generic, Self, TypeVar, cast
 import anyio
 
 from meshcore._actors.messages import Mode
-from meshcore._actors.sending import Leg, Send
+from meshcore._actors.sending import NOTHING, Leg, Send
 from meshcore._base.errors import UsageError
-from meshcore._codec.values import BadValue
+from meshcore._delivery.bulk.arrival import Arrival
 from meshcore._protocol.frames import Bytes
 
 T = TypeVar("T")
@@ -36,13 +36,11 @@ class StreamSend(Send):
             self.running = 0
             self.withdraw()
 
-    def answered(self, leg: Leg, body: Bytes, attachments: Sequence[object]) -> None:
-        if self.running:
-            try:
-                (item,) = self.target.exchange.codec.unpack(body, 1, attachments)
-                self.items.append((leg, item))
-            except BadValue as bad:
-                self.raised(leg, self.unreadable(leg, bad))
+    def answered(
+        self, leg: Leg, body: Bytes, attachments: Sequence[object], arrival: Arrival | None
+    ) -> None:
+        if self.running and (item := self.unpack(leg, body, attachments, arrival)) is not NOTHING:
+            self.items.append((leg, item))
             self.changed.notify()
 
     def raised(self, leg: Leg, error: Exception) -> None:
@@ -76,9 +74,11 @@ class Stream(Generic[T]):
             raise UsageError("a stream can be entered only once")
         send = self._send = self._make()
         self._make = None
-        await anyio.lowlevel.checkpoint()
+        await send.checkpoint()
         send.start()
         try:
+            if not send.is_ready:
+                await send.stage()
             while not send.id:
                 await send.changed.wait()
         except BaseException:

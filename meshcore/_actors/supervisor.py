@@ -97,6 +97,7 @@ class Supervisor:
     async def spawn(
         self, recipe: Recipe, procs: Selection, name: str | None, policy: Policy
     ) -> ActorMesh[Any]:
+        await recipe.stage(self._exchange, self._config.bulk)
         await self._crew.pool.wait_until_started(procs.ranks)
         team = self._enrol(recipe, procs, name, self._policy if policy is None else policy)
         try:
@@ -158,6 +159,7 @@ class Supervisor:
             grace=config.grace,
             keeper=self.ref,
             restarts=isinstance(policy, Restart),
+            bulk=config.bulk,
         )
         team = self._crew.teams[spec.id] = Team(spec, recipe, policy, is_named=name is not None)
         team.slots = {proc: Slot(team, rank, proc) for rank, proc in enumerate(procs.ranks)}

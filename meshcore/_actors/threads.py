@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 import anyio
 
 from meshcore._actors.context import CARRIED
+from meshcore._actors.sender import Sender
 from meshcore._base.loop import Signal, threadsafe_scheduler
+from meshcore._memory.gpu import current_contexts
 from meshcore.abc import Handoff, ThreadRunner
 
 T = TypeVar("T")
@@ -65,14 +67,16 @@ job_var: ContextVar[Job | None] = ContextVar("meshcore_job", default=None)
 
 
 class ActorThread:
-    def __init__(self, threads: ThreadRunner, name: str) -> None:
+    def __init__(self, threads: ThreadRunner, sender: Sender) -> None:
         self._threads = threads
+        self._sender = sender
         self._inbox = threads.handoff()
         self._changed = Signal()
         self._exited = False
         self._abandoned = False
         # A context of its own, which lasts from one job to the next as thread-locals do.
-        threads.start(functools.partial(contextvars.Context().run, self._work), name, self._on_exit)
+        work = functools.partial(contextvars.Context().run, self._work)
+        threads.start(work, sender.name, self._on_exit)
 
     async def run(self, fn: Callable[[], T], on_begin: Callable[[], object] | None = None) -> T:
         """Run `fn` there. A thread cannot be interrupted, so when cancelled this still waits."""
@@ -125,6 +129,7 @@ class ActorThread:
                 self._threads.call_soon(on_begin)
             try:
                 job.result = fn()
+                self._sender.contexts = current_contexts()
             except BaseException as error:
                 job.error = error
             del order, fn

@@ -79,7 +79,10 @@ class NodeRef(msgspec.Struct, frozen=True, array_like=True):
         """What a node on `host` should dial, if anything."""
         if self.tcp is not None and self.host != host:
             return self.tcp
-        return self.unix if self.host.partition("/")[0] == host.partition("/")[0] else None
+        return self.unix if self.shares_machine(host) else None
+
+    def shares_machine(self, host: str) -> bool:
+        return self.host.partition("/")[0] == host.partition("/")[0]
 
     @property
     def place(self) -> str:

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 import attrs
 
 from meshcore._base.errors import InvalidType, InvalidValue
 
 MAX_MESSAGE_SIZE = 1 << 40
+
+Bulk: TypeAlias = Literal["auto", "ucx", "link"]
 
 
 def check_number(
@@ -29,6 +31,11 @@ def _number(least: float, most: float = math.inf, *, whole: bool = False) -> Cal
     return validate
 
 
+def _check_bulk(_: object, field: object, value: object) -> None:
+    if not isinstance(value, str) or value not in get_args(Bulk):
+        raise InvalidValue(f'Config.bulk must be "auto", "ucx" or "link", not {value!r}')
+
+
 @attrs.frozen(kw_only=True)
 class Config:
     """Settings for a node or a mesh of processes. Times are in seconds.
@@ -36,11 +43,15 @@ class Config:
     Attributes:
         grace: How long actors get to finish when their block ends, before they are killed.
         host_timeout: How long another machine may be out of reach before it counts as dead.
+            A program with no agent gets 1.5 times as long.
         window: How many messages one sender may have queued for one actor (G7).
         window_bytes: The same limit in bytes. An empty window admits a message of any size.
         fanout: How many agents a sender or a relay passes a message on to.
-        max_message_size: The largest pickled message that this node will send.
+        max_message_size: The largest message, arrays included, that this node will send.
         poll: How long to keep polling after traffic before going to sleep. 0 turns it off.
+        bulk: How large data travels. "auto" is shared memory or CUDA IPC within a host, and the
+            link between hosts. "ucx" and "link" use that one path for everything.
+        pool_bytes: How much idle memory a node keeps, to reuse for large data.
     """
 
     grace: float = attrs.field(default=5.0, validator=_number(0))
@@ -54,6 +65,10 @@ class Config:
         default=64 << 30, validator=_number(1 << 16, MAX_MESSAGE_SIZE, whole=True)
     )
     poll: float = attrs.field(default=200e-6, validator=_number(0, 1))
+    bulk: Bulk = attrs.field(default="auto", validator=_check_bulk)
+    pool_bytes: int = attrs.field(
+        default=4 << 30, validator=_number(0, MAX_MESSAGE_SIZE, whole=True)
+    )
 
 
 def config_or(config: Config | None, default: Config) -> Config:

@@ -55,6 +55,10 @@ class SerializationError(MeshError):
     """A value could not be pickled or unpickled, or is too large to send."""
 
 
+class TransferError(MeshError):
+    """Large data could not be moved: memory ran out, or UCX or CUDA reported a failure (G9)."""
+
+
 class ActorDied(MeshError):
     """The actor that was to answer has stopped or failed, or its process has died."""
 

@@ -5,6 +5,7 @@ the first definition of a token that it meets. So an instance that comes back is
 the original class, and that class is never overwritten, as it would be by cloudpickle alone.
 """
 
+import io
 import os
 import pickle
 import weakref
@@ -13,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from meshcore._codec.pickler import Pickler
+from meshcore._codec.pickler import IN_BAND, Pickler
 
 # One table for the whole process, as cloudpickle has.
 _tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
@@ -52,7 +53,8 @@ def _fill_once(cls: type, state: tuple[str, Callable[[type, Any], object], Any])
 
 class _DefinitionPickler(Pickler):
     def __init__(self) -> None:
-        super().__init__()
+        self.file = io.BytesIO()
+        super().__init__(self.file, IN_BAND)
         self.found: dict[str, type] = {}
 
     def reducer_override(self, obj: Any) -> Any:

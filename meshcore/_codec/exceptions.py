@@ -28,13 +28,13 @@ def pack_exception(codec: Codec, error: BaseException, where: str, limit: int) -
     # An exception that pickles itself may well leave out an attribute that cannot be pickled.
     for parts in [(type(error), error.args, vars(error)), (None, error.args, {}), (None, None, {})]:
         try:
-            parcel = codec.pack([facts, parts, error])
+            parcel = codec.pack_whole([facts, parts, error])
         except BadValue as bad:
             why = f"it cannot be pickled: {bad.why}"
         else:
             if len(parcel.body) <= limit:
                 return parcel
-    return codec.pack([facts, why, None])
+    return codec.pack_whole([facts, why, None])
 
 
 def unpack_exception(codec: Codec, body: Bytes) -> Exception:

@@ -1,7 +1,6 @@
 """cloudpickle, for code that comes from a script."""
 
 import functools
-import io
 import marshal
 import types
 from collections.abc import Callable
@@ -9,16 +8,12 @@ from typing import Any
 
 import cloudpickle
 
-# Protocol 5 would hand the receiver a read-only array wherever the sender had one.
-_PROTOCOL = 4
+# For pickles that stay whole. By protocol 5, an array that is read-only would arrive so.
+IN_BAND = 4
 _Cached = type(functools.cache(len))
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self) -> None:
-        self.file = io.BytesIO()
-        super().__init__(self.file, _PROTOCOL)
-
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is types.CodeType:

@@ -2,15 +2,18 @@
 
 import io
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import msgspec
 
 from meshcore._base.errors import summarize
+from meshcore._codec.arrays import reduce_array
 from meshcore._codec.classes import ClassTable, is_by_value
-from meshcore._codec.pickler import Pickler
+from meshcore._codec.lifting import Lifter
+from meshcore._codec.pickler import IN_BAND, Pickler
+from meshcore._memory.parts import Part, Staged
 from meshcore._protocol.frames import Bytes
 
 
@@ -20,6 +23,13 @@ class Parcel(msgspec.Struct):
     body: bytes
     classes: Sequence[str] = ()  # tokens
     attachments: Sequence[Any] = ()
+    parts: Sequence[Any] = ()  # each a `Part` at first, and `Staged` by the time that it is sent
+    size: int = 0  # of the body and the parts
+
+    def __post_init__(self) -> None:
+        self.size = len(self.body)
+        for part in self.parts:
+            self.size += part.size
 
 
 class BadValue(Exception):
@@ -56,9 +66,18 @@ def _class_for(token: str) -> type:
     return unpacking.classes.resolve(token)
 
 
+_PARTS = (Part, Staged)
+
+
 class _Pickler(Pickler):
-    def __init__(self, table: ClassTable) -> None:
-        super().__init__()
+    def __init__(self, table: ClassTable, *, lifts: bool = True) -> None:
+        self.lifter = Lifter()
+        if lifts:
+            super().__init__(self.lifter, 5, self.lifter.on_buffer)
+        else:
+            super().__init__(self.lifter, IN_BAND)
+        self.lifts = lifts
+        self.arrays: dict[Hashable, object] = {}
         self.table = table
         self.classes: list[str] = []
         self.attachments: list[Any] = []
@@ -66,7 +85,13 @@ class _Pickler(Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Attached):
             return obj.reduce_attached(self.classes, self.attachments)
-        token = self.table.known_token(obj) if isinstance(obj, type) else None
+        token = None
+        if isinstance(obj, type):
+            token = self.table.known_token(obj)
+        elif isinstance(obj, _PARTS):
+            return self.lifter.reduce(obj)
+        elif self.lifts and hasattr(type(obj), "__dlpack__"):
+            return reduce_array(obj, self.lifter, self.arrays)
         if token is None:
             reduced = super().reducer_override(obj)
             if not is_by_value(obj, reduced):
@@ -88,7 +113,58 @@ class Codec:
         self._pickler = _Pickler(self.classes)
 
     def pack(self, values: Sequence[object]) -> Parcel:
+        """Large buffers are left where they are, as the parcel's `parts`."""
         pickler = self._pickler
+        self._dump_all(pickler, values)
+        lifter, pieces = pickler.lifter, pickler.lifter.pieces
+        if len(pieces) == len(values):
+            parcel = Parcel(b"".join(pieces))
+        else:
+            body, parts = lifter.separate()
+            parcel = Parcel(body, parts=parts)
+        if len(parcel.body) > 512 or parcel.parts or lifter.kept or pickler.arrays:
+            # Clearing a memo takes as long as the largest that it has ever been.
+            self._pickler = _Pickler(self.classes)
+        else:
+            pieces.clear()
+            pickler.clear_memo()
+            pickler.globals_ref.clear()
+        if pickler.classes or pickler.attachments:
+            parcel.classes, pickler.classes = pickler.classes, []
+            parcel.attachments, pickler.attachments = pickler.attachments, []
+        return parcel
+
+    def pack_whole(self, values: Sequence[object]) -> Parcel:
+        """With everything in the body, however large."""
+        pickler = _Pickler(self.classes, lifts=False)
+        self._dump_all(pickler, values)
+        return Parcel(b"".join(pickler.lifter.pieces), pickler.classes, pickler.attachments)
+
+    def unpack(
+        self, body: Bytes, count: int, attachments: Sequence[Any] = (), buffers: Sequence[Any] = ()
+    ) -> list[Any]:
+        """`buffers` are what became of the parcel's `parts`."""
+        plain = self._plain
+        token = _unpacking.set(
+            Unpacking(plain.classes, plain.receiver, attachments) if attachments else plain
+        )
+        values: list[Any] = []
+        try:
+            if buffers:
+                body = body or buffers[-1]
+            if count == 1:
+                return [pickle.loads(body, buffers=buffers) if buffers else pickle.loads(body)]
+            if count:
+                load = pickle.Unpickler(io.BytesIO(body), buffers=buffers).load
+                for _ in range(count):
+                    values.append(load())  # noqa: PERF401 - its length is the failure's index
+            return values
+        except Exception as error:
+            raise BadValue(len(values), summarize(error)) from error
+        finally:
+            _unpacking.reset(token)
+
+    def _dump_all(self, pickler: _Pickler, values: Sequence[object]) -> None:
         index = 0
         try:
             for value in values:
@@ -99,39 +175,6 @@ class Codec:
             if not isinstance(error, Exception):
                 raise
             raise BadValue(index, self._blame(values[index], error)) from error
-
-        parcel = Parcel(pickler.file.getvalue())
-        if len(parcel.body) > 512:
-            # Clearing a memo takes as long as the largest that it has ever been.
-            self._pickler = _Pickler(self.classes)
-        else:
-            pickler.file.seek(0)
-            pickler.file.truncate()
-            pickler.clear_memo()
-            pickler.globals_ref.clear()
-        if pickler.classes or pickler.attachments:
-            parcel.classes, pickler.classes = pickler.classes, []
-            parcel.attachments, pickler.attachments = pickler.attachments, []
-        return parcel
-
-    def unpack(self, body: Bytes, count: int, attachments: Sequence[Any] = ()) -> list[Any]:
-        plain = self._plain
-        token = _unpacking.set(
-            Unpacking(plain.classes, plain.receiver, attachments) if attachments else plain
-        )
-        values: list[Any] = []
-        try:
-            if count == 1:
-                return [pickle.loads(body)]
-            if count:
-                load = pickle.Unpickler(io.BytesIO(body)).load
-                for _ in range(count):
-                    values.append(load())  # noqa: PERF401 - its length is the failure's index
-            return values
-        except Exception as error:
-            raise BadValue(len(values), summarize(error)) from error
-        finally:
-            _unpacking.reset(token)
 
     def _blame(self, value: object, error: Exception) -> str:
         """Say why `value` cannot be pickled, and which part of it is at fault."""

@@ -108,6 +108,11 @@ class Peer:
         while self.fate is None and self.session.acked < target:
             await self._changed.wait()
 
+    async def wait_for_backlog(self, limit: int) -> None:
+        """Wait until less than `limit` bytes are unacknowledged, or the peer is dead."""
+        while self.fate is None and self.session.backlog >= limit:
+            await self._changed.wait()
+
     def signal(self, lane: int, head: bytes = b"") -> None:
         """Write a frame that has no number, if there is a link to write it on."""
         if self._link is not None:

@@ -6,12 +6,13 @@ same frames to the destinations itself, and their sessions sort out order and du
 """
 
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import NoReturn, TypeAlias
 
 import msgspec
 
 from meshcore._base.address import NodeRef
 from meshcore._base.loop import Signal, sleep_awake, start_protected
+from meshcore._delivery.bulk.shipment import Shipment
 from meshcore._delivery.peer import Peer
 from meshcore._delivery.post import Post
 from meshcore._delivery.roster import Roster
@@ -19,6 +20,9 @@ from meshcore._protocol import castplan
 from meshcore._protocol.castplan import Layout, Run, Stop
 from meshcore._protocol.frames import RELAY, Bytes, Frame
 from meshcore._protocol.session import split
+
+# Sends one frame to several peers, and says whom it was handed to.
+Multicast: TypeAlias = Callable[[list[Peer], int, bytes, Bytes], list[Peer]]
 
 MAX_RELAY_BACKLOG = 256 << 20
 
@@ -37,6 +41,7 @@ class Dispatch(msgspec.Struct):
 
     first_hops: list[Peer]
     relayed: Sequence[int] = ()  # ranks
+    shipments: Sequence[Shipment] = ()  # of its large data
 
     def via(self, layout: Layout | None, rank: int) -> tuple[str, ...]:
         if layout is None or rank not in self.relayed:
@@ -72,6 +77,20 @@ class Relays:
         for peer in near:
             peer.send(lane, head, body)
         return Dispatch(agents + near, list(far))
+
+    def multicast(self, roster: Roster, ranks: dict[Peer, int]) -> Multicast:
+        """For the chunks that follow a message, to whichever of its peers still want them."""
+
+        def send(peers: list[Peer], lane: int, head: bytes, body: Bytes) -> list[Peer]:
+            # One that has been replaced is about to be buried, and its successor must get nothing.
+            live = {
+                ranks[peer]: peer
+                for peer in peers
+                if roster.members[ranks[peer]].ref.id == peer.ref.id
+            }
+            return self.send(roster, live, lane, head, body).first_hops
+
+        return send
 
     def _relay(
         self, roster: Roster, peers: dict[int, Peer], lane: int, head: bytes, body: Bytes

@@ -201,6 +201,7 @@ async def _open_procs(
         node._exchange.check_usable()
         config = config or node._exchange.post.config
         config = attrs.evolve(config, grace=min(config.grace, node._grace_limit))
+        node._exchange.freight.enable(config.bulk)
         block: Block[ProcMesh] = Block()
         service = functools.partial(_serve, plan, config, node, block)
         async with enter_node(node), block.open(service) as procs:

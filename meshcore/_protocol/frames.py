@@ -24,9 +24,11 @@ ROSTER: Final = 4  # each lane from here on belongs to the part that it is named
 RELAY: Final = 5
 AGENT: Final = 6
 ACTORS: Final = 7
+BULK: Final = 8
 
 MAX_HEAD: Final = 4 << 20
-MAX_BODY: Final = 256 << 10
+MAX_BODY: Final = 1 << 20
+_LONG: Final = 64 << 10
 
 HEADER: Final = struct.Struct("<BIIQQ")
 
@@ -48,15 +50,30 @@ def encode_front(frame: Frame, ack: int) -> bytes:
 class FrameDecoder:
     """Finds the frames in a stream of bytes, holding at most one that is incomplete."""
 
-    __slots__ = ("_missing", "_pieces", "ack")
+    __slots__ = ("_long", "_missing", "_pieces", "ack", "room")
 
     def __init__(self) -> None:
         self.ack = 0  # from the latest frame
         self._pieces: list[bytes] = []
         self._missing = 0
+        self._long: tuple[Frame, int] | None = None  # with its acknowledgement
+        self.room: memoryview | None = None  # the rest of a long body: read into it, then `filled`
+
+    def filled(self, size: int) -> list[Frame]:
+        """The next `size` bytes have been put at the start of `room`."""
+        assert self.room is not None and self._long is not None
+        self.room = self.room[size:]
+        if self.room:
+            return []
+        (frame, self.ack), self._long, self.room = self._long, None, None
+        return [frame]
 
     def feed(self, data: bytes) -> list[Frame]:
         """The frames that `data` completes. After a `ProtocolError`, drop the connection."""
+        if self.room is not None:
+            size = min(len(data), len(self.room))
+            self.room[:size] = data[:size]
+            return self.filled(size) + (self.feed(data[size:]) if size < len(data) else [])
         if self._pieces:
             self._pieces.append(data)
             self._missing -= len(data)
@@ -71,7 +88,7 @@ class FrameDecoder:
             end = head_at = start + HEADER.size
             if end <= size:
                 lane, head_size, body_size, number, ack = HEADER.unpack_from(data, start)
-                if lane > ACTORS or (number == 0) != (lane < PART):
+                if lane > BULK or (number == 0) != (lane < PART):
                     raise ProtocolError(f"no frame has lane {lane} and number {number}")
                 if head_size > MAX_HEAD or body_size > MAX_BODY:
                     raise ProtocolError(
@@ -80,6 +97,14 @@ class FrameDecoder:
                     )
                 body_at = head_at + head_size
                 end = body_at + body_size
+                if end - size > _LONG:
+                    if body_at <= size:
+                        body = bytearray(body_size)
+                        body[: size - body_at] = memoryview(data)[body_at:]
+                        self._long = Frame(lane, number, data[head_at:body_at], body), ack
+                        self.room = memoryview(body)[size - body_at :]
+                        break
+                    end = body_at
             if end > size:
                 self._pieces.append(data[start:])
                 self._missing = end - size

@@ -7,6 +7,7 @@
    addressed only to others. It does not go back either, so it cannot be starved. The price is
    that a window may be overfilled, by one message for each line that had to wait elsewhere.
 4. Nothing commits to a window that is shut, as it is while its actor's address is unknown.
+5. A send whose arrays are still being copied is not ready, but has its place in the line (G3).
 """
 
 from collections import OrderedDict, deque
@@ -59,6 +60,9 @@ class Waiter(Protocol):
     def destination(self) -> Hashable:
         """Equal for sends that have the same windows."""
 
+    @property
+    def is_ready(self) -> bool: ...
+
     def commit(self) -> None: ...
 
 
@@ -72,7 +76,7 @@ class Admission:
 
     def enter(self, send: Waiter) -> None:
         """Call `send.commit()`, now or when there is room."""
-        if not self.lines:
+        if not self.lines and send.is_ready:
             for window in send.windows:
                 if not window.fits(send.size):
                     break
@@ -82,6 +86,12 @@ class Admission:
             line.sends[send] = None
         else:
             line = self.lines[send.destination] = _Line(self, send)
+            line.advance()
+
+    def resume(self, send: Waiter) -> None:
+        """It has just become ready."""
+        line = self.lines[send.destination]
+        if send is line.head:
             line.advance()
 
     def position_of(self, send: Waiter) -> int:
@@ -96,7 +106,8 @@ class Admission:
             del line.sends[send]
             return
         window = send.windows[line.position]
-        window._waiting.remove(line)
+        if send.is_ready:
+            window._waiting.remove(line)
         line.pop()
         line.advance()
         window.wake()
@@ -122,7 +133,7 @@ class _Line:
         return send
 
     def advance(self) -> None:
-        while self.sends:
+        while self.sends and self.head.is_ready:
             windows, size = self.head.windows, self.head.size
             while self.position < len(windows):
                 window = windows[self.position]

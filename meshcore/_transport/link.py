@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import TypeVar
 
 import anyio
 
@@ -10,6 +11,8 @@ from meshcore._base.loop import Signal, logger
 from meshcore._protocol.frames import Frame, FrameDecoder, encode_front
 from meshcore._transport.pump import Pump
 from meshcore.abc import Connection
+
+T = TypeVar("T")
 
 _COPY_LIMIT = 16 << 10  # a larger body is cheaper to write by itself than to copy
 _BYTES_PER_TURN = 1 << 20
@@ -59,6 +62,8 @@ class Link:
         """Take in what has arrived, and say whether there was anything."""
         if self.closed:
             return False
+        if self._decoder.room is not None:
+            return self._read_into(self._decoder.room)
         try:
             data = self._connection.receive_nowait()
         except OSError:
@@ -71,8 +76,23 @@ class Link:
 
     def feed(self, data: bytes) -> None:
         self._pump.bytes_received += len(data)
+        self._decode(self._decoder.feed, data)
+
+    def _read_into(self, room: memoryview) -> bool:
         try:
-            if frames := self._decoder.feed(data):
+            size = self._connection.receive_into_nowait(room)
+        except OSError:
+            size = 0
+        if size:
+            self._pump.bytes_received += size
+            self._decode(self._decoder.filled, size)
+        elif size is not None:
+            self.close()
+        return bool(size)
+
+    def _decode(self, step: Callable[[T], list[Frame]], news: T) -> None:
+        try:
+            if frames := step(news):
                 self._on_frames(frames, self._decoder.ack)
         except ProtocolError as error:
             logger.warning("dropped a connection: %s", error)

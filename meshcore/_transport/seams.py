@@ -17,6 +17,7 @@ class Seams(msgspec.Struct, frozen=True):
     hostname: str
     pid: int
     keyring: Keyring | None = None  # if given, every node has this one, and no key file is used
+    is_real: bool = True  # so a native library may do I/O of its own
 
     def new_id(self) -> int:
         """A number that nothing else has, and that is as long on the wire as any other."""

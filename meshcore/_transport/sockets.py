@@ -43,6 +43,12 @@ class SocketConnection(Connection):
         except BlockingIOError:
             return None
 
+    def receive_into_nowait(self, room: memoryview) -> int | None:
+        try:
+            return self.socket.recv_into(room)
+        except BlockingIOError:
+            return None
+
     def send_nowait(self, data: bytes | memoryview) -> int:
         try:
             return self.socket.send(data, socket.MSG_NOSIGNAL)

@@ -78,12 +78,18 @@ class End(Connection):
     def is_readable(self) -> bool:
         return not self.network.is_frozen and bool(self._arrived or self._at_end or self._broken)
 
-    def receive_nowait(self) -> bytes | None:
+    def receive_into_nowait(self, room: memoryview) -> int | None:
+        if (data := self.receive_nowait(len(room))) is None:
+            return None
+        room[: len(data)] = data
+        return len(data)
+
+    def receive_nowait(self, most: int = BUFFER) -> bytes | None:
         if not self.is_readable:
             return None
         if not self._arrived and self._broken:
             raise _error(errno.ECONNRESET)
-        size, world = len(self._arrived), self.network.fabric.world
+        size, world = min(len(self._arrived), most), self.network.fabric.world
         if size > 1 and (self.network.splits_reads or world.chance(world.faults.split_read)):
             size = world.random.randrange(1, size)
         data = bytes(self._arrived[:size])

@@ -101,6 +101,7 @@ class SimProcess(Process, ProcessStarter):
             hostname=hostname,
             pid=self.pid,
             keyring=machine.keyring,
+            is_real=False,
         )
         self._machine = machine
         self._children: dict[SimProcess, None] = {}

@@ -1,0 +1,77 @@
+"""What comes back about this node's requests, handed to each send in the order it was said."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from meshcore._actors.contact import Contact
+from meshcore._actors.messages import Item, Raised, Refused, Reply
+from meshcore._codec.exceptions import unpack_exception
+from meshcore._delivery.bulk.arrival import Arrival
+from meshcore._protocol.frames import Bytes
+
+if TYPE_CHECKING:
+    from meshcore._actors.exchange import Exchange
+    from meshcore._actors.sending import Leg
+
+
+class Answers:
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+
+    def on_reply(self, contact: Contact, reply: Reply, body: Bytes) -> None:
+        if reply.bulk:
+            return self.on_item(contact, reply, body)
+        leg = contact.legs.pop(reply.id)
+        leg.send.answered(leg, body, reply.ports and self._exchange.leases.take(reply.ports), None)
+        leg.close()
+
+    def on_item(self, contact: Contact, item: Item | Reply, body: Bytes) -> None:
+        leg, arrival = contact.legs[item.id], None
+        leases = item.ports and self._exchange.leases.take(item.ports)
+        if item.bulk:
+            leg.release_room()
+            arrival = self._exchange.freight.land(contact.peer, body, leg.send.sender.contexts)
+            body = arrival.body
+        hand_over = self._reply if isinstance(item, Reply) else leg.send.answered
+        leg.in_turn(functools.partial(hand_over, leg, body, leases, arrival), arrival)
+
+    def on_raised(self, contact: Contact, raised: Raised, body: Bytes) -> None:
+        def hand_over() -> None:
+            del contact.legs[raised.id]
+            leg.send.raised(leg, unpack_exception(self._exchange.codec, body))
+            leg.close()
+
+        leg = contact.legs[raised.id]
+        leg.in_turn(hand_over)
+
+    def on_refused(self, contact: Contact, refused: Refused, body: Bytes) -> None:
+        def hand_over() -> None:
+            del contact.legs[refused.id]
+            leg.send.missed(leg, refused.reason, maybe_ran=refused.maybe_ran)
+            leg.close()
+
+        leg = contact.legs[refused.id]
+        leg.channel.route.refused(refused.reason, refused.loss, leg.send.version)
+        leg.in_turn(hand_over)
+
+    def on_done(self, contact: Contact, id: int) -> None:
+        leg = contact.legs[id]
+        if leg.arriving:
+            return leg.in_turn(functools.partial(self._done, contact, leg))
+        self._done(contact, leg)
+
+    def _done(self, contact: Contact, leg: Leg) -> None:
+        del contact.legs[leg.send.id]
+        leg.send.finished(leg)
+        leg.close()
+
+    def _reply(
+        self, leg: Leg, body: Bytes, leases: Sequence[object], arrival: Arrival | None
+    ) -> None:
+        assert leg.contact is not None
+        del leg.contact.legs[leg.send.id]
+        leg.send.answered(leg, body, leases, arrival)
+        leg.close()

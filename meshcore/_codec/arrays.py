@@ -1,0 +1,78 @@
+"""Pickling an array as its description, and its items as one dense block."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import msgspec
+
+from meshcore._codec.lifting import Lifter
+from meshcore._memory.kinds import Dress, HostKind, Kind, Shape
+from meshcore._memory.libraries import NUMPY, kind_of
+from meshcore._memory.parts import Part
+
+
+class _Later(msgspec.Struct, frozen=True, eq=False):
+    """Something that is pickled once, however many arrays are made of it."""
+
+    reduced: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.reduced
+
+
+def reduce_array(value: Any, lifter: Lifter, seen: dict[Hashable, object]) -> Any:
+    """Like `value.__reduce__()`, or `NotImplemented` if it is no array that we know."""
+    kind = kind_of(value)
+    if kind is None:
+        return NotImplemented
+    is_lifted = not isinstance(kind, HostKind) or lifter.wants(value.nbytes)
+    if kind is NUMPY and not is_lifted:
+        return value.__reduce__()  # by protocol 5, one that is read-only would arrive so
+    array, dress = kind.undress(value)
+    identity, axes = kind.identity(array), _dense_order(kind, array)
+    block = seen.get(identity)
+    if block is None:
+        block = _block(kind, kind.permute(array, axes), is_lifted)
+    if identity is not None:
+        seen[identity] = block
+    back = sorted(range(len(axes)), key=axes.__getitem__)
+    attributes = kind is not NUMPY and getattr(value, "__dict__", None)
+    return _restore, (kind, block, back, dress), attributes or None, None, None, _set_attributes
+
+
+def _dense_order(kind: Kind, array: Any) -> list[int]:
+    """The order of axes in which `array` is dense, as a Fortran one is backwards. Or else C's."""
+    axes = list(range(len(array.shape)))
+    if kind.is_dense(array):
+        return axes
+    strides = kind.strides(array)
+    by_stride = sorted(axes, key=lambda axis: -strides[axis])
+    return by_stride if kind.is_dense(kind.permute(array, by_stride)) else axes
+
+
+def _block(kind: Kind, array: Any, is_lifted: bool) -> object:
+    if not isinstance(kind, HostKind):
+        return Part.of_array(kind, array)
+    dtype, shape = kind.dtype(array), tuple(array.shape)
+    if is_lifted:
+        return _Later((_view, (kind, Part.of_array(kind, array), dtype, shape)))
+    items = bytearray(array.nbytes)
+    kind.assign(kind.view(memoryview(items), dtype, shape), array)
+    return _Later((_clone, (kind, items, dtype, shape)))
+
+
+def _view(kind: HostKind, memory: memoryview, dtype: Any, shape: Shape) -> Any:
+    return kind.view(memory, dtype, shape)
+
+
+def _clone(kind: HostKind, items: bytearray, dtype: Any, shape: Shape) -> Any:
+    return kind.view(memoryview(items), dtype, shape).clone()
+
+
+def _restore(kind: Kind, block: Any, axes: Sequence[int], dress: Dress) -> Any:
+    array = kind.permute(block, axes)
+    return dress(array) if dress else array
+
+
+def _set_attributes(array: object, attributes: dict[str, object]) -> None:
+    vars(array).update(attributes)

@@ -1,0 +1,160 @@
+"""A message whose large parts may be yet to come."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+
+from meshcore._base.errors import ProtocolError, TransferError
+from meshcore._base.loop import Signal, start_protected
+from meshcore._delivery.bulk.depot import Depot
+from meshcore._delivery.bulk.intake import Intake
+from meshcore._delivery.bulk.lines import Line
+from meshcore._delivery.bulk.messages import LINK, UCX, Manifest
+from meshcore._delivery.bulk.shipment import Inbound
+from meshcore._memory.gpu import Contexts
+from meshcore._memory.ipc import IpcName
+from meshcore._memory.mappings import SegmentName
+from meshcore._memory.mover import BLOCKING, SLICE, finish
+from meshcore._memory.parts import GpuForm, HostForm, Unloading
+from meshcore._memory.regions import Region
+from meshcore._native.cuda import Device
+
+
+class Arrival:
+    """It becomes ready once, and calls `on_ready` then, unless it was ready from the start.
+
+    If the sender dies first it never does, and whoever holds it must `cancel` it.
+    """
+
+    def __init__(
+        self,
+        depot: Depot,
+        intake: Intake,
+        line: Line | None,
+        manifest: Manifest,
+        contexts: Contexts,
+    ) -> None:
+        self.body = manifest.body
+        self.size = len(self.body) + sum(place.size for place in manifest.places)
+        self.is_ready = False
+        self.on_ready: Callable[[], object] | None = None
+        self._depot = depot
+        self._intake = intake
+        self._line = line
+        self._places = manifest.places
+        self._changed = Signal()
+        self._inbounds = [Inbound(offer, self._changed) for offer in manifest.offers]
+        self._buffers: list[Any] = []
+        self._failure: TransferError | None = None
+        self._scope: anyio.CancelScope | None = None
+        self._check(manifest)
+        forms = [place.form for place in self._places]
+        needs_gpu = any(isinstance(form, GpuForm) for form in forms)
+        self._later = [each for each in self._inbounds if not self._begin(each, needs_gpu)]
+        to_copy = sum(place.size for place in self._places if place.form is not HostForm.VIEW)
+        if not needs_gpu and to_copy <= SLICE and all(each.is_over for each in self._inbounds):
+            finish(self._unload(lambda: Unloading(forms, BLOCKING, contexts)))
+        else:
+            self._scope = anyio.CancelScope()
+            make = functools.partial(Unloading, forms, depot.mover, contexts)
+            start_protected(depot.post.group, self._run, self._scope, make)
+
+    @property
+    def needs_sender(self) -> bool:
+        return not all(inbound.is_over for inbound in self._inbounds)
+
+    def take(self) -> list[Any]:
+        """The buffers, once it is ready. Raises `TransferError`."""
+        buffers, self._buffers = self._buffers, []
+        if self._failure is not None:
+            raise TransferError(*self._failure.args) from self._failure.__cause__
+        return buffers
+
+    def cancel(self) -> None:
+        if self._scope is not None:
+            self._scope.cancel()
+        self.on_ready = None
+        self._buffers = []
+        self._let_go()
+
+    def _check(self, manifest: Manifest) -> None:
+        offers = manifest.offers
+        if not all(
+            0 <= place.offer < len(offers)
+            and 0 <= place.start <= place.start + place.size <= offers[place.offer].size
+            for place in manifest.places
+        ):
+            raise ProtocolError("a manifest has a part outside its blocks")
+
+    def _begin(self, inbound: Inbound, needs_gpu: bool) -> bool:
+        """False if that has to wait until it is known which GPU the block is for."""
+        offer = inbound.offer
+        path = offer.path(is_near=self._depot.is_near(self._intake.peer))
+        if path == LINK:
+            self._intake.expect(inbound)
+        elif path == UCX and not needs_gpu:
+            self._receive_by_ucx(inbound, None)
+        elif path != UCX and isinstance(offer.name, SegmentName):
+            self._intake.map_segment(inbound, offer.name)
+        else:
+            return False
+        return True
+
+    def _receive_by_ucx(self, inbound: Inbound, into: Region | None) -> None:
+        if self._line is None:  # UCX opens a listener, so only this node's own Config starts it
+            return self._intake.ask_for(inbound)
+        try:
+            self._line.receive(inbound, into or self._depot.pool.private(inbound.offer.size).region)
+        except TransferError as error:
+            self._intake.give_up(inbound, str(error))
+
+    async def _begin_for_gpu(self, inbound: Inbound, device: Device | None) -> None:
+        offer, fabric = inbound.offer, self._depot.fabric
+        if not offer.by_ucx:
+            assert isinstance(offer.name, IpcName) and device is not None
+            return await self._intake.map_gpu_memory(inbound, offer.name, device)
+        hold = None
+        if device is not None and fabric is not None and fabric.worker.takes_gpu_memory:
+            hold = await self._depot.pool.on_device(device, offer.size)
+        if not inbound.is_over:
+            self._receive_by_ucx(inbound, hold.region if hold else None)
+
+    async def _run(self, scope: anyio.CancelScope, make: Callable[[], Unloading]) -> None:
+        with scope:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            await self._unload(make)
+            if self.on_ready is not None:
+                on_ready, self.on_ready = self.on_ready, None
+                on_ready()
+
+    async def _unload(self, make: Callable[[], Unloading]) -> None:
+        inbounds, places = self._inbounds, self._places
+        try:
+            unloading = make()
+            while self._later:
+                inbound = self._later.pop()
+                mine = [at for at, place in enumerate(places) if inbounds[place.offer] is inbound]
+                await self._begin_for_gpu(inbound, unloading.device_of(mine))
+            blocks = [await self._wait_for(inbound) for inbound in inbounds]
+            regions = [blocks[place.offer].part(place.start, place.size) for place in places]
+            buffers = await unloading.finish(regions)
+            if self._scope is None or not self._scope.cancel_called:
+                self._buffers = buffers
+        except TransferError as error:
+            self._failure = TransferError(*error.args)  # without the frames, which hold memory
+        self._let_go()
+        self.is_ready = True
+
+    async def _wait_for(self, inbound: Inbound) -> Region:
+        while not inbound.is_over:
+            await self._changed.wait()
+        if inbound.region is None:
+            raise TransferError(inbound.failure)
+        return inbound.region
+
+    def _let_go(self) -> None:
+        for inbound in self._inbounds:
+            self._intake.give_up(inbound, "it was cancelled")
+            inbound.region = None

@@ -1,0 +1,147 @@
+"""The receiving side: getting hold of each block that one peer offers."""
+
+import functools
+import os
+
+from meshcore._base.errors import ProtocolError, TransferError
+from meshcore._delivery.bulk.depot import Depot
+from meshcore._delivery.bulk.messages import CUDA_IPC, LINK, SHM, Chunk, Receipts, Wanted, tell
+from meshcore._delivery.bulk.shipment import Inbound
+from meshcore._delivery.peer import Peer
+from meshcore._memory.ipc import Import, IpcName
+from meshcore._memory.mappings import Mapping, SegmentName, open_segment
+from meshcore._memory.regions import Claim, Region
+from meshcore._native.cuda import Device
+from meshcore._protocol.frames import Bytes
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_count_fork)
+
+
+class Intake:
+    def __init__(self, depot: Depot, peer: Peer) -> None:
+        self.peer = peer
+        self._depot = depot
+        self._by_link: dict[int, Inbound] = {}
+        self._segments: dict[bytes, Mapping] = {}  # kept, since a fresh mapping faults every page
+        self._imports: dict[bytes, Import] = {}
+        self._receipts: Receipts | None = None
+
+    def map_segment(self, inbound: Inbound, name: SegmentName) -> None:
+        """Where others will read it too, the mapping copies a page when that is written to."""
+        offer, depot = inbound.offer, self._depot
+        mapping = self._segments.get(name.key) if offer.may_write else None
+        mapping = mapping or open_segment(depot.mover, name, shared=offer.may_write)
+        if mapping is None:
+            return self.ask_for(inbound)
+        if offer.may_write:
+            self._segments[name.key] = mapping
+        on_release = functools.partial(self._on_unmapped, offer.id, _forks)
+        self._receipt().mapped.append(offer.id)
+        self._take(inbound, Region(mapping.address, offer.size, Claim(on_release, mapping)), SHM)
+
+    async def map_gpu_memory(self, inbound: Inbound, name: IpcName, device: Device) -> None:
+        """For use by `device`. If that cannot be, the block comes through the host."""
+        imported = self.import_of(name)
+        try:
+            address = await imported.open(device) if name.find_device() else None
+        except TransferError:
+            address = None
+        if inbound.is_over:
+            return
+        if address is None:
+            return self.ask_for(inbound)
+        release = functools.partial(self.release, inbound.offer.id)
+        claim = Claim(functools.partial(self._depot.call_soon, release), imported)
+        self._take(inbound, Region(address, inbound.offer.size, claim, device), CUDA_IPC)
+
+    def import_of(self, name: IpcName) -> Import:
+        """It is kept until the peer says `Forget`, and the peer is told when it has gone."""
+        if name.key not in self._imports:
+            closed = functools.partial(self._note_closed, name.key)
+            claim = Claim(functools.partial(self._depot.call_soon, closed))
+            self._imports[name.key] = Import(self._depot.mover, name, claim)
+        return self._imports[name.key]
+
+    def ask_for(self, inbound: Inbound) -> None:
+        tell(self.peer, Wanted(inbound.offer.id))
+        self.expect(inbound)
+
+    def expect(self, inbound: Inbound) -> None:
+        """Its chunks will come by the link."""
+        try:
+            inbound.region = self._depot.pool.private(inbound.offer.size).region
+            self._by_link[inbound.offer.id] = inbound
+        except TransferError as error:
+            self.give_up(inbound, str(error))
+
+    def give_up(self, inbound: Inbound, reason: str) -> None:
+        if not inbound.is_over:
+            inbound.fail(reason)
+            self._by_link.pop(inbound.offer.id, None)
+            self.release(inbound.offer.id)
+
+    def release(self, id: int) -> None:
+        self._receipt().released.append(id)
+
+    def on_chunk(self, chunk: Chunk, body: Bytes) -> None:
+        if (inbound := self._by_link.get(chunk.id)) and (region := inbound.region):
+            if chunk.start != region.size - inbound.missing or len(body) > inbound.missing:
+                raise ProtocolError(f"no chunk of {len(body)} bytes was due at {chunk.start}")
+            region.part(chunk.start, len(body)).view()[:] = body
+            self._depot.bytes_by_path[LINK] += len(body)
+            inbound.add(len(body))
+            if inbound.is_over:
+                del self._by_link[chunk.id]
+
+    def on_aborted(self, id: int, reason: str) -> None:
+        if inbound := self._by_link.pop(id, None):
+            inbound.fail(reason)
+
+    def on_forget(self, key: bytes) -> None:
+        if not self._segments.pop(key, None) and not self._imports.pop(key, None):
+            self._note_closed(key)
+
+    def forget_mappings(self) -> None:
+        """Arrays that are still in use keep their own."""
+        self._segments.clear()
+        self._imports.clear()
+
+    def close(self) -> None:
+        self._by_link.clear()
+        self.forget_mappings()
+
+    def _take(self, inbound: Inbound, region: Region, path: str) -> None:
+        self._depot.bytes_by_path[path] += region.size
+        inbound.region = region
+        inbound.add(region.size)
+
+    def _on_unmapped(self, id: int, forks: int) -> None:
+        """A finalizer. A child that was forked meanwhile has the arrays too (G11)."""
+        self._depot.call_soon(
+            functools.partial(self.release if forks == _forks else self._spoil, id)
+        )
+
+    def _spoil(self, id: int) -> None:
+        self._receipt().spoiled.append(id)
+
+    def _note_closed(self, key: bytes) -> None:
+        self._receipt().closed.append(key)
+
+    def _receipt(self) -> Receipts:
+        if self._receipts is None:
+            self._receipts = Receipts()
+            self._depot.post.pump.soon(self._send_receipts)
+        return self._receipts
+
+    def _send_receipts(self) -> None:
+        receipts, self._receipts = self._receipts, None
+        assert receipts is not None
+        tell(self.peer, receipts)

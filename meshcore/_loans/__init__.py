@@ -1,0 +1,1 @@
+"""Lending arrays to other processes, with no copy where that can be."""

@@ -1,0 +1,118 @@
+"""The borrower's side: one open borrow, and the views that it can make."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import anyio
+import msgspec
+
+from meshcore._actors.exchange import Exchange
+from meshcore._actors.meshes import ask, target_of
+from meshcore._actors.messages import Ref
+from meshcore._actors.streams import Stream, StreamSend
+from meshcore._base.errors import ActorDied, TransferError, UsageError
+from meshcore._loans.lender import ENDED, GpuShare, HostShare, Share, lenders
+from meshcore._loans.nests import Leaf
+from meshcore._memory.gpu import GpuJob
+from meshcore._memory.kinds import GpuKind
+from meshcore._memory.libraries import kind_of
+from meshcore._memory.mappings import Mapping, open_segment
+from meshcore._memory.regions import Region
+from meshcore._native import dlpack
+
+
+class Borrow:
+    def __init__(self, exchange: Exchange, ref: Ref, leaves: list[Leaf], *, writable: bool) -> None:
+        self.shared: dict[int, Any] = {}  # by index: views of the lender's own memory
+        self.mover = exchange.freight.depot.mover
+        self._sender = exchange.current_sender()
+        self._exchange = exchange
+        self._ref = ref
+        self._leaves = {leaf.index: leaf for leaf in leaves}
+        self._writable = writable
+        self._target = target_of(exchange, ref, "the loan")
+        self._send = StreamSend(self._target, "hold", (list(self._leaves),), {})
+        self._mappings: dict[bytes, Mapping | None] = {}
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        """The lender's block does not end before this one."""
+        async with Stream[dict[int, Share]](lambda: self._send, bare=True) as stream:
+            with self._explaining():
+                shares = await anext(stream)
+            await self._make_views(shares)
+            try:
+                yield
+            finally:
+                await self._wait_for_the_gpu()
+
+    def job(self) -> GpuJob:
+        return GpuJob(self.mover, self._sender.contexts)
+
+    async def read(self) -> dict[int, Any]:
+        """Every array: the lender's own memory, or else a copy."""
+        rest = [index for index in self._leaves if index not in self.shared]
+        with self._explaining():
+            copies = await ask(self._target, "read", rest) if rest else []
+        return self.shared | dict(zip(rest, copies, strict=True))
+
+    async def write(self, values: dict[int, Any]) -> None:
+        """Send those that are not shared. It asks even if all are, to hear of a death (G6)."""
+        rest = {index: value for index, value in values.items() if index not in self.shared}
+        with self._explaining():
+            await ask(self._target, "write", rest)
+
+    async def _make_views(self, shares: dict[int, Share]) -> None:
+        if self._ref.home.id == self._exchange.post.ref.id:
+            values = lenders[self._ref].values
+            self.shared = {index: values[index] for index in self._leaves}
+        for index, share in shares.items():
+            if isinstance(share, HostShare):
+                array = self._map_segment(share, self._leaves[index])
+            else:
+                array = await self._map_gpu_memory(share)
+            if array is not None:
+                self.shared[index] = share.dress(array) if share.dress else array
+
+    def _map_segment(self, share: HostShare, leaf: Leaf) -> Any:
+        """In a read-only loan the mapping is private, so no write can reach the lender."""
+        name = share.name
+        if name.key not in self._mappings:
+            self._mappings[name.key] = open_segment(self.mover, name, shared=self._writable)
+        if (mapping := self._mappings[name.key]) is None or leaf.shape is None:
+            return None
+        memory = Region(mapping.address, mapping.size, mapping).view()
+        return share.kind.view(memory, leaf.dtype, leaf.shape, share.start, share.strides)
+
+    async def _map_gpu_memory(self, share: GpuShare) -> Any:
+        if (device := share.name.find_device()) is None:
+            return None
+        peer = self._exchange.post.peer(self._ref.home)
+        imported = self._exchange.freight.intake(peer).import_of(share.name)
+        try:
+            address = await imported.open(device) + share.tensor.address
+        except TransferError:
+            return None
+        where = dlpack.on_gpu(device.ordinal)
+        tensor = msgspec.structs.replace(share.tensor, address=address, device=where)
+        return share.kind.from_dlpack(dlpack.Offer(tensor, imported))
+
+    async def _wait_for_the_gpu(self) -> None:
+        """Work that is queued on the views counts as part of the borrow."""
+        job = self.job()
+        for value in self.shared.values():
+            if isinstance(kind := kind_of(value), GpuKind):
+                job.follow(kind, kind.undress(value)[0])
+        with anyio.CancelScope(shield=True):
+            await job.settle()
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except ActorDied:
+            home = self._ref.home
+            if fate := self._exchange.post.peer(home).fate:
+                raise ActorDied(f"the lender {home.place} {fate.reason}") from None
+            raise UsageError(f"the loan {home.place} {ENDED}") from None

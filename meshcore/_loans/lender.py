@@ -1,0 +1,152 @@
+"""The lender's side of one loan: a system actor, which knows who is borrowing."""
+
+import contextlib
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any
+
+import anyio
+import msgspec
+
+from meshcore._actors.context import current_actor
+from meshcore._actors.endpoints import Actor, endpoint
+from meshcore._actors.exchange import Exchange
+from meshcore._actors.messages import Ref
+from meshcore._base.errors import TransferError, UsageError
+from meshcore._base.loop import Signal
+from meshcore._memory.copying import copy_array
+from meshcore._memory.gpu import GpuJob
+from meshcore._memory.ipc import Export, IpcName
+from meshcore._memory.kinds import Dress, GpuKind, HostKind
+from meshcore._memory.libraries import BYTES, kind_of
+from meshcore._memory.mappings import SegmentName
+from meshcore._memory.shared import segment_around
+from meshcore._native import dlpack
+
+ENDED = "has ended"
+
+
+class HostShare(msgspec.Struct, frozen=True):
+    """All that it takes to make a view of one array in another process on this host."""
+
+    kind: HostKind
+    dress: Dress
+    name: SegmentName
+    start: int
+    strides: Sequence[int]
+
+
+class GpuShare(msgspec.Struct, frozen=True):
+    kind: GpuKind
+    dress: Dress
+    name: IpcName
+    tensor: dlpack.Tensor  # with its address counted from the start of the allocation
+
+
+Share = HostShare | GpuShare
+
+lenders: weakref.WeakValueDictionary[Ref, "Lender"] = weakref.WeakValueDictionary()
+
+
+class Lender(Actor):
+    """A borrow is a stream that stays open. So it ends if the borrower dies, as any stream does."""
+
+    def __init__(self, exchange: Exchange, values: list[Any]) -> None:
+        self.values = values
+        self._exchange = exchange
+        self._shares: dict[int, Share] = {}
+        self._exports: dict[int, Export] = {}  # by address
+        self._users = 0
+        self._on_unused: Callable[[], object] | None = None  # set once it refuses new borrows
+        self._changed = Signal()
+
+    async def prepare(self, job: GpuJob) -> None:
+        """Find what can be shared, and wait for the GPU work that the lender has queued."""
+        for index, value in enumerate(self.values):
+            if (kind := kind_of(value)) and kind is not BYTES:
+                array, dress = kind.undress(value)
+                share: Share | None = None
+                if isinstance(kind, GpuKind):
+                    share = self._share_gpu_memory(job, kind, array, dress)
+                elif isinstance(kind, HostKind) and (found := segment_around(kind.address(array))):
+                    start = kind.address(array) - found.address
+                    share = HostShare(kind, dress, found.name, start, kind.strides(array))
+                if share is not None and array.nbytes:
+                    self._shares[index] = share
+        await job.settle()
+
+    def close(self, on_unused: Callable[[], object]) -> None:
+        self._on_unused = on_unused
+        self._end_if_unused()
+
+    async def wait_until_unused(self) -> None:
+        while self._users:
+            await self._changed.wait()
+
+    @endpoint(concurrent=True)
+    async def hold(self, indices: list[int]) -> AsyncIterator[dict[int, Share]]:
+        if self._on_unused is not None:
+            raise UsageError(f"the loan {self._exchange.post.ref.place} {ENDED}")
+        with self._in_use():
+            yield self._shares_for_caller(indices)
+            await anyio.sleep_forever()
+
+    @endpoint(concurrent=True)
+    async def read(self, indices: list[int]) -> list[Any]:
+        return [self.values[index] for index in indices]
+
+    @endpoint(concurrent=True)
+    async def write(self, values: dict[int, Any]) -> None:
+        mover = self._exchange.freight.depot.mover
+        with self._in_use():
+            for index, value in values.items():
+                await copy_array(mover, GpuJob(mover, {}), self.values[index], value)
+
+    def _share_gpu_memory(
+        self, job: GpuJob, kind: GpuKind, array: Any, dress: Dress
+    ) -> GpuShare | None:
+        region, tensor = job.follow(kind, array)
+        assert region.device is not None
+        try:
+            allocation = region.size and region.device.allocation_around(region.address)
+            if not allocation:  # expandable segments, pools and managed memory have no handle
+                return None
+            base, size = allocation
+            if base not in self._exports:
+                self._exports[base] = Export(region.device, base, size, [])
+        except TransferError:
+            return None
+        export: Any = self._exports[base]
+        export.owner.append(region)
+        tensor = msgspec.structs.replace(tensor, address=tensor.address - base)
+        return GpuShare(kind, dress, export.name, tensor)
+
+    def _shares_for_caller(self, indices: list[int]) -> dict[int, Share]:
+        freight, origin = self._exchange.freight, current_actor()._origin
+        assert origin is not None
+        peer = self._exchange.post.peer(origin[1])
+        if not freight.depot.is_near(peer) or peer.ref.id == self._exchange.post.ref.id:
+            return {}
+        shares = {index: self._shares[index] for index in indices if index in self._shares}
+        names = {share.name for share in shares.values()}
+        for export in self._exports.values():
+            if export.name in names:
+                freight.shipping.expose(peer, export)  # which holds it until it is closed (G11)
+        return shares
+
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            self._changed.notify()
+            self._end_if_unused()
+
+    def _end_if_unused(self) -> None:
+        if self._on_unused is not None and not self._users and self.values:
+            self.values = []
+            while self._exports:
+                self._exchange.freight.shipping.withdraw(self._exports.popitem()[1])
+            self._on_unused()

@@ -1,0 +1,200 @@
+"""`lend`, and the `Loan` that it gives."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import anyio
+
+from meshcore._actors.context import node_var
+from meshcore._actors.exchange import Exchange
+from meshcore._actors.host import start_system_actor
+from meshcore._actors.meshes import arriving_exchange, enclosing_exchange
+from meshcore._actors.messages import Loss, Ref
+from meshcore._actors.node import Node, check_node
+from meshcore._base.errors import InvalidType, UsageError
+from meshcore._loans import nests
+from meshcore._loans.borrower import Borrow
+from meshcore._loans.lender import ENDED, Lender, lenders
+from meshcore._loans.nests import Leaf
+from meshcore._memory.copying import copy_array
+from meshcore._memory.gpu import GpuJob
+from meshcore._memory.libraries import kind_of
+
+
+class Loan:
+    """A handle on arrays that some process has lent. It can be pickled, and holds no data.
+
+    `loan[key]` is the loan of one part of the nest, and iterating gives a dictionary's keys or a
+    sequence's parts. Once the lender has left its block, a new use raises `UsageError`. If the
+    lender has died, it raises `ActorDied`.
+    """
+
+    __slots__ = ("_exchange", "_ref", "_skeleton", "_writable")
+
+    def __init__(self, exchange: Exchange | None, ref: Ref, skeleton: Any, writable: bool) -> None:
+        self._exchange = exchange
+        self._ref = ref
+        self._skeleton = skeleton
+        self._writable = writable
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """For the loan of one array."""
+        return self._leaf("shape").shape or ()
+
+    @property
+    def dtype(self) -> Any:
+        """For the loan of one array: a NumPy dtype, or for any other library its name."""
+        return self._leaf("dtype").dtype
+
+    @contextlib.asynccontextmanager
+    async def borrow(self) -> AsyncIterator[Any]:
+        """The arrays, in the nest and with the types that were lent.
+
+        Each is the lender's own memory where that can be, and otherwise a copy. For a writable
+        loan, the copies are written back when the block ends without an exception. The arrays stay
+        valid while they are referenced (G11), but after the block the lender may change them.
+        """
+        borrow = self._borrow(nests.leaves_of(self._skeleton), writable=self._writable)
+        async with borrow.open():
+            values = await borrow.read()
+            if not self._writable:
+                values = {index: _protect(value) for index, value in values.items()}
+            yield nests.fill(self._skeleton, values)
+            if self._writable:
+                await borrow.write(values)
+            elif any(map(_was_written, values.values())):
+                raise self._read_only("a borrowed tensor was changed in place")
+
+    async def read_into(self, mine: Any, /) -> None:
+        """Copy into `mine`: arrays of the same shapes and dtypes, of any library and device.
+
+        If this is cancelled, `mine` may be partly written, and is not touched afterwards.
+        """
+        pairs = list(nests.match(self._skeleton, mine))
+        for path, _, kind, array in pairs:
+            nests.check_writable(kind, array, path, "read_into writes to its argument")
+        borrow = self._borrow([leaf for _, leaf, _, _ in pairs], writable=False)
+        async with borrow.open():
+            values = await borrow.read()
+            for _, leaf, _, array in pairs:
+                await copy_array(borrow.mover, borrow.job(), array, values[leaf.index])
+
+    async def write_from(self, mine: Any, /) -> None:
+        """Copy `mine` into a writable loan. If this is cancelled, that may be partly written."""
+        if not self._writable:
+            raise self._read_only("write_from cannot write to it")
+        pairs = list(nests.match(self._skeleton, mine))
+        borrow = self._borrow([leaf for _, leaf, _, _ in pairs], writable=True)
+        async with borrow.open():
+            for _, leaf, _, array in pairs:
+                if leaf.index in borrow.shared:
+                    await copy_array(borrow.mover, borrow.job(), borrow.shared[leaf.index], array)
+            await borrow.write({leaf.index: array for _, leaf, _, array in pairs})
+
+    def __getitem__(self, key: Any) -> "Loan":
+        return Loan(self._exchange, self._ref, self._nest()[key], self._writable)
+
+    def __iter__(self) -> Iterator[Any]:
+        nest = self._nest()
+        return iter(nest) if isinstance(nest, dict) else map(self.__getitem__, range(len(nest)))
+
+    def __repr__(self) -> str:
+        count, how = (
+            len(nests.leaves_of(self._skeleton)),
+            "writable" if self._writable else "read-only",
+        )
+        return f"<{how} Loan of {count} array{'s' * (count != 1)} {self._ref.home.place}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (self._ref, self._skeleton, self._writable)
+
+    def __deepcopy__(self, memo: object) -> "Loan":
+        return self
+
+    def _borrow(self, leaves: list[Leaf], *, writable: bool) -> Borrow:
+        self._exchange = self._exchange or enclosing_exchange("an unpickled loan")
+        return Borrow(self._exchange, self._ref, leaves, writable=writable)
+
+    def _leaf(self, what: str) -> Leaf:
+        if not isinstance(self._skeleton, Leaf) or self._skeleton.shape is None:
+            raise InvalidType(f"only the loan of one array has a {what}; pick one with loan[key]")
+        return self._skeleton
+
+    def _nest(self) -> Any:
+        if not isinstance(self._skeleton, dict | list | tuple):
+            raise InvalidType("this loan has no parts; to lend part of an array, lend a slice")
+        return self._skeleton
+
+    def _read_only(self, what: str) -> UsageError:
+        return UsageError(f"the loan is read-only, and {what}; lend with writable=True")
+
+
+def _arrive(ref: Ref, skeleton: Any, writable: bool) -> Loan:
+    return Loan(arriving_exchange(), ref, skeleton, writable)
+
+
+def _protect(value: Any) -> Any:
+    if (kind := kind_of(value)) is None:
+        return value
+    array, dress = kind.undress(value)
+    return dress(kind.protect(array)) if dress else kind.protect(array)
+
+
+def _was_written(value: Any) -> bool:
+    kind = kind_of(value)
+    return kind is not None and kind.was_written(value)
+
+
+def lend(
+    arrays: Any, /, *, writable: bool = False, node: Node | None = None
+) -> AbstractAsyncContextManager[Loan]:
+    """Let other processes use an array, or a nest of them, for the length of a block.
+
+    Leaving refuses new borrows, and waits for open ones or for their processes' deaths. If it is
+    cancelled it does not wait, and the memory stays valid until the borrowers are done (G11).
+
+    Args:
+        arrays: NumPy, torch or CuPy arrays, bytes or Arrow data, in dictionaries, lists and
+            tuples. On the same host, GPU arrays and those from `shared_empty` are not copied.
+        writable: Whether borrowers may change them.
+        node: The default is that of the enclosing block or actor.
+    """
+    check_node(node)
+    if not isinstance(writable, bool):
+        raise InvalidType(f"writable must be True or False, not {writable!r}")
+    skeleton, found = nests.outline(arrays)
+    for path, value in found if writable else ():
+        nests.check_writable(kind_of(value), value, path, "the loan is to be writable")
+    return _lend(skeleton, [value for _, value in found], writable, node)
+
+
+@contextlib.asynccontextmanager
+async def _lend(
+    skeleton: Any, values: list[Any], writable: bool, node: Node | None
+) -> AsyncIterator[Loan]:
+    exchange = node._exchange if node else enclosing_exchange("lend()")
+    contexts = exchange.current_sender().contexts
+    lender = Lender(exchange, values)
+    del values
+    await lender.prepare(GpuJob(exchange.freight.depot.mover, contexts))
+    await anyio.lowlevel.checkpoint()
+    exchange.check_usable()
+    ref, context = Ref(exchange.post.ref, exchange.post.seams.new_id()), contextvars.copy_context()
+    lenders[ref] = lender
+    context.run(node_var.set, node or node_var.get())
+    runner = context.run(start_system_actor, exchange, ref.id, "the loan", lender)
+    waits = True
+    try:
+        yield Loan(exchange, ref, skeleton, writable)
+    except BaseException as error:
+        waits = isinstance(error, Exception)
+        raise
+    finally:
+        lender.close(functools.partial(runner.stop, ENDED, Loss.FOR_GOOD, drain=False))
+        if waits:
+            await lender.wait_until_unused()

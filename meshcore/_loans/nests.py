@@ -1,0 +1,123 @@
+"""Arrays in dictionaries, lists and tuples, and the outline of them that a loan carries."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from meshcore._base.errors import InvalidType, InvalidValue
+from meshcore._memory.kinds import Kind, Shape
+from meshcore._memory.libraries import kind_of
+
+_MAX_DEPTH = 100
+_PLAIN = (type(None), bool, int, float, complex, str)  # as in an optimiser's state_dict
+
+
+class Leaf(msgspec.Struct, frozen=True):
+    """Stands for one array. An Arrow object has neither shape nor dtype, and is only copied."""
+
+    index: int
+    shape: Shape | None
+    dtype: Any
+
+
+def outline(nest: object) -> tuple[Any, list[tuple[str, Any]]]:
+    """`nest` with a `Leaf` for each array; and each array, after Python's way to it."""
+    found: list[tuple[str, Any]] = []
+
+    def replace(path: str, value: Any) -> object:
+        if kind := kind_of(value):
+            array, _ = kind.undress(value)
+            leaf = Leaf(len(found), tuple(array.shape), kind.dtype(array))
+        elif type(value).__module__.startswith("pyarrow"):
+            leaf = Leaf(len(found), None, None)
+        elif isinstance(value, _PLAIN) or getattr(value, "shape", None) == ():
+            return value
+        else:
+            raise InvalidType(
+                f"cannot lend {_describe(value)}{_at(path)}: lend takes dense arrays and tensors, "
+                "bytes and Arrow data, in dictionaries, lists and tuples"
+            )
+        found.append((path, value))
+        return leaf
+
+    skeleton = _map(replace, nest, "", 0)
+    if not found:
+        raise InvalidValue(f"there is no array to lend in {_describe(nest)}")
+    return skeleton, found
+
+
+def leaves_of(skeleton: object) -> list[Leaf]:
+    found: list[object] = []
+    _map(lambda _, each: found.append(each), skeleton, "", 0)
+    return [each for each in found if isinstance(each, Leaf)]
+
+
+def fill(skeleton: object, values: dict[int, Any]) -> Any:
+    return _map(
+        lambda _, each: values[each.index] if isinstance(each, Leaf) else each, skeleton, "", 0
+    )
+
+
+def match(skeleton: Any, mine: Any, path: str = "") -> Iterator[tuple[str, Leaf, Kind, Any]]:
+    """Each leaf, with the array at the same place in `mine`, which has to be just like it."""
+    if isinstance(skeleton, Leaf):
+        yield path, skeleton, _check_like(skeleton, mine, path), mine
+    elif isinstance(skeleton, dict):
+        if not isinstance(mine, dict):
+            raise InvalidType(f"the loan has a dictionary{_at(path)}, not {_describe(mine)}")
+        for ours, theirs, whose in [(skeleton, mine, "the loan"), (mine, skeleton, "the argument")]:
+            if odd := [key for key in ours if key not in theirs]:
+                raise InvalidValue(f"only {whose} has the key {odd[0]!r:.100}{_at(path)}")
+        for key in skeleton:
+            yield from match(skeleton[key], mine[key], f"{path}[{key!r:.100}]")
+    elif isinstance(skeleton, list | tuple):
+        if not isinstance(mine, list | tuple):
+            raise InvalidType(f"the loan has a sequence{_at(path)}, not {_describe(mine)}")
+        if len(mine) != len(skeleton):
+            raise InvalidValue(f"the loan has {len(skeleton)} items{_at(path)}, not {len(mine)}")
+        for index, (part, my_part) in enumerate(zip(skeleton, mine, strict=True)):
+            yield from match(part, my_part, f"{path}[{index}]")
+
+
+def check_writable(kind: Kind | None, value: object, path: str, what: str) -> None:
+    if kind is None or not kind.is_writable(value):
+        raise InvalidValue(f"{what}, but the {type(value).__name__}{_at(path)} is read-only")
+
+
+def _check_like(leaf: Leaf, value: object, path: str) -> Kind:
+    kind = kind_of(value)
+    if leaf.shape is None:
+        raise InvalidType(f"the loan has Arrow data{_at(path)}, which can only be borrowed")
+    if kind is None:
+        raise InvalidType(f"the loan has an array{_at(path)}, not {_describe(value)}")
+    array, _ = kind.undress(value)
+    if tuple(array.shape) != leaf.shape:
+        raise InvalidValue(f"the loan has shape {leaf.shape}{_at(path)}, not {tuple(array.shape)}")
+    if str(kind.dtype(array)) != str(leaf.dtype):
+        raise InvalidValue(f"the loan has dtype {leaf.dtype}{_at(path)}, not {kind.dtype(array)}")
+    return kind
+
+
+def _map(fn: Callable[[str, Any], object], nest: Any, path: str, depth: int) -> Any:
+    if depth > _MAX_DEPTH:
+        raise InvalidValue(f"cannot lend what is nested over {_MAX_DEPTH} deep, or holds itself")
+    if isinstance(nest, dict):
+        mapped = copy.copy(nest)  # which keeps its type, and a state_dict's `_metadata`
+        for key, part in nest.items():
+            mapped[key] = _map(fn, part, f"{path}[{key!r:.100}]", depth + 1)
+        return mapped
+    if isinstance(nest, list | tuple):
+        parts = [_map(fn, part, f"{path}[{at}]", depth + 1) for at, part in enumerate(nest)]
+        return getattr(type(nest), "_make", type(nest))(parts)
+    return fn(path, nest)
+
+
+def _describe(value: object) -> str:
+    dtype = f" of dtype {value.dtype}" if hasattr(value, "dtype") else ""
+    return f"a {type(value).__name__}{dtype}"
+
+
+def _at(path: str) -> str:
+    return f" at {path}" if path else ""

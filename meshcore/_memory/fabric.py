@@ -1,0 +1,148 @@
+"""UCX, driven by a task. There is no progress thread, so each failure has someone to go to (G9)."""
+
+import contextlib
+import fcntl
+import ipaddress
+import os
+import socket
+import struct
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import anyio
+
+from meshcore._base.errors import TransferError, UsageError
+from meshcore._base.loop import Signal, native
+from meshcore._memory.pins import pin
+from meshcore._memory.regions import Region
+from meshcore._native.ucx import Worker
+
+_TURN = 0.001
+_LONGEST_NAP = 0.02
+_SIOCGIFADDR = 0x8915
+
+
+class Request:
+    """One operation. The fabric holds it, and so its memory, for as long as UCX may use that."""
+
+    __slots__ = ("changed", "failure", "handle", "region")
+
+    def __init__(self, handle: Any, region: Region | None, changed: Signal) -> None:
+        self.handle = handle  # None once it has ended
+        self.region = region
+        self.changed = changed
+        self.failure = ""
+
+
+class Fabric:
+    def __init__(self, tcp_host: str | None) -> None:
+        """It keeps to the interface that has `tcp_host`, or else to loopback (G10)."""
+        self.worker = Worker(os.environ.get("UCX_NET_DEVICES") or _interface_with(tcp_host))
+        self._pending: dict[Request, None] = {}
+        self._on_failure: dict[Any, Callable[[str], object]] = {}  # by endpoint
+        self._asleep = False
+
+    def connect(self, address: bytes, on_failure: Callable[[str], object]) -> Any:
+        endpoint = self.worker.connect(address)
+        self._on_failure[endpoint] = on_failure
+        self._wake()
+        return endpoint
+
+    def disconnect(self, endpoint: Any) -> None:
+        del self._on_failure[endpoint]
+        self.worker.failures[:] = [each for each in self.worker.failures if each[0] != endpoint]
+        with contextlib.suppress(TransferError):  # it was broken already
+            self._track(self.worker.disconnect(endpoint), None, Signal())
+
+    def send(self, endpoint: Any, region: Region, tag: int, changed: Signal) -> Request:
+        handle = self.worker.send(endpoint, region.address, region.size, bool(region.device), tag)
+        return self._track(handle, region, changed)
+
+    def receive(self, region: Region, tag: int, changed: Signal) -> Request:
+        handle = self.worker.receive(region.address, region.size, bool(region.device), tag)
+        return self._track(handle, region, changed)
+
+    def cancel(self, request: Request) -> None:
+        if request.handle is not None:
+            self.worker.cancel(request.handle)
+            self._wake()
+
+    async def run(self) -> NoReturn:
+        worker, checkpoint, nap = self.worker, native().checkpoint, 0.0
+        while True:
+            if self._progress():
+                nap = 0.0
+                await checkpoint()
+            elif worker.arm():
+                self._asleep = True
+                await anyio.wait_readable(worker.fd)
+                self._asleep = False
+            else:  # over shared memory, it cannot be woken when a slow peer makes room
+                await anyio.sleep(nap if nap > 1e-3 else 0)
+                nap = min(nap * 1.1 + 1e-6, _LONGEST_NAP)
+
+    def close(self) -> None:
+        """After `run` has ended."""
+        for endpoint in list(self._on_failure):
+            self.disconnect(endpoint)
+        for request in list(self._pending):
+            self.cancel(request)
+        while self._progress():
+            pass
+        for request in self._pending:
+            self.worker.free(request.handle)
+            pin(request.region)  # a live peer may still write to it
+        self.worker.close()
+
+    def _progress(self) -> bool:
+        worker, pending = self.worker, self._pending
+        until, busy = time.perf_counter() + _TURN, False
+        while worker.progress():
+            busy = True
+            if time.perf_counter() > until:
+                break
+        for request in list(pending):
+            if (outcome := worker.outcome(request.handle)) is not None:
+                del pending[request]
+                request.handle, request.failure = None, outcome
+                request.changed.notify()
+        while worker.failures:
+            endpoint, why = worker.failures.pop()
+            if on_failure := self._on_failure.get(endpoint):
+                on_failure(f"the endpoint failed with {why}")
+        return busy
+
+    def _track(self, handle: Any, region: Region | None, changed: Signal) -> Request:
+        request = Request(handle, region, changed)
+        if handle is not None:
+            self._pending[request] = None
+        self._wake()
+        return request
+
+    def _wake(self) -> None:
+        if self._asleep:
+            self._asleep = False
+            self.worker.signal()
+
+
+def _interface_with(host: str | None) -> str:
+    ip = ipaddress.ip_address(host or "127.0.0.1")
+    if ip.is_loopback or ip.is_unspecified:
+        return "lo" if ip.is_loopback else "all"
+    if ip.version == 6:
+        with open("/proc/net/if_inet6") as table:
+            found = [line.split()[-1] for line in table if line.startswith(ip.packed.hex())]
+    else:
+        found = [name for _, name in socket.if_nameindex() if _ipv4_of(name) == ip.packed]
+    if not found:
+        raise UsageError(f"no interface has {ip} as its first address; set UCX_NET_DEVICES")
+    return found[0]
+
+
+def _ipv4_of(interface: str) -> bytes | None:
+    with socket.socket(type=socket.SOCK_DGRAM) as sock:
+        try:
+            return fcntl.ioctl(sock, _SIOCGIFADDR, struct.pack("40s", interface.encode()))[20:24]
+        except OSError:
+            return None

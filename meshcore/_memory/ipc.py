@@ -1,0 +1,95 @@
+"""GPU memory that other processes on this machine can map, by CUDA IPC."""
+
+import functools
+import os
+import weakref
+from collections.abc import Callable
+
+import msgspec
+
+from meshcore._base.errors import TransferError
+from meshcore._memory.mover import Mover
+from meshcore._native.cuda import Device, devices
+
+
+class IpcName(msgspec.Struct, frozen=True, array_like=True, tag=1):
+    key: bytes  # never used again, unlike an address or a handle
+    namespace: int  # of pids, in which the exporter will watch for the importer's exit
+    uuid: bytes  # ordinals depend on CUDA_VISIBLE_DEVICES
+    handle: bytes
+
+    def find_device(self) -> Device | None:
+        """The GPU that it is on, if this process can map it."""
+        if self.namespace != _namespace():
+            return None
+        try:
+            return next((each for each in devices() if each.uuid == self.uuid), None)
+        except TransferError:
+            return None
+
+
+def _namespace() -> int:
+    return os.stat("/proc/self/ns/pid").st_ino
+
+
+# A process cannot open its own handles.
+_exports: weakref.WeakValueDictionary[bytes, "Export"] = weakref.WeakValueDictionary()
+
+
+class Export:
+    """A whole allocation. It must be kept until every importer has closed it or exited (G11)."""
+
+    def __init__(self, device: Device, address: int, size: int, owner: object = None) -> None:
+        self.device = device
+        self.address = address
+        self.size = size
+        self.owner = owner
+        self.name = IpcName(os.urandom(12), _namespace(), device.uuid, device.export(address))
+        _exports[self.name.key] = self
+
+
+def allocate(mover: Mover, device: Device, size: int) -> Export:
+    """Blocks."""
+    address = device.allocate(size)
+    return Export(device, address, size, _Undo(mover, functools.partial(device.free, address)))
+
+
+class Import:
+    """Another process's export. `claim` is held until the last mapping of it has been closed."""
+
+    def __init__(self, mover: Mover, name: IpcName, claim: object) -> None:
+        self._mover = mover
+        self._name = name
+        self._claim = claim
+        self._addresses: dict[Device, int] = {}
+        self._held: list[object] = []
+
+    async def open(self, device: Device) -> int:
+        """Its address for `device`, which raises `TransferError` if that cannot reach it."""
+        if own := _exports.get(self._name.key):
+            self._held[:] = [own]
+            return own.address
+        if device not in self._addresses:
+            await self._mover.run_blocking(functools.partial(self._open, device))
+        return self._addresses[device]
+
+    def _open(self, device: Device) -> None:
+        # Two tasks may get here. The driver counts opens, and each has its close.
+        address = self._addresses[device] = device.open(self._name.handle)
+        close = functools.partial(_close, device, address, self._claim)
+        self._held.append(_Undo(self._mover, close))
+
+
+def _close(device: Device, address: int, claim: object) -> None:
+    device.close(address)
+
+
+class _Undo:
+    def __init__(self, mover: Mover, undo: Callable[[], object]) -> None:
+        self._mover = mover
+        self._undo = undo
+        self._pid = os.getpid()
+
+    def __del__(self) -> None:
+        if self._pid == os.getpid():  # a fork has no CUDA
+            self._mover.dispose(vars(self).pop("_undo"))

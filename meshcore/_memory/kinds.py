@@ -1,0 +1,109 @@
+"""What meshcore needs to know of a library's arrays."""
+
+import functools
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+Dress: TypeAlias = Callable[[Any], Any] | None
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Kind(ABC):
+    """Its arrays have `shape`, `itemsize` and `nbytes`, and can be sliced and assigned to."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name  # "module:variable", by which another process finds it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return find_kind, (self.name,)
+
+    @abstractmethod
+    def accepts(self, value: object) -> bool: ...
+
+    def undress(self, value: Any) -> tuple[Any, Dress]:
+        """The plain array in `value`, and what makes another such array the same sort of thing."""
+        return value, None
+
+    def dtype(self, array: Any) -> Any:
+        """Its `str` is the name that NumPy would give it."""
+        return array.dtype
+
+    def strides(self, array: Any) -> Sequence[int]:
+        """In bytes."""
+        return array.strides  # type: ignore[no-any-return]
+
+    def permute(self, array: Any, axes: Sequence[int]) -> Any:
+        return array if list(axes) == sorted(axes) else array.transpose(axes)
+
+    def is_writable(self, value: Any) -> bool:
+        return True
+
+    def identity(self, array: Any) -> Hashable:
+        """Equal for arrays that should arrive sharing their memory, or `None`."""
+        return None
+
+    def protect(self, array: Any) -> Any:
+        """A view for someone who must not write to it."""
+        return array[...]
+
+    def was_written(self, view: Any) -> bool:
+        """For libraries in which `protect` can only find out afterwards."""
+        return False
+
+    def is_dense(self, array: Any) -> bool:
+        """Whether it is in C order, with no gaps."""
+        step = array.itemsize
+        for length, stride in zip(array.shape[::-1], self.strides(array)[::-1], strict=True):
+            if length > 1 and stride != step:
+                return False
+            step *= length
+        return True
+
+
+class HostKind(Kind):
+    @abstractmethod
+    def address(self, array: Any) -> int:
+        """Of its first item."""
+
+    @abstractmethod
+    def view(
+        self,
+        memory: memoryview,
+        dtype: Any,
+        shape: Shape,
+        start: int = 0,
+        strides: Sequence[int] | None = None,
+    ) -> Any: ...
+
+    def assign(self, to: Any, source: Any) -> None:
+        to[...] = source
+
+
+class GpuKind(Kind):
+    """Its arrays speak DLPack. A *context* is a thread's current device and stream."""
+
+    @abstractmethod
+    def ordinal(self, array: Any) -> int: ...
+
+    @abstractmethod
+    def current(self) -> tuple[int, Any] | None:
+        """This thread's context, or `None` if the library has not begun to use CUDA."""
+
+    @abstractmethod
+    def using(self, ordinal: int | None, stream: Any = None) -> AbstractContextManager[object]:
+        """Make these current. `None` leaves one as it is."""
+
+    @abstractmethod
+    def empty(self, dtype: str, shape: Shape) -> Any:
+        """On the current device."""
+
+    @abstractmethod
+    def from_dlpack(self, offer: object) -> Any: ...
+
+
+@functools.cache
+def find_kind(name: str) -> Any:
+    return pkgutil.resolve_name(name)

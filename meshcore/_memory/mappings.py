@@ -1,0 +1,109 @@
+"""Host memory: private pages, and segments that other processes can map.
+
+A segment is a memfd. It has no name in any file system, so it goes with its last user however
+that ends (G1), and the size of /dev/shm does not limit it. Another process opens it as
+/proc/PID/fd/FD, which asks nothing of its maker, so the maker may be busy (G8).
+"""
+
+import contextlib
+import functools
+import os
+import struct
+import weakref
+from typing import Any
+
+import msgspec
+
+from meshcore._memory.mover import Mover
+from meshcore._native import address_of, ffi, libc
+
+_QUICK = 8 << 20  # unmapping this much takes a millisecond or two
+_PLACE = struct.Struct("<II")
+
+# Each counts against vm.max_map_count, which is 65,530 by default.
+MAX_OPENED = 16_384
+_opened: weakref.WeakSet["Mapping"] = weakref.WeakSet()
+
+
+class SegmentName(msgspec.Struct, frozen=True, array_like=True, tag=0):
+    key: bytes
+    size: int
+    place: bytes  # a pid and a descriptor; packed, so that a simulation's traffic repeats exactly
+
+
+class Mapping:
+    """Readable and writable pages, until the last reference goes. Making one raises `OSError`."""
+
+    device = None
+    name: SegmentName | None = None
+    size = 0
+
+    def __init__(self, mover: Mover, size: int, fd: int = -1, *, shared: bool = False) -> None:
+        """Unless it is `shared`, a write copies the page, and nobody else sees it."""
+        flags = libc.MAP_SHARED if shared else libc.MAP_PRIVATE
+        flags |= libc.MAP_ANONYMOUS if fd < 0 else libc.MAP_NORESERVE
+        pointer = libc.mmap(ffi.NULL, size, libc.PROT_READ | libc.PROT_WRITE, flags, fd, 0)
+        if int(ffi.cast("intptr_t", pointer)) == -1:
+            raise OSError(ffi.errno, os.strerror(ffi.errno))
+        if fd < 0:
+            libc.madvise(pointer, size, libc.MADV_HUGEPAGE)
+        self._unmap = functools.partial(_unmap, ffi.cast("char *", pointer), size)
+        self._mover = mover
+        self.address = address_of(pointer)
+        self.size = size
+
+    def __del__(self) -> None:
+        if self.size > _QUICK:
+            self._mover.dispose(self._unmap)
+        elif self.size:
+            self._unmap()
+
+
+def _unmap(pointer: Any, size: int) -> None:
+    # In pieces, since munmap would keep every other thread from mapping anything meanwhile.
+    for start in range(_QUICK, size, _QUICK):
+        libc.madvise(pointer + start, min(_QUICK, size - start), libc.MADV_DONTNEED)
+    libc.munmap(pointer, size)
+
+
+class Segment(Mapping):
+    name: SegmentName
+
+    _fd = -1
+
+    def __init__(self, mover: Mover, size: int) -> None:
+        key = os.urandom(12)
+        self._fd = os.memfd_create(_label(key))
+        os.ftruncate(self._fd, size)
+        super().__init__(mover, size, self._fd, shared=True)
+        self.name = SegmentName(key, size, _PLACE.pack(os.getpid(), self._fd))
+
+    def seal(self) -> None:
+        """Nobody can open it from now on. It lives on in the mappings that there are."""
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    def __del__(self) -> None:
+        self.seal()
+        super().__del__()
+
+
+def open_segment(mover: Mover, name: SegmentName, *, shared: bool) -> Mapping | None:
+    """`None` if its maker has gone, or is another user's or container's, or we are at a limit."""
+    if len(_opened) >= MAX_OPENED:
+        return None
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        # That pid may be a stranger's, so see what the file is before really opening it.
+        found = os.open("/proc/{}/fd/{}".format(*_PLACE.unpack(name.place)), os.O_PATH)
+        stack.callback(os.close, found)
+        if os.readlink(f"/proc/self/fd/{found}") == f"/memfd:{_label(name.key)} (deleted)":
+            fd = os.open(f"/proc/self/fd/{found}", os.O_RDWR)
+            stack.callback(os.close, fd)
+            _opened.add(mapping := Mapping(mover, name.size, fd, shared=shared))
+            return mapping
+    return None
+
+
+def _label(key: bytes) -> str:
+    return f"meshcore-{key.hex()}"

@@ -1,0 +1,146 @@
+"""Doing slow things to memory without stalling the loop."""
+
+import functools
+import os
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+import anyio
+
+from meshcore._base.errors import TransferError, summarize
+from meshcore._base.loop import Signal, logger
+from meshcore.abc import ThreadRunner
+
+T = TypeVar("T")
+
+SLICE = 1 << 20  # about 2 ms to copy into pages that were never touched, and 0.1 ms otherwise
+_TURN_SECONDS, _TURN_BYTES = 0.001, 16 << 20
+
+
+class Mover:
+    """This one just blocks. Its coroutines never suspend, so `finish` can run them."""
+
+    def begin(self) -> None:
+        """A new job gets a turn of its own, so that a small one is done with no checkpoint."""
+
+    async def pace(self, size: int) -> None:
+        """Call this before each copy of up to a `SLICE` of host memory."""
+
+    async def run_blocking(self, fn: Callable[[], T]) -> T:
+        return fn()
+
+    async def run_to_the_end(self, fn: Callable[[], object]) -> None:
+        fn()
+
+    def dispose(self, free: Callable[[], object]) -> None:
+        """Have `free` called, which may be slow. Safe from a finalizer, on any thread."""
+        try:
+            free()
+        except TransferError as error:
+            logger.warning("GPU memory could not be given back: %s", summarize(error))
+
+
+BLOCKING = Mover()
+
+
+def finish(work: Coroutine[Any, Any, T]) -> T:
+    """Run something that was given `BLOCKING` as its mover."""
+    try:
+        work.send(None)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+    raise AssertionError("it waited")
+
+
+class LoopMover(Mover):
+    """Copies in slices between turns of the loop, and blocks only on short-lived threads."""
+
+    def __init__(self, threads: ThreadRunner) -> None:
+        self._threads = threads
+        self._turn = anyio.Lock()
+        self._copied = 0
+        self._began = 0.0
+        self._running = 0
+        self._changed = Signal()
+        self._garbage: deque[Callable[[], object]] = deque()
+        self._pid: int | None = os.getpid()  # None once closed
+
+    async def pace(self, size: int) -> None:
+        now = anyio.current_time()
+        if self._copied >= SLICE and (
+            self._copied >= _TURN_BYTES or now - self._began > _TURN_SECONDS
+        ):
+            async with self._turn:  # so one copy goes on in each turn, however many there are
+                self._copied, self._began = 0, anyio.current_time()
+        self._copied += size
+
+    def begin(self) -> None:
+        self._copied, self._began = 0, anyio.current_time()
+
+    async def run_blocking(self, fn: Callable[[], T]) -> T:
+        """If this is cancelled the thread runs on, holding all that `fn` refers to (G11)."""
+        outcome: list[tuple[Any, Exception | None]] = []
+
+        def work() -> None:
+            try:
+                outcome.append((fn(), None))
+            except Exception as error:
+                outcome.append((None, error))
+
+        self._start(work)
+        while not outcome:
+            await self._changed.wait()
+        result, error = outcome.pop()
+        if error is None:
+            return result  # type: ignore[no-any-return]
+        try:
+            raise error
+        finally:
+            del error
+
+    async def run_to_the_end(self, fn: Callable[[], object]) -> None:
+        """For something brief, that writes where the caller may look once it is cancelled."""
+        with anyio.CancelScope(shield=True):
+            await self.run_blocking(fn)
+
+    def dispose(self, free: Callable[[], object]) -> None:
+        self._garbage.append(free)
+        if self._pid == os.getpid():
+            self._threads.call_soon(self._collect_soon)
+        else:
+            self._collect()
+
+    async def wait_until_idle(self) -> None:
+        while self._running:
+            await self._changed.wait()
+
+    def close(self) -> None:
+        """From now on, whoever lets go of something frees it."""
+        self._pid = None
+        self._collect()
+
+    def _start(self, work: Callable[[], object]) -> None:
+        box = [work]  # emptied by the thread, so that what `work` holds goes as soon as it ends
+        self._threads.start(lambda: box.pop()(), "meshcore memory", self._on_exit)
+        self._running += 1
+
+    def _on_exit(self) -> None:
+        self._running -= 1
+        self._changed.notify()
+
+    def _collect_soon(self) -> None:
+        if self._garbage and self._pid is not None:
+            jobs = [self._garbage.popleft() for _ in range(len(self._garbage))]
+            self._start(functools.partial(_free_all, deque(jobs)))
+
+    def _collect(self) -> None:
+        _free_all(self._garbage)
+
+
+def _free_all(garbage: deque[Callable[[], object]]) -> None:
+    while True:
+        try:
+            BLOCKING.dispose(garbage.popleft())
+        except IndexError:
+            return

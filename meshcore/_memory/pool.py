@@ -1,0 +1,156 @@
+"""Memory that is used again and again, since touching a page for the first time is what is slow."""
+
+import contextlib
+import functools
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import NoReturn, TypeAlias
+
+import anyio
+import msgspec
+
+from meshcore._base.errors import TransferError
+from meshcore._base.loop import Signal
+from meshcore._memory.ipc import Export, allocate
+from meshcore._memory.mappings import Mapping, Segment
+from meshcore._memory.mover import Mover
+from meshcore._memory.regions import Claim, Region
+from meshcore._native.cuda import Device
+
+Block: TypeAlias = Mapping | Export
+
+MAX_SEGMENTS = 128  # each takes a descriptor
+MAX_IDLE = 256  # blocks
+IDLE_SECONDS = 60.0
+_SMALLEST = 64 << 10
+
+
+class Hold(msgspec.Struct, frozen=True, eq=False):
+    """The use of a block, which goes back to the pool with the last reference to `region`."""
+
+    block: Block
+    region: Region
+
+
+class Pool:
+    """Nothing here waits for memory to come back."""
+
+    def __init__(
+        self, mover: Mover, max_idle_bytes: int, call_soon: Callable[[Callable[[], object]], None]
+    ) -> None:
+        self.on_drop: Callable[[Block], object] = lambda block: None
+        self.make_room: Callable[[], object] = lambda: None  # asked to let go of some segment
+        self._mover = mover
+        self._max_idle_bytes = max_idle_bytes
+        self._call_soon = call_soon
+        self._idle: dict[Block, float] = {}  # and since when, oldest first
+        self._returned: deque[Block] = deque()
+        self._segments: weakref.WeakSet[Segment] = weakref.WeakSet()
+        self._spoiled: weakref.WeakSet[Block] = weakref.WeakSet()
+        self._closed = False
+        self._changed = Signal()
+
+    def private(self, size: int) -> Hold:
+        try:
+            block = self._reuse(Mapping, size) or Mapping(self._mover, _round_up(size))
+        except OSError as error:
+            raise TransferError(f"no memory for {size} bytes: {error.strerror}") from None
+        return self._hold(block, size)
+
+    def shared(self, size: int) -> Hold:
+        """A segment, or private memory if no more segments can be had."""
+        block = self._reuse(Segment, size)
+        if block is None and self._has_room_for_a_segment():
+            with contextlib.suppress(OSError):
+                self._segments.add(block := Segment(self._mover, _round_up(size)))
+        return self._hold(block, size) if block else self.private(size)
+
+    async def on_device(self, device: Device, size: int) -> Hold | None:
+        """`None` if the GPU is full."""
+        make = functools.partial(allocate, self._mover, device, _round_up(size))
+        try:
+            block = self._reuse(Export, size, device) or await self._mover.run_blocking(make)
+        except TransferError:
+            return None
+        return self._hold(block, size)
+
+    def spoil(self, block: Block) -> None:
+        """Never use it again: some process may go on reading it, and we will not hear (G11)."""
+        self._spoiled.add(block)
+
+    async def expire(self) -> NoReturn:
+        while True:
+            while not self._idle:
+                await self._changed.wait()
+            await anyio.sleep_until(next(iter(self._idle.values())) + IDLE_SECONDS)
+            self._take_back()
+
+    def drop_idle(self) -> None:
+        self._max_idle_bytes = 0
+        self._take_back()
+
+    def close(self) -> None:
+        self._closed = True
+        self._idle.clear()
+        self._returned.clear()
+        for segment in list(self._segments):
+            segment.seal()
+
+    def _reuse(self, kind: type[Block], size: int, device: Device | None = None) -> Block | None:
+        self._take_back()
+        most = max(2 * size, _SMALLEST)
+        for block in reversed(self._idle):
+            if type(block) is kind and block.device is device and size <= block.size <= most:
+                del self._idle[block]
+                return block
+        return None
+
+    def _has_room_for_a_segment(self) -> bool:
+        if len(self._segments) >= MAX_SEGMENTS:
+            if idle := next((each for each in self._idle if isinstance(each, Segment)), None):
+                del self._idle[idle]
+                self._drop(idle)
+            else:
+                self.make_room()
+                self._take_back()
+        return len(self._segments) < MAX_SEGMENTS
+
+    def _hold(self, block: Block, size: int) -> Hold:
+        claim = Claim(functools.partial(self._give_back, block))
+        return Hold(block, Region(block.address, size, claim, block.device))
+
+    def _give_back(self, block: Block) -> None:
+        if not self._closed:
+            self._returned.append(block)
+            self._call_soon(self._take_back)
+
+    def _take_back(self) -> None:
+        now = anyio.current_time()
+        while self._returned:
+            block = self._returned.popleft()
+            if block in self._spoiled or block.size > self._max_idle_bytes:
+                self._drop(block)
+            else:
+                self._idle[block] = now
+                self._changed.notify()
+        total = sum(block.size for block in self._idle)
+        for block, since in list(self._idle.items()):
+            is_over = total > self._max_idle_bytes or len(self._idle) > MAX_IDLE
+            if not is_over and now < since + IDLE_SECONDS:
+                break
+            total -= block.size
+            del self._idle[block]
+            self._drop(block)
+
+    def _drop(self, block: Block) -> None:
+        if isinstance(block, Segment):
+            self._segments.discard(block)
+            block.seal()
+        self.on_drop(block)
+
+
+def _round_up(size: int) -> int:
+    """To one of four sizes in each doubling."""
+    step = 1 << max(size.bit_length() - 3, 0)
+    return max(-(-size // step) * step, _SMALLEST)

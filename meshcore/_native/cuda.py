@@ -1,0 +1,144 @@
+"""The CUDA driver. Every call that fails raises `TransferError` (G9)."""
+
+import contextlib
+import functools
+from typing import Any
+
+from meshcore._base.errors import TransferError
+from meshcore._native import address_of, ffi
+
+
+@functools.cache
+def _driver() -> Any:
+    try:
+        driver = ffi.dlopen("libcuda.so.1")
+    except OSError as error:
+        raise TransferError("this process cannot load the CUDA driver, libcuda.so.1") from error
+    _check(driver, "cuInit", driver.cuInit(0))
+    return driver
+
+
+def _check(driver: Any, function: str, status: int) -> None:
+    if status != driver.CUDA_SUCCESS:
+        name = ffi.new("char **")
+        known = driver.cuGetErrorName(status, name) == driver.CUDA_SUCCESS
+        raise TransferError(f"{function} gave {ffi.string(name[0]).decode() if known else status}")
+
+
+def _call(function: str, *args: object) -> None:
+    driver = _driver()
+    _check(driver, function, getattr(driver, function)(*args))
+
+
+def _get(ctype: str, function: str, *args: object) -> Any:
+    """Call a function whose first parameter is its result."""
+    result = ffi.new(f"{ctype} *")
+    _call(function, result, *args)
+    return result[0]
+
+
+class Device:
+    """One GPU. `with device:` makes its primary context current, which most calls need.
+
+    That is the context that torch and CuPy use. It is made on first use, and kept.
+    """
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self._handle = _get("CUdevice", "cuDeviceGet", ordinal)
+        uuid = _get("CUuuid", "cuDeviceGetUuid_v2", self._handle)
+        self.uuid = bytes(ffi.buffer(uuid.bytes))
+
+    @functools.cached_property
+    def _context(self) -> Any:
+        return _get("CUcontext", "cuDevicePrimaryCtxRetain", self._handle)
+
+    def __enter__(self) -> None:
+        _call("cuCtxPushCurrent_v2", self._context)
+
+    def __exit__(self, *exc_info: object) -> None:
+        _get("CUcontext", "cuCtxPopCurrent_v2")
+
+    def allocate(self, size: int) -> int:
+        with self:
+            return int(_get("CUdeviceptr", "cuMemAlloc_v2", size))
+
+    def free(self, address: int) -> None:
+        """Blocks until the device is idle."""
+        with self:
+            _call("cuMemFree_v2", address)
+
+    def allocation_around(self, address: int) -> tuple[int, int] | None:
+        """The base and size of what a handle for `address` would name, if it can have one."""
+        attribute = _driver().CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
+        size = ffi.new("size_t *")
+        with self:
+            if not _get("uint64_t", "cuPointerGetAttribute", attribute, address):
+                return None
+            return _get("CUdeviceptr", "cuMemGetAddressRange_v2", size, address), size[0]
+
+    def export(self, base: int) -> bytes:
+        with self:
+            handle = _get("CUipcMemHandle", "cuIpcGetMemHandle", base)
+        return bytes(ffi.buffer(handle.reserved))
+
+    def open(self, handle: bytes) -> int:
+        """Map another process's allocation. Blocks, for longer the larger that is."""
+        struct = ffi.new("CUipcMemHandle *", [handle])
+        flags = _driver().CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        with self:
+            return int(_get("CUdeviceptr", "cuIpcOpenMemHandle_v2", struct[0], flags))
+
+    def close(self, address: int) -> None:
+        """Blocks until the device is idle, since a kernel on any stream may still use it (G11)."""
+        with self:
+            _call("cuCtxSynchronize")
+            _call("cuIpcCloseMemHandle", address)
+
+
+@functools.cache
+def devices() -> tuple[Device, ...]:
+    """Those that this process can see, by ordinal."""
+    return tuple(Device(ordinal) for ordinal in range(_get("int", "cuDeviceGetCount")))
+
+
+class Stream:
+    """A stream of meshcore's own, so that a copy waits only for the work that it must."""
+
+    _stream: Any = None
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        with device:
+            self._stream = _get("CUstream", "cuStreamCreate", _driver().CU_STREAM_NON_BLOCKING)
+        self.handle = address_of(self._stream)
+
+    def copy(self, to: int, source: int, size: int) -> None:
+        """Blocks if either address is in host memory."""
+        with self.device:
+            _call("cuMemcpyAsync", to, source, size, self._stream)
+
+    def is_idle(self) -> bool:
+        driver = _driver()
+        with self.device:
+            status = driver.cuStreamQuery(self._stream)
+        if status == driver.CUDA_ERROR_NOT_READY:
+            return False
+        _check(driver, "cuStreamQuery", status)
+        return True
+
+    def synchronize(self) -> None:
+        """Blocks, asleep. `cuStreamSynchronize` would spin."""
+        flags = _driver().CU_EVENT_BLOCKING_SYNC | _driver().CU_EVENT_DISABLE_TIMING
+        with self.device:
+            event = _get("CUevent", "cuEventCreate", flags)
+            try:
+                _call("cuEventRecord", event, self._stream)
+                _call("cuEventSynchronize", event)
+            finally:
+                _call("cuEventDestroy_v2", event)
+
+    def __del__(self) -> None:
+        if self._stream is not None:
+            with contextlib.suppress(TransferError), self.device:  # as in a fork, or at exit
+                _call("cuStreamDestroy_v2", self._stream)

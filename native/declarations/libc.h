@@ -1,0 +1,14 @@
+/* Python's own mmap keeps a descriptor open for each mapping, and a receiver may hold thousands. */
+
+#define PROT_READ 1
+#define PROT_WRITE 2
+#define MAP_SHARED 1
+#define MAP_PRIVATE 2
+#define MAP_ANONYMOUS 0x20
+#define MAP_NORESERVE 0x4000
+#define MADV_DONTNEED 4
+#define MADV_HUGEPAGE 14
+
+void *mmap(void *address, size_t size, int protection, int flags, int fd, long offset);
+int munmap(void *address, size_t size);
+int madvise(void *address, size_t size, int advice);
