@@ -2,17 +2,24 @@ PYTHON ?= python3
 FUZZ_SECONDS ?= 60
 INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-all lint fuzz bench clean
+.PHONY: demo test test-all test-gpu lint fuzz bench bench-gpu clean
 
 demo: .venv/.meshcore
 	.venv/bin/python docs/examples/word_count.py
 
 test: .venv/.test
-	.venv/bin/python -m pytest -m "not heavy"
+	.venv/bin/python -m pytest
 
-# Adds the tests that need torch, atheris, root, iproute2 or much memory.
+# Adds the tests that need torch, atheris, root, iproute2, the system's UCX or much memory.
 test-all: test .venv/.test-all
 	.venv/bin/python -m pytest -m heavy
+
+# For a machine with a GPU. PYTHON must have torch and CuPy, built for that machine's CUDA.
+test-gpu: .venv-gpu/.test
+	MESHCORE_TEST_GPU=1 .venv-gpu/bin/python -m pytest -m "not heavy" tests/gpu
+
+bench-gpu: .venv-gpu/.test
+	.venv-gpu/bin/python tests/bench/gpu.py
 
 lint: .venv/.test
 	.venv/bin/ruff check .
@@ -33,7 +40,7 @@ bench: .venv-bench/bin/python
 	.venv-bench/bin/python tests/bench/run.py
 
 clean:
-	rm -rf .venv .venv-bench
+	rm -rf .venv .venv-bench .venv-gpu
 
 .venv/bin/python .venv-bench/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
@@ -44,4 +51,10 @@ clean:
 
 .venv/.test .venv/.test-all: .venv/.%: pyproject.toml constraints.txt | .venv/bin/python
 	.venv/bin/python $(INSTALL) --editable ".[$*]"
+	touch $@
+
+# No constraints, and no CUDA headers: either could replace what that torch was built against.
+.venv-gpu/.test: pyproject.toml
+	$(PYTHON) -m venv --system-site-packages .venv-gpu
+	.venv-gpu/bin/python -m pip install --quiet --editable ".[test-gpu]"
 	touch $@

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import pickle
 import random
 
 import attrs
@@ -43,6 +44,7 @@ class Plan:
                 window=chance.choice([1, 2, 8]),
                 window_bytes=chance.choice([2000, 1 << 20]),
                 fanout=chance.randint(1, 3),
+                bulk=chance.choice(["auto", "auto", "link"]),
                 grace=60,
                 host_timeout=120,
             ),
@@ -96,6 +98,7 @@ class History:
         self.failures = []
         self.lookups = []  # (timeout, how long it took)
         self.longest_queue = 0
+        self.corrupted = []  # messages whose large data changed under someone
         self.ended_by = None
 
     def tally(self):
@@ -111,13 +114,14 @@ class History:
 class Subject(meshcore.Actor):
     def __init__(self):
         self.name = (meshcore.current_actor().rank, History.current.tick())
+        self.kept = collections.deque(maxlen=2)
 
     def handle_undeliverable_message(self, message):
         note_return(self.name, message)
 
     @meshcore.endpoint
     async def serial(self, id, seconds, padding):
-        self.note_start(id)
+        self.note_start(id, padding)
         await trio.sleep(seconds)
         return id, self.name[0]
 
@@ -127,9 +131,9 @@ class Subject(meshcore.Actor):
 
     @meshcore.endpoint
     async def numbers(self, id, seconds, padding):
-        self.note_start(id)
+        self.note_start(id, padding)
         for number in range(20):
-            yield number
+            yield number, (padding if number in (2, 19) else b"")
 
     @meshcore.endpoint(concurrent=True)
     async def act(self, plan, seed):
@@ -139,8 +143,12 @@ class Subject(meshcore.Actor):
     async def crash(self):
         raise RuntimeError("told to")
 
-    def note_start(self, id):
+    def note_start(self, id, padding):
         history = History.current
+        for each in [*self.kept, (id, padding)]:
+            check_padding(*each)
+        if isinstance(padding, View):
+            self.kept.append((id, padding))
         history.messages[id].starts.append((*self.name, history.tick()))
         queues = meshcore.current_actor()._runner._handlers._mailbox.queues
         waiting = [len(queue) for sender, queue in queues.items() if sender is not None]
@@ -150,14 +158,37 @@ class Subject(meshcore.Actor):
 class ThreadedSubject(Subject):
     @meshcore.endpoint
     def serial_too(self, id, seconds, padding):
-        self.note_start(id)
+        self.note_start(id, padding)
         meshcore.current_actor().portal.run(trio.sleep, seconds)
         return id, self.name[0]
 
 
 def note_return(to, undeliverable):
     if undeliverable.method != "crash":
+        check_padding(undeliverable.args[0], undeliverable.args[2])
         History.current.messages[undeliverable.args[0]].returns.append((to, undeliverable))
+
+
+def make_padding(chance, id):
+    size = chance.choice([0] * 36 + [3000] * 6 + [100_000, 300_000, 300_000, 300_000, 1_100_000])
+    data = bytearray([id % 256]) * size
+    return bytes(data) if size < 300_000 or chance.random() < 0.3 else View(data)
+
+
+class View:
+    """Arrives as a view of the memory that it came in, as an array does."""
+
+    def __init__(self, data):
+        self.data = data
+
+    def __reduce__(self):
+        return View, (pickle.PickleBuffer(self.data),)
+
+
+def check_padding(id, padding):
+    data = bytes(padding.data) if isinstance(padding, View) else padding
+    if data.count(id % 256) != len(data):
+        History.current.corrupted.append(id)
 
 
 def pick(chance, mesh):
@@ -177,7 +208,7 @@ async def act(name, mesh, plan, chance, steps):
         )
         message = Message(history.tick(), name, ranks, kind, history.tick())
         history.messages[message.id] = message
-        padding = bytes(chance.choice([0] * 12 + [3000, 3000, 100_000, 300_000]))
+        padding = make_padding(chance, message.id)
         args = (message.id, chance.choice([0, 0, 0, 0.5]), padding)
         if kind == "cast":
             await target.cast(method, *args)
@@ -199,7 +230,8 @@ async def read_stream(target, args, message, most):
     counts = collections.Counter()
     try:
         async with target.stream("numbers", *args) as items:
-            async for index, number in items:
+            async for index, (number, padding) in items:
+                check_padding(message.id, padding)
                 assert number == counts[index], "G3: a stream's items came out of order"
                 counts[index] += 1
                 if counts.total() == most:

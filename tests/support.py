@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import importlib.util
 import os
 import pathlib
+import re
 import select
 import subprocess
 import sys
@@ -138,3 +140,31 @@ def run_program(tmp_path, source, *args, env=None):
         out, err = process.communicate(timeout=50)
     assert process.returncode == 0, err
     return out, err
+
+
+def package_folder(name):
+    """Where a package is, without importing it."""
+    return pathlib.Path(next(iter(importlib.util.find_spec(name).submodule_search_locations)))
+
+
+def cuda_headers():
+    return package_folder("nvidia.cu13") / "include"
+
+
+def moved(node=None):
+    """The paths by which a node, or the current actor's, has sent or received large data."""
+    counts = (node or meshcore.current_actor().node).statistics().bytes_by_path
+    return {path: size for path, size in counts.items() if size}
+
+
+def segments(pid="self"):
+    """The shared segments that a process has mapped."""
+    maps = pathlib.Path(f"/proc/{pid}/maps").read_text()
+    return set(re.findall(r"/memfd:meshcore-(\w+)", maps))
+
+
+async def until(condition):
+    """For what no event announces, such as a finalizer's effect in another process."""
+    with anyio.fail_after(20):
+        while not (await result if hasattr(result := condition(), "__await__") else result):
+            await anyio.sleep(0.001)

@@ -36,8 +36,7 @@ def reduce_array(value: Any, lifter: Lifter, seen: dict[Hashable, object]) -> An
     if identity is not None:
         seen[identity] = block
     back = sorted(range(len(axes)), key=axes.__getitem__)
-    attributes = kind is not NUMPY and getattr(value, "__dict__", None)
-    return _restore, (kind, block, back, dress), attributes or None, None, None, _set_attributes
+    return _restore, (kind, block, back, dress), kind.attributes(value), None, None, _set_attributes
 
 
 def _dense_order(kind: Kind, array: Any) -> list[int]:

@@ -12,12 +12,13 @@ from meshcore._actors.meshes import ask, target_of
 from meshcore._actors.messages import Ref
 from meshcore._actors.streams import Stream, StreamSend
 from meshcore._base.errors import ActorDied, TransferError, UsageError
+from meshcore._delivery.bulk.intake import Intake
 from meshcore._loans.lender import ENDED, GpuShare, HostShare, Share, lenders
 from meshcore._loans.nests import Leaf
 from meshcore._memory.gpu import GpuJob
 from meshcore._memory.kinds import GpuKind
-from meshcore._memory.libraries import kind_of
-from meshcore._memory.mappings import Mapping, open_segment
+from meshcore._memory.libraries import NUMPY, kind_of
+from meshcore._memory.mappings import Mapping, SegmentName
 from meshcore._memory.regions import Region
 from meshcore._native import dlpack
 
@@ -33,7 +34,7 @@ class Borrow:
         self._writable = writable
         self._target = target_of(exchange, ref, "the loan")
         self._send = StreamSend(self._target, "hold", (list(self._leaves),), {})
-        self._mappings: dict[bytes, Mapping | None] = {}
+        self._mappings: dict[tuple[SegmentName, bool], Mapping | None] = {}
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
@@ -77,10 +78,12 @@ class Borrow:
 
     def _map_segment(self, share: HostShare, leaf: Leaf) -> Any:
         """In a read-only loan the mapping is private, so no write can reach the lender."""
-        name = share.name
-        if name.key not in self._mappings:
-            self._mappings[name.key] = open_segment(self.mover, name, shared=self._writable)
-        if (mapping := self._mappings[name.key]) is None or leaf.shape is None:
+        # torch cannot be kept from writing, and the next borrow must not see that.
+        name, keep = share.name, self._writable or share.kind is NUMPY
+        if (name, keep) not in self._mappings:
+            mapping = self._intake().mapping_of(name, shared=self._writable, keep=keep)
+            self._mappings[name, keep] = mapping
+        if (mapping := self._mappings[name, keep]) is None or leaf.shape is None:
             return None
         memory = Region(mapping.address, mapping.size, mapping).view()
         return share.kind.view(memory, leaf.dtype, leaf.shape, share.start, share.strides)
@@ -88,8 +91,7 @@ class Borrow:
     async def _map_gpu_memory(self, share: GpuShare) -> Any:
         if (device := share.name.find_device()) is None:
             return None
-        peer = self._exchange.post.peer(self._ref.home)
-        imported = self._exchange.freight.intake(peer).import_of(share.name)
+        imported = self._intake().import_of(share.name)
         try:
             address = await imported.open(device) + share.tensor.address
         except TransferError:
@@ -97,6 +99,9 @@ class Borrow:
         where = dlpack.on_gpu(device.ordinal)
         tensor = msgspec.structs.replace(share.tensor, address=address, device=where)
         return share.kind.from_dlpack(dlpack.Offer(tensor, imported))
+
+    def _intake(self) -> Intake:
+        return self._exchange.freight.intake(self._exchange.post.peer(self._ref.home))
 
     async def _wait_for_the_gpu(self) -> None:
         """Work that is queued on the views counts as part of the borrow."""

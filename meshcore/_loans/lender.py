@@ -20,6 +20,7 @@ from meshcore._memory.ipc import Export, IpcName
 from meshcore._memory.kinds import Dress, GpuKind, HostKind
 from meshcore._memory.libraries import BYTES, kind_of
 from meshcore._memory.mappings import SegmentName
+from meshcore._memory.pool import Block
 from meshcore._memory.shared import segment_around
 from meshcore._native import dlpack
 
@@ -55,7 +56,7 @@ class Lender(Actor):
         self.values = values
         self._exchange = exchange
         self._shares: dict[int, Share] = {}
-        self._exports: dict[int, Export] = {}  # by address
+        self._blocks: dict[int, Block] = {}  # that the shares are in, by address
         self._users = 0
         self._on_unused: Callable[[], object] | None = None  # set once it refuses new borrows
         self._changed = Signal()
@@ -69,6 +70,7 @@ class Lender(Actor):
                 if isinstance(kind, GpuKind):
                     share = self._share_gpu_memory(job, kind, array, dress)
                 elif isinstance(kind, HostKind) and (found := segment_around(kind.address(array))):
+                    self._blocks[found.address] = found
                     start = kind.address(array) - found.address
                     share = HostShare(kind, dress, found.name, start, kind.strides(array))
                 if share is not None and array.nbytes:
@@ -112,11 +114,11 @@ class Lender(Actor):
             if not allocation:  # expandable segments, pools and managed memory have no handle
                 return None
             base, size = allocation
-            if base not in self._exports:
-                self._exports[base] = Export(region.device, base, size, [])
+            if base not in self._blocks:
+                self._blocks[base] = Export(region.device, base, size, [])
         except TransferError:
             return None
-        export: Any = self._exports[base]
+        export: Any = self._blocks[base]
         export.owner.append(region)
         tensor = msgspec.structs.replace(tensor, address=tensor.address - base)
         return GpuShare(kind, dress, export.name, tensor)
@@ -129,9 +131,9 @@ class Lender(Actor):
             return {}
         shares = {index: self._shares[index] for index in indices if index in self._shares}
         names = {share.name for share in shares.values()}
-        for export in self._exports.values():
-            if export.name in names:
-                freight.shipping.expose(peer, export)  # which holds it until it is closed (G11)
+        for block in self._blocks.values():
+            if block.name in names:
+                freight.shipping.expose(peer, block)
         return shares
 
     @contextlib.contextmanager
@@ -147,6 +149,6 @@ class Lender(Actor):
     def _end_if_unused(self) -> None:
         if self._on_unused is not None and not self._users and self.values:
             self.values = []
-            while self._exports:
-                self._exchange.freight.shipping.withdraw(self._exports.popitem()[1])
+            while self._blocks:
+                self._exchange.freight.shipping.withdraw(self._blocks.popitem()[1])
             self._on_unused()

@@ -27,6 +27,10 @@ class Kind(ABC):
         """The plain array in `value`, and what makes another such array the same sort of thing."""
         return value, None
 
+    def attributes(self, value: Any) -> dict[str, object] | None:
+        """Those that the user has set on it, if its library's own pickling keeps them."""
+        return None
+
     def dtype(self, array: Any) -> Any:
         """Its `str` is the name that NumPy would give it."""
         return array.dtype

@@ -101,6 +101,9 @@ class _Torch(Kind):
             return array, functools.partial(torch.nn.Parameter, requires_grad=value.requires_grad)
         return array, operator.methodcaller("requires_grad_") if value.requires_grad else None
 
+    def attributes(self, value: Any) -> dict[str, object] | None:
+        return vars(value) or None
+
     def dtype(self, array: Any) -> str:
         return str(array.dtype).removeprefix("torch.")
 

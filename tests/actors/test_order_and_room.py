@@ -125,5 +125,5 @@ async def test_a_cast_returns_only_once_the_network_has_taken_it():
         meshcore.testing.current_simulation().pause(worker, 9)
         await worker.cast(Worker.note, b"small")
         assert trio.current_time() == 0
-        await worker.cast(Worker.note, bytes(10**6))
+        await worker.cast(Worker.note, bytes(200_000))
         assert trio.current_time() == 9

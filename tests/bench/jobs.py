@@ -9,6 +9,7 @@ import time
 PROCS = 4
 TASKS = 64
 SECONDS = 1.5
+ARRAY_BYTES = 64 << 20
 
 
 async def microseconds_each(operation):
@@ -34,6 +35,21 @@ async def per_second_from_many_tasks(operation, run_tasks):
     return count / (time.perf_counter() - start)
 
 
+async def gigabytes_a_second(send):
+    """`send` passes an array to something that gives back its last item."""
+    import numpy  # only now, or it would count towards the start
+
+    array = numpy.ones(ARRAY_BYTES, "u1")
+    for _ in range(4):
+        await send(array)
+    count, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < SECONDS:
+        count += 1
+        array[-1] = count % 256
+        assert await send(array) == count % 256
+    return count * ARRAY_BYTES / elapsed / 1e9
+
+
 async def on_asyncio(functions):
     import asyncio
 
@@ -48,7 +64,7 @@ async def on_anyio(functions):
             group.start_soon(function)
 
 
-async def measure(call_one, call_all, run_tasks, **more):
+async def measure(call_one, call_all, run_tasks, send_array, **more):
     """`call_one` and `call_all` each send 1 to an async endpoint, and give back its reply."""
     assert await call_all() == [1] * PROCS
     results = {"first reply at": time.time()}
@@ -58,4 +74,9 @@ async def measure(call_one, call_all, run_tasks, **more):
     results["call on 4"] = await microseconds_each(call_all)
     for name, job in more.items():
         results[name] = await job()
+    results["array"] = await gigabytes_a_second(send_array)
+    report(results)
+
+
+def report(results):
     print("RESULTS", json.dumps(results), flush=True)

@@ -22,6 +22,10 @@ CONTENDERS = {
     "xoscar": ["with_xoscar.py"],
     "monarch": ["with_monarch.py"],
     "ray": ["with_ray.py"],
+    "plain TCP": ["with_tcp.py"],
+    "meshcore/shm": ["large_data.py", "shm"],
+    "meshcore/link": ["large_data.py", "link"],
+    "meshcore/ucx": ["large_data.py", "ucx"],
 }
 PEERS = {"xoscar": "xoscar", "monarch": "torchmonarch", "ray": "ray"}
 JOBS = {  # the unit, and how many times better than the best peer meshcore is meant to be
@@ -32,7 +36,19 @@ JOBS = {  # the unit, and how many times better than the best peer meshcore is m
     "memory": ("MB idle", None),
     "cpu": ("% idle", None),
     "kill": ("ms", None),
+    "array": ("GB/s", 1.5),
+    "array, summed": ("GB/s", None),
+    "array between hosts": ("GB/s", None),
+    "longest turn during 1 GiB": ("ms", None),
+    "longest call during 1 GiB": ("ms", None),
+    "borrow 1 MiB": ("µs", None),
+    "borrow 1 GiB": ("µs", None),
 }
+SHARES = [  # for a job, the share of a floor's speed that a contender is meant to reach
+    ("array", "meshcore", "floor", 0.6),
+    ("array between hosts", "meshcore/link", "plain TCP", 0.75),
+    ("array between hosts", "meshcore/ucx", "plain TCP", 0.75),
+]
 
 
 def run_once(name):
@@ -52,7 +68,8 @@ def run_once(name):
     if not lines:
         sys.exit(f"{name} gave no results:\n{done.stdout}{done.stderr}")
     results = json.loads(lines[0].removeprefix("RESULTS"))
-    results["start"] = (results.pop("first reply at") - began) * 1e3
+    if "first reply at" in results:
+        results["start"] = (results.pop("first reply at") - began) * 1e3
     return results
 
 
@@ -71,11 +88,18 @@ def report(rounds):
                 print(f"  {name:18}{show(medians[name]):>8}   {spread}")
         peers = {name: value for name, value in medians.items() if name in PEERS}
         if target and peers and "meshcore" in medians:
-            more_is_better = unit == "calls/s"
+            more_is_better = unit.endswith("/s")
             best = (max if more_is_better else min)(peers, key=peers.get)
             ratio = (medians["meshcore"] / peers[best]) ** (1 if more_is_better else -1)
             verdict = "met" if ratio >= target else "MISSED"
             print(f"  {ratio:.2f}x the best peer, {best}; the target of {target}x is {verdict}")
+        for name, floor, share in (rest for of, *rest in SHARES if of == job):
+            if name in medians and floor in medians:
+                ratio = medians[name] / medians[floor]
+                verdict = "met" if ratio >= share else "MISSED"
+                print(
+                    f"  {name} has {ratio:.0%} of {floor}; the target of {share:.0%} is {verdict}"
+                )
 
 
 def main():

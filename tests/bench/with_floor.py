@@ -1,6 +1,7 @@
 """A bare request and reply on anyio over trio: pickles on a Unix socket, and brief polling.
 
-It has no numbering, mailbox, cancellation or failure handling. It shows what those cost.
+It has no numbering, mailbox, cancellation or failure handling. It shows what those cost. Its way
+to pass an array is one memcpy, into memory that is already in use.
 """
 
 import itertools
@@ -73,9 +74,16 @@ async def main(socks):
     async def call_one():
         return (await call(socks[:1]))[0]
 
+    copies = []
+
+    async def memcpy(array):
+        copies[:] = copies or [array.copy()]
+        copies[0][:] = array
+        return copies[0][-1]
+
     async with anyio.create_task_group() as group:
         group.start_soon(read_until_closed, socks, on_reply)
-        await jobs.measure(call_one, lambda: call(socks), jobs.on_anyio)
+        await jobs.measure(call_one, lambda: call(socks), jobs.on_anyio, memcpy)
         group.cancel_scope.cancel()
 
 

@@ -15,6 +15,10 @@ class Echo(meshcore.Actor):
         return value
 
     @meshcore.endpoint
+    async def last(self, array):
+        return int(array[-1])
+
+    @meshcore.endpoint
     async def pid(self):
         return os.getpid()
 
@@ -46,7 +50,13 @@ async def main():
                 return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
         await jobs.measure(
-            call_one, call_all, jobs.on_anyio, cpu=idle_cpu, memory=idle_memory, kill=kill_to_error
+            call_one,
+            call_all,
+            jobs.on_anyio,
+            lambda array: one.call_one(Echo.last, array),
+            cpu=idle_cpu,
+            memory=idle_memory,
+            kill=kill_to_error,
         )
 
 

@@ -9,6 +9,10 @@ class Echo(Actor):
     async def echo(self, value):
         return value
 
+    @endpoint
+    async def last(self, array):
+        return int(array[-1])
+
 
 async def main():
     procs = this_host().spawn_procs(per_host={"rank": jobs.PROCS})
@@ -21,7 +25,7 @@ async def main():
     async def call_all():
         return list((await mesh.echo.call(1)).values())
 
-    await jobs.measure(call_one, call_all, jobs.on_asyncio)
+    await jobs.measure(call_one, call_all, jobs.on_asyncio, lambda array: one.last.call_one(array))
     await procs.stop()
 
 

@@ -9,6 +9,9 @@ class Echo:
     async def echo(self, value):
         return value
 
+    async def last(self, array):
+        return int(array[-1])
+
 
 async def main():
     actors = [Echo.remote() for _ in range(jobs.PROCS)]
@@ -19,7 +22,9 @@ async def main():
     async def call_all():
         return await asyncio.gather(*(actor.echo.remote(1) for actor in actors))
 
-    await jobs.measure(call_one, call_all, jobs.on_asyncio)
+    await jobs.measure(
+        call_one, call_all, jobs.on_asyncio, lambda array: actors[0].last.remote(array)
+    )
 
 
 ray.init(include_dashboard=False, _node_ip_address="127.0.0.1")

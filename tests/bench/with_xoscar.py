@@ -9,6 +9,9 @@ class Echo(xoscar.Actor):
     async def echo(self, value):
         return value
 
+    async def last(self, array):
+        return int(array[-1])
+
 
 async def main():
     pool = await xoscar.create_actor_pool("127.0.0.1", n_process=jobs.PROCS)
@@ -26,7 +29,7 @@ async def main():
         async def call_all():
             return await asyncio.gather(*(actor.echo(1) for actor in actors))
 
-        await jobs.measure(call_one, call_all, jobs.on_asyncio)
+        await jobs.measure(call_one, call_all, jobs.on_asyncio, lambda array: actors[0].last(array))
 
 
 if __name__ == "__main__":

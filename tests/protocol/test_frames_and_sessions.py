@@ -34,7 +34,7 @@ def test_a_bad_header_is_refused_before_its_body_comes(fields, why):
         FrameDecoder().feed(frames.HEADER.pack(*fields))
 
 
-@given(st.lists(st.sampled_from([0, 5, frames.MAX_BODY, 600_000]), max_size=6), st.randoms())
+@given(st.lists(st.sampled_from([0, 5, frames.MAX_BODY, 2_500_000]), max_size=6), st.randoms())
 def test_messages_come_out_once_and_in_order_whatever_frames_do(sizes, random):  # G2, G3
     sender, receiver = Session(), Session()
     bodies = [bytes([index]) * size for index, size in enumerate(sizes)]

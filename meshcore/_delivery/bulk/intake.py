@@ -30,19 +30,16 @@ class Intake:
         self.peer = peer
         self._depot = depot
         self._by_link: dict[int, Inbound] = {}
-        self._segments: dict[bytes, Mapping] = {}  # kept, since a fresh mapping faults every page
+        self._segments: dict[tuple[bytes, bool], Mapping] = {}
         self._imports: dict[bytes, Import] = {}
         self._receipts: Receipts | None = None
 
     def map_segment(self, inbound: Inbound, name: SegmentName) -> None:
         """Where others will read it too, the mapping copies a page when that is written to."""
-        offer, depot = inbound.offer, self._depot
-        mapping = self._segments.get(name.key) if offer.may_write else None
-        mapping = mapping or open_segment(depot.mover, name, shared=offer.may_write)
+        offer = inbound.offer
+        mapping = self.mapping_of(name, shared=offer.may_write, keep=offer.may_write)
         if mapping is None:
             return self.ask_for(inbound)
-        if offer.may_write:
-            self._segments[name.key] = mapping
         on_release = functools.partial(self._on_unmapped, offer.id, _forks)
         self._receipt().mapped.append(offer.id)
         self._take(inbound, Region(mapping.address, offer.size, Claim(on_release, mapping)), SHM)
@@ -61,6 +58,14 @@ class Intake:
         release = functools.partial(self.release, inbound.offer.id)
         claim = Claim(functools.partial(self._depot.call_soon, release), imported)
         self._take(inbound, Region(address, inbound.offer.size, claim, device), CUDA_IPC)
+
+    def mapping_of(self, name: SegmentName, *, shared: bool, keep: bool) -> Mapping | None:
+        """With `keep` it serves until the peer says `Forget`, which saves faulting every page."""
+        mapping = self._segments.get((name.key, shared)) if keep else None
+        mapping = mapping or open_segment(self._depot.mover, name, shared=shared)
+        if mapping and keep:
+            self._segments[name.key, shared] = mapping
+        return mapping
 
     def import_of(self, name: IpcName) -> Import:
         """It is kept until the peer says `Forget`, and the peer is told when it has gone."""
@@ -106,7 +111,9 @@ class Intake:
             inbound.fail(reason)
 
     def on_forget(self, key: bytes) -> None:
-        if not self._segments.pop(key, None) and not self._imports.pop(key, None):
+        for shared in (False, True):
+            self._segments.pop((key, shared), None)
+        if not self._imports.pop(key, None):
             self._note_closed(key)
 
     def forget_mappings(self) -> None:

@@ -120,7 +120,7 @@ class Line:
         if self._peer.fate is not None:
             return
         if failure := now.failure or now.sent.pop(id).failure:
-            inbound.fail(f"UCX failed: {failure}")
+            inbound.fail(f"its ucp_tag_recv_nbx did not finish: {failure}")
         elif done == total and not inbound.is_over:
             inbound.region = region
             inbound.add(region.size)

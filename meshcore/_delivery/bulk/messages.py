@@ -79,7 +79,7 @@ class Receipts(_Message, tag=3):
     mapped: list[int] = []
     released: list[int] = []  # it has no more use for these, or for the rest of their bytes
     spoiled: list[int] = []  # nor for these, but a fork of it may have
-    closed: list[bytes] = []  # after `Forget`, for GPU memory: the key
+    closed: list[bytes] = []  # the key of each `Forget`, once any GPU mapping of it is closed
 
 
 class Wanted(_Message, tag=4):

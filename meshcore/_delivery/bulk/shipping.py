@@ -114,7 +114,8 @@ class Shipping:
             if shipment := account.shipments.get(id):
                 shipment.end()
         for key in receipts.closed:
-            account.exposed.pop(key, None)
+            if account.exposed.get(key):  # a segment may have been exposed again since
+                del account.exposed[key]
         self._changed.notify()
 
     def on_wanted(self, peer: Peer, id: int) -> None:

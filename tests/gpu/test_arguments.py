@@ -1,0 +1,180 @@
+import os
+import signal
+
+import anyio
+import numpy as np
+import pytest
+
+import meshcore
+from meshcore.launch import Local
+from tests.bulk.samples import MB, noise
+from tests.gpu import arrays
+from tests.gpu.conftest import standin_only
+from tests.support import Worker, moved, until
+
+pytestmark = pytest.mark.anyio
+
+ROUTES = {
+    "cuda_ipc": {},
+    "link": {"launcher": Local(2)},
+    "ucx": {"config": meshcore.Config(bulk="ucx")},
+}
+
+
+def download(_, array):
+    return set(np.unique(array.numpy()))
+
+
+def live(_=None):
+    return arrays.driver().standin_live()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+async def test_gpu_arrays_come_back_equal_and_on_the_gpu(route):
+    host = np.arange(24_000, dtype="f4").reshape(20, 30, 40)
+    views = [
+        lambda a: a,
+        lambda a: a.transpose((2, 0, 1)),
+        lambda a: a[3:9, ::2],
+        lambda a: a[:0],
+        lambda a: a[1, 2, 3, ...],
+    ]
+    grid, big = arrays.from_numpy(host), arrays.from_numpy(noise(9 * MB), managed=True)
+    value = {"views": [view(grid) for view in views], "big": big, "host": noise(MB)}
+
+    def check(got):
+        assert (
+            np.array_equal(got["big"].numpy(), noise(9 * MB)) and got["big"].address != big.address
+        )
+        assert np.array_equal(got["host"], noise(MB))
+        for array, view in zip(got["views"], views, strict=True):
+            assert type(array) is arrays.Array and np.array_equal(array.numpy(), view(host))
+
+    async with meshcore.open_procs(2, **ROUTES[route]) as procs:
+        mesh = await procs.spawn(Worker, value)
+        for got in await mesh.call(Worker.echo, value):
+            check(got)
+        check(await mesh[1].call_one(Worker.run, lambda self: self.args[0][0]))
+        check(await (await procs.node.spawn(Worker)).call_one(Worker.echo, value))
+        async with meshcore.open_port(1) as (send, receive):
+            await mesh[0].call_one(Worker.run, lambda self: send.send(self.args[0][0]))
+            check(await receive.receive())
+        assert moved(procs.node)[route] > 8 * 9 * MB
+        assert (procs.node.statistics().bytes_sent > 9 * MB) == (route == "link")
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("delay", [0, 0.2])
+async def test_it_is_taken_after_the_senders_current_stream_and_before_its_next_work(route, delay):
+    async with meshcore.open_procs(2, **ROUTES[route]) as procs:
+        one, array = (await procs.spawn(Worker))[0], arrays.empty(MB)
+        with arrays.using(0, arrays.Stream()):
+            for number in range(1, 4):
+                arrays.keep_busy(delay) if delay else None
+                await one.cast(Worker.note, array.fill(number))
+                array.fill(99).numpy()
+        seen = await one.call_one(Worker.run, lambda self: [download(self, a) for a in self.log])
+        assert seen == [{1}, {2}, {3}]
+
+
+class Stage(meshcore.Actor):
+    """Its device and stream are current on its own thread only."""
+
+    def __init__(self, device):
+        arrays.set_device(device)
+        self.stream = arrays.using(device, arrays.Stream())
+        self.stream.__enter__()
+
+    @meshcore.endpoint
+    def make(self, number):
+        array = arrays.empty(MB)
+        arrays.keep_busy(0.05)
+        return array.fill(number)
+
+    @meshcore.endpoint
+    def look(self, array):
+        return array.device, download(self, array)
+
+    @meshcore.endpoint
+    def fetch(self, other):
+        return self.look(meshcore.current_actor().portal.run(other.call_one, Stage.make, 6))
+
+
+async def test_a_result_is_taken_after_the_stream_of_the_actors_own_thread():
+    async with meshcore.open_procs(1) as procs:
+        assert download(None, await (await procs.spawn(Stage, 0)).call_one(Stage.make, 5)) == {5}
+
+
+async def test_it_arrives_on_the_current_device_of_the_actors_own_thread(two_gpus):
+    async with meshcore.open_procs(2) as procs:
+        first, second = await procs[0].spawn(Stage, 0), await procs[1].spawn(Stage, 1)
+        assert await second.call_one(Stage.look, arrays.empty(MB).fill(3)) == (1, {3})
+        assert await second.call_one(Stage.fetch, first) == (1, {6})
+        assert await first.call_one(Stage.fetch, second) == (0, {6})
+
+
+@standin_only
+async def test_devices_are_matched_by_uuid_and_one_out_of_sight_goes_through_the_host():
+    def env(placement):
+        return {"CUDA_VISIBLE_DEVICES": ["1,0", "0", ""][placement.rank]}
+
+    async with meshcore.open_procs(3, env=env) as procs:
+        mesh = await procs.spawn(Worker)
+        with arrays.using(1):
+            array = arrays.empty(MB).fill(8)
+        for rank, path in enumerate(["cuda_ipc", "link"]):
+            assert await mesh[rank].call_one(Worker.run, download, array) == {8}
+            assert await mesh[rank].call_one(Worker.run, lambda _: moved()) == {path: MB}
+        with pytest.raises(meshcore.TransferError, match=r"could not be put on a GPU.*no GPU"):
+            await mesh[2].call_one(Worker.run, download, array)
+        assert await mesh[2].call_one(Worker.echo, 1) == 1
+
+
+@standin_only
+async def test_a_sender_whose_gpu_is_full_goes_through_the_host():
+    def make(_):
+        array = arrays.empty(MB).fill(2)
+        arrays.driver().standin_limit(0)
+        return array
+
+    async with meshcore.open_procs(1) as procs:
+        assert download(None, await (await procs.spawn(Worker)).call_one(Worker.run, make)) == {2}
+        assert moved(procs.node) == {"shm": MB}
+
+
+@standin_only
+@pytest.mark.parametrize("pool_bytes", [0, 1 << 30])
+async def test_staging_memory_is_reused_or_freed_but_never_while_it_is_mapped(pool_bytes):  # G11
+    async with meshcore.open_procs(2, config=meshcore.Config(pool_bytes=pool_bytes)) as procs:
+        mesh, array = await procs.spawn(Worker), arrays.empty(MB)
+        for number in range(60):
+            assert list(await mesh.call(Worker.run, download, array.fill(number))) == [{number}] * 2
+        await until(lambda: live() <= (8 if pool_bytes else 1))
+
+        async def is_clean():
+            return max(await mesh.call(Worker.run, live)) <= (7 if pool_bytes else 0)
+
+        await until(is_clean)
+
+
+async def test_a_cancelled_send_keeps_its_memory_until_the_gpu_is_done_with_it():  # G11
+    async with meshcore.open_procs(1) as procs:
+        one, array = await procs.spawn(Worker), arrays.empty(MB)
+        await one.call_one(Worker.run, download, array)
+        with arrays.using(0, arrays.Stream()), anyio.move_on_after(0.05) as scope:
+            arrays.keep_busy(0.5)
+            await one.cast(Worker.note, array.fill(1))
+        assert scope.cancelled_caught
+        assert await one.call_one(Worker.run, download, arrays.empty(MB).fill(2)) == {2}
+        assert await one.call_one(Worker.read_log) == []
+
+
+async def test_what_arrived_outlives_its_sender_and_a_cast_comes_back_on_the_gpu():  # G4, G11
+    back = []
+    async with meshcore.open_procs(1, on_failure=id, on_undeliverable=back.append) as procs:
+        one = await procs.spawn(Worker)
+        kept = await one.call_one(Worker.echo, arrays.empty(MB).fill(1))
+        os.kill(await one.call_one(Worker.pid), signal.SIGKILL)
+        await one.cast(Worker.note, arrays.empty(MB).fill(2))
+        await one.flush()
+    assert [download(None, array) for array in (kept, back.pop().args[0])] == [{1}, {2}]

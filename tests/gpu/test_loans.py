@@ -1,0 +1,160 @@
+import gc
+import os
+import signal
+import weakref
+
+import anyio
+import numpy as np
+import pytest
+
+import meshcore
+from meshcore import lend
+from meshcore.launch import Local
+from tests.bulk.samples import MB
+from tests.gpu import arrays
+from tests.gpu.conftest import standin_only
+from tests.gpu.test_arguments import download, live
+from tests.support import Worker, moved, until
+
+pytestmark = pytest.mark.anyio
+
+GRID = np.arange(1200, dtype="i4").reshape(30, 40)
+
+
+async def keep(worker, loan):
+    async with loan.borrow() as view:
+        worker.log.append(view)
+
+
+async def test_views_are_the_lenders_own_memory_after_its_queued_work():
+    async def look(_, loan):
+        async with loan.borrow() as (flat, part):
+            return download(None, flat), part.numpy(), type(part)
+
+    async with meshcore.open_procs(2) as procs:
+        mesh, flat = await procs.spawn(Worker), arrays.empty(MB)
+        part = arrays.from_numpy(GRID)[5:, 3::2].transpose((1, 0))
+        with arrays.using(0, arrays.Stream()):
+            arrays.keep_busy(0.1)
+            async with lend([flat.fill(7), part]) as loan:
+                for seen, items, cls in await mesh.call(Worker.run, look, loan):
+                    assert (seen, items.tolist(), cls) == (
+                        {7},
+                        GRID[5:, 3::2].T.tolist(),
+                        arrays.Array,
+                    )
+                await mesh.call(Worker.run, keep, loan[0])
+                flat.fill(8).numpy()
+                assert (
+                    list(await mesh.call(Worker.run, lambda w: download(w, w.log[0]))) == [{8}] * 2
+                )
+        assert moved(procs.node) == {}
+
+
+@pytest.mark.parametrize("how", ["mapped", "managed", "other host", "same node"])
+async def test_the_borrowers_queued_writes_are_done_when_it_leaves(how):
+    async def write(_, loan):
+        with arrays.using(0, arrays.Stream()):
+            async with loan.borrow() as view:
+                arrays.keep_busy(0.1)
+                view.fill(5)
+
+    hosts = 2 if how == "other host" else 1
+    async with meshcore.open_procs(hosts, launcher=Local(hosts)) as procs:
+        borrower = (await (procs.node if how == "same node" else procs).spawn(Worker))[0]
+        array = arrays.empty(MB, managed=how == "managed").fill(0)
+        async with lend(array, writable=True) as loan:
+            await borrower.call_one(Worker.run, write, loan)
+            assert download(None, array) == {5}
+        copied_by = {"managed": "cuda_ipc", "other host": "link"}.get(how)
+        assert moved(procs.node) == ({copied_by: 2 * MB} if copied_by else {})
+
+
+PLACES = {
+    "host": lambda: np.zeros((30, 40), "i4"),
+    "strided host": lambda: np.zeros((40, 60), "i4")[:, ::2].T,
+    "gpu": lambda: arrays.empty((30, 40), "i4"),
+    "strided gpu": lambda: arrays.empty((60, 40), "i4")[::2],
+}
+
+
+def items(array):
+    return (array.numpy() if isinstance(array, arrays.Array) else array).tolist()
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+async def test_read_into_and_write_from_go_between_any_two_places(hosts):
+    async def copy(_, loan, place):
+        source = (
+            GRID.copy() if "host" in place else arrays.from_numpy(GRID.T.copy()).transpose((1, 0))
+        )
+        await loan.write_from(source)
+        await loan.read_into(mine := PLACES[place]())
+        return items(mine)
+
+    async with meshcore.open_procs(hosts, launcher=Local(hosts)) as procs:
+        borrower = (await procs.spawn(Worker))[0]
+        for make in PLACES.values():
+            for place in PLACES:
+                async with lend(lent := make(), writable=True) as loan:
+                    read = await borrower.call_one(Worker.run, copy, loan, place)
+                assert read == items(lent) == GRID.tolist()
+
+
+@pytest.mark.parametrize("ending", ["drops it", "dies"])
+@pytest.mark.parametrize("cancelled", [False, True])
+async def test_lent_memory_is_kept_until_the_borrower_has_let_go(ending, cancelled):  # G11
+    async with meshcore.open_procs(1, on_failure=id) as procs:
+        borrower, array = await procs.spawn(Worker), arrays.empty(MB).fill(3)
+        allocation = weakref.ref(array._owner)
+        with anyio.CancelScope() as scope:
+            async with lend(array) as loan:
+                await borrower.call_one(Worker.run, keep, loan)
+                scope.cancel() if cancelled else None
+        del array
+        for _ in range(3):
+            gc.collect()
+            assert await borrower.call_one(Worker.run, lambda w: download(w, w.log[0])) == {3}
+        assert allocation() is not None
+        if ending == "dies":
+            os.kill(await borrower.call_one(Worker.pid), signal.SIGKILL)
+        else:
+            await borrower.call_one(Worker.run, lambda worker: worker.log.clear())
+        await until(lambda: allocation() is None)
+
+
+@standin_only
+async def test_an_allocation_is_opened_once_for_a_loan_and_closed_after_it():
+    async def borrow_twice(_, loan):
+        addresses = []
+        for _ in range(2):
+            async with loan.borrow() as views:
+                addresses.append(views[0].address)
+            del views
+        return len(set(addresses)), live()
+
+    async with meshcore.open_procs(1) as procs:
+        borrower = await procs.spawn(Worker)
+        for number in range(5):  # the lender's addresses are reused, and must not be confused
+            array = arrays.empty(MB).fill(number)
+            async with lend([array, array[100:]]) as loan:
+                assert await borrower.call_one(Worker.run, borrow_twice, loan) == (1, 1)
+                await borrower.call_one(Worker.run, keep, loan[1])
+                assert await borrower.call_one(Worker.run, lambda w: download(w, w.log.pop())) == {
+                    number
+                }
+
+            async def is_closed():
+                return await borrower.call_one(Worker.run, live) == 0
+
+            await until(is_closed)
+
+
+@standin_only
+async def test_a_borrower_that_cannot_see_the_device_gets_a_copy():
+    async with meshcore.open_procs(1, env={"CUDA_VISIBLE_DEVICES": "1"}) as procs:
+        borrower = await procs.spawn(Worker)
+        async with lend(arrays.empty(MB).fill(4)) as loan:
+            await borrower.call_one(Worker.run, keep, loan)
+        assert await borrower.call_one(Worker.run, lambda w: download(w, w.log[0])) == {4}
+        assert moved(procs.node) == {"link": MB}
