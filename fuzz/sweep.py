@@ -7,6 +7,8 @@ python -m fuzz.sweep --seed 1234        replay one
 
 import argparse
 import collections
+import contextlib
+import io
 import itertools
 import logging
 import random
@@ -22,7 +24,9 @@ def run_seed(seed):
     """Raises if a guarantee is broken. `simulate` checks G1 itself, and raises `Stuck` for G6."""
     plan = programs.Plan.generate(random.Random(seed))
     history = programs.History.begin()
-    run = simulate(programs.main, plan, seed=seed, faults=plan.faults)
+    with contextlib.redirect_stderr(io.StringIO()) as output:
+        run = simulate(programs.main, plan, seed=seed, faults=plan.faults)
+    assert "Traceback" not in output.getvalue(), f"G9: a process crashed:\n{output.getvalue()}"
     invariants.check(plan, history)
     return run, history
 

@@ -92,7 +92,8 @@ class Runner:
         return self.sender if self._handlers.is_blocked(contact, probe) else None
 
     def launch(self, make: Callable[[], Actor]) -> None:
-        if self._fate is None:
+        """A spawn and a restart that overtook it may both ask, and the first counts."""
+        if self._fate is None and not self._launched:
             self._launched = True
             self._make = make  # not an argument, which the task would hold for its whole life
             self.exchange.post.group.start_soon(self._run, name=self.sender.name)

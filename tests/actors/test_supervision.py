@@ -240,3 +240,16 @@ async def test_a_host_with_several_ranks_can_be_lost_during_a_restart():
                 await procs.restart()
             current_simulation().kill_host(procs[2])
             await trio.sleep_forever()
+
+
+async def test_a_restart_that_overtakes_a_spawn_makes_each_actor_once():
+    async with meshcore.open_procs(2) as procs, trio.open_nursery() as nursery:
+
+        async def restart():
+            await trio.sleep(1)
+            await procs[0].restart()
+
+        meshcore.testing.current_simulation().pause(procs[1], 5)
+        nursery.start_soon(restart)
+        workers = await procs.spawn(Worker)
+        assert list(await workers.call(Worker.echo, 1)) == [1, 1]

@@ -15,6 +15,7 @@ from meshcore._actors.exchange import Exchange
 from meshcore._actors.handlers import Handlers
 from meshcore._actors.runner import Runner
 from meshcore._base.address import NodeRef
+from meshcore._delivery.bulk.intake import Intake
 from meshcore._protocol.frames import ACTORS, Frame, encode_front
 from meshcore._protocol.session import Session
 from meshcore._protocol.window import Window
@@ -91,6 +92,15 @@ def ignore_the_window(monkeypatch):
     monkeypatch.setattr(Window, "fits", lambda window, size: not window.shut)
 
 
+def release_segments_on_arrival(monkeypatch):
+    def map_segment(intake, inbound, name):
+        real(intake, inbound, name)
+        intake.release(inbound.offer.id)
+
+    real = Intake.map_segment
+    monkeypatch.setattr(Intake, "map_segment", map_segment)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("sabotage", "finding"),
@@ -99,6 +109,7 @@ def ignore_the_window(monkeypatch):
         (let_early_frames_overtake, "G3"),
         (return_to_a_bystander, "G4"),
         (ignore_the_window, "G7"),
+        (release_segments_on_arrival, "G11"),
     ],
 )
 def test_the_sweep_catches_a_broken_guarantee(monkeypatch, sabotage, finding):
