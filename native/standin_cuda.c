@@ -234,7 +234,7 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
 }
 
 CUresult cuStreamDestroy(CUstream stream) {
-    IN_CONTEXT;
+    LOCKED;
     live_streams--;
     return CUDA_SUCCESS;
 }
@@ -302,7 +302,7 @@ CUresult cuEventSynchronize(CUevent event) {
 }
 
 CUresult cuEventDestroy(CUevent event) {
-    IN_CONTEXT;
+    LOCKED;
     free(event);
     live_events--;
     return CUDA_SUCCESS;
@@ -362,7 +362,7 @@ CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned flags) {
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
-    IN_CONTEXT;
+    LOCKED;
     finish_everything();
     Allocation *found = around(address);
     if (!found || found->address != address || found->opens)

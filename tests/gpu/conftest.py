@@ -16,8 +16,9 @@ IS_REAL = bool(os.environ.get("MESHCORE_TEST_GPU"))
 def standin(tmp_path_factory):
     library = tmp_path_factory.mktemp("standin") / "libcuda.so.1"
     flags = ["-shared", "-fPIC", "-O1", "-Wall", "-Werror", "-Wl,-soname,libcuda.so.1"]
-    source = ROOT / "native/standin_cuda.c"
+    source = ROOT / "native/standin_cuda_for_ucx.c"
     subprocess.run(["cc", *flags, f"-I{cuda_headers()}", source, "-o", library], check=True)
+    library.with_name("libnvidia-ml.so.1").symlink_to(library)
     return library
 
 

@@ -178,3 +178,26 @@ async def test_what_arrived_outlives_its_sender_and_a_cast_comes_back_on_the_gpu
         await one.cast(Worker.note, arrays.empty(MB).fill(2))
         await one.flush()
     assert [download(None, array) for array in (kept, back.pop().args[0])] == [{1}, {2}]
+
+
+@standin_only
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+@pytest.mark.parametrize("receiver", ["tcp,cuda_copy", "tcp"])
+async def test_the_real_ucx_is_given_gpu_pointers_if_it_has_cuda(standin, receiver):
+    def env(placement):
+        transports = ["tcp,cuda_copy", receiver][placement.rank]
+        return {"LD_LIBRARY_PATH": str(standin.parent), "UCX_TLS": transports}
+
+    async def exchange(_, other):
+        got = await other.call_one(Worker.echo, arrays.from_numpy(noise(9 * MB)))
+        assert np.array_equal(got.numpy(), noise(9 * MB)) and moved() == {"ucx": 18 * MB}
+
+    async def used_the_host(_):
+        await anyio.wait_all_tasks_blocked()
+        pool = meshcore.current_actor().node._exchange.freight.depot.pool
+        return any(block.device is None for block in pool._idle)
+
+    async with meshcore.open_procs(2, env=env, **ROUTES["ucx"]) as procs:
+        mesh = await procs.spawn(Worker)
+        await mesh[0].call_one(Worker.run, exchange, mesh[1])
+        assert list(await mesh.call(Worker.run, used_the_host)) == [receiver == "tcp"] * 2

@@ -111,12 +111,12 @@ class Arrival:
             self._intake.give_up(inbound, str(error))
 
     async def _begin_for_gpu(self, inbound: Inbound, device: Device | None) -> None:
-        offer, fabric = inbound.offer, self._depot.fabric
+        offer = inbound.offer
         if not offer.by_ucx:
             assert isinstance(offer.name, IpcName) and device is not None
             return await self._intake.map_gpu_memory(inbound, offer.name, device)
         hold = None
-        if device is not None and fabric is not None and fabric.worker.takes_gpu_memory:
+        if device is not None and offer.from_gpu and self._depot.ucx_has_cuda:
             hold = await self._depot.pool.on_device(device, offer.size)
         if not inbound.is_over:
             self._receive_by_ucx(inbound, hold.region if hold else None)

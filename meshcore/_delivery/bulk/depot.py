@@ -22,6 +22,10 @@ class Depot:
         self.fabric: Fabric | None = None
         self.bytes_by_path = Counter(dict.fromkeys([SHM, CUDA_IPC, UCX, LINK], 0))
 
+    @property
+    def ucx_has_cuda(self) -> bool:
+        return self.fabric is not None and self.fabric.worker.takes_gpu_memory
+
     def is_near(self, peer: Peer) -> bool:
         return peer.ref.host == self.post.ref.host
 

@@ -66,10 +66,15 @@ class Line:
             case Broken(number, reason):
                 self._break(now if is_current else None, f"at the other end, {reason}")
                 self._unburied.pop(number).is_buried = True
-            case Ready(_, id, tag) if shipment := shipments.get(id):
+            case Ready(_, id) if shipment := shipments.get(id):
                 if is_current:
                     start_protected(
-                        self._depot.post.group, self._send, now, shipment, shipment.hold.region, tag
+                        self._depot.post.group,
+                        self._send,
+                        now,
+                        shipment,
+                        shipment.hold.region,
+                        message,
                     )
                 else:
                     shipment.end()
@@ -91,7 +96,7 @@ class Line:
         """If `inbound` is given up meanwhile, this still sees out what the sender has posted."""
         tag = next(_tags)
         self._say_hello()
-        tell(self._peer, Ready(self._now.number, inbound.offer.id, tag))
+        tell(self._peer, Ready(self._now.number, inbound.offer.id, tag, region.device is not None))
         start_protected(self._depot.post.group, self._receive, self._now, inbound, region, tag)
 
     async def _receive(self, now: _Generation, inbound: Inbound, region: Region, tag: int) -> None:
@@ -125,7 +130,9 @@ class Line:
             inbound.region = region
             inbound.add(region.size)
 
-    async def _send(self, now: _Generation, shipment: Shipment, region: Region, tag: int) -> None:
+    async def _send(
+        self, now: _Generation, shipment: Shipment, region: Region, ready: Ready
+    ) -> None:
         posted = deque[Request]()
         total, count, failure = -(-region.size // CHUNK), 0, ""
         with self._breaking(now):
@@ -134,12 +141,12 @@ class Line:
                 if wants_more and len(posted) < _POSTED and now.endpoint is not None:
                     chunk = region.part(count * CHUNK, CHUNK)
                     try:
-                        if not self._fabric.worker.takes_gpu_memory:
+                        if not ready.into_gpu:
                             chunk = await self._depot.on_host(chunk)
                     except TransferError as error:
                         failure = str(error)
                     if not (failure or now.failure):
-                        tagged = tag + count
+                        tagged = ready.tag + count
                         posted.append(self._fabric.send(now.endpoint, chunk, tagged, self._changed))
                         count += 1
                 elif posted and posted[0].handle is None:

@@ -24,6 +24,7 @@ class Offer(msgspec.Struct, array_like=True):
     name: SegmentName | IpcName | None
     by_ucx: bool
     may_write: bool
+    from_gpu: bool  # its sender's UCX could be given the GPU pointer
 
     def path(self, *, is_near: bool) -> str:
         """Both ends work this out alike, so that one manifest can go to all."""
@@ -103,6 +104,7 @@ class Hello(_LineMessage, tag=5):
 class Ready(_LineMessage, tag=6):
     id: int
     tag: int
+    into_gpu: bool  # UCX fails unless both ends have CUDA, so either both use it or neither
 
 
 class Sent(_LineMessage, tag=7):

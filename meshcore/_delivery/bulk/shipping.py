@@ -26,7 +26,7 @@ from meshcore._delivery.relay import Multicast
 from meshcore._memory.ipc import Export
 from meshcore._memory.parts import Staged
 from meshcore._memory.pins import keep_until_exit
-from meshcore._memory.pool import Block
+from meshcore._memory.pool import Block, Hold
 
 _MAPPED = (SHM, CUDA_IPC)
 
@@ -60,12 +60,7 @@ class Shipping:
         """A manifest, which the caller must send to `peers` with no checkpoint in between."""
         depot, shipments = self._depot, []
         holds = {hold: at for at, hold in enumerate(dict.fromkeys(part.hold for part in parts))}
-        by_ucx = bulk == "ucx" and depot.fabric is not None
-        names = [hold.block.name if bulk == "auto" else None for hold in holds]
-        offers = [
-            Offer(self._next_id(), hold.region.size, name, by_ucx, may_write)
-            for hold, name in zip(holds, names, strict=True)
-        ]
+        offers = [self._offer(hold, bulk, may_write) for hold in holds]
         for hold, offer in zip(holds, offers, strict=True):
             by_link = []
             for peer in peers:
@@ -139,6 +134,12 @@ class Shipping:
         """Wait until no peer has any of this node's GPU memory mapped."""
         while any(any(account.exposed.values()) for account in self._accounts.values()):
             await self._changed.wait()
+
+    def _offer(self, hold: Hold, bulk: Bulk, may_write: bool) -> Offer:
+        name = hold.block.name if bulk == "auto" else None
+        by_ucx = bulk == "ucx" and self._depot.fabric is not None
+        from_gpu = hold.region.device is not None and self._depot.ucx_has_cuda
+        return Offer(self._next_id(), hold.region.size, name, by_ucx, may_write, from_gpu)
 
     def _account(self, peer: Peer) -> _Account:
         if peer not in self._accounts:
