@@ -40,7 +40,7 @@ class Answers:
 
     def on_raised(self, contact: Contact, raised: Raised, body: Bytes) -> None:
         def hand_over() -> None:
-            del contact.legs[raised.id]
+            contact.legs.pop(raised.id, None)
             leg.send.raised(leg, unpack_exception(self._exchange.codec, body))
             leg.close()
 
@@ -49,7 +49,7 @@ class Answers:
 
     def on_refused(self, contact: Contact, refused: Refused, body: Bytes) -> None:
         def hand_over() -> None:
-            del contact.legs[refused.id]
+            contact.legs.pop(refused.id, None)
             leg.send.missed(leg, refused.reason, maybe_ran=refused.maybe_ran)
             leg.close()
 
@@ -64,7 +64,7 @@ class Answers:
         self._done(contact, leg)
 
     def _done(self, contact: Contact, leg: Leg) -> None:
-        del contact.legs[leg.send.id]
+        contact.legs.pop(leg.send.id, None)
         leg.send.finished(leg)
         leg.close()
 
@@ -72,6 +72,6 @@ class Answers:
         self, leg: Leg, body: Bytes, leases: Sequence[object], arrival: Arrival | None
     ) -> None:
         assert leg.contact is not None
-        del leg.contact.legs[leg.send.id]
+        leg.contact.legs.pop(leg.send.id, None)
         leg.send.answered(leg, body, leases, arrival)
         leg.close()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from meshcore._base.errors import UsageError
 from meshcore._base.shape import Shape
+from meshcore._memory.gpu import Contexts
 
 if TYPE_CHECKING:
     from anyio.abc import TaskGroup
@@ -85,8 +86,11 @@ class Express:
 
 express_var: ContextVar[Express | None] = ContextVar("meshcore_express", default=None)
 
+# The current GPU and stream of a thread that is using a portal, and is not the actor's own.
+contexts_var: ContextVar[Contexts | None] = ContextVar("meshcore_gpu_contexts", default=None)
+
 # What goes along when work passes between the loop and a thread.
-CARRIED: tuple[ContextVar[Any], ...] = (node_var, actor_var, express_var)
+CARRIED: tuple[ContextVar[Any], ...] = (node_var, actor_var, express_var, contexts_var)
 
 
 @contextlib.contextmanager

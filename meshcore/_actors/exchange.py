@@ -285,10 +285,7 @@ class Exchange:
         for route in dict.fromkeys(leg.channel.route for leg in legs.values()):
             route.refresh()
         for leg in legs.values():
-            leg.forget_answers()
-        for leg in legs.values():
-            leg.send.missed(leg, peer.fate.reason, maybe_ran=True)
-            leg.close()
+            leg.cut_off(peer.fate.reason)
         for letter in reversed(_orphans(contact)):  # or withdrawing one would let the next start
             if not letter.answered:
                 self.recipients[letter.request.actor].withdraw(letter)
@@ -299,7 +296,7 @@ def _orphans(contact: Contact) -> list[Letter]:
     orphans, cut = [], set()
     for letter in contact.letters.values():
         request = letter.request
-        if letter.arrival and not letter.is_ready and letter.arrival.needs_sender:
+        if letter.arrival and letter.arrival.needs_sender:
             cut.add((request.sender, request.actor))
         if request.mode is not Mode.CAST or (request.sender, request.actor) in cut:
             orphans.append(letter)

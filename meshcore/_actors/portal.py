@@ -17,7 +17,7 @@ from typing import Any, ParamSpec, TypeVar, cast, overload
 import anyio
 from anyio.abc import TaskGroup
 
-from meshcore._actors.context import CARRIED
+from meshcore._actors.context import CARRIED, contexts_var
 from meshcore._actors.sender import Sender
 from meshcore._actors.threads import Job, job_var
 from meshcore._base.errors import UsageError, lone
@@ -90,10 +90,12 @@ class Portal:
         try:
             yield value
         except BaseException as error:
+            self._note_contexts()
             self._threads.call_soon(lambda error=error: holder.leave(error))  # type: ignore[misc]
             if not _take(ended):
                 raise
         else:
+            self._note_contexts()
             self._threads.call_soon(holder.leave)
             _take(ended)
 
@@ -107,7 +109,7 @@ class Portal:
         """Run `fn` in a task. Its outcome comes to the handoff, whatever happens."""
         if threading.get_ident() == self._loop_thread:
             raise UsageError("a portal is for other threads; on the event loop, use await")
-        self._sender.contexts = current_contexts()
+        self._note_contexts()
         outcome = self._threads.handoff()
         values = [var.get(self._context.get(var)) for var in CARRIED]
 
@@ -132,6 +134,12 @@ class Portal:
             raise Cancelled
         self._threads.call_soon(spawn)
         return outcome
+
+    def _note_contexts(self) -> None:
+        if job_var.get() is None:
+            contexts_var.set(current_contexts())
+        else:
+            self._sender.contexts = current_contexts()
 
     def _close(self) -> None:
         self._group = None

@@ -1,6 +1,8 @@
 """Ports: many senders, in any process, and one receiving end."""
 
+import itertools
 from collections import OrderedDict, deque
+from collections.abc import Hashable
 from typing import Any, Generic, Self, TypeVar
 
 import anyio
@@ -45,7 +47,7 @@ class _Buffer:
         self.loss: str | None = None  # how a holder of a send end died
         self._exchange = exchange
         self._capacity = capacity
-        self._arriving: dict[Letter, None] = {}
+        self._arriving: dict[Hashable, deque[Letter]] = {}  # by sender, from one not ready (G3)
         self._holders: dict[Peer, int] = {}
         exchange.recipients[self.ref.id] = self
         exchange.on_port_count[self.ref.id] = self._count
@@ -57,9 +59,11 @@ class _Buffer:
         return any(count > 0 or self.loss is None for count in self._holders.values())
 
     def accept(self, letter: Letter) -> None:
-        if not letter.is_ready:
-            self._arriving[letter] = None
-            return
+        if letter.is_ready and letter.sender not in self._arriving:
+            return self._open(letter)
+        self._arriving.setdefault(letter.sender, deque()).append(letter)
+
+    def _open(self, letter: Letter) -> None:
         try:
             (item,), _ = letter.open(_NAME)
         except (SerializationError, TransferError) as error:
@@ -72,11 +76,18 @@ class _Buffer:
         self.changed.notify()
 
     def arrived(self, letter: Letter) -> None:
-        del self._arriving[letter]
-        self.accept(letter)
+        queue = self._arriving[letter.sender]
+        while queue and queue[0].is_ready:
+            self._open(queue.popleft())
+        if not queue:
+            del self._arriving[letter.sender]
 
     def withdraw(self, letter: Letter) -> None:
-        del (self.waiting if letter.is_ready else self._arriving)[letter]
+        if letter in self.waiting:
+            del self.waiting[letter]
+        else:
+            self._arriving[letter.sender].remove(letter)
+            self.arrived(letter)
         letter.done()
 
     def blocker(self, contact: Contact, probe: Probe) -> None:
@@ -94,8 +105,10 @@ class _Buffer:
             self.closed = True
             self._exchange.remove_recipient(self.ref.id, "was closed", Loss.FOR_GOOD)
             del self._exchange.on_port_count[self.ref.id]
-            while letters := self.waiting or self._arriving:
-                letters.popitem()[0].refuse("was closed", Loss.FOR_GOOD)
+            for letter in itertools.chain(self.waiting, *self._arriving.values()):
+                letter.refuse("was closed", Loss.FOR_GOOD)
+            self.waiting.clear()
+            self._arriving.clear()
             while self._holders:
                 self._holders.popitem()[0].on_death.remove(self._on_death)
             self.items.clear()

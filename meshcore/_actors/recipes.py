@@ -58,7 +58,7 @@ class Recipe(Attached):
         """Take the copy of its arrays that every rank and every restart will be made from."""
         if parts := self.parcel.parts or [Part.of_buffer(buffer) for buffer in self.buffers]:
             self.buffers.clear()
-            contexts = exchange.current_sender().contexts
+            contexts = exchange.current_sender().contexts_now
             try:
                 self.parcel.parts = await exchange.freight.stage(parts, bulk, contexts)
             except TransferError as error:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from meshcore._actors.context import contexts_var
 from meshcore._actors.routes import Lane, Route
 from meshcore._base.errors import Undeliverable
 from meshcore._base.loop import Signal, logger
@@ -42,6 +43,11 @@ class Sender:
         self.contexts: Contexts = {}  # the current GPU and stream of an actor's own thread
         self._tally = tally
         self._on_return = on_return
+
+    @property
+    def contexts_now(self) -> Contexts:
+        """Those of the thread that the running code works for."""
+        return contexts_var.get() or self.contexts
 
     def is_at(self, route: Route) -> bool:
         return (self.id, self.rank) == (route.routes.spec.id, route.rank)

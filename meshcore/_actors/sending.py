@@ -70,7 +70,7 @@ class Target:
 class Leg:
     """One rank's share of a committed send."""
 
-    __slots__ = ("arriving", "channel", "contact", "holds_room", "index", "send")
+    __slots__ = ("arriving", "channel", "contact", "holds_room", "index", "is_closed", "send")
 
     def __init__(self, send: Send, index: int, channel: Channel, contact: Contact | None) -> None:
         self.send = send
@@ -78,6 +78,7 @@ class Leg:
         self.channel = channel
         self.contact = contact
         self.holds_room = contact is not None
+        self.is_closed = False
         self.arriving: deque[tuple[Callable[[], object], Arrival | None]] | None = None
 
     @property
@@ -112,13 +113,23 @@ class Leg:
             self.arriving.popleft()
             hand_over()
 
-    def forget_answers(self) -> None:
-        while self.arriving:
-            if arrival := self.arriving.pop()[1]:
+    def cut_off(self, reason: str) -> None:
+        """Its peer has died. The answers that were all here by then still count (G2)."""
+
+        def miss() -> None:
+            if not self.is_closed:
+                self.send.missed(self, reason, maybe_ran=True)
+                self.close()
+
+        queue = self.arriving or deque()
+        while any(arrival and arrival.needs_sender for _, arrival in queue):
+            if arrival := queue.pop()[1]:
                 arrival.cancel()
+        self.in_turn(miss)
 
     def close(self) -> None:
         """The outcome has been passed on."""
+        self.is_closed = True
         self.channel.route.load -= 1
         self.release_room()
 
@@ -208,17 +219,21 @@ class Send:
 
     async def stage(self) -> None:
         """Copy its large parts, between `start` and the commit."""
-        freight = self.target.exchange.freight
-        # A cast may come back, and a recipe is sent again, so those must stay as they were.
-        self.may_write = self.MODE is not Mode.CAST and not any(
-            isinstance(part, Staged) for parcel in self.parcels for part in parcel.parts
-        )
+        freight, parts = self.target.exchange.freight, [parcel.parts for parcel in self.parcels]
         try:
-            for parcel in self.parcels:
-                parcel.parts = await freight.stage(parcel.parts, self.bulk, self.sender.contexts)
+            staged = await freight.stage_each(parts, self.bulk, self.sender.contexts_now)
         except TransferError as error:
             what = f"{self.target.routes.spec.name}.{self.method}"
             raise TransferError(f"the message to {what} was not sent: {error}") from error.__cause__
+        for parcel, some in zip(self.parcels, staged, strict=True):
+            parcel.parts = some
+        # A cast may come back, a recipe is sent again, and a scatter's ranks may share a block.
+        holds = [hold for some in staged for hold in {part.hold for part in some}]
+        self.may_write = (
+            self.MODE is not Mode.CAST
+            and len(holds) == len(set(holds))
+            and not any(isinstance(part, Staged) for some in parts for part in some)
+        )
         self.is_ready = True
         self.lane.resume(self)
 
@@ -258,7 +273,7 @@ class Send:
         for leg in self.legs:
             if leg.contact is not None and leg.is_open:
                 leg.contact.send(messages.Cancel(self.id))
-                leg.hand_over()
+            leg.hand_over()
 
     def interrupt(self, error: Exception) -> None:
         self.interruption = error

@@ -20,7 +20,7 @@ class _Later(msgspec.Struct, frozen=True, eq=False):
         return self.reduced
 
 
-def reduce_array(value: Any, lifter: Lifter, seen: dict[Hashable, object]) -> Any:
+def reduce_array(value: Any, lifter: Lifter, seen: dict[Hashable, Any]) -> Any:
     """Like `value.__reduce__()`, or `NotImplemented` if it is no array that we know."""
     kind = kind_of(value)
     if kind is None:
@@ -30,11 +30,11 @@ def reduce_array(value: Any, lifter: Lifter, seen: dict[Hashable, object]) -> An
         return value.__reduce__()  # by protocol 5, one that is read-only would arrive so
     array, dress = kind.undress(value)
     identity, axes = kind.identity(array), _dense_order(kind, array)
-    block = seen.get(identity)
+    block, _ = seen.get(identity, (None, None))
     if block is None:
-        block = _block(kind, kind.permute(array, axes), is_lifted)
-    if identity is not None:
-        seen[identity] = block
+        block = _block(kind, kind.permute(array, axes), is_lifted, value)
+        if identity is not None:
+            seen[identity] = block, array  # which may be a temporary, whose address must stay taken
     back = sorted(range(len(axes)), key=axes.__getitem__)
     return _restore, (kind, block, back, dress), kind.attributes(value), None, None, _set_attributes
 
@@ -49,12 +49,12 @@ def _dense_order(kind: Kind, array: Any) -> list[int]:
     return by_stride if kind.is_dense(kind.permute(array, by_stride)) else axes
 
 
-def _block(kind: Kind, array: Any, is_lifted: bool) -> object:
+def _block(kind: Kind, array: Any, is_lifted: bool, origin: object) -> object:
     if not isinstance(kind, HostKind):
-        return Part.of_array(kind, array)
+        return Part.of_array(kind, array, origin)
     dtype, shape = kind.dtype(array), tuple(array.shape)
     if is_lifted:
-        return _Later((_view, (kind, Part.of_array(kind, array), dtype, shape)))
+        return _Later((_view, (kind, Part.of_array(kind, array, origin), dtype, shape)))
     items = bytearray(array.nbytes)
     kind.assign(kind.view(memoryview(items), dtype, shape), array)
     return _Later((_clone, (kind, items, dtype, shape)))

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-import anyio
 import msgspec
 
 from meshcore._actors.exchange import Exchange
@@ -15,6 +14,7 @@ from meshcore._base.errors import ActorDied, TransferError, UsageError
 from meshcore._delivery.bulk.intake import Intake
 from meshcore._loans.lender import ENDED, GpuShare, HostShare, Share, lenders
 from meshcore._loans.nests import Leaf
+from meshcore._memory.copying import copy_array
 from meshcore._memory.gpu import GpuJob
 from meshcore._memory.kinds import GpuKind
 from meshcore._memory.libraries import NUMPY, kind_of
@@ -49,7 +49,7 @@ class Borrow:
                 await self._wait_for_the_gpu()
 
     def job(self) -> GpuJob:
-        return GpuJob(self.mover, self._sender.contexts)
+        return GpuJob(self.mover, self._sender.contexts_now)
 
     async def read(self) -> dict[int, Any]:
         """Every array: the lender's own memory, or else a copy."""
@@ -59,7 +59,10 @@ class Borrow:
         return self.shared | dict(zip(rest, copies, strict=True))
 
     async def write(self, values: dict[int, Any]) -> None:
-        """Send those that are not shared. It asks even if all are, to hear of a death (G6)."""
+        """It asks the lender even if there is nothing to send, so as to hear of a death (G6)."""
+        for index, view in self.shared.items():
+            if values[index] is not view:
+                await copy_array(self.mover, self.job(), view, values[index])
         rest = {index: value for index, value in values.items() if index not in self.shared}
         with self._explaining():
             await ask(self._target, "write", rest)
@@ -91,7 +94,7 @@ class Borrow:
     async def _map_gpu_memory(self, share: GpuShare) -> Any:
         if (device := share.name.find_device()) is None:
             return None
-        imported = self._intake().import_of(share.name)
+        imported = self._intake().import_of(share.name, is_lent=True)
         try:
             address = await imported.open(device) + share.tensor.address
         except TransferError:
@@ -109,8 +112,7 @@ class Borrow:
         for value in self.shared.values():
             if isinstance(kind := kind_of(value), GpuKind):
                 job.follow(kind, kind.undress(value)[0])
-        with anyio.CancelScope(shield=True):
-            await job.settle()
+        await job.settle(to_the_end=True)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -59,14 +59,15 @@ class Loan:
         loan, the copies are written back when the block ends without an exception. The arrays stay
         valid while they are referenced (G11), but after the block the lender may change them.
         """
-        borrow = self._borrow(nests.leaves_of(self._skeleton), writable=self._writable)
+        borrow = self._borrow(writable=self._writable)
         async with borrow.open():
             values = await borrow.read()
             if not self._writable:
                 values = {index: _protect(value) for index, value in values.items()}
-            yield nests.fill(self._skeleton, values)
-            if self._writable:
-                await borrow.write(values)
+            yield (nest := nests.fill(self._skeleton, values))
+            if self._writable:  # which may have had an array replaced
+                (match := nests.Match(self._skeleton, nest)).check_settings_agree()
+                await borrow.write({leaf.index: array for _, leaf, array in match.arrays})
             elif any(map(_was_written, values.values())):
                 raise self._read_only("a borrowed tensor was changed in place")
 
@@ -75,26 +76,22 @@ class Loan:
 
         If this is cancelled, `mine` may be partly written, and is not touched afterwards.
         """
-        pairs = list(nests.match(self._skeleton, mine))
-        for path, _, kind, array in pairs:
-            nests.check_writable(kind, array, path, "read_into writes to its argument")
-        borrow = self._borrow([leaf for _, leaf, _, _ in pairs], writable=False)
+        (match := nests.Match(self._skeleton, mine)).check_can_be_read_into()
+        borrow = self._borrow(writable=False)
         async with borrow.open():
             values = await borrow.read()
-            for _, leaf, _, array in pairs:
+            for _, leaf, array in match.arrays:
                 await copy_array(borrow.mover, borrow.job(), array, values[leaf.index])
+        match.copy_settings()
 
     async def write_from(self, mine: Any, /) -> None:
         """Copy `mine` into a writable loan. If this is cancelled, that may be partly written."""
         if not self._writable:
             raise self._read_only("write_from cannot write to it")
-        pairs = list(nests.match(self._skeleton, mine))
-        borrow = self._borrow([leaf for _, leaf, _, _ in pairs], writable=True)
+        (match := nests.Match(self._skeleton, mine)).check_settings_agree()
+        borrow = self._borrow(writable=True)
         async with borrow.open():
-            for _, leaf, _, array in pairs:
-                if leaf.index in borrow.shared:
-                    await copy_array(borrow.mover, borrow.job(), borrow.shared[leaf.index], array)
-            await borrow.write({leaf.index: array for _, leaf, _, array in pairs})
+            await borrow.write({leaf.index: array for _, leaf, array in match.arrays})
 
     def __getitem__(self, key: Any) -> "Loan":
         return Loan(self._exchange, self._ref, self._nest()[key], self._writable)
@@ -102,6 +99,12 @@ class Loan:
     def __iter__(self) -> Iterator[Any]:
         nest = self._nest()
         return iter(nest) if isinstance(nest, dict) else map(self.__getitem__, range(len(nest)))
+
+    def __len__(self) -> int:
+        return len(self._nest())
+
+    def __bool__(self) -> bool:
+        return True
 
     def __repr__(self) -> str:
         count, how = (
@@ -116,9 +119,9 @@ class Loan:
     def __deepcopy__(self, memo: object) -> "Loan":
         return self
 
-    def _borrow(self, leaves: list[Leaf], *, writable: bool) -> Borrow:
+    def _borrow(self, *, writable: bool) -> Borrow:
         self._exchange = self._exchange or enclosing_exchange("an unpickled loan")
-        return Borrow(self._exchange, self._ref, leaves, writable=writable)
+        return Borrow(self._exchange, self._ref, nests.leaves_of(self._skeleton), writable=writable)
 
     def _leaf(self, what: str) -> Leaf:
         if not isinstance(self._skeleton, Leaf) or self._skeleton.shape is None:
@@ -178,7 +181,7 @@ async def _lend(
     skeleton: Any, values: list[Any], writable: bool, node: Node | None
 ) -> AsyncIterator[Loan]:
     exchange = node._exchange if node else enclosing_exchange("lend()")
-    contexts = exchange.current_sender().contexts
+    contexts = exchange.current_sender().contexts_now
     lender = Lender(exchange, values)
     del values
     await lender.prepare(GpuJob(exchange.freight.depot.mover, contexts))

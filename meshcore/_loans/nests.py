@@ -1,7 +1,8 @@
 """Arrays in dictionaries, lists and tuples, and the outline of them that a loan carries."""
 
 import copy
-from collections.abc import Callable, Iterator
+import enum
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -11,7 +12,6 @@ from meshcore._memory.kinds import Kind, Shape
 from meshcore._memory.libraries import kind_of
 
 _MAX_DEPTH = 100
-_PLAIN = (type(None), bool, int, float, complex, str)  # as in an optimiser's state_dict
 
 
 class Leaf(msgspec.Struct, frozen=True):
@@ -32,7 +32,7 @@ def outline(nest: object) -> tuple[Any, list[tuple[str, Any]]]:
             leaf = Leaf(len(found), tuple(array.shape), kind.dtype(array))
         elif type(value).__module__.startswith("pyarrow"):
             leaf = Leaf(len(found), None, None)
-        elif isinstance(value, _PLAIN) or getattr(value, "shape", None) == ():
+        elif _is_plain(value):
             return value
         else:
             raise InvalidType(
@@ -60,25 +60,56 @@ def fill(skeleton: object, values: dict[int, Any]) -> Any:
     )
 
 
-def match(skeleton: Any, mine: Any, path: str = "") -> Iterator[tuple[str, Leaf, Kind, Any]]:
-    """Each leaf, with the array at the same place in `mine`, which has to be just like it."""
-    if isinstance(skeleton, Leaf):
-        yield path, skeleton, _check_like(skeleton, mine, path), mine
-    elif isinstance(skeleton, dict):
+class Match:
+    """`mine`, checked to be just like a skeleton."""
+
+    def __init__(self, skeleton: Any, mine: Any) -> None:
+        self.arrays: list[tuple[str, Leaf, Any]] = []
+        self._settings: list[tuple[str, Any, Any, Any]] = []  # that differ: container, key, value
+        self._visit(skeleton, mine, "")
+
+    def check_settings_agree(self) -> None:
+        for path, *_ in self._settings:
+            raise InvalidValue(f"only arrays can be written to a loan, and {path} differs from it")
+
+    def check_can_be_read_into(self) -> None:
+        for path, _, array in self.arrays:
+            check_writable(kind_of(array), array, path, "read_into writes to its argument")
+        for path, container, *_ in self._settings:
+            if isinstance(container, tuple):
+                raise InvalidValue(f"read_into would have to change {path}, which is in a tuple")
+
+    def copy_settings(self) -> None:
+        for _, container, key, value in self._settings:
+            container[key] = copy.deepcopy(value)
+
+    def _visit(self, skeleton: Any, mine: Any, path: str) -> None:
+        if isinstance(skeleton, Leaf):
+            _check_like(skeleton, mine, path)
+            return self.arrays.append((path, skeleton, mine))
+        for key in _common_keys(skeleton, mine, path):
+            inner, part = f"{path}[{key!r:.100}]", skeleton[key]
+            if leaves_of(part):
+                self._visit(part, mine[key], inner)
+            elif repr(part) != repr(mine[key]):  # it may be NaN, or anything at all
+                self._settings.append((inner, mine, key, part))
+
+
+def _common_keys(skeleton: Any, mine: Any, path: str) -> Iterable[Any]:
+    if isinstance(skeleton, dict):
         if not isinstance(mine, dict):
             raise InvalidType(f"the loan has a dictionary{_at(path)}, not {_describe(mine)}")
         for ours, theirs, whose in [(skeleton, mine, "the loan"), (mine, skeleton, "the argument")]:
             if odd := [key for key in ours if key not in theirs]:
                 raise InvalidValue(f"only {whose} has the key {odd[0]!r:.100}{_at(path)}")
-        for key in skeleton:
-            yield from match(skeleton[key], mine[key], f"{path}[{key!r:.100}]")
-    elif isinstance(skeleton, list | tuple):
-        if not isinstance(mine, list | tuple):
-            raise InvalidType(f"the loan has a sequence{_at(path)}, not {_describe(mine)}")
-        if len(mine) != len(skeleton):
-            raise InvalidValue(f"the loan has {len(skeleton)} items{_at(path)}, not {len(mine)}")
-        for index, (part, my_part) in enumerate(zip(skeleton, mine, strict=True)):
-            yield from match(part, my_part, f"{path}[{index}]")
+        return skeleton
+    if not isinstance(skeleton, list | tuple):
+        raise InvalidType(f"this part of the loan is {skeleton!r:.100}, not an array")
+    if not isinstance(mine, list | tuple):
+        raise InvalidType(f"the loan has a sequence{_at(path)}, not {_describe(mine)}")
+    if len(mine) != len(skeleton):
+        raise InvalidValue(f"the loan has {len(skeleton)} items{_at(path)}, not {len(mine)}")
+    return range(len(mine))
 
 
 def check_writable(kind: Kind | None, value: object, path: str, what: str) -> None:
@@ -86,7 +117,15 @@ def check_writable(kind: Kind | None, value: object, path: str, what: str) -> No
         raise InvalidValue(f"{what}, but the {type(value).__name__}{_at(path)} is read-only")
 
 
-def _check_like(leaf: Leaf, value: object, path: str) -> Kind:
+def _is_plain(value: object) -> bool:
+    """A setting, as in an optimiser's state_dict."""
+    cls = type(value)
+    if cls.__module__.partition(".")[0] in ("numpy", "torch"):
+        return not hasattr(cls, "__dlpack__")  # a scalar, a dtype or a device
+    return isinstance(value, None | int | float | complex | str | enum.Enum)
+
+
+def _check_like(leaf: Leaf, value: object, path: str) -> None:
     kind = kind_of(value)
     if leaf.shape is None:
         raise InvalidType(f"the loan has Arrow data{_at(path)}, which can only be borrowed")
@@ -97,7 +136,6 @@ def _check_like(leaf: Leaf, value: object, path: str) -> Kind:
         raise InvalidValue(f"the loan has shape {leaf.shape}{_at(path)}, not {tuple(array.shape)}")
     if str(kind.dtype(array)) != str(leaf.dtype):
         raise InvalidValue(f"the loan has dtype {leaf.dtype}{_at(path)}, not {kind.dtype(array)}")
-    return kind
 
 
 def _map(fn: Callable[[str, Any], object], nest: Any, path: str, depth: int) -> Any:
@@ -115,8 +153,8 @@ def _map(fn: Callable[[str, Any], object], nest: Any, path: str, depth: int) -> 
 
 
 def _describe(value: object) -> str:
-    dtype = f" of dtype {value.dtype}" if hasattr(value, "dtype") else ""
-    return f"a {type(value).__name__}{dtype}"
+    facts = [str(getattr(value, name)) for name in ("dtype", "layout") if hasattr(value, name)]
+    return f"a {type(value).__name__}" + (f" ({', '.join(facts)})" if facts else "")
 
 
 def _at(path: str) -> str:

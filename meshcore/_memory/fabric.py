@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import ipaddress
+import math
 import os
 import socket
 import struct
@@ -20,6 +21,7 @@ from meshcore._native.ucx import Worker
 
 _TURN = 0.001
 _LONGEST_NAP = 0.02
+_JAM_SECONDS = 1.0
 _SIOCGIFADDR = 0x8915
 
 
@@ -38,7 +40,10 @@ class Request:
 class Fabric:
     def __init__(self, tcp_host: str | None) -> None:
         """It keeps to the interface that has `tcp_host`, or else to loopback (G10)."""
-        self.worker = Worker(os.environ.get("UCX_NET_DEVICES") or _interface_with(tcp_host))
+        self._devices = os.environ.get("UCX_NET_DEVICES") or _interface_with(tcp_host)
+        self.worker = Worker(self._devices)
+        self.on_jam: Callable[[str], object] = lambda why: None  # it must disconnect every endpoint
+        self._may_jam_at = math.inf
         self._pending: dict[Request, None] = {}
         self._on_failure: dict[Any, Callable[[str], object]] = {}  # by endpoint
         self._asleep = False
@@ -68,32 +73,53 @@ class Fabric:
             self.worker.cancel(request.handle)
             self._wake()
 
+    def note_death(self) -> None:
+        """A peer on this machine has died, perhaps halfway through a write to our queue."""
+        self._may_jam_at = anyio.current_time() + _JAM_SECONDS
+        self._wake()
+
     async def run(self) -> NoReturn:
-        worker, checkpoint, nap = self.worker, native().checkpoint, 0.0
+        checkpoint, nap = native().checkpoint, 0.0
         while True:
             if self._progress():
                 nap = 0.0
                 await checkpoint()
-            elif worker.arm():
-                self._asleep = True
-                await anyio.wait_readable(worker.fd)
+            elif self.worker.arm():
+                self._asleep, self._may_jam_at = True, math.inf
+                await anyio.wait_readable(self.worker.fd)
                 self._asleep = False
+            elif nap == _LONGEST_NAP and anyio.current_time() > self._may_jam_at:
+                self._replace_worker()
             else:  # over shared memory, it cannot be woken when a slow peer makes room
                 await anyio.sleep(nap if nap > 1e-3 else 0)
                 nap = min(nap * 1.1 + 1e-6, _LONGEST_NAP)
 
     def close(self) -> None:
         """After `run` has ended."""
+        for request in self._close_worker():
+            pin(request.region)  # a live peer may still write to it
+
+    def _replace_worker(self) -> None:
+        """The queue will never move again, so everything that uses it fails (G6)."""
+        why = "UCX's shared-memory queue was jammed by a process that died"
+        self.on_jam(why)
+        for request in self._close_worker():
+            request.handle, request.failure = None, why
+        self.worker, self._may_jam_at = Worker(self._devices), math.inf
+
+    def _close_worker(self) -> list[Request]:
+        """The requests that it never ended."""
         for endpoint in list(self._on_failure):
             self.disconnect(endpoint)
         for request in list(self._pending):
             self.cancel(request)
         while self._progress():
             pass
-        for request in self._pending:
+        left, self._pending = list(self._pending), {}
+        for request in left:
             self.worker.free(request.handle)
-            pin(request.region)  # a live peer may still write to it
         self.worker.close()
+        return left
 
     def _progress(self) -> bool:
         worker, pending = self.worker, self._pending

@@ -61,9 +61,9 @@ class GpuJob:
         self.follow(kind, source)
         await self.settle()
         with kind.using(kind.ordinal(to)):
-            to[...] = source
+            kind.assign(to, source)
         self.follow(kind, to)
-        await self.settle()
+        await self.settle(to_the_end=True)
 
     def new_like(self, kind: GpuKind, array: Any) -> tuple[Any, Region]:
         with kind.using(kind.ordinal(array)):
@@ -78,11 +78,12 @@ class GpuJob:
         await self.assign(kind, copy, array)
         return region
 
-    async def settle(self) -> None:
-        """Wait for all that this job is behind."""
+    async def settle(self, *, to_the_end: bool = False) -> None:
+        """Wait for all that this job is behind; with `to_the_end`, even if cancelled."""
+        run = self._mover.run_to_the_end if to_the_end else self._mover.run_blocking
         for stream in list(self._streams.values()):
             if not _becomes_idle(stream):
-                await self._mover.run_blocking(stream.synchronize)
+                await run(stream.synchronize)
 
     async def copy(self, copies: Copies) -> None:
         """Cancelling this either copies nothing, or waits for it all."""

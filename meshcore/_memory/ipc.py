@@ -9,6 +9,7 @@ import msgspec
 
 from meshcore._base.errors import TransferError
 from meshcore._memory.mover import Mover
+from meshcore._memory.pins import pin
 from meshcore._native.cuda import Device, devices
 
 
@@ -57,9 +58,11 @@ def allocate(mover: Mover, device: Device, size: int) -> Export:
 class Import:
     """Another process's export. `claim` is held until the last mapping of it has been closed."""
 
-    def __init__(self, mover: Mover, name: IpcName, claim: object) -> None:
+    def __init__(self, mover: Mover, name: IpcName, claim: object, *, is_lent: bool) -> None:
+        """If it `is_lent`, the user's own kernels may touch it, on any stream."""
         self._mover = mover
         self._name = name
+        self._is_lent = is_lent
         self._claim = claim
         self._addresses: dict[Device, int] = {}
         self._held: list[object] = []
@@ -76,12 +79,18 @@ class Import:
     def _open(self, device: Device) -> None:
         # Two tasks may get here. The driver counts opens, and each has its close.
         address = self._addresses[device] = device.open(self._name.handle)
-        close = functools.partial(_close, device, address, self._claim)
+        close = functools.partial(_close, device, address, self._claim, self._is_lent)
         self._held.append(_Undo(self._mover, close))
 
 
-def _close(device: Device, address: int, claim: object) -> None:
-    device.close(address)
+def _close(device: Device, address: int, claim: object, is_lent: bool) -> None:
+    try:
+        if is_lent:
+            device.synchronize()
+        device.close(address)
+    except TransferError:
+        pin(claim)  # it is still mapped, so its owner must not hear otherwise (G11)
+        raise
 
 
 class _Undo:

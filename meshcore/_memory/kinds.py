@@ -42,6 +42,9 @@ class Kind(ABC):
     def permute(self, array: Any, axes: Sequence[int]) -> Any:
         return array if list(axes) == sorted(axes) else array.transpose(axes)
 
+    def assign(self, to: Any, source: Any) -> None:
+        to[...] = source
+
     def is_writable(self, value: Any) -> bool:
         return True
 
@@ -81,9 +84,6 @@ class HostKind(Kind):
         start: int = 0,
         strides: Sequence[int] | None = None,
     ) -> Any: ...
-
-    def assign(self, to: Any, source: Any) -> None:
-        to[...] = source
 
 
 class GpuKind(Kind):

@@ -9,6 +9,7 @@ from typing import Any
 
 from meshcore._memory.kinds import Dress, GpuKind, HostKind, Kind, Shape
 from meshcore._memory.regions import Region
+from meshcore._native.cuda import devices
 
 
 class _Bytes(HostKind):
@@ -113,11 +114,24 @@ class _Torch(Kind):
     def permute(self, array: Any, axes: Sequence[int]) -> Any:
         return array.permute(axes).data  # which is no view, as far as autograd knows
 
+    def assign(self, to: Any, source: Any) -> None:
+        with sys.modules["torch"].inference_mode(to.is_inference()):
+            to.copy_(source)
+
     def is_writable(self, value: Any) -> bool:
-        return not (value.is_conj() or value.is_neg())
+        is_expanded = any(
+            n > 1 and not step for n, step in zip(value.shape, value.stride(), strict=True)
+        )
+        return not (value.is_conj() or value.is_neg() or is_expanded)
 
     def identity(self, array: Any) -> Hashable:
-        return array.data_ptr(), array.shape, array.stride(), array.dtype  # tied weights
+        return (
+            array.data_ptr(),
+            array.shape,
+            array.stride(),
+            array.dtype,
+            array.device,
+        )  # tied weights
 
     def protect(self, array: Any) -> Any:
         return array.data  # which counts its own writes
@@ -156,8 +170,7 @@ class _TorchOnHost(_Torch, HostKind):
             into, out = (Region(each.data_ptr(), to.nbytes, each) for each in (to, source))
             into.view()[:] = out.view()
         else:
-            with sys.modules["torch"].inference_mode(to.is_inference()):
-                to.copy_(source)
+            super().assign(to, source)
 
 
 class _TorchOnGpu(_Torch, GpuKind):
@@ -205,16 +218,19 @@ class _CuPy(GpuKind):
 
     def current(self) -> tuple[int, Any] | None:
         cupy = sys.modules.get("cupy")
-        with contextlib.suppress(AttributeError, RuntimeError):  # half imported, or no GPU
-            if cupy is not None:
+        with contextlib.suppress(AttributeError, RuntimeError):  # half imported, or CUDA not begun
+            if (
+                cupy is not None and cupy.cuda.driver.ctxGetCurrent()
+            ):  # the next line would begin it
                 return cupy.cuda.Device().id, cupy.cuda.get_current_stream()
         return None
 
     @contextlib.contextmanager
     def using(self, ordinal: int | None, stream: Any = None) -> Iterator[None]:
-        import cupy
 
-        with cupy.cuda.Device(ordinal), contextlib.nullcontext() if stream is None else stream:
+        # By the driver, since CuPy's way back to device 0 would make a context there.
+        device = contextlib.nullcontext() if ordinal is None else devices()[ordinal].current()
+        with device, contextlib.nullcontext() if stream is None else stream:
             yield
 
     def empty(self, dtype: str, shape: Shape) -> Any:

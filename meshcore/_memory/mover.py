@@ -4,9 +4,11 @@ import functools
 import os
 from collections import deque
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import anyio
+import outcome
 
 from meshcore._base.errors import TransferError, summarize
 from meshcore._base.loop import Signal, logger
@@ -80,29 +82,22 @@ class LoopMover(Mover):
 
     async def run_blocking(self, fn: Callable[[], T]) -> T:
         """If this is cancelled the thread runs on, holding all that `fn` refers to (G11)."""
-        outcome: list[tuple[Any, Exception | None]] = []
-
-        def work() -> None:
-            try:
-                outcome.append((fn(), None))
-            except Exception as error:
-                outcome.append((None, error))
-
-        self._start(work)
-        while not outcome:
+        outcomes = self._launch(fn)
+        while not outcomes:
             await self._changed.wait()
-        result, error = outcome.pop()
-        if error is None:
-            return result  # type: ignore[no-any-return]
-        try:
-            raise error
-        finally:
-            del error
+        return outcomes.pop().unwrap()
 
     async def run_to_the_end(self, fn: Callable[[], object]) -> None:
-        """For something brief, that writes where the caller may look once it is cancelled."""
-        with anyio.CancelScope(shield=True):
-            await self.run_blocking(fn)
+        """For something that writes where the caller may look once it has been cancelled."""
+        outcomes = self._launch(fn)
+        try:
+            while not outcomes:
+                await self._changed.wait()
+        finally:
+            while not outcomes:  # asyncio's own cancellation goes through a shield
+                with anyio.CancelScope(shield=True), suppress(anyio.get_cancelled_exc_class()):
+                    await self._changed.wait()
+        outcomes.pop().unwrap()
 
     def dispose(self, free: Callable[[], object]) -> None:
         self._garbage.append(free)
@@ -119,6 +114,11 @@ class LoopMover(Mover):
         """From now on, whoever lets go of something frees it."""
         self._pid = None
         self._collect()
+
+    def _launch(self, fn: Callable[[], T]) -> list[outcome.Outcome[T]]:
+        outcomes: list[outcome.Outcome[T]] = []
+        self._start(lambda: outcomes.append(outcome.capture(fn)))
+        return outcomes
 
     def _start(self, work: Callable[[], object]) -> None:
         box = [work]  # emptied by the thread, so that what `work` holds goes as soon as it ends

@@ -7,7 +7,7 @@ The pickle then takes each buffer as it is, or makes a view of it.
 
 import enum
 import io
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
@@ -47,19 +47,27 @@ class Part(msgspec.Struct, frozen=True, eq=False):
     array: Any
     size: int
     form: Form
+    origin: object = None  # the value that `array` is a view of
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for parts that were made of one thing."""
+        if self.origin is None:
+            return BYTES.address(self.array), self.size, self.form
+        return id(self.origin)
 
     @classmethod
-    def of_array(cls, kind: Kind, array: Any) -> "Part":
+    def of_array(cls, kind: Kind, array: Any, origin: object) -> "Part":
         if isinstance(kind, GpuKind):
             form = GpuForm(kind.name, kind.dtype(array), tuple(array.shape))
-            return cls(kind, array, array.nbytes, form)
-        return cls(kind, array, array.nbytes, HostForm.VIEW)
+            return cls(kind, array, array.nbytes, form, origin)
+        return cls(kind, array, array.nbytes, HostForm.VIEW, origin)
 
     @classmethod
     def of_buffer(cls, buffer: Any) -> "Part":
         """What `unload` would make `buffer` of."""
         if isinstance(kind := kind_of(buffer), GpuKind):
-            return cls.of_array(kind, buffer)
+            return cls.of_array(kind, buffer, buffer)
         view = memoryview(buffer)
         return cls(BYTES, view, view.nbytes, _FORMS.get(type(buffer), HostForm.VIEW))
 

@@ -32,7 +32,9 @@ def shared_empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any = fl
     size = math.prod(shape) * dtype.itemsize
     if dtype.hasobject:
         raise InvalidValue(f"items of dtype {dtype} are pointers, which cannot be shared")
-    if min(shape, default=0) < 0 or size > MAX_SIZE or len(shape) > 32:
+    if size > MAX_SIZE:
+        raise InvalidValue(f"{size} bytes is past the limit of {MAX_SIZE} for a shared array")
+    if min(shape, default=0) < 0 or len(shape) > 32:
         raise InvalidValue(f"no shared array can have the shape {shape}")
     try:
         segment = Segment(BLOCKING, max(size, 1))

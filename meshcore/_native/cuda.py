@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from meshcore._base.errors import TransferError
@@ -38,7 +39,7 @@ def _get(ctype: str, function: str, *args: object) -> Any:
 
 
 class Device:
-    """One GPU. `with device:` makes its primary context current, which most calls need.
+    """One GPU. `current` makes its primary context current, which most calls need.
 
     That is the context that torch and CuPy use. It is made on first use, and kept.
     """
@@ -53,32 +54,38 @@ class Device:
     def _context(self) -> Any:
         return _get("CUcontext", "cuDevicePrimaryCtxRetain", self._handle)
 
-    def __enter__(self) -> None:
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        # By default, some of these calls would spoil a graph that any thread is capturing.
+        mode = ffi.new("CUstreamCaptureMode *", _driver().CU_STREAM_CAPTURE_MODE_RELAXED)
         _call("cuCtxPushCurrent_v2", self._context)
-
-    def __exit__(self, *exc_info: object) -> None:
-        _get("CUcontext", "cuCtxPopCurrent_v2")
+        _call("cuThreadExchangeStreamCaptureMode", mode)
+        try:
+            yield
+        finally:
+            _call("cuThreadExchangeStreamCaptureMode", mode)
+            _get("CUcontext", "cuCtxPopCurrent_v2")
 
     def allocate(self, size: int) -> int:
-        with self:
+        with self.current():
             return int(_get("CUdeviceptr", "cuMemAlloc_v2", size))
 
     def free(self, address: int) -> None:
         """Blocks until the device is idle."""
-        with self:
+        with self.current():
             _call("cuMemFree_v2", address)
 
     def allocation_around(self, address: int) -> tuple[int, int] | None:
         """The base and size of what a handle for `address` would name, if it can have one."""
         attribute = _driver().CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
         size = ffi.new("size_t *")
-        with self:
+        with self.current():
             if not _get("uint64_t", "cuPointerGetAttribute", attribute, address):
                 return None
             return _get("CUdeviceptr", "cuMemGetAddressRange_v2", size, address), size[0]
 
     def export(self, base: int) -> bytes:
-        with self:
+        with self.current():
             handle = _get("CUipcMemHandle", "cuIpcGetMemHandle", base)
         return bytes(ffi.buffer(handle.reserved))
 
@@ -86,13 +93,16 @@ class Device:
         """Map another process's allocation. Blocks, for longer the larger that is."""
         struct = ffi.new("CUipcMemHandle *", [handle])
         flags = _driver().CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-        with self:
+        with self.current():
             return int(_get("CUdeviceptr", "cuIpcOpenMemHandle_v2", struct[0], flags))
 
-    def close(self, address: int) -> None:
-        """Blocks until the device is idle, since a kernel on any stream may still use it (G11)."""
-        with self:
+    def synchronize(self) -> None:
+        """Blocks until every stream is idle."""
+        with self.current():
             _call("cuCtxSynchronize")
+
+    def close(self, address: int) -> None:
+        with self.current():
             _call("cuIpcCloseMemHandle", address)
 
 
@@ -109,18 +119,18 @@ class Stream:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        with device:
+        with device.current():
             self._stream = _get("CUstream", "cuStreamCreate", _driver().CU_STREAM_NON_BLOCKING)
         self.handle = address_of(self._stream)
 
     def copy(self, to: int, source: int, size: int) -> None:
         """Blocks if either address is in host memory."""
-        with self.device:
+        with self.device.current():
             _call("cuMemcpyAsync", to, source, size, self._stream)
 
     def is_idle(self) -> bool:
         driver = _driver()
-        with self.device:
+        with self.device.current():
             status = driver.cuStreamQuery(self._stream)
         if status == driver.CUDA_ERROR_NOT_READY:
             return False
@@ -130,7 +140,7 @@ class Stream:
     def synchronize(self) -> None:
         """Blocks, asleep. `cuStreamSynchronize` would spin."""
         flags = _driver().CU_EVENT_BLOCKING_SYNC | _driver().CU_EVENT_DISABLE_TIMING
-        with self.device:
+        with self.device.current():
             event = _get("CUevent", "cuEventCreate", flags)
             try:
                 _call("cuEventRecord", event, self._stream)
@@ -140,5 +150,8 @@ class Stream:
 
     def __del__(self) -> None:
         if self._stream is not None:
-            with contextlib.suppress(TransferError), self.device:  # as in a fork, or at exit
+            with (
+                contextlib.suppress(TransferError),
+                self.device.current(),
+            ):  # as in a fork, or at exit
                 _call("cuStreamDestroy_v2", self._stream)

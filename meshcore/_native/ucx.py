@@ -18,10 +18,11 @@ _SETTINGS = {
     "UCX_TCP_CONN_NB": "y",  # or making an endpoint can block for minutes
     "UCX_TCP_TX_SEG_SIZE": "256K",
     "UCX_TCP_RX_SEG_SIZE": "256K",
-    "UCX_POSIX_ERROR_HANDLING": "y",  # or endpoints that report errors leave out shared memory
-    "UCX_SYSV_ERROR_HANDLING": "y",
     "UCX_WARN_UNUSED_ENV_VARS": "n",  # not every version has all of these
 }
+# Endpoints that report errors leave out UCX's queues in shared memory, and rightly: a writer that
+# is killed or stopped can jam one for everybody. So they are only for whoever has ruled out TCP.
+_WITHOUT_TCP = {"UCX_POSIX_ERROR_HANDLING": "y", "UCX_SYSV_ERROR_HANDLING": "y"}
 # Memory events patch mmap and brk. Only RDMA needs them, to keep its registrations cached.
 _WITHOUT_RDMA = {"UCX_MEM_EVENTS": "n", "UCX_MEMTYPE_CACHE": "n"}
 
@@ -32,6 +33,9 @@ def _settings(devices: str) -> Iterator[None]:
     wanted = {**_SETTINGS, "UCX_NET_DEVICES": devices}
     if not glob.glob("/sys/class/infiniband/*"):
         wanted |= _WITHOUT_RDMA
+    transports = os.environ.get("UCX_TLS", "all")
+    if bool({"tcp", "all"} & {*transports.lstrip("^").split(",")}) == transports.startswith("^"):
+        wanted |= _WITHOUT_TCP
     added = {name: value for name, value in wanted.items() if name not in os.environ}
     os.environ.update(added)
     try:

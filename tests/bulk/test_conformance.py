@@ -1,6 +1,7 @@
 """What every path promises. The GPU's tests are in tests/gpu."""
 
 import contextlib
+import functools
 import os
 import signal
 
@@ -334,3 +335,48 @@ async def test_over_2_gib_arrives_and_the_sender_holds_one_extra_copy(path):
     async with path.open(2) as procs:
         mesh = await procs.spawn(Worker)
         assert await mesh[0].call_one(Worker.run, send, mesh[1]) < 1.05
+
+
+@trio_only
+async def test_a_scatter_copies_what_its_ranks_have_in_common_once(path):
+    def scribble(self, mine, array, data):
+        total = int(mine.sum()) + int(array.sum()) + len(data)
+        array[:] = 0
+        return total
+
+    async with path.open(3) as procs:
+        mesh, array = await procs.spawn(Worker), np.ones(8 * MB, "u1")
+        firsts = [functools.partial(scribble, mine=np.full(MB, n, "u1")) for n in range(3)]
+        totals = await mesh.scatter(Worker.run, firsts, array=array, data=bytes(8 * MB))
+        assert list(totals) == [16 * MB, 17 * MB, 18 * MB]
+        pool = procs.node._exchange.freight.depot.pool
+        await until(lambda: len(pool._idle) >= 4)
+        assert sum(block.size for block in pool._idle) < 24 * MB
+
+
+@trio_only
+async def test_a_ports_items_keep_the_order_in_which_their_sends_began(path):  # G3
+    async def send_both(_, port):
+        async with anyio.create_task_group() as group:
+            for item in (bytes(30 * MB), b"small"):
+                group.start_soon(port.send, item)
+                await anyio.lowlevel.checkpoint()
+                await anyio.lowlevel.checkpoint()
+
+    async with path.open() as procs, meshcore.open_port(2) as (send, receive):
+        await (await procs.spawn(Worker))[0].call_one(Worker.run, send_both, send)
+        assert [len(await receive.receive()) for _ in range(2)] == [30 * MB, 5]
+
+
+@trio_only
+async def test_a_result_that_is_all_here_counts_though_its_sender_then_goes(path):  # G2
+    async def serve(*, task_status):
+        async with meshcore.open_node(config=meshcore.Config(bulk=path.bulk)) as server:
+            await server.options(name="server").spawn(Worker)
+            task_status.started(server.address)
+            await until(lambda: moved(server))
+
+    config = meshcore.Config(bulk=path.bulk)
+    async with meshcore.open_node(config=config) as client, anyio.create_task_group() as group:
+        one = await client.lookup(await group.start(serve), "server")
+        assert len(await one.call_one("run", lambda _: bytes(200 * MB))) == 200 * MB

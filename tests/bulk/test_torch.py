@@ -104,3 +104,12 @@ async def test_a_state_dict_is_lent(is_shared):
         assert (moved(procs.node) == {}) == is_shared
     assert total == pytest.approx(model.weight.sum().item(), abs=1e-3)
     assert torch.equal(state["weight"], model.weight)
+
+
+async def test_tensors_that_are_made_for_sending_are_not_taken_for_tied_ones():
+    import torch
+
+    sent = [torch.randn(1000, dtype=torch.complex64).conj() for _ in range(30)]
+    async with meshcore.open_node() as node:
+        got = await (await node.spawn(Worker)).call_one(Worker.echo, sent)
+    assert all(map(torch.equal, got, sent))

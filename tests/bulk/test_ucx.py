@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -187,3 +188,33 @@ async def test_in_a_simulation_the_link_stands_for_it():
 def test_any_other_name_for_a_path_is_refused(bulk):
     with pytest.raises(ValueError, match='"auto", "ucx" or "link"'):
         meshcore.Config(bulk=bulk)
+
+
+@pytest.mark.anyio
+@pytest.mark.heavy
+@pytest.mark.timeout(240)
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+@pytest.mark.parametrize("transports", ["all", "sm,self"])
+async def test_workers_that_are_killed_at_random_hang_no_transfer(monkeypatch, transports):  # G6
+    monkeypatch.setenv("UCX_TLS", transports)
+    chance, array = random.Random(0), noise(4 * MB)
+    allowed = meshcore.ActorDied if transports == "all" else meshcore.MeshError
+
+    async def echo_for_ever(one, errors):
+        while True:
+            with anyio.fail_after(20), contextlib.suppress(*errors):
+                assert_same(await one.call_one(Worker.echo, array), array)
+
+    async with (
+        meshcore.open_procs(2, config=UCX, on_failure=meshcore.Restart(limit=1000)) as procs,
+        anyio.create_task_group() as group,
+    ):
+        mesh = await procs.spawn(Worker)
+        group.start_soon(echo_for_ever, mesh[0], [] if transports == "all" else [allowed])
+        group.start_soon(echo_for_ever, mesh[1], [allowed])
+        for _ in range(150):
+            with contextlib.suppress(allowed):
+                pid, _ = await mesh[1].call_one(Worker.run, lambda _, a: (os.getpid(), a), array)
+                await anyio.sleep(chance.uniform(0, 0.02))
+                os.kill(pid, signal.SIGKILL)
+        group.cancel_scope.cancel()

@@ -1,5 +1,7 @@
 import os
 import signal
+import threading
+import time
 
 import anyio
 import numpy as np
@@ -201,3 +203,39 @@ async def test_the_real_ucx_is_given_gpu_pointers_if_it_has_cuda(standin, receiv
         mesh = await procs.spawn(Worker)
         await mesh[0].call_one(Worker.run, exchange, mesh[1])
         assert list(await mesh.call(Worker.run, used_the_host)) == [receiver == "tcp"] * 2
+
+
+@standin_only
+@pytest.mark.parametrize("visible", ["0", "1"])
+async def test_blocking_code_may_follow_a_cast_whether_or_not_ipc_works(visible, tmp_path):
+    async with meshcore.open_procs(1, env={"CUDA_VISIBLE_DEVICES": visible}) as procs:
+        one = await procs.spawn(Worker)
+        for number in range(3):
+            proof = tmp_path / f"{number}"
+            await one.cast(Worker.run, lambda _, a, proof: proof.touch(), arrays.empty(MB), proof)
+            give_up = time.monotonic() + 10
+            while not proof.exists():
+                assert time.monotonic() < give_up
+                time.sleep(0.01)
+
+
+class Loader(Stage):
+    @meshcore.endpoint
+    def send_from_another_thread(self, to):
+        def send():
+            with arrays.using(0, arrays.Stream()):
+                arrays.keep_busy(0.05)
+                portal.run(to.call_one, Worker.note, arrays.empty(MB).fill(4))
+
+        portal = meshcore.current_actor().portal
+        self.thread = threading.Timer(0.1, send)
+        self.thread.start()
+
+
+async def test_another_thread_sends_on_its_own_stream_and_moves_nothing_else(two_gpus):
+    async with meshcore.open_procs(1) as procs:
+        loader, sink = await procs.spawn(Loader, 1), await procs.node.spawn(Worker)
+        await loader.call_one(Loader.send_from_another_thread, sink)
+        await until(lambda: sink.call_one(Worker.read_log))
+        assert await sink.call_one(Worker.run, lambda self: download(self, self.log[0])) == {4}
+        assert await loader.call_one(Loader.look, arrays.empty(MB).fill(3)) == (1, {3})

@@ -99,8 +99,9 @@ async def test_writes_reach_a_writable_loan(setting):
 
     async def write(_, loan):
         async with loan.borrow() as arrays:
-            arrays["a"] += 1
+            arrays["a"] += 0.5
             arrays["c"][0] = 7
+            arrays["a"] = arrays["a"] * 2  # one that is replaced is written too
         await loan["b"].write_from([np.array([5, 6], "i2")])
         mine = {"a": np.empty((500, 600)).T, "b": [np.empty(2, "i2")], "c": np.empty(2, "u1")}
         await loan.read_into(mine)
@@ -300,8 +301,8 @@ async def test_what_cannot_be_lent_is_refused():
     cycle.append(cycle)
     for value, text in [
         ({"a": {1}}, r"a set at \['a'\]"),
-        (np.array([None]), "dtype object"),
-        (np.array(None), "dtype object"),
+        (np.array([None]), r"ndarray \(object\)"),
+        (np.array(None), r"ndarray \(object\)"),
         ([1, 2], "no array"),
         (cycle, "holds itself"),
     ]:
@@ -323,3 +324,18 @@ async def test_shared_empty_needs_no_node_and_goes_with_its_last_view():
     for args in [(-1,), (1.5,), ("3",), (3, object), (3, "nonsense"), ((1 << 40, 1 << 40),)]:
         with pytest.raises(meshcore.UsageError):
             shared_empty(*args)
+
+
+async def test_settings_among_the_arrays_are_read_and_are_never_dropped_in_silence():
+    def state(step, betas):
+        return {"w": np.full(2, step), "step": step, "groups": [{"betas": betas}]}
+
+    async with meshcore.open_node(), lend(lent := state(5, (0.9, 0.99)), writable=True) as loan:
+        await loan.read_into(mine := state(0, (0, 0)))
+        np.testing.assert_equal(mine, lent)
+        with pytest.raises(ValueError, match=r"only arrays can be written.*\['step'\] differs"):
+            await loan.write_from(state(9, (0.9, 0.99)))
+        with pytest.raises(ValueError, match=r"\['step'\] differs"):
+            async with loan.borrow() as borrowed:
+                borrowed["step"] += 1
+        assert (len(loan), lent["w"].tolist()) == (3, [5, 5])

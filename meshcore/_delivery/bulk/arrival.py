@@ -63,7 +63,11 @@ class Arrival:
 
     @property
     def needs_sender(self) -> bool:
-        return not all(inbound.is_over for inbound in self._inbounds)
+        """GPU memory that is mapped is sound only while its owner lives."""
+        return not self.is_ready and not all(
+            inbound.is_over and not isinstance(inbound.offer.name, IpcName)
+            for inbound in self._inbounds
+        )
 
     def take(self) -> list[Any]:
         """The buffers, once it is ready. Raises `TransferError`."""
@@ -122,9 +126,13 @@ class Arrival:
             self._receive_by_ucx(inbound, hold.region if hold else None)
 
     async def _run(self, scope: anyio.CancelScope, make: Callable[[], Unloading]) -> None:
-        with scope:
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            await self._unload(make)
+        try:
+            with scope:
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                await self._unload(make)
+        finally:
+            if not self.is_ready:  # a task outside the node's block may be waiting (G6)
+                self.is_ready, self._failure = True, TransferError("this node has closed")
             if self.on_ready is not None:
                 on_ready, self.on_ready = self.on_ready, None
                 on_ready()

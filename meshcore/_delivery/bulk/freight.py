@@ -1,5 +1,6 @@
 """One node's handling of large data. It only wires the parts together."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import anyio
 
 from meshcore._base.config import Bulk
 from meshcore._base.errors import ProtocolError
-from meshcore._base.loop import start_protected
+from meshcore._base.loop import logger, start_protected
 from meshcore._delivery.bulk import messages
 from meshcore._delivery.bulk.arrival import Arrival
 from meshcore._delivery.bulk.depot import Depot
@@ -38,6 +39,7 @@ class Freight:
         depot, post = self.depot, self.depot.post
         if bulk == "ucx" and depot.fabric is None and post.seams.is_real:
             depot.fabric = Fabric(post.tcp_host)
+            depot.fabric.on_jam = self._fail_every_line
             start_protected(post.group, depot.fabric.run)
 
     async def stage(
@@ -45,6 +47,32 @@ class Freight:
     ) -> list[Staged]:
         depot = self.depot
         return await stage(parts, depot.pool, depot.mover, contexts, shared=bulk == "auto")
+
+    async def stage_each(
+        self, messages: Sequence[Sequence[Part | Staged]], bulk: Bulk, contexts: Contexts
+    ) -> list[list[Staged]]:
+        """Stage several messages, making one copy of whatever they have in common."""
+        if len(messages) == 1:
+            return [await self.stage(messages[0], bulk, contexts)]
+        fresh = [
+            {part.identity: part for part in parts if isinstance(part, Part)} for parts in messages
+        ]
+        uses = Counter(identity for parts in fresh for identity in parts)
+        common = {key: part for parts in fresh for key, part in parts.items() if uses[key] > 1}
+        copies = dict(
+            zip(common, await self.stage(list(common.values()), bulk, contexts), strict=True)
+        )
+        return [
+            await self.stage(
+                [
+                    copies.get(part.identity, part) if isinstance(part, Part) else part
+                    for part in parts
+                ],
+                bulk,
+                contexts,
+            )
+            for parts in messages
+        ]
 
     def unload(self, parts: Sequence[Staged], contexts: Contexts) -> list[Any]:
         """What a receiver would have got. It blocks while anything is copied."""
@@ -80,6 +108,11 @@ class Freight:
             self.depot.fabric.close()
         self.depot.mover.close()
         self.depot.pool.close()
+
+    def _fail_every_line(self, why: str) -> None:
+        logger.warning("%s, so its transfers fail", why)
+        for line in self._lines.values():
+            line.fail(why)
 
     def _line(self, peer: Peer) -> Line | None:
         if peer not in self._lines and self.depot.fabric is not None:

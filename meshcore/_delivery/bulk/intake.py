@@ -41,12 +41,11 @@ class Intake:
         if mapping is None:
             return self.ask_for(inbound)
         on_release = functools.partial(self._on_unmapped, offer.id, _forks)
-        self._receipt().mapped.append(offer.id)
         self._take(inbound, Region(mapping.address, offer.size, Claim(on_release, mapping)), SHM)
 
     async def map_gpu_memory(self, inbound: Inbound, name: IpcName, device: Device) -> None:
         """For use by `device`. If that cannot be, the block comes through the host."""
-        imported = self.import_of(name)
+        imported = self.import_of(name, is_lent=False)
         try:
             address = await imported.open(device) if name.find_device() else None
         except TransferError:
@@ -67,12 +66,12 @@ class Intake:
             self._segments[name.key, shared] = mapping
         return mapping
 
-    def import_of(self, name: IpcName) -> Import:
+    def import_of(self, name: IpcName, *, is_lent: bool) -> Import:
         """It is kept until the peer says `Forget`, and the peer is told when it has gone."""
         if name.key not in self._imports:
             closed = functools.partial(self._note_closed, name.key)
             claim = Claim(functools.partial(self._depot.call_soon, closed))
-            self._imports[name.key] = Import(self._depot.mover, name, claim)
+            self._imports[name.key] = Import(self._depot.mover, name, claim, is_lent=is_lent)
         return self._imports[name.key]
 
     def ask_for(self, inbound: Inbound) -> None:
@@ -126,6 +125,7 @@ class Intake:
         self.forget_mappings()
 
     def _take(self, inbound: Inbound, region: Region, path: str) -> None:
+        self._receipt().mapped.append(inbound.offer.id)
         self._depot.bytes_by_path[path] += region.size
         inbound.region = region
         inbound.add(region.size)

@@ -86,8 +86,13 @@ class Line:
                 now.sent[message.id] = message
         self._changed.notify()
 
+    def fail(self, reason: str) -> None:
+        self._break(self._now, reason)
+
     def close(self) -> None:
         """The peer is dead."""
+        if self._peer.ref.shares_machine(self._depot.post.ref.host):
+            self._fabric.note_death()
         self._break(self._now, "the peer has died")
         while self._unburied:
             self._unburied.popitem()[1].is_buried = True

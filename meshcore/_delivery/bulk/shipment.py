@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from meshcore._base.loop import Signal
-from meshcore._delivery.bulk.messages import CUDA_IPC, SHM, Offer
+from meshcore._delivery.bulk.messages import Offer
 from meshcore._delivery.peer import Peer
 from meshcore._memory.pool import Hold
 from meshcore._memory.regions import Region
@@ -12,7 +12,17 @@ from meshcore._memory.regions import Region
 class Shipment:
     """The sender's record, which keeps the block from being reused (G11)."""
 
-    __slots__ = ("_on_end", "changed", "hold", "id", "is_mapped", "is_over", "path", "peer")
+    __slots__ = (
+        "_on_end",
+        "changed",
+        "hold",
+        "id",
+        "is_mapped",
+        "is_over",
+        "path",
+        "peer",
+        "will_be_mapped",
+    )
 
     def __init__(
         self, id: int, hold: Hold, peer: Peer, path: str, on_end: Callable[["Shipment"], object]
@@ -22,6 +32,7 @@ class Shipment:
         self.peer = peer
         self.path = path
         self.is_mapped = False
+        self.will_be_mapped = False  # going by how the last one to this peer fared
         self.is_over = False
         self.changed = Signal()
         self._on_end = on_end
@@ -35,7 +46,7 @@ class Shipment:
 
     async def wait_until_handed_over(self) -> None:
         """Wait until the sender has nothing left to do for it."""
-        while not self.is_over and self.path not in (SHM, CUDA_IPC):
+        while not (self.is_over or self.is_mapped or self.will_be_mapped):
             await self.changed.wait()
 
 

@@ -27,6 +27,7 @@ from meshcore._memory.ipc import Export
 from meshcore._memory.parts import Staged
 from meshcore._memory.pins import keep_until_exit
 from meshcore._memory.pool import Block, Hold
+from meshcore._native.cuda import Device
 
 _MAPPED = (SHM, CUDA_IPC)
 
@@ -36,6 +37,8 @@ class _Account:
         self.shipments: dict[int, Shipment] = {}
         # What it may keep a mapping of. GPU memory must outlast that, so it is held here (G11).
         self.exposed: dict[bytes, Export | None] = {}
+        # Whose memory it maps: the host's, as a rule, and a GPU's once that has been seen to work.
+        self.maps: set[Device | None] = {None}
 
 
 class Shipping:
@@ -73,6 +76,7 @@ class Shipping:
                     elif path in _MAPPED:
                         depot.bytes_by_path[path] += offer.size
                         self.expose(peer, hold.block)
+                        shipment.will_be_mapped = hold.region.device in self._account(peer).maps
             if by_link:
                 start_protected(depot.post.group, convey, depot, hold.region, by_link, multicast)
         places = [Place(holds[part.hold], part.start, part.size, part.form) for part in parts]
@@ -101,7 +105,9 @@ class Shipping:
         account = self._account(peer)
         for id in receipts.mapped:
             if shipment := account.shipments.get(id):
+                account.maps.add(shipment.hold.region.device)
                 shipment.is_mapped = True
+                shipment.changed.notify()
         for id in receipts.spoiled:
             if shipment := account.shipments.get(id):
                 self._give_away(shipment)
@@ -117,14 +123,15 @@ class Shipping:
         if shipment := self._account(peer).shipments.get(id):
             if shipment.path in _MAPPED:
                 self._depot.bytes_by_path[shipment.path] -= shipment.hold.region.size
-            shipment.path = LINK
+                self._account(peer).maps.discard(shipment.hold.region.device)
+            shipment.path, shipment.will_be_mapped = LINK, False
             depot, region = self._depot, shipment.hold.region
             start_protected(depot.post.group, convey, depot, region, [shipment], each_directly)
 
     async def drain(self) -> None:
         """Wait until no peer needs this node for data that it has been promised."""
         while any(
-            not shipment.is_mapped
+            not (shipment.is_mapped and shipment.path == SHM)
             for account in self._accounts.values()
             for shipment in account.shipments.values()
         ):
@@ -163,7 +170,7 @@ class Shipping:
             shipment
             for account in self._accounts.values()
             for shipment in account.shipments.values()
-            if shipment.is_mapped
+            if shipment.is_mapped and shipment.path == SHM
         ]
         oldest = min((shipment.id for shipment in kept), default=0)
         for shipment in kept:
