@@ -27,10 +27,11 @@ lint: .venv/.test
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# Each of the three gets FUZZ_SECONDS.
+# Each of the four gets FUZZ_SECONDS.
 fuzz: .venv/.test-all
 	.venv/bin/python -m fuzz.targets frames -max_total_time=$(FUZZ_SECONDS)
 	.venv/bin/python -m fuzz.targets handshake -max_total_time=$(FUZZ_SECONDS)
+	.venv/bin/python -m fuzz.targets store -max_total_time=$(FUZZ_SECONDS)
 	.venv/bin/python -m fuzz.sweep --seconds $(FUZZ_SECONDS)
 
 # meshcore is installed as a user would have it, compiled like its peers, not from the checkout.

@@ -5,6 +5,7 @@ Each feeds its input whole and byte by byte. Both ways must agree, only `Protoco
 """
 
 import hmac
+import inspect
 import struct
 import sys
 
@@ -12,6 +13,7 @@ from meshcore import AuthenticationError, ProtocolError
 from meshcore._base.address import NodeRef
 from meshcore._protocol import frames, handshake
 from meshcore._protocol.session import Session
+from meshcore.store import _table, _wire
 
 KEY = b"key"
 
@@ -74,7 +76,38 @@ def handshake_(data):
     return both_ways(read, data)
 
 
-TARGETS = {"frames": frame_decoder, "handshake": handshake_}
+class _StoreClient:
+    def __init__(self):
+        self.got = b""
+
+    def write(self, pieces):
+        self.got += b"".join(pieces)
+
+
+def store(data):
+    """Unless the first byte is 0, it comes after an honest opening."""
+
+    def read(pieces):
+        table, client = _table.Table(max_bytes=2000), _StoreClient()
+        session, error = _table.Session(table, client), None
+        try:
+            for piece in pieces:
+                session.reader.buffer += piece
+                while session.step():
+                    assert 0 <= table.size <= 2000
+        except ProtocolError as raised:
+            error = str(raised)
+        session.close()
+        stored = [*table._values.items()]
+        stored += [(key, value) for key, queue in table._queues.items() for value in queue]
+        assert table.size == sum(len(key + value) + _table.ENTRY_COST for key, value in stored)
+        return client.got, error
+
+    opening = _wire.request(_wire.Op.VALIDATE, _wire.MAGIC) if data[:1] != b"\0" else b""
+    return both_ways(read, opening + data[: 2 * _wire.MAX_KEY])
+
+
+TARGETS = {"frames": frame_decoder, "handshake": handshake_, "store": store}
 
 if __name__ == "__main__":
     import atheris
@@ -83,6 +116,9 @@ if __name__ == "__main__":
         atheris.instrument_func(function)
     atheris.instrument_func(handshake.Handshake._run)
     atheris.instrument_func(handshake._read_greeting)
+    for function in [*vars(_table.Table).values(), *vars(_wire.Reader).values()]:
+        if inspect.isfunction(function):
+            atheris.instrument_func(function)
     target = TARGETS[sys.argv.pop(1)]
     atheris.Setup(sys.argv, atheris.instrument_func(lambda data: target(data) and None))
     atheris.Fuzz()

@@ -12,6 +12,8 @@ from meshcore._base.config import Config
 from meshcore._base.errors import (
     ActorDied,
     AuthenticationError,
+    BarrierBroken,
+    BarrierTimeout,
     CallError,
     ConnectTimeout,
     DeadlockError,
@@ -35,6 +37,8 @@ __all__ = [
     "ActorDied",
     "ActorMesh",
     "AuthenticationError",
+    "BarrierBroken",
+    "BarrierTimeout",
     "CallError",
     "Config",
     "ConnectTimeout",

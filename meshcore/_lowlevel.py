@@ -1,48 +1,96 @@
 """All that the libraries built on the core may use, besides the public names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import Context
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
+from meshcore._actors.callers import Caller, current_caller
 from meshcore._actors.casts import Flush
-from meshcore._actors.context import actor_var
-from meshcore._actors.meshes import ActorMesh
-from meshcore._actors.node import seams_var
+from meshcore._actors.context import actor_var, current_actor
+from meshcore._actors.meshes import ActorMesh, StartedCall, enclosing_node
+from meshcore._actors.node import check_node, current_seams, seams_var
 from meshcore._actors.sending import Send
 from meshcore._actors.streams import Stream
+from meshcore._actors.wrappers import ByReference, PackedError
 from meshcore._agent.agent import run_agent
 from meshcore._agent.messages import Boot, decode_boot
-from meshcore._base.address import Address, TcpAddress
+from meshcore._base.address import Address, TcpAddress, parse_tcp_address
+from meshcore._base.block import Block
 from meshcore._base.config import check_number
-from meshcore._base.errors import InvalidType, lone
-from meshcore._base.loop import TASK_PREFIX, Signal, logger
+from meshcore._base.errors import InvalidType, InvalidValue, barrier_timeout, lone, summarize
+from meshcore._base.loop import TASK_PREFIX, Signal, logger, no_stray_cancellation, start_protected
 from meshcore._procs.launcher import Local
 from meshcore._procs.procs import ProcMesh
 from meshcore._procs.worker import run_worker
+from meshcore._transport.dial import LAST_WORD, Deadline, Dialler
 from meshcore._transport.keys import Keyring
+from meshcore._transport.listening import listen, resolve
+from meshcore._transport.pump import Pump
 from meshcore._transport.seams import Seams
 
 __all__ = [
+    "LAST_WORD",
     "TASK_PREFIX",
     "Address",
+    "Block",
     "Boot",
+    "ByReference",
+    "Caller",
+    "Deadline",
+    "Dialler",
+    "InvalidType",
+    "InvalidValue",
     "Keyring",
     "Local",
+    "PackedError",
+    "Pump",
     "Seams",
     "Signal",
+    "StartedCall",
     "TcpAddress",
     "actor_name",
+    "barrier_timeout",
+    "check_node",
     "check_number",
+    "current_caller",
+    "current_scheduler",
+    "current_seams",
     "decode_boot",
     "describe_wait",
+    "enclosing_node",
+    "listen",
     "locate",
     "logger",
     "lone",
+    "no_stray_cancellation",
+    "pack_error",
+    "parse_tcp_address",
+    "resolve",
     "run_agent",
+    "run_on_own_thread",
     "run_worker",
     "seams_var",
+    "start_protected",
+    "summarize",
 ]
+
+T = TypeVar("T")
+
+
+def pack_error(error: BaseException, to: ActorMesh[Any] | None = None) -> PackedError:
+    """For a message from the current actor, or for one `to` a mesh."""
+    return PackedError.pack(current_actor()._runner.exchange if to is None else to._bound, error)
+
+
+async def run_on_own_thread(fn: Callable[[], T]) -> T:
+    """On the current actor's thread, which it is given if it has none. Cancelling it waits."""
+    return await current_actor()._runner.thread.run(fn)
+
+
+def current_scheduler() -> Callable[[Callable[[], object]], None]:
+    """How the current actor's thread has a callback run on the loop."""
+    return current_actor()._runner.exchange.call_soon
 
 
 def locate(mesh: ActorMesh[Any] | ProcMesh) -> tuple[str, Sequence[int]]:

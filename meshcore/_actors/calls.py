@@ -31,26 +31,31 @@ class Call(Send):
         try:
             if not self.is_ready:
                 await self.stage()
-            if self._is_over():
+            if self.is_over():
                 await anyio.lowlevel.checkpoint()
-            while not self._is_over():
+            while not self.is_over():
                 await self.changed.wait()
                 if self.interruption:
                     raise self.interruption
         finally:
             if wait:
                 self.sender.wait = None
-            if self._missing:
-                self._missing = 0
-                self.withdraw()
-            self.legs = []
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Cancel whatever has not answered."""
+        if self._missing:
+            self._missing = 0
+            self.withdraw()
+            self.changed.notify()
+        self.legs = []
 
     async def wait_until_over(self) -> None:
         """For a call that was only started. Cancelling this leaves the call alone."""
-        while not self._is_over():
+        while not self.is_over():
             await self.changed.wait()
 
-    def _is_over(self) -> bool:
+    def is_over(self) -> bool:
         return not self._missing or (bool(self.errors) and not self._patient)
 
     def answered(
@@ -66,5 +71,5 @@ class Call(Send):
         if self._missing:
             self._missing -= 1
             self.results[leg.index] = self.errors[leg.index] = error
-            if self._is_over():
+            if self.is_over():
                 self.changed.notify()

@@ -31,7 +31,7 @@ class ActorContext:
 
     def __init__(self, runner: Runner, letter: Letter | None = None) -> None:
         self._runner = runner
-        self._origin = (letter.request.sender_name, letter.contact.peer.ref) if letter else None
+        self._origin = (letter.request, letter.contact.peer) if letter else None
 
     @property
     def rank(self) -> int:
@@ -54,7 +54,10 @@ class ActorContext:
     @property
     def sender(self) -> str | None:
         """Who sent the message that is being handled, in words. `None` if there is none."""
-        return f"{self._origin[0]} {self._origin[1].place}" if self._origin else None
+        if self._origin is None:
+            return None
+        request, peer = self._origin
+        return f"{request.sender_name} {peer.ref.place}"
 
     @property
     def portal(self) -> Portal:

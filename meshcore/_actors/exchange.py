@@ -225,6 +225,9 @@ class Exchange:
         if len(self._endings) > _REMEMBERED_ENDINGS:
             del self._endings[next(iter(self._endings))]
 
+    def ending_of(self, id: int) -> tuple[str, Loss]:
+        return self._endings.get(id, ("is not there", Loss.UNTIL_RESTART))
+
     def close(self) -> None:
         """Fail whatever a task outside the block may still be waiting for (G6)."""
         self.closed = True
@@ -251,7 +254,7 @@ class Exchange:
         if recipient:
             recipient.accept(letter)
         else:
-            letter.refuse(*self._endings.get(request.actor, ("is not there", Loss.UNTIL_RESTART)))
+            letter.refuse(*self.ending_of(request.actor))
 
     def _on_cancel(self, contact: Contact, cancel: messages.Cancel, body: Bytes) -> None:
         if letter := contact.letters.get(cancel.id):

@@ -105,5 +105,14 @@ class Host(Actor):
             await self._names.changed.wait()
         return meshes.get(name) or [each for each, mesh in meshes.items() if mesh is not None]
 
+    @endpoint(concurrent=True)
+    async def watch(self, id: int) -> str:
+        """Wait for an actor to end, and say how. The node's own code lasts as long as the node."""
+        if id == self._exchange.sender.id:
+            await anyio.sleep_forever()
+        if isinstance(runner := self._exchange.recipients.get(id), Runner):
+            await runner.ended.wait()
+        return self._exchange.ending_of(id)[0]
+
     def _runners_of(self, keeper: int) -> list[Runner]:
         return [each for each in self.runners if each.spec.keeper and each.spec.keeper.id == keeper]

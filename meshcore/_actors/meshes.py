@@ -11,7 +11,7 @@ from collections.abc import (
     Set,
     Sized,
 )
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import anyio
 
@@ -27,6 +27,9 @@ from meshcore._actors.streams import Stream, StreamSend
 from meshcore._base.errors import ActorDied, InvalidType, InvalidValue, UsageError
 from meshcore._base.shape import Selection
 from meshcore._codec.values import current_unpacking
+
+if TYPE_CHECKING:
+    from meshcore._actors.node import Node
 
 A = TypeVar("A", covariant=True)
 P = ParamSpec("P")
@@ -44,12 +47,16 @@ def arriving_exchange() -> Exchange | None:
 
 
 def enclosing_exchange(what: str) -> Exchange:
+    return enclosing_node(what)._exchange
+
+
+def enclosing_node(what: str) -> "Node":
     node = node_var.get()
     if node is None:
         raise UsageError(
             f"{what} needs a node: use it inside open_procs() or open_node(), or pass node="
         )
-    return node._exchange
+    return node
 
 
 def target_of(exchange: Exchange, ref: Ref, name: str) -> Target:
@@ -62,6 +69,25 @@ async def ask(target: Target, method: str, *args: object) -> Any:
     call = Call(target, method, args, {})
     await call.run()
     return _only_result(call)
+
+
+class StartedCall:
+    """A call, with small arguments, to a mesh of one. It goes on whether or not anyone waits."""
+
+    def __init__(self, mesh: "ActorMesh[Any]", method: str, *args: object) -> None:
+        self._call = Call(mesh._target, method, args, {})
+        self._call.start()
+        self.wait = self._call.wait_until_over
+        self.cancel = self._call.abandon
+
+    @property
+    def is_over(self) -> bool:
+        return self._call.is_over()
+
+    def result(self) -> Any:
+        """Once it is over, and only once."""
+        self._call.abandon()
+        return _only_result(self._call)
 
 
 def _only_result(call: Call) -> Any:

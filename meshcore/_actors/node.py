@@ -27,16 +27,17 @@ from meshcore._actors.spawning import Spawner, check_name
 from meshcore._actors.supervisor import Supervisor
 from meshcore._actors.threads import RealThreads
 from meshcore._agent.processes import AgentStarter
-from meshcore._base.address import Address, NodeRef, TcpAddress, parse_address
+from meshcore._base.address import Address, NodeRef, parse_address
 from meshcore._base.block import Block
 from meshcore._base.config import Config, check_number, config_or
-from meshcore._base.errors import ActorDied, ConnectTimeout, InvalidType, MeshError
+from meshcore._base.errors import ActorDied, ConnectTimeout, InvalidType
 from meshcore._base.loop import name_the_loop
 from meshcore._base.shape import Selection, Shape
 from meshcore._delivery.post import Post, open_post
 from meshcore._delivery.roster import Member, Update, publish
 from meshcore._transport.dial import Deadline
 from meshcore._transport.keys import Keyring, shared_key
+from meshcore._transport.listening import resolve
 from meshcore._transport.seams import Seams
 from meshcore._transport.sockets import SocketNetwork, host_identity
 
@@ -146,15 +147,6 @@ class Node:
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a node cannot leave its process; send its address, or a mesh")
 
-    async def _listen(self, address: Address) -> Address:
-        post = self._exchange.post
-        if isinstance(address, TcpAddress) and address.ip is None:
-            try:
-                address, *_ = await post.seams.network.resolve(address)
-            except OSError as error:
-                raise MeshError(f"cannot listen on {address}: {error.strerror}") from error
-        return post.listen(address)
-
 
 _ONE = Shape({"rank": 1})
 
@@ -212,7 +204,7 @@ async def _live(node: Node, plan: NodePlan, block: Block[Node]) -> None:
     node_var.set(node)
     start_system_actor(exchange, HOST, "the node", node._host)
     if plan.listen is not None:
-        node._address = await node._listen(plan.listen)
+        node._address = post.listen(await resolve(post.seams.network, plan.listen))
     exchange.freight.enable(plan.config.bulk)
     pool = _OwnProcess(post, node._host)
     node._supervisor = Supervisor(exchange, node._names, pool, block, plan.config)

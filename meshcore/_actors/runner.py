@@ -74,6 +74,12 @@ class Runner:
     def mesh(self) -> ActorMesh[Any]:
         return ActorMesh(self.exchange, self.spec, Selection.whole(Shape(self.spec.sizes)))
 
+    @property
+    def thread(self) -> ActorThread:
+        if self._thread is None:
+            self._thread = ActorThread(self.exchange.post.seams.threads, self.sender)
+        return self._thread
+
     def accept(self, letter: Letter) -> None:
         if letter.request.version < self._born:
             letter.refuse("was restarted before the message reached it", Loss.UNTIL_RESTART)
@@ -142,7 +148,7 @@ class Runner:
             group.start_soon(self._enforce_grace)
             try:
                 if not all(endpoint.is_async for endpoint in self.spec.endpoints.values()):
-                    self._thread = ActorThread(threads, self.sender)
+                    self._thread = self.thread
                 with self._life, no_stray_cancellation():
                     await self._live(group)
                     await self.sender.wait_for([] if self._abrupt else list(self.sender.casts))

@@ -61,6 +61,12 @@ def parse_address(text: str) -> Address:
     )
 
 
+def parse_tcp_address(text: str) -> TcpAddress:
+    if isinstance(address := parse_address(text), UnixAddress):
+        raise InvalidValue(f'{text!r} is not a TCP address; write "host:port"')
+    return address
+
+
 class NodeRef(msgspec.Struct, frozen=True, array_like=True):
     """All that it takes to reach one incarnation of a node, and to hear of its death."""
 

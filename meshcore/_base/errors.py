@@ -1,5 +1,7 @@
 """Every error that meshcore raises, and the reports that some of them carry."""
 
+import contextlib
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -90,6 +92,34 @@ class DeadlockError(MeshError):
     def __init__(self, cycle: Sequence[str]) -> None:
         super().__init__("; ".join(cycle))
         self.cycle = tuple(cycle)
+
+
+class BarrierBroken(MeshError):
+    """An epoch of a barrier or a split cannot be completed. The text gives the first cause (G6)."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        rebuild, args, state = super().__reduce__()
+        with contextlib.suppress(Exception):  # a cause that cannot be rebuilt stays in the text
+            copy.deepcopy(self.__cause__)
+            state = {**state, "__cause__": self.__cause__}
+        return rebuild, args, state
+
+
+class BarrierTimeout(BarrierBroken, TimeoutError):
+    """A barrier reached its deadline. `missing` has the absent ranks, if they are known (G5)."""
+
+    __module__ = "meshcore"
+
+    def __init__(self, message: str, missing: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.missing = list(missing)
+
+
+def barrier_timeout(what: str, size: int, missing: Sequence[int], timeout: float) -> BarrierTimeout:
+    shown = ", ".join(map(str, missing[:32]))
+    more = f" and {len(missing) - 32} more" if len(missing) > 32 else ""
+    count = f"{size - len(missing)} of {size} ranks after {timeout:g} s"
+    return BarrierTimeout(f"{what} has {count}; missing: {shown}{more}", missing)
 
 
 @attrs.frozen

@@ -10,13 +10,13 @@ from anyio.abc import TaskGroup
 
 from meshcore._base.address import Address, NodeRef, TcpAddress
 from meshcore._base.config import Config
-from meshcore._base.errors import MeshError
 from meshcore._base.loop import start_protected
 from meshcore._delivery.peer import Fate, Handler, Loopback, Peer, Wiring
 from meshcore._protocol.frames import BYE, PING, Frame, encode_front
 from meshcore._transport.dial import Deadline, Dialler
 from meshcore._transport.gate import Gate, Proved
 from meshcore._transport.keys import Keyring
+from meshcore._transport.listening import listen
 from meshcore._transport.pump import Pump
 from meshcore._transport.seams import Seams
 from meshcore.abc import Connection, Listener
@@ -66,10 +66,7 @@ class Post:
 
     def listen(self, address: Address) -> Address:
         """Accept peers at `address`, which is given back with its port filled in."""
-        try:
-            listener = self.seams.network.listen(address)
-        except OSError as error:
-            raise MeshError(f"cannot listen on {address}: {error.strerror}") from error
+        listener = listen(self.seams.network, address)
         self.listeners.append(listener)
         start_protected(self.group, self._gate.admit, listener, self.group, self._adopt)
         bound = listener.address

@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 import msgspec
 
-from meshcore._actors.context import current_actor
+from meshcore._actors.callers import current_caller
 from meshcore._actors.endpoints import Actor, endpoint
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.messages import Ref
@@ -124,9 +124,7 @@ class Lender(Actor):
         return GpuShare(kind, dress, export.name, tensor)
 
     def _shares_for_caller(self, indices: list[int]) -> dict[int, Share]:
-        freight, origin = self._exchange.freight, current_actor()._origin
-        assert origin is not None
-        peer = self._exchange.post.peer(origin[1])
+        freight, peer = self._exchange.freight, current_caller().peer
         if not freight.depot.is_near(peer) or peer.ref.id == self._exchange.post.ref.id:
             return {}
         shares = {index: self._shares[index] for index in indices if index in self._shares}

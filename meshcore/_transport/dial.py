@@ -18,6 +18,9 @@ from meshcore.abc import Connection, Network
 
 T = TypeVar("T")
 
+# How long after a barrier's deadline its caller waits to hear who is missing. G5 allows 50 ms.
+LAST_WORD = 0.035
+
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.5
 _RESOLVE_EVERY = 5.0
 _CONNECT_PATIENCE = 3.5  # past this the kernel retries too rarely to notice a network that heals

@@ -26,6 +26,10 @@ CONTENDERS = {
     "meshcore/shm": ["large_data.py", "shm"],
     "meshcore/link": ["large_data.py", "link"],
     "meshcore/ucx": ["large_data.py", "ucx"],
+    "meshcore/store": ["store.py", "meshcore"],
+    "torch": ["store.py", "torch"],
+    "meshcore/split": ["split.py", "meshcore"],
+    "ray/data": ["split.py", "ray"],
 }
 PEERS = {"xoscar": "xoscar", "monarch": "torchmonarch", "ray": "ray"}
 JOBS = {  # the unit, and how many times better than the best peer meshcore is meant to be
@@ -36,18 +40,30 @@ JOBS = {  # the unit, and how many times better than the best peer meshcore is m
     "memory": ("MB idle", None),
     "cpu": ("% idle", None),
     "kill": ("ms", None),
-    "array": ("GB/s", 1.5),
+    "array": ("GB/s", None),
     "array, summed": ("GB/s", None),
     "array between hosts": ("GB/s", None),
     "longest turn during 1 GiB": ("ms", None),
     "longest call during 1 GiB": ("ms", None),
     "borrow 1 MiB": ("µs", None),
     "borrow 1 GiB": ("µs", None),
+    "store add": ("µs", None),
+    "store get": ("µs", None),
+    "1,000 clients, early": ("ms", None),
+    "1,000 clients, late": ("ms", None),
+    "past a deadline": ("ms", None),
+    "split": ("batches/s", None),
+    "split, unequal": ("batches/s", None),
+    "epoch turn-over": ("ms", None),
 }
-SHARES = [  # for a job, the share of a floor's speed that a contender is meant to reach
+SHARES = [  # for a job, the share of another's speed that a contender is meant to reach
     ("array", "meshcore", "floor", 0.6),
     ("array between hosts", "meshcore/link", "plain TCP", 0.75),
     ("array between hosts", "meshcore/ucx", "plain TCP", 0.75),
+    ("array", "meshcore", "ray", 1.5),
+    ("store add", "meshcore/store", "torch", 0.5),
+    ("1,000 clients, early", "meshcore/store", "torch", 1),
+    ("split", "meshcore/split", "ray/data", 5),
 ]
 
 
@@ -79,6 +95,8 @@ def show(number):
 
 def report(rounds):
     for job, (unit, target) in JOBS.items():
+        if not any(job in runs[0] for runs in rounds.values()):
+            continue
         print(f"\n{job} ({unit}): median, and range")
         medians = {}
         for name, runs in rounds.items():
@@ -95,7 +113,7 @@ def report(rounds):
             print(f"  {ratio:.2f}x the best peer, {best}; the target of {target}x is {verdict}")
         for name, floor, share in (rest for of, *rest in SHARES if of == job):
             if name in medians and floor in medians:
-                ratio = medians[name] / medians[floor]
+                ratio = (medians[name] / medians[floor]) ** (1 if unit.endswith("/s") else -1)
                 verdict = "met" if ratio >= share else "MISSED"
                 print(
                     f"  {name} has {ratio:.0%} of {floor}; the target of {share:.0%} is {verdict}"

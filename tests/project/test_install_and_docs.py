@@ -129,3 +129,13 @@ def test_word_count_reads_text_as_people_save_it_and_names_what_it_cannot(tmp_pa
     assert "4/4 files" in done.stderr
     done = subprocess.run([*WORD_COUNT, tmp_path / "absent"], capture_output=True, text=True)
     assert "absent' is not a file or a folder" in done.stderr
+
+
+def test_train_epochs_finds_the_true_weights():
+    *epochs, steps, weights = run(
+        sys.executable, ROOT / "docs/examples/train_epochs.py"
+    ).splitlines()
+    losses = [float(line.split()[-1]) for line in epochs]
+    assert len(losses) == 5 and losses == sorted(losses, reverse=True) and losses[-1] < 0.011
+    assert steps == "steps: 315 315 315 315"  # 254 batches, of which 2 are dropped
+    assert list(map(float, weights.split()[1:])) == pytest.approx([2, -3, 0.5], abs=0.02)

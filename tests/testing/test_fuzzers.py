@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fuzz import targets
+from fuzz import epochs, targets
 from fuzz.sweep import run_seed
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.handlers import Handlers
@@ -19,6 +19,9 @@ from meshcore._delivery.bulk.intake import Intake
 from meshcore._protocol.frames import ACTORS, Frame, encode_front
 from meshcore._protocol.session import Session
 from meshcore._protocol.window import Window
+from meshcore.store._wire import Op, request
+from meshcore.sync._deal import Deal
+from meshcore.sync._meeting import Meeting
 from tests.support import ROOT
 
 
@@ -26,6 +29,29 @@ from tests.support import ROOT
 def test_the_sweep(first):  # G1 to G7
     histories = [run_seed(seed)[1] for seed in range(first, first + 50)]
     assert all(sum(each.tally()[what] for each in histories) for what in ("returns", "failures"))
+
+
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_the_sweep_of_barriers_and_splits(first):  # G5, G6
+    tallies = [epochs.run_seed(seed) for seed in range(first, first + 50)]
+    assert all(sum(each[what] for each in tallies) for what in ("epochs passed", "epochs broken"))
+
+
+def deal_twice(deal, rank):
+    queue = deal._queues[rank]
+    return [queue[0], queue.popleft()] if queue else []
+
+
+@pytest.mark.parametrize(
+    ("cls", "name", "sabotage", "finding"),
+    [(Deal, "take", deal_twice, "dealt twice"), (Meeting, "_lose", lambda *_: None, "Stuck")],
+)
+def test_that_sweep_can_fail(monkeypatch, cls, name, sabotage, finding):
+    monkeypatch.setattr(cls, name, sabotage)
+    with pytest.raises(Exception) as caught:
+        for seed in range(200):
+            epochs.run_seed(seed)
+    assert finding in repr(caught.value)
 
 
 def test_a_seed_of_the_sweep_replays_exactly():
@@ -135,6 +161,10 @@ def test_the_fuzz_targets_hold_on_damaged_input(junk, keep):
     assert targets.handshake_(b"\x04" + honest) == peer
     for mode in range(6):
         targets.handshake_(bytes([mode]) + honest[:keep] + junk)
+
+    honest = request(Op.SET, b"k", b"1") + request(Op.WAIT, [b"x"]) + request(Op.ADD, b"k", 2)
+    assert targets.store(honest) == ((3).to_bytes(8, sys.byteorder), None)
+    targets.store(honest[:keep] + junk)
 
 
 @pytest.mark.heavy

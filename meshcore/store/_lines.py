@@ -1,0 +1,139 @@
+"""A client's connections. Requests share one, but a wait has one to itself while it lasts."""
+
+import errno
+import threading
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import anyio
+
+from meshcore import Config, ConnectTimeout, ProtocolError, UsageError
+from meshcore._lowlevel import Deadline, Dialler, TcpAddress, current_seams
+from meshcore.abc import Connection
+from meshcore.store._line import Line, Reply, StoreError
+from meshcore.store._wire import DONE, MAGIC, Op, Parser, Reader, request
+
+Parse: TypeAlias = Callable[[Reader], Parser[Any]]
+
+_NONCE = 0x6D657368
+_SPARE = 4
+_CLOSED = "this store was used after its block had ended"
+
+
+class Lines:
+    def __init__(self, address: TcpAddress, timeout: float | None) -> None:
+        self._address = address
+        self._timeout = timeout
+        # The kernel gives up on a silent server after a quarter of this: a minute.
+        self._seams = current_seams(Config(host_timeout=240))
+        self._free: list[Line] = []
+        self._all: dict[Line, None] = {}
+        self._dialling = anyio.Lock(fast_acquire=True)
+        self._ending: Exception | None = None
+        self._thread = threading.get_ident()
+
+    async def open(self, deadline: Deadline) -> None:
+        self._free.append(await self._dial(deadline, lambda error: False))
+
+    async def ask(self, what: str, data: bytes, parse: Parse) -> Any:
+        """Once this has sent its request, cancelling it does not undo that."""
+        await self._begin()
+        while not self._free:
+            await self._add_a_line()
+        line = self._free[0]
+        return await self._reply(what, line, line.send(data, parse(line.reader)))
+
+    async def wait(self, what: str, data: bytes) -> None:
+        """`data` ends with the request that waits."""
+        await self._begin()
+        while not self._free:
+            await self._add_a_line()
+        line, is_cancelled = self._free.pop(), False
+
+        def parse() -> Parser[None]:
+            if (yield from line.reader.number("B")) == DONE and is_cancelled:
+                yield from line.reader.number("B")  # the two crossed
+
+        reply = line.send(data, parse())  # whatever is due before it still comes before it
+        try:
+            await self._reply(what, line, reply)
+        finally:
+            if not reply.is_here:
+                is_cancelled = True
+                line.tell(request(Op.CANCEL_WAIT))
+            self._give_back(line)
+
+    def close(self, why: Exception | None = None) -> None:
+        self._ending = self._ending or why or UsageError(_CLOSED)
+        self._free.clear()
+        while self._all:
+            self._all.popitem()[0].close(self._ending)
+
+    async def _begin(self) -> None:
+        if self._thread != threading.get_ident():
+            raise UsageError("this store belongs to another thread's event loop")
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        self._check()
+
+    def _check(self) -> None:
+        if self._ending is not None:
+            raise type(self._ending)(*self._ending.args)
+
+    async def _reply(self, what: str, line: Line, reply: Reply) -> Any:
+        if not await line.wait_for(reply):
+            self._lose(f"during {what}: {_phrase(line.failure)}")
+        return reply.value
+
+    def _lose(self, how: str) -> None:
+        """For good, since whatever answers there next may not hold what this one did (G6)."""
+        self.close(StoreError(f"lost the store at {self._address} {how}"))
+        self._check()
+
+    def _give_back(self, line: Line) -> None:
+        if line not in self._all:
+            return
+        if len(self._free) < _SPARE or len(line.due) > 1:
+            self._free.append(line)
+        else:
+            del self._all[line]
+            line.close(UsageError(_CLOSED))
+
+    async def _add_a_line(self) -> None:
+        async with self._dialling:
+            self._check()
+            if not self._free:
+                try:
+                    line = await self._dial(Deadline.after(self._timeout), _is_refusal)
+                except ConnectTimeout:
+                    raise
+                except OSError as error:
+                    return self._lose(f"on connecting again: {_phrase(error)}")
+                self._free.append(line)
+                if self._ending is not None:
+                    self.close()
+                    self._check()
+
+    async def _dial(self, deadline: Deadline, is_final: Callable[[OSError], bool]) -> Line:
+        seams = self._seams
+        dialler = Dialler(seams.network, seams.random, self._address, self._greet, is_final)
+        connection, _ = await dialler.dial(deadline, "Is the store running there?")
+        self._all[line := Line(connection, can_poll=seams.is_real)] = None
+        return line
+
+    async def _greet(self, connection: Connection) -> None:
+        """A reset in here is only a failed attempt, so it is tried again."""
+        ping, answer = request(Op.PING, _NONCE), b""
+        await connection.send_all(request(Op.VALIDATE, MAGIC) + ping)
+        while answer != ping[1:]:
+            if not (data := await connection.receive()):
+                raise ConnectionResetError(errno.ECONNRESET, "closed before it answered")
+            if not ping[1:].startswith(answer := answer + data):
+                raise ProtocolError(f"what listens at {self._address} is not a TCPStore")
+
+
+def _is_refusal(error: OSError) -> bool:
+    return error.errno == errno.ECONNREFUSED
+
+
+def _phrase(error: Exception | None) -> str:
+    return (getattr(error, "strerror", None) or str(error)).lower()

@@ -1,0 +1,170 @@
+"""The store's server: sockets around a `Table`."""
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import NoReturn
+
+import anyio
+import attrs
+from anyio.abc import TaskGroup
+
+from meshcore import Config, ProtocolError
+from meshcore._lowlevel import (
+    Block,
+    Pump,
+    TcpAddress,
+    check_number,
+    current_seams,
+    listen,
+    logger,
+    parse_tcp_address,
+    resolve,
+    start_protected,
+)
+from meshcore.abc import Connection, Listener
+from meshcore.store._table import Session, Table
+
+_JOIN_LIMIT = 64 << 10
+_BYTES_PER_TURN, _PIECES_PER_TURN = 1 << 20, 1000
+
+
+@attrs.frozen
+class StoreServer:
+    """What `open_store_server` gives. `address` is "host:port", with the port filled in."""
+
+    address: str
+
+
+class _Client:
+    """It is not read while it has replies that it has not taken, so those are bounded (G7)."""
+
+    def __init__(self, server: "_Server", connection: Connection) -> None:
+        self._server = server
+        self._connection = connection
+        self._session = Session(server.table, self)
+        self._output: deque[bytes | memoryview] = deque()
+        self._is_handling = False
+        self._is_flushing = False
+        server.pump.selector.register(connection, self._read)
+
+    def write(self, pieces: Sequence[bytes]) -> None:
+        self._output += pieces
+        if not self._is_handling and not self._is_flushing:  # another client has ended its wait
+            self._flush_soon()
+
+    def close(self) -> None:
+        del self._server.clients[self]
+        self._session.close()
+        if not self._is_flushing:
+            self._server.pump.selector.unregister(self._connection)
+        self._connection.close()
+
+    def _read(self) -> None:
+        try:
+            data = self._connection.receive_nowait()
+        except OSError:
+            data = b""
+        if data:
+            self._server.pump.bytes_received += len(data)
+            self._session.reader.buffer += data
+            self._handle()
+        elif data is not None:
+            self.close()
+
+    def _handle(self) -> None:
+        session, output = self._session, self._output
+        self._is_handling = True
+        try:
+            while len(output) < _PIECES_PER_TURN and session.step() and session.reader.buffer:
+                pass
+        except ProtocolError as error:
+            logger.warning("the store closed a connection: %s", error)
+            with contextlib.suppress(OSError):
+                self._send()
+            return self.close()
+        self._is_handling = False
+        self._flush_soon(then_handle=len(output) >= _PIECES_PER_TURN)
+
+    def _flush_soon(self, *, then_handle: bool = False) -> None:
+        with contextlib.suppress(OSError):  # the task will meet it again
+            self._send()
+        if self._output or then_handle:
+            self._is_flushing = True
+            self._server.pump.selector.unregister(self._connection)
+            start_protected(self._server.group, self._flush)
+
+    async def _flush(self) -> None:
+        try:
+            while self._output:
+                await self._connection.wait_writable()
+                self._send()
+        except OSError:
+            return self.close()
+        self._is_flushing = False
+        self._server.pump.selector.register(self._connection, self._read)
+        self._handle()
+
+    def _send(self) -> None:
+        output, budget = self._output, _BYTES_PER_TURN
+        while output and budget > 0:
+            some, size = [output.popleft()], 0
+            while output and (size := size + len(some[-1])) + len(output[0]) < _JOIN_LIMIT:
+                some.append(output.popleft())
+            output.appendleft(data := b"".join(some) if len(some) > 1 else some[0])
+            sent = self._connection.send_nowait(data)
+            budget -= sent
+            if sent < len(data):
+                output[0] = memoryview(data)[sent:]
+                return
+            output.popleft()
+
+
+class _Server:
+    def __init__(self, table: Table, pump: Pump, group: TaskGroup) -> None:
+        self.table = table
+        self.pump = pump
+        self.group = group
+        self.clients: dict[_Client, None] = {}
+
+    async def accept(self, listener: Listener) -> NoReturn:
+        while True:
+            try:
+                self.clients[_Client(self, await listener.accept())] = None
+            except OSError as error:  # out of descriptors, as a rule
+                logger.warning("the store cannot accept on %s: %s", listener.address, error)
+                await anyio.sleep(1)
+
+    def close(self) -> None:
+        for client in list(self.clients):
+            client.close()
+
+
+def open_store_server(
+    address: str = "127.0.0.1:0", *, max_bytes: int = 1 << 30
+) -> AbstractAsyncContextManager[StoreServer]:
+    """Serve a store on exactly `address`, for the length of a block. It needs no node.
+
+    The protocol has no authentication, so anyone who can reach the address can read and write. A
+    client that sends garbage, or would take the store past `max_bytes`, loses its connection.
+    """
+    check_number("max_bytes", max_bytes, 1, whole=True)
+    block: Block[StoreServer] = Block()
+    return block.open(functools.partial(_serve, parse_tcp_address(address), max_bytes, block))
+
+
+async def _serve(address: TcpAddress, max_bytes: int, block: Block[StoreServer]) -> None:
+    config = Config()
+    network = current_seams(config).network
+    with contextlib.ExitStack() as stack, block.gently():
+        listener = listen(network, await resolve(network, address))
+        stack.callback(listener.close)
+        pump = Pump(stack.enter_context(contextlib.closing(network.selector())), config.poll)
+        async with anyio.create_task_group() as group:
+            server = stack.enter_context(contextlib.closing(_Server(Table(max_bytes), pump, group)))
+            start_protected(group, pump.run)
+            start_protected(group, server.accept, listener)
+            await block.serve(StoreServer(str(listener.address)))
+            group.cancel_scope.cancel()

@@ -1,0 +1,93 @@
+"""What the barrier and the split have in common: an actor that coordinates, and asking it."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+import anyio
+
+from meshcore import (
+    Actor,
+    ActorDied,
+    ActorMesh,
+    BarrierBroken,
+    BarrierTimeout,
+    Node,
+    ProcMesh,
+)
+from meshcore._lowlevel import (
+    LAST_WORD,
+    ByReference,
+    Deadline,
+    InvalidType,
+    InvalidValue,
+    check_node,
+    enclosing_node,
+)
+from meshcore.sync._meeting import Break, Meeting
+
+MAX_PARTIES = 1 << 20
+
+
+class Coordinator(Actor):
+    """It is set up by a call, not by its constructor, so that a restarted one knows it is not."""
+
+    _meeting: Meeting | None = None
+
+    @property
+    def meeting(self) -> Meeting:
+        if self._meeting is None:
+            raise ActorDied("it was restarted, and has lost count")
+        return self._meeting
+
+
+def check_place(proc: object, node: object) -> None:
+    check_node(node)
+    if proc is None:
+        return
+    if not isinstance(proc, ProcMesh):
+        raise InvalidType(f"proc must be one process, such as procs[0], not {proc!r}")
+    if len(proc) != 1 or node is not None:
+        raise InvalidValue("proc must be one process, such as procs[0], and goes without node=")
+
+
+@contextlib.asynccontextmanager
+async def open_coordinator(
+    cls: type[Coordinator],
+    what: str,
+    proc: ProcMesh | None,
+    node: Node | None,
+    fn: Callable[[int], object] | None,
+    *settings: object,
+) -> AsyncIterator[ActorMesh[Any]]:
+    """In this process `fn` is the very function, and in another a copy."""
+    mesh = await (proc or node or enclosing_node(what)).spawn(cls)
+    try:
+        given = ByReference(fn) if proc is None else fn
+        await mesh.call_one("set_up", given, *settings)
+        yield mesh
+    finally:
+        await mesh.aclose()
+
+
+@contextlib.contextmanager
+def needing_the_coordinator() -> Iterator[None]:
+    try:
+        yield
+    except ActorDied as error:
+        raise BarrierBroken(f"its coordinator is gone: {error}") from error
+
+
+async def meet(coordinator: ActorMesh[Any], rank: int, timeout: float | None, *args: object) -> int:
+    """The coordinator keeps the time, since only it can say who is missing (G5)."""
+    deadline = Deadline.after(timeout)
+    with anyio.CancelScope(deadline=deadline.at + LAST_WORD), needing_the_coordinator():
+        outcome = await coordinator.call_one("wait", rank, deadline.timeout, *args)
+        if isinstance(outcome, Break):
+            raise outcome.to_error()
+        return int(outcome)
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    raise BarrierTimeout(
+        f"the coordinator did not answer rank {rank} within {deadline.timeout:g} s, so the "
+        "epoch's outcome is unknown. Is its process busy or stopped?"
+    )

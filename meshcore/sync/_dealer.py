@@ -1,0 +1,186 @@
+"""The split's coordinator: a meeting at each epoch's start, and then a `Deal` from the source."""
+
+import functools
+from collections import deque
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Generator,
+    Iterator,
+)
+from typing import Any
+
+import anyio
+
+from meshcore import ActorDied, UsageError, current_actor, endpoint
+from meshcore._lowlevel import (
+    PackedError,
+    Signal,
+    current_caller,
+    current_scheduler,
+    no_stray_cancellation,
+    run_on_own_thread,
+    summarize,
+)
+from meshcore.sync._coordinator import Coordinator
+from meshcore.sync._deal import Deal
+from meshcore.sync._meeting import Break, Meeting, call_users
+
+_END: Any = object()
+
+
+class _Epoch:
+    def __init__(self, number: int, deal: Deal) -> None:
+        self.number = number
+        self.deal = deal
+        self.failure: Break | None = None
+        self.dealt = Signal()
+        self.wanted = Signal()
+        self.drawing = anyio.CancelScope()
+        self.source_closed = anyio.Event()
+        self._drawn: deque[Any] = deque()
+        self._is_announced = False
+
+    async def draw_from(self, source: Iterator[Any] | AsyncIterator[Any]) -> None:
+        """Until it ends, or `drawing` is cancelled."""
+        deal, call_soon = self.deal, current_scheduler()
+        while not deal.is_over:
+            if (room := deal.room()) <= 0:
+                await self.wanted.wait()
+            elif isinstance(source, AsyncIterator):
+                self._drawn.append(await anext(source, _END))
+                self._deal_what_was_drawn()
+                await anyio.lowlevel.checkpoint()
+            else:
+                await run_on_own_thread(functools.partial(self._draw, source, room, call_soon))
+                self._deal_what_was_drawn()
+
+    def _draw(self, source: Iterator[Any], count: int, call_soon: Callable[..., None]) -> None:
+        """On the thread. Each item is passed on at once, since the next may be slow to come."""
+        for _ in range(count):
+            self._drawn.append(item := next(source, _END))
+            if not self._is_announced:
+                self._is_announced = True
+                call_soon(self._deal_what_was_drawn)
+            if item is _END or self.deal.is_over:
+                return
+
+    def _deal_what_was_drawn(self) -> None:
+        self._is_announced = False
+        while self._drawn and not self.deal.is_over:
+            if (item := self._drawn.popleft()) is _END:
+                self.deal.is_over = True
+            else:
+                self.deal.put(item)
+            self.dealt.notify()
+
+
+class SplitCoordinator(Coordinator):
+    _epoch: _Epoch | None = None
+
+    @endpoint
+    async def set_up(
+        self, make_source: Callable[[int], Any], size: int, equal: bool, prefetch: int, first: int
+    ) -> None:
+        self._make_source = make_source
+        self._make_deal = functools.partial(Deal, prefetch=prefetch, equal=equal)
+        meeting = self._meeting = Meeting(size, first)
+        meeting.action, meeting.action_name = self._begin, "make_source"
+        meeting.on_gone, meeting.counts_every_break = self._on_gone, False
+
+    @endpoint(concurrent=True)
+    async def wait(self, rank: int, timeout: float, ticket: object) -> int | Break:
+        if (epoch := self._epoch) and rank in epoch.deal.tickets:
+            raise UsageError(f"rank {rank} is still inside epoch {epoch.number}")
+        return await self.meeting.wait(rank, timeout, ticket)
+
+    @endpoint(concurrent=True)
+    async def pull(self, rank: int, ticket: object, held: int) -> list[Any] | int | Break:
+        """Some items; or at the end, how many were dropped; or why there are no more."""
+        epoch = self._epoch_of(rank, ticket)
+        if epoch is None:
+            raise ActorDied("it does not count this consumer as inside the epoch")
+        epoch.deal.note_held(rank, held)
+        while not (items := epoch.deal.take(rank)):
+            if epoch.failure or epoch.deal.is_over:
+                return epoch.failure or epoch.deal.dropped
+            epoch.wanted.notify()
+            await epoch.dealt.wait()
+        epoch.wanted.notify()
+        return items
+
+    @endpoint(concurrent=True)
+    async def leave(
+        self, rank: int, ticket: object, was_told: bool, why: str, error: PackedError | None
+    ) -> None:
+        if epoch := self._epoch_of(rank, ticket):
+            self._leave(epoch, rank)
+            if was_told:
+                self.meeting.owed.pop(rank, None)
+            elif why and not epoch.failure:
+                news = Break.caused(epoch.number, f"rank {rank}, {current_caller()}, {why}", error)
+                self.meeting.announce(self._abandon(epoch, news), by=rank)
+
+    def _epoch_of(self, rank: int, ticket: object) -> _Epoch | None:
+        epoch = self._epoch
+        return epoch if epoch and epoch.deal.tickets.get(rank) == ticket else None
+
+    def _on_gone(self, rank: int, why: str) -> Break | None:
+        epoch = self._epoch
+        if epoch is None or rank not in epoch.deal.tickets:
+            return None  # it has had its share, so the others can finish theirs
+        self._leave(epoch, rank)
+        return epoch.failure or self._abandon(
+            epoch, Break.caused(epoch.number, why, ActorDied(why))
+        )
+
+    def _leave(self, epoch: _Epoch, rank: int) -> None:
+        epoch.deal.leave(rank)
+        epoch.wanted.notify()
+        if not epoch.deal.tickets:
+            epoch.deal.abandon()
+            epoch.drawing.cancel()
+
+    def _abandon(self, epoch: _Epoch, failure: Break) -> Break:
+        epoch.failure = failure
+        epoch.deal.abandon()
+        epoch.drawing.cancel()
+        epoch.dealt.notify()
+        return failure
+
+    async def _begin(self, number: int, tickets: dict[int, object]) -> None:
+        if self._epoch is not None and not self._epoch.source_closed.is_set():
+            await self._epoch.source_closed.wait()
+        made = await call_users(self._make_source, number)
+        source = aiter(made) if isinstance(made, AsyncIterable) else made
+        if not isinstance(source, Iterator | AsyncIterator):
+            source = await run_on_own_thread(lambda: iter(made))  # a DataLoader starts workers here
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        self._epoch = _Epoch(number, self._make_deal(tickets))
+        current_actor().nursery.start_soon(self._run_source, self._epoch, source)
+
+    async def _run_source(self, epoch: _Epoch, source: Iterator[Any] | AsyncIterator[Any]) -> None:
+        try:
+            with no_stray_cancellation():
+                try:
+                    with epoch.drawing:
+                        await epoch.draw_from(source)
+                finally:
+                    await _close(source)
+        except Exception as error:
+            if epoch.failure is None:  # the items that came before it are still dealt
+                why = f"its source raised {summarize(error)}"
+                epoch.failure = Break.caused(epoch.number, why, error)
+                self.meeting.announce(epoch.failure)
+                epoch.dealt.notify()
+        finally:
+            epoch.source_closed.set()
+
+
+async def _close(source: object) -> None:
+    if isinstance(source, AsyncGenerator):
+        await source.aclose()
+    elif isinstance(source, Generator) and getattr(source, "gi_frame", True):
+        await run_on_own_thread(source.close)

@@ -1,0 +1,187 @@
+"""The coordinator's rules for meeting at an epoch. The barrier is this, and the split adds to it.
+
+1. A round is decided once: by its last arrival and its action, or by the first thing to break it.
+2. Every rank hears of a break once. One that was not there is *owed* it, at its next wait.
+3. Whoever last waited at a rank is its party, and is watched. When it goes, that is a break for
+   the others (G6). Its successor is owed nothing.
+4. A party that has just caused a break, as it will on its way out, causes no second one by going.
+"""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio
+import msgspec
+
+from meshcore import ActorDied, BarrierBroken, BarrierTimeout, UsageError, current_actor
+from meshcore._lowlevel import (
+    Caller,
+    PackedError,
+    barrier_timeout,
+    current_caller,
+    no_stray_cancellation,
+    pack_error,
+    run_on_own_thread,
+    summarize,
+)
+
+
+class Break(msgspec.Struct, frozen=True):
+    """Why an epoch broke, as it travels to each rank."""
+
+    epoch: int
+    text: str
+    cause: PackedError | None = None
+    missing: list[int] | None = None  # if it was a timeout
+
+    @classmethod
+    def caused(
+        cls, epoch: int, why: str, error: BaseException | PackedError | None = None
+    ) -> "Break":
+        cause = pack_error(error) if isinstance(error, BaseException) else error
+        return cls(epoch, f"epoch {epoch} is broken: {why}", cause)
+
+    def to_error(self) -> BarrierBroken:
+        if self.missing is not None:
+            return BarrierTimeout(self.text, self.missing)
+        error = BarrierBroken(self.text)
+        error.__cause__ = self.cause.unpack() if self.cause else None
+        return error
+
+
+class _Round:
+    def __init__(self) -> None:
+        self.arrived: dict[int, object] = {}  # each rank's ticket
+        self.outcome: int | Break | None = None
+        self.decided = anyio.Event()
+        self.action = anyio.CancelScope()
+
+
+class Meeting:
+    """It lives in an actor, whose concurrent handlers call `wait`."""
+
+    def __init__(self, size: int, epoch: int = 0) -> None:
+        self.size = size
+        self.epoch = epoch
+        self.owed: dict[int, Break] = {}
+        self.action: Callable[[int, dict[int, object]], Awaitable[object]] | None = None
+        self.action_name = "its action"
+        self.on_gone: Callable[[int, str], Break | None] = lambda rank, why: None
+        self.counts_every_break = True  # otherwise only an epoch whose action began is used up
+        self._round = _Round()
+        self._parties: dict[int, tuple[Caller, anyio.CancelScope]] = {}
+        self._gone: dict[int, str] = {}
+        self._has_broken: set[int] = set()  # since they last arrived
+        self._acting = anyio.Lock(fast_acquire=True)
+        self._nursery = current_actor().nursery
+
+    async def wait(self, rank: int, timeout: float, ticket: object = None) -> int | Break:
+        round, caller = self._round, current_caller()
+        if rank in round.arrived:
+            raise UsageError(
+                f"rank {rank} is already waiting at epoch {self.epoch}, as {self._parties[rank][0]}"
+            )
+        self._enrol(rank, caller)
+        self._has_broken.discard(rank)
+        if owed := self.owed.pop(rank, None):
+            if self.counts_every_break:
+                self.epoch = max(self.epoch, owed.epoch + 1)
+            return owed
+        round.arrived[rank] = ticket
+        if len(round.arrived) == self.size:
+            if self.action is None:
+                self._decide(self.epoch)
+            else:
+                self._nursery.start_soon(self._act, round)
+        try:
+            with anyio.move_on_after(timeout):
+                await round.decided.wait()
+        except anyio.get_cancelled_exc_class():
+            if caller.death is not None:
+                self._lose(rank, caller, caller.death)
+            elif round.outcome is None:
+                self.announce(
+                    Break.caused(self.epoch, f"rank {rank}, {caller}, was cancelled"), rank
+                )
+            raise
+        if round.outcome is None:
+            self.announce(self._timed_out(timeout))
+        assert round.outcome is not None
+        return round.outcome
+
+    def announce(self, news: Break, by: int | None = None) -> None:
+        """Tell every other rank: now if it is waiting, and otherwise when it next does."""
+        if by is not None:
+            self._has_broken.add(by)
+        for rank in range(self.size):
+            if rank != by and rank not in self._round.arrived and rank not in self._gone:
+                self.owed.setdefault(rank, news)
+        if self._round.arrived:
+            self._decide(news)
+
+    def _decide(self, outcome: int | Break) -> None:
+        round, self._round = self._round, _Round()
+        round.outcome = outcome
+        round.decided.set()
+        round.action.cancel()
+        self.epoch += self.counts_every_break or len(round.arrived) == self.size
+
+    async def _act(self, round: _Round) -> None:
+        assert self.action is not None
+        with round.action:
+            async with self._acting:  # one that was broken off may still be running
+                try:
+                    with no_stray_cancellation():
+                        await self.action(self.epoch, round.arrived)
+                except Exception as error:
+                    if round.outcome is None:
+                        why = f"{self.action_name} raised {summarize(error)}"
+                        self._decide(Break.caused(self.epoch, why, error))
+                if round.outcome is None:
+                    self._decide(self.epoch)
+
+    def _timed_out(self, timeout: float) -> Break:
+        missing = [rank for rank in range(self.size) if rank not in self._round.arrived]
+        if not missing:
+            text = f"epoch {self.epoch} has all its ranks, but {self.action_name} had not finished"
+            return Break(self.epoch, f"{text} after {timeout:g} s", missing=[])
+        text = str(barrier_timeout(f"epoch {self.epoch}", self.size, missing, timeout))
+        for rank in [rank for rank in missing if rank in self._gone][:1]:
+            text += f" ({self._gone[rank]})"
+        return Break(self.epoch, text, missing=missing)
+
+    def _enrol(self, rank: int, caller: Caller) -> None:
+        known, watch = self._parties.get(rank, (None, None))
+        if known != caller:
+            if watch is not None:
+                watch.cancel()
+            self._gone.pop(rank, None)
+            self._parties[rank] = caller, (watch := anyio.CancelScope())
+            self._nursery.start_soon(self._watch, rank, caller, watch)
+
+    async def _watch(self, rank: int, caller: Caller, scope: anyio.CancelScope) -> None:
+        with scope:
+            how = await caller.wait_until_gone()
+            if not scope.cancel_called:
+                self._lose(rank, caller, how)
+
+    def _lose(self, rank: int, caller: Caller, how: str) -> None:
+        known, watch = self._parties.get(rank, (None, None))
+        if watch is None or known != caller:
+            return
+        watch.cancel()
+        del self._parties[rank]
+        self.owed.pop(rank, None)
+        why = self._gone[rank] = f"rank {rank}, {caller}, {how}"
+        if rank not in self._has_broken:
+            self.announce(self.on_gone(rank, why) or Break.caused(self.epoch, why, ActorDied(why)))
+
+
+async def call_users(fn: Callable[[int], Any], epoch: int) -> Any:
+    """A plain function runs on the coordinator's own thread, so that no deadline waits for it."""
+    if inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn):
+        result = fn(epoch)
+    else:
+        result = await run_on_own_thread(lambda: fn(epoch))
+    return await result if inspect.isawaitable(result) else result

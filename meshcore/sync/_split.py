@@ -1,0 +1,203 @@
+"""The streaming split, as its consumers see it."""
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import AbstractAsyncContextManager
+from types import TracebackType
+from typing import Any, Generic, Self, TypeVar
+
+import anyio
+import attrs
+
+from meshcore import ActorMesh, BarrierBroken, Node, ProcMesh, UsageError
+from meshcore._lowlevel import (
+    InvalidType,
+    StartedCall,
+    check_number,
+    pack_error,
+    summarize,
+)
+from meshcore.sync._coordinator import (
+    MAX_PARTIES,
+    check_place,
+    meet,
+    needing_the_coordinator,
+    open_coordinator,
+)
+from meshcore.sync._dealer import SplitCoordinator
+from meshcore.sync._meeting import Break
+
+T = TypeVar("T")
+
+MAX_PREFETCH = 1 << 16
+
+
+@attrs.frozen
+class Shard(Generic[T]):
+    """One consumer's handle on a split. It can be pickled."""
+
+    rank: int
+    _coordinator: ActorMesh[Any] = attrs.field(repr=False)
+    _ask_at: int = attrs.field(repr=False)  # with this few items in hand; -1 for only when waiting
+
+    def epoch(self, timeout: float | None = 60) -> "Batches[T]":
+        """`async with shard.epoch() as batches` waits for every consumer, and begins an epoch.
+
+        Entering raises as `Barrier.wait` does. Leaving early holds up nobody. Leaving by an
+        exception or a cancellation gives each of the others one `BarrierBroken` that names it.
+        """
+        check_number("timeout", 0 if timeout is None else timeout, 0)
+        return Batches(self, timeout)
+
+
+class Batches(Generic[T]):
+    """One consumer's items in one epoch. It holds no cancel scope and no task.
+
+    Cancelling a wait for the next item loses none. If the source or another consumer fails, the
+    iteration raises `BarrierBroken`, with that as its cause (G6).
+
+    Attributes:
+        epoch: The number that `make_source` was given.
+        dropped: Once the items have ended: how many `equal=True` left over.
+    """
+
+    epoch: int
+
+    def __init__(self, shard: Shard[T], timeout: float | None) -> None:
+        self.dropped = 0
+        self._shard = shard
+        self._timeout = timeout
+        self._ticket = b""  # names this stay, so that no item can reach another epoch
+        self._is_open = False
+        self._items: deque[T] = deque()
+        self._pull: StartedCall | None = None
+        self._ending: Exception | None = None
+        self._was_told = False
+
+    async def __aenter__(self) -> Self:
+        if self._ticket:
+            raise UsageError("an epoch can be entered only once; call shard.epoch() again")
+        shard, self._ticket = self._shard, os.urandom(12)
+        try:
+            self.epoch = await meet(shard._coordinator, shard.rank, self._timeout, self._ticket)
+        except BaseException as error:
+            if not isinstance(error, UsageError):
+                self._leave(error)  # it may have been let in just then
+            raise
+        self._is_open = True
+        return self
+
+    async def __aexit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._is_open = False
+        self._items.clear()
+        if self._pull is not None:
+            self._pull.cancel()
+        self._leave(None if isinstance(exc, GeneratorExit) else exc)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        if self._items or self._ending:
+            await anyio.lowlevel.checkpoint()
+        while True:
+            if not self._is_open:
+                raise UsageError("batches are read inside `async with shard.epoch() as batches:`")
+            if self._pull is not None and self._pull.is_over:
+                self._take_in(self._pull)
+            if self._items:
+                item = self._items.popleft()
+                if len(self._items) <= self._shard._ask_at:
+                    self._ask()
+                return item
+            if self._ending is not None:
+                self._was_told = isinstance(self._ending, BarrierBroken)
+                raise self._ending
+            self._ask()
+            assert self._pull is not None
+            await self._pull.wait()
+
+    def _ask(self) -> None:
+        if self._pull is None and self._ending is None:
+            shard, held = self._shard, len(self._items)
+            self._pull = StartedCall(shard._coordinator, "pull", shard.rank, self._ticket, held)
+
+    def _take_in(self, pull: StartedCall) -> None:
+        self._pull = None
+        try:
+            with needing_the_coordinator():
+                answer = pull.result()
+        except Exception as error:  # such as an item that cannot be pickled
+            self._ending = error
+            return
+        if isinstance(answer, Break):
+            self._ending = answer.to_error()
+        elif isinstance(answer, int):
+            self.dropped, self._ending = answer, StopAsyncIteration()
+        else:
+            self._items += answer
+
+    def _leave(self, error: BaseException | None) -> None:
+        """It does not wait, so no cancellation stops it. G3 puts it before the next entry."""
+        shard, why, packed = self._shard, "", None
+        with contextlib.suppress(UsageError):  # its node has closed, which says as much
+            if isinstance(error, Exception):
+                why, packed = f"raised {summarize(error)}", pack_error(error, shard._coordinator)
+            elif error is not None:
+                why = "was cancelled"
+            news = self._ticket, self._was_told, why, packed
+            StartedCall(shard._coordinator, "leave", shard.rank, *news)
+
+
+def open_split(
+    make_source: Callable[
+        [int], Iterable[T] | AsyncIterable[T] | Awaitable[Iterable[T] | AsyncIterable[T]]
+    ],
+    consumers: int,
+    *,
+    equal: bool = False,
+    prefetch: int = 8,
+    start_epoch: int = 0,
+    proc: ProcMesh | None = None,
+    node: Node | None = None,
+) -> AbstractAsyncContextManager[tuple[Shard[T], ...]]:
+    """Split a source among consumers, epoch after epoch. Gives a `Shard` for each.
+
+    Args:
+        make_source: Given the epoch, it gives that epoch's items. Plain code runs on a thread.
+        consumers: How many there are. Each item goes to exactly one.
+        equal: Deal the same number to each, and drop the fewer than `consumers` that are left.
+            Otherwise a faster consumer takes more.
+        prefetch: How many items, for each consumer, may be drawn before they are used (G7).
+        start_epoch: The first epoch's number.
+        proc: A process to run the source in, which is otherwise this one.
+        node: The default is that of the enclosing block or actor.
+    """
+    if not callable(make_source):
+        raise InvalidType(
+            f"make_source must be a function of the epoch, not a {type(make_source).__name__}; "
+            "for the same items each time, pass `lambda epoch: items`"
+        )
+    if not isinstance(equal, bool):
+        raise InvalidType(f"equal must be True or False, not {equal!r}")
+    check_number("consumers", consumers, 1, MAX_PARTIES, whole=True)
+    check_number("prefetch", prefetch, 1, MAX_PREFETCH, whole=True)
+    check_number("start_epoch", start_epoch, 0, whole=True)
+    check_place(proc, node)
+
+    @contextlib.asynccontextmanager
+    async def opened() -> AsyncIterator[tuple[Shard[T], ...]]:
+        settings, ask_at = (consumers, equal, prefetch, start_epoch), prefetch // 2 if equal else -1
+        async with open_coordinator(
+            SplitCoordinator, "open_split()", proc, node, make_source, *settings
+        ) as coordinator:
+            yield tuple(Shard(rank, coordinator, ask_at) for rank in range(consumers))
+
+    return opened()
