@@ -21,7 +21,7 @@ class Record:
         self.size = chance.randint(1, 5)
         self.is_split, self.equal, self.is_troubled = (chance.random() < 0.6 for _ in range(3))
         self.length = chance.randrange(30)
-        self.prefetch = chance.choice([1, 2, 8])
+        self.prefetch = chance.choice([1, 2, 8, None])
         self.bad_epoch = chance.choice([None, 0, 1, 2]) if self.is_troubled else None
         self.waiting = set()
         self.actions = []

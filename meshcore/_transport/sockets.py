@@ -74,11 +74,12 @@ class _SocketListener(Listener):
         self.address = address
 
     async def accept(self) -> Connection:
+        await anyio.lowlevel.checkpoint()
         while True:
-            await anyio.wait_readable(self._socket)
             try:
                 sock, _ = self._socket.accept()
             except (BlockingIOError, ConnectionError):
+                await anyio.wait_readable(self._socket)
                 continue
             self._tune(sock)
             return SocketConnection(sock)

@@ -10,7 +10,7 @@ import anyio
 from meshcore import Config, ConnectTimeout, ProtocolError, UsageError
 from meshcore._lowlevel import Deadline, Dialler, TcpAddress, current_seams
 from meshcore.abc import Connection
-from meshcore.store._line import Line, Reply, StoreError
+from meshcore.store._line import Line, StoreError
 from meshcore.store._wire import DONE, MAGIC, Op, Parser, Reader, request
 
 Parse: TypeAlias = Callable[[Reader], Parser[Any]]
@@ -37,17 +37,15 @@ class Lines:
 
     async def ask(self, what: str, data: bytes, parse: Parse) -> Any:
         """Once this has sent its request, cancelling it does not undo that."""
-        await self._begin()
-        while not self._free:
-            await self._add_a_line()
+        await self._have_a_free_line()
         line = self._free[0]
-        return await self._reply(what, line, line.send(data, parse(line.reader)))
+        if not await line.wait_for(reply := line.send(data, parse(line.reader))):
+            self._lose(f"during {what}", line.failure)
+        return reply.value
 
     async def wait(self, what: str, data: bytes) -> None:
         """`data` ends with the request that waits."""
-        await self._begin()
-        while not self._free:
-            await self._add_a_line()
+        await self._have_a_free_line()
         line, is_cancelled = self._free.pop(), False
 
         def parse() -> Parser[None]:
@@ -56,7 +54,8 @@ class Lines:
 
         reply = line.send(data, parse())  # whatever is due before it still comes before it
         try:
-            await self._reply(what, line, reply)
+            if not await line.wait_for(reply):
+                self._lose(f"during {what}", line.failure)
         finally:
             if not reply.is_here:
                 is_cancelled = True
@@ -69,24 +68,21 @@ class Lines:
         while self._all:
             self._all.popitem()[0].close(self._ending)
 
-    async def _begin(self) -> None:
+    async def _have_a_free_line(self) -> None:
         if self._thread != threading.get_ident():
             raise UsageError("this store belongs to another thread's event loop")
         await anyio.lowlevel.checkpoint_if_cancelled()
-        self._check()
+        while not self._free:  # there is none once this has closed
+            await self._add_a_line()
 
     def _check(self) -> None:
         if self._ending is not None:
             raise type(self._ending)(*self._ending.args)
 
-    async def _reply(self, what: str, line: Line, reply: Reply) -> Any:
-        if not await line.wait_for(reply):
-            self._lose(f"during {what}: {_phrase(line.failure)}")
-        return reply.value
-
-    def _lose(self, how: str) -> None:
+    def _lose(self, when: str, error: Exception | None) -> None:
         """For good, since whatever answers there next may not hold what this one did (G6)."""
-        self.close(StoreError(f"lost the store at {self._address} {how}"))
+        why = (getattr(error, "strerror", None) or str(error)).lower()
+        self.close(StoreError(f"lost the store at {self._address} {when}: {why}"))
         self._check()
 
     def _give_back(self, line: Line) -> None:
@@ -107,7 +103,7 @@ class Lines:
                 except ConnectTimeout:
                     raise
                 except OSError as error:
-                    return self._lose(f"on connecting again: {_phrase(error)}")
+                    return self._lose("on connecting again", error)
                 self._free.append(line)
                 if self._ending is not None:
                     self.close()
@@ -133,7 +129,3 @@ class Lines:
 
 def _is_refusal(error: OSError) -> bool:
     return error.errno == errno.ECONNREFUSED
-
-
-def _phrase(error: Exception | None) -> str:
-    return (getattr(error, "strerror", None) or str(error)).lower()

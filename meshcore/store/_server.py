@@ -89,8 +89,10 @@ class _Client:
         self._flush_soon(then_handle=len(output) >= _PIECES_PER_TURN)
 
     def _flush_soon(self, *, then_handle: bool = False) -> None:
-        with contextlib.suppress(OSError):  # the task will meet it again
+        try:  # noqa: SIM105 - this is the hot path
             self._send()
+        except OSError:
+            pass  # the task will meet it again
         if self._output or then_handle:
             self._is_flushing = True
             self._server.pump.selector.unregister(self._connection)

@@ -57,22 +57,22 @@ class Op(enum.IntEnum):
         return op
 
 
-_OPS = list(Op)
+_OPS, _VALIDATE = list(Op), Op.VALIDATE
 _NUMBERS = {letter: struct.Struct(f"={letter}") for letter in "BIqQ"}
-pack_length = _NUMBERS["Q"].pack
+_PACK = {letter: layout.pack for letter, layout in _NUMBERS.items()}
+_pack_length = _PACK["Q"]
 
 
 def encode(format: str, *fields: Any) -> list[bytes]:
     """In pieces, so that a long value is not copied."""
-    pieces = []
-    for letter, field in zip(format, fields, strict=True):
-        if letter in _NUMBERS:
-            pieces.append(_NUMBERS[letter].pack(field))
-            continue
-        pieces.append(pack_length(len(field)))
-        if letter in "kv":
-            pieces.append(field)
+    pieces: list[bytes] = []
+    for letter, field in zip(format, fields):  # noqa: B905 - the keyword doubles its cost
+        if letter in _PACK:
+            pieces.append(_PACK[letter](field))
+        elif letter in "kv":
+            pieces += (_pack_length(len(field)), field)
         else:
+            pieces.append(_pack_length(len(field)))
             for item in field:
                 pieces += encode("k", item) if letter == "K" else encode("kv", *item)
     return pieces
@@ -93,13 +93,13 @@ class Reader:
 
     def request(self, *, is_first: bool) -> Parser[tuple[Op, list[Any]]]:
         code = yield from self.number("B")
-        if code >= len(_OPS) or (is_first and code != Op.VALIDATE):
+        if code >= len(_OPS) or (is_first and code != _VALIDATE):
             raise ProtocolError(f"{code} is not an opcode that may come here")
         op, fields = _OPS[code], []
         for letter in op.format:
             field = yield from (self.number(letter) if letter in _NUMBERS else self._field(letter))
             fields.append(field)
-        if op is Op.VALIDATE and fields != [MAGIC]:
+        if op is _VALIDATE and fields != [MAGIC]:
             raise ProtocolError("it is not a TCPStore client")
         self.taken = 0
         return op, fields
@@ -113,18 +113,14 @@ class Reader:
         return number  # type: ignore[no-any-return]
 
     def string(self, most: int, what: str) -> Parser[bytes]:
-        size, buffer = (yield from self.count(most, f"bytes in {what}")), self.buffer
+        size, buffer = (yield from self.number("Q")), self.buffer
+        if size > most:
+            raise ProtocolError(f"{what} of {size} bytes is past the limit of {most}")
         while len(buffer) < size:
             yield
         string = bytes(buffer[:size])
         del buffer[:size]
         return string
-
-    def count(self, most: int, what: str) -> Parser[int]:
-        count = yield from self.number("Q")
-        if count > most:
-            raise ProtocolError(f"{count} {what} is past the limit of {most}")
-        return count
 
     def _field(self, letter: str) -> Parser[bytes | Sequence[Any]]:
         if letter in "kv":
@@ -135,7 +131,9 @@ class Reader:
                 raise ProtocolError(f"a request is past the limit of {MAX_REQUEST} bytes")
             return string
         items: list[Any] = []
-        for _ in range((yield from self.count(MAX_COUNT, "keys in a request"))):
+        if (count := (yield from self.number("Q"))) > MAX_COUNT:
+            raise ProtocolError(f"a request of {count} keys is past the limit of {MAX_COUNT}")
+        for _ in range(count):
             key = yield from self._field("k")
             items.append(key if letter == "K" else (key, (yield from self._field("v"))))
         return items

@@ -44,7 +44,7 @@ class Barrier:
             UsageError: There is no such rank, or it is waiting already.
         """
         check_number("rank", rank, 0, self.parties - 1, whole=True)
-        return await meet(self._coordinator, rank, timeout)
+        return int(await meet(self._coordinator, rank, timeout))
 
 
 def open_barrier(

@@ -78,14 +78,14 @@ def needing_the_coordinator() -> Iterator[None]:
         raise BarrierBroken(f"its coordinator is gone: {error}") from error
 
 
-async def meet(coordinator: ActorMesh[Any], rank: int, timeout: float | None, *args: object) -> int:
+async def meet(coordinator: ActorMesh[Any], rank: int, timeout: float | None, *args: object) -> Any:
     """The coordinator keeps the time, since only it can say who is missing (G5)."""
     deadline = Deadline.after(timeout)
     with anyio.CancelScope(deadline=deadline.at + LAST_WORD), needing_the_coordinator():
         outcome = await coordinator.call_one("wait", rank, deadline.timeout, *args)
         if isinstance(outcome, Break):
             raise outcome.to_error()
-        return int(outcome)
+        return outcome
     await anyio.lowlevel.checkpoint_if_cancelled()
     raise BarrierTimeout(
         f"the coordinator did not answer rank {rank} within {deadline.timeout:g} s, so the "

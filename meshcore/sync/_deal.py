@@ -14,8 +14,8 @@ class Deal:
         self.tickets = dict(tickets)  # of the ranks that have not left
         self.is_over = False  # no more will be put
         self._size = len(tickets)
-        self._prefetch = prefetch
-        self._equal = equal
+        self._windows = dict.fromkeys(tickets, prefetch)
+        self.is_equal = equal
         self._round: list[Any] = []
         self._common: deque[Any] = deque()
         self._queues = {rank: deque() if equal else self._common for rank in tickets}
@@ -29,14 +29,17 @@ class Deal:
         """How many items to draw now (G7). Waiting until half is free saves trips to a thread."""
         if not self.tickets:
             return 0
-        if self._equal:
-            ahead = max(len(self._queues[rank]) + self._held[rank] for rank in self.tickets)
-            return (self._prefetch - ahead) * self._size - len(self._round)
-        most = self._prefetch * len(self.tickets)
+        if self.is_equal:
+            rounds = min(
+                self._windows[rank] - self._held[rank] - len(self._queues[rank])
+                for rank in self.tickets
+            )
+            return rounds * self._size - len(self._round)
+        most = sum(self._windows[rank] for rank in self.tickets)
         return most - len(self._common) if len(self._common) <= most // 2 else 0
 
     def put(self, item: Any) -> None:
-        if not self._equal:
+        if not self.is_equal:
             return self._common.append(item)
         self._round.append(item)
         if len(self._round) == self._size:
@@ -44,18 +47,22 @@ class Deal:
                 self._queues[rank].append(self._round[rank])
             self._round = []
 
-    def note_held(self, rank: int, count: int) -> None:
-        self._held[rank] = count
+    def note(self, rank: int, held: int, window: int) -> None:
+        """It has `held` items that it has not used, and wants up to `window` drawn for it."""
+        self._held[rank], self._windows[rank] = held, window
+
+    def has_more_for(self, rank: int) -> bool:
+        return not self.is_over or bool(self._queues[rank])
 
     def take(self, rank: int) -> list[Any]:
         queue = self._queues[rank]
-        items = [queue.popleft() for _ in range(len(queue) if self._equal else bool(queue))]
+        items = [queue.popleft() for _ in range(len(queue) if self.is_equal else bool(queue))]
         self._held[rank] += len(items)
         return items
 
     def leave(self, rank: int) -> None:
         del self.tickets[rank]
-        if self._equal or not self.tickets:
+        if self.is_equal or not self.tickets:
             self._queues[rank].clear()
 
     def abandon(self) -> None:

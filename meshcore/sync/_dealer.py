@@ -10,7 +10,7 @@ from collections.abc import (
     Generator,
     Iterator,
 )
-from typing import Any
+from typing import Any, TypeAlias
 
 import anyio
 
@@ -28,7 +28,11 @@ from meshcore.sync._coordinator import Coordinator
 from meshcore.sync._deal import Deal
 from meshcore.sync._meeting import Break, Meeting, call_users
 
+# Some items; and if they are the last, how many were dropped or what went wrong.
+Pulled: TypeAlias = tuple[list[Any], int | Break | None]
+
 _END: Any = object()
+_MOMENT = 0.002
 
 
 class _Epoch:
@@ -43,6 +47,14 @@ class _Epoch:
         self._drawn: deque[Any] = deque()
         self._is_announced = False
 
+    async def pull(self, rank: int) -> Pulled:
+        deal = self.deal
+        while not (items := deal.take(rank)) and not deal.is_over:
+            self.wanted.notify()
+            await self.dealt.wait()
+        self.wanted.notify()
+        return items, None if deal.has_more_for(rank) else self.failure or deal.dropped
+
     async def draw_from(self, source: Iterator[Any] | AsyncIterator[Any]) -> None:
         """Until it ends, or `drawing` is cancelled."""
         deal, call_soon = self.deal, current_scheduler()
@@ -54,8 +66,10 @@ class _Epoch:
                 self._deal_what_was_drawn()
                 await anyio.lowlevel.checkpoint()
             else:
-                await run_on_own_thread(functools.partial(self._draw, source, room, call_soon))
-                self._deal_what_was_drawn()
+                try:
+                    await run_on_own_thread(functools.partial(self._draw, source, room, call_soon))
+                finally:
+                    self._deal_what_was_drawn()
 
     def _draw(self, source: Iterator[Any], count: int, call_soon: Callable[..., None]) -> None:
         """On the thread. Each item is passed on at once, since the next may be slow to come."""
@@ -91,25 +105,23 @@ class SplitCoordinator(Coordinator):
         meeting.on_gone, meeting.counts_every_break = self._on_gone, False
 
     @endpoint(concurrent=True)
-    async def wait(self, rank: int, timeout: float, ticket: object) -> int | Break:
+    async def wait(self, rank: int, timeout: float, ticket: object) -> tuple[int, Pulled] | Break:
         if (epoch := self._epoch) and rank in epoch.deal.tickets:
             raise UsageError(f"rank {rank} is still inside epoch {epoch.number}")
-        return await self.meeting.wait(rank, timeout, ticket)
+        if isinstance(number := await self.meeting.wait(rank, timeout, ticket), Break):
+            return number
+        if (epoch := self._epoch_of(rank, ticket)) and epoch.deal.is_equal:
+            with anyio.move_on_after(_MOMENT):  # a quick source saves each rank a round trip
+                return number, await epoch.pull(rank)
+        return number, ([], None)
 
     @endpoint(concurrent=True)
-    async def pull(self, rank: int, ticket: object, held: int) -> list[Any] | int | Break:
-        """Some items; or at the end, how many were dropped; or why there are no more."""
+    async def pull(self, rank: int, ticket: object, held: int, window: int) -> Pulled:
         epoch = self._epoch_of(rank, ticket)
         if epoch is None:
             raise ActorDied("it does not count this consumer as inside the epoch")
-        epoch.deal.note_held(rank, held)
-        while not (items := epoch.deal.take(rank)):
-            if epoch.failure or epoch.deal.is_over:
-                return epoch.failure or epoch.deal.dropped
-            epoch.wanted.notify()
-            await epoch.dealt.wait()
-        epoch.wanted.notify()
-        return items
+        epoch.deal.note(rank, held, window)
+        return await epoch.pull(rank)
 
     @endpoint(concurrent=True)
     async def leave(
@@ -153,10 +165,9 @@ class SplitCoordinator(Coordinator):
     async def _begin(self, number: int, tickets: dict[int, object]) -> None:
         if self._epoch is not None and not self._epoch.source_closed.is_set():
             await self._epoch.source_closed.wait()
-        made = await call_users(self._make_source, number)
-        source = aiter(made) if isinstance(made, AsyncIterable) else made
-        if not isinstance(source, Iterator | AsyncIterator):
-            source = await run_on_own_thread(lambda: iter(made))  # a DataLoader starts workers here
+        source = await call_users(self._make_source, number, then=_iterator_of)
+        if not isinstance(source, Iterator | AsyncIterator):  # it came from async code
+            source = await run_on_own_thread(functools.partial(_iterator_of, source))
         await anyio.lowlevel.checkpoint_if_cancelled()
         self._epoch = _Epoch(number, self._make_deal(tickets))
         current_actor().nursery.start_soon(self._run_source, self._epoch, source)
@@ -173,10 +184,16 @@ class SplitCoordinator(Coordinator):
             if epoch.failure is None:  # the items that came before it are still dealt
                 why = f"its source raised {summarize(error)}"
                 epoch.failure = Break.caused(epoch.number, why, error)
+                epoch.deal.is_over = True
                 self.meeting.announce(epoch.failure)
                 epoch.dealt.notify()
         finally:
             epoch.source_closed.set()
+
+
+def _iterator_of(source: Any) -> Any:
+    """This may block: a DataLoader starts its workers here."""
+    return aiter(source) if isinstance(source, AsyncIterable) else iter(source)
 
 
 async def _close(source: object) -> None:

@@ -178,10 +178,17 @@ class Meeting:
             self.announce(self.on_gone(rank, why) or Break.caused(self.epoch, why, ActorDied(why)))
 
 
-async def call_users(fn: Callable[[int], Any], epoch: int) -> Any:
-    """A plain function runs on the coordinator's own thread, so that no deadline waits for it."""
-    if inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn):
-        result = fn(epoch)
-    else:
-        result = await run_on_own_thread(lambda: fn(epoch))
+async def call_users(
+    fn: Callable[[int], Any], epoch: int, then: Callable[[Any], Any] = lambda result: result
+) -> Any:
+    """A plain function runs on the coordinator's own thread, so that no deadline waits for it.
+
+    `then` is applied to its result in the same trip, if it makes one.
+    """
+
+    def call() -> Any:
+        return result if inspect.isawaitable(result := fn(epoch)) else then(result)
+
+    is_async = inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn)
+    result = fn(epoch) if is_async else await run_on_own_thread(call)
     return await result if inspect.isawaitable(result) else result

@@ -32,6 +32,9 @@ from meshcore.sync._meeting import Break
 T = TypeVar("T")
 
 MAX_PREFETCH = 1 << 16
+# With no `prefetch`, a consumer's window keeps to about this many seconds' worth of items. That
+# spreads the cost of a message over small items, and cannot come to much memory with large ones.
+_LEAST, _MOST, _SECONDS = 4, 256, 0.02
 
 
 @attrs.frozen
@@ -40,7 +43,8 @@ class Shard(Generic[T]):
 
     rank: int
     _coordinator: ActorMesh[Any] = attrs.field(repr=False)
-    _ask_at: int = attrs.field(repr=False)  # with this few items in hand; -1 for only when waiting
+    _equal: bool = attrs.field(repr=False)
+    _prefetch: int | None = attrs.field(repr=False)
 
     def epoch(self, timeout: float | None = 60) -> "Batches[T]":
         """`async with shard.epoch() as batches` waits for every consumer, and begins an epoch.
@@ -75,18 +79,24 @@ class Batches(Generic[T]):
         self._pull: StartedCall | None = None
         self._ending: Exception | None = None
         self._was_told = False
+        self._window = shard._prefetch or _LEAST
+        self._used = 0  # since the window was last weighed
+        self._weighed_at = 0.0
 
     async def __aenter__(self) -> Self:
         if self._ticket:
             raise UsageError("an epoch can be entered only once; call shard.epoch() again")
         shard, self._ticket = self._shard, os.urandom(12)
         try:
-            self.epoch = await meet(shard._coordinator, shard.rank, self._timeout, self._ticket)
+            self.epoch, first = await meet(
+                shard._coordinator, shard.rank, self._timeout, self._ticket
+            )
         except BaseException as error:
             if not isinstance(error, UsageError):
                 self._leave(error)  # it may have been let in just then
             raise
-        self._is_open = True
+        self._is_open, self._weighed_at = True, anyio.current_time()
+        self._add(*first)
         return self
 
     async def __aexit__(
@@ -114,7 +124,8 @@ class Batches(Generic[T]):
                 self._take_in(self._pull)
             if self._items:
                 item = self._items.popleft()
-                if len(self._items) <= self._shard._ask_at:
+                self._used += 1
+                if self._shard._equal and len(self._items) <= self._window // 2:
                     self._ask()
                 return item
             if self._ending is not None:
@@ -126,23 +137,33 @@ class Batches(Generic[T]):
 
     def _ask(self) -> None:
         if self._pull is None and self._ending is None:
-            shard, held = self._shard, len(self._items)
-            self._pull = StartedCall(shard._coordinator, "pull", shard.rank, self._ticket, held)
+            shard = self._shard
+            if shard._prefetch is None and self._used >= self._window // 2:
+                self._weigh_window()
+            wish = len(self._items), self._window
+            self._pull = StartedCall(shard._coordinator, "pull", shard.rank, self._ticket, *wish)
+
+    def _weigh_window(self) -> None:
+        now = anyio.current_time()
+        fitting = self._used * _SECONDS / max(now - self._weighed_at, 1e-9)
+        least = max(_LEAST, 2 * len(self._items))  # a pull that left no room would never end
+        self._window = int(max(least, min(fitting, 2 * self._window, _MOST)))
+        self._used, self._weighed_at = 0, now
 
     def _take_in(self, pull: StartedCall) -> None:
         self._pull = None
         try:
             with needing_the_coordinator():
-                answer = pull.result()
+                self._add(*pull.result())
         except Exception as error:  # such as an item that cannot be pickled
             self._ending = error
-            return
-        if isinstance(answer, Break):
-            self._ending = answer.to_error()
-        elif isinstance(answer, int):
-            self.dropped, self._ending = answer, StopAsyncIteration()
-        else:
-            self._items += answer
+
+    def _add(self, items: list[T], end: int | Break | None) -> None:
+        self._items += items
+        if isinstance(end, Break):
+            self._ending = end.to_error()
+        elif end is not None:
+            self.dropped, self._ending = end, StopAsyncIteration()
 
     def _leave(self, error: BaseException | None) -> None:
         """It does not wait, so no cancellation stops it. G3 puts it before the next entry."""
@@ -163,7 +184,7 @@ def open_split(
     consumers: int,
     *,
     equal: bool = False,
-    prefetch: int = 8,
+    prefetch: int | None = None,
     start_epoch: int = 0,
     proc: ProcMesh | None = None,
     node: Node | None = None,
@@ -175,7 +196,8 @@ def open_split(
         consumers: How many there are. Each item goes to exactly one.
         equal: Deal the same number to each, and drop the fewer than `consumers` that are left.
             Otherwise a faster consumer takes more.
-        prefetch: How many items, for each consumer, may be drawn before they are used (G7).
+        prefetch: How many items, for each consumer, may be drawn before they are used (G7). The
+            default is what it uses in 20 ms, but from 4 to 256.
         start_epoch: The first epoch's number.
         proc: A process to run the source in, which is otherwise this one.
         node: The default is that of the enclosing block or actor.
@@ -188,16 +210,16 @@ def open_split(
     if not isinstance(equal, bool):
         raise InvalidType(f"equal must be True or False, not {equal!r}")
     check_number("consumers", consumers, 1, MAX_PARTIES, whole=True)
-    check_number("prefetch", prefetch, 1, MAX_PREFETCH, whole=True)
+    check_number("prefetch", _LEAST if prefetch is None else prefetch, 1, MAX_PREFETCH, whole=True)
     check_number("start_epoch", start_epoch, 0, whole=True)
     check_place(proc, node)
 
     @contextlib.asynccontextmanager
     async def opened() -> AsyncIterator[tuple[Shard[T], ...]]:
-        settings, ask_at = (consumers, equal, prefetch, start_epoch), prefetch // 2 if equal else -1
+        settings = consumers, equal, prefetch or _LEAST, start_epoch
         async with open_coordinator(
             SplitCoordinator, "open_split()", proc, node, make_source, *settings
         ) as coordinator:
-            yield tuple(Shard(rank, coordinator, ask_at) for rank in range(consumers))
+            yield tuple(Shard(rank, coordinator, equal, prefetch) for rank in range(consumers))
 
     return opened()

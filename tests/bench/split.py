@@ -27,13 +27,19 @@ async def with_meshcore():
 
     class Consumer(meshcore.Actor):
         @meshcore.endpoint
-        async def add_up(self, shard, epochs=1):
-            total = 0
-            for _ in range(epochs):
+        async def add_up(self, shard):
+            async with shard.epoch() as batches:
+                return sum([int(batch.sum()) async for batch in batches])
+
+        @meshcore.endpoint
+        async def turn_over(self, shard):
+            """For each epoch, when this had its first batch and when it saw the end."""
+            times = []
+            for _ in range(500):
                 async with shard.epoch() as batches:
-                    async for batch in batches:
-                        total += int(batch.sum())
-            return total
+                    firsts = [time.monotonic() async for _ in batches]
+                    times.append((firsts[0], time.monotonic()))
+            return times
 
     rows, results = numpy.arange(BATCH * BATCHES).reshape(BATCHES, BATCH), {}
     async with meshcore.open_procs(jobs.PROCS) as procs:
@@ -41,11 +47,10 @@ async def with_meshcore():
         for job, equal in [("split", True), ("split, unequal", False)]:
             async with open_split(lambda _: rows, jobs.PROCS, equal=equal) as shards:
                 results[job] = await batches_a_second(lambda: mesh.scatter("add_up", shards))
-        # Whole epochs of one batch each: meeting, making the source, the batch, its end, leaving.
-        async with open_split(lambda _: rows[: jobs.PROCS], jobs.PROCS, equal=True) as shards:
-            start = time.perf_counter()
-            await mesh.scatter("add_up", shards, 500)
-            results["epoch turn-over"] = (time.perf_counter() - start) / 500 * 1e3
+        # From when the last consumer has seen an epoch's end until the last has a new batch.
+        async with open_split(lambda _: rows[:40], jobs.PROCS, equal=True) as shards:
+            firsts, ends = numpy.max(list(await mesh.scatter("turn_over", shards)), axis=0).T
+            results["epoch turn-over"] = numpy.median(firsts[1:] - ends[:-1]) * 1e3
     jobs.report(results)
 
 

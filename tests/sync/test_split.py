@@ -5,6 +5,7 @@ import anyio
 import numpy as np
 import pytest
 import trio
+import trio.testing
 
 import meshcore
 from meshcore.sync import BarrierBroken, BarrierTimeout, open_split
@@ -53,7 +54,7 @@ async def awaited_source(epoch):
 @simulated
 @either_way
 @pytest.mark.parametrize(
-    ("source", "prefetch"), [(numbered(32), 1), (async_source, 3), (awaited_source, 8)]
+    ("source", "prefetch"), [(numbered(32), 1), (async_source, 3), (awaited_source, None)]
 )
 async def test_each_item_goes_to_one_consumer_in_its_own_epoch(equal, source, prefetch):
     options = {"equal": equal, "prefetch": prefetch, "start_epoch": 5}
@@ -257,3 +258,21 @@ async def test_a_blocking_source_feeds_blocking_trainers_while_the_loop_turns():
         assert list(await trainers.scatter(Trainer.train, shards)) == [[10, 12, 14], [11, 13, 15]]
         assert moved(procs.node) == {"shm": 12 * 800_000}
         group.cancel_scope.cancel()
+
+
+@pytest.mark.simulate(seeds=3)
+async def test_by_default_it_draws_far_ahead_of_a_fast_consumer_and_not_of_a_slow_one():  # G7
+    drawn, ahead = [], []
+
+    def source(epoch):
+        return (drawn.append(number) for number in itertools.count())
+
+    async with meshcore.open_node(), open_split(source, 1, equal=True) as (shard,):
+        async with shard.epoch() as batches:
+            for pause in (0, 1, 0):
+                for _ in range(1000):
+                    await anext(batches)
+                    await trio.sleep(pause)
+                await trio.testing.wait_all_tasks_blocked()
+                ahead.append(len(drawn) - 1000 * (len(ahead) + 1))
+    assert ahead[1] <= 4 and 100 < ahead[0] <= 256 and 100 < ahead[2] <= 256
