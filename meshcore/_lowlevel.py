@@ -17,7 +17,7 @@ from meshcore._agent.agent import run_agent
 from meshcore._agent.messages import Boot, decode_boot
 from meshcore._base.address import Address, TcpAddress, parse_tcp_address
 from meshcore._base.block import Block
-from meshcore._base.config import check_number
+from meshcore._base.config import as_whole, check_number
 from meshcore._base.errors import InvalidType, InvalidValue, barrier_timeout, lone, summarize
 from meshcore._base.loop import TASK_PREFIX, Signal, logger, no_stray_cancellation, start_protected
 from meshcore._procs.launcher import Local
@@ -50,6 +50,7 @@ __all__ = [
     "StartedCall",
     "TcpAddress",
     "actor_name",
+    "as_whole",
     "barrier_timeout",
     "check_node",
     "check_number",

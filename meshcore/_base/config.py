@@ -1,6 +1,7 @@
 """Settings."""
 
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -22,6 +23,14 @@ def check_number(
     if not least <= value <= most:
         bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
         raise InvalidValue(f"{name} must be {bounds}, not {value!r}")
+
+
+def as_whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    """As `check_number`, for something that may well be one of NumPy's integers."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, int):
+        value = int(value)
+    check_number(name, value, least, most, whole=True)
+    return int(value)
 
 
 def _number(least: float, most: float = math.inf, *, whole: bool = False) -> Callable[..., None]:

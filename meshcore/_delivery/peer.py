@@ -36,6 +36,7 @@ GONE = Fate("is gone")
 
 # In host timeouts. Where agents are judging the same outage, their verdict must come first.
 _PATIENCE = 1.5
+_LOOKS = 5
 
 
 class Wiring(msgspec.Struct, frozen=True):
@@ -260,11 +261,12 @@ class Peer:
 
     async def _lose_patience(self, dialler: Dialler[Proved]) -> None:
         patience = self._wiring.host_timeout * _PATIENCE
-        while True:
-            await sleep_awake(patience, steps=5)
+        misses = 0  # in a row, since a busy peer's handshake may be reset at any one moment (G8)
+        while misses < _LOOKS:
+            await anyio.sleep(patience / _LOOKS)
             far = not self.watched and not isinstance(self.address, UnixAddress)
-            if not dialler.greeting and (far or dialler.is_starved):
-                return self.bury(Fate(f"was out of reach for {patience:g} s ({dialler.history})"))
+            misses = misses + 1 if not dialler.greeting and (far or dialler.is_starved) else 0
+        self.bury(Fate(f"was out of reach for {patience:g} s ({dialler.history})"))
 
     async def _wait_to_be_dialled(self) -> None:
         if self.session.received:

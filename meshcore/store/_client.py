@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+from collections import deque
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeAlias
@@ -16,11 +17,14 @@ from meshcore._lowlevel import (
     InvalidType,
     InvalidValue,
     TcpAddress,
+    as_whole,
     barrier_timeout,
     check_number,
+    logger,
     parse_tcp_address,
 )
-from meshcore.store._lines import Lines, Parse
+from meshcore.store._line import StoreError
+from meshcore.store._lines import Lines, Parse, Pending
 from meshcore.store._wire import (
     MAX_COUNT,
     MAX_KEY,
@@ -36,6 +40,7 @@ Value: TypeAlias = bytes | bytearray | memoryview | str
 
 _PREFIX = b"/"  # which torch puts before a user's keys, and so keeps its own out of their way
 _MAX_REPLY = 1 << 40  # `append` can take a value past what one request may hold
+_LINGER = 1.0
 _MAX_WORLD = 1 << 20
 
 
@@ -49,6 +54,7 @@ class Store:
 
     def __init__(self, lines: Lines) -> None:
         self._lines = lines
+        self._pops: dict[bytes, deque[Pending]] = {}  # whose callers were cancelled
 
     async def set(self, key: str, value: Value) -> None:
         await self._tell(Op.SET, _key(key), _value(value))
@@ -59,7 +65,7 @@ class Store:
 
     async def add(self, key: str, amount: int) -> int:
         """Add to an integer, which starts at 0 and is stored as decimal text. Gives the sum."""
-        check_number("amount", amount, -(1 << 63), (1 << 63) - 1, whole=True)
+        amount = as_whole("amount", amount, -(1 << 63), (1 << 63) - 1)
         return int(await self._ask(_integer, Op.ADD, _key(key), amount))
 
     async def compare_set(self, key: str, expected: Value, desired: Value) -> bytes:
@@ -116,17 +122,24 @@ class Store:
         await self._tell(Op.QUEUE_PUSH, _key(key), _value(value))
 
     async def queue_pop(self, key: str) -> bytes:
-        """The oldest value, once there is one. Cancelling this loses none.
+        """The oldest value, once there is one.
 
-        So a cancellation waits for the answer to a pop that is under way.
+        Cancelling this loses none. A value that was on its way goes to this client's next pop, or
+        to the back of the queue when the block ends.
         """
         encoded, misses = _key(key), 0
         while True:
-            await self._wait([encoded])
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            with anyio.CancelScope(shield=True):
-                if (value := await self._ask(_popped, Op.QUEUE_POP, encoded)) is not None:
+            if self._pops.get(encoded):
+                pop = self._pops[encoded].popleft()
+            else:
+                await self._wait([encoded])
+                pop = await self._lines.start(request(Op.QUEUE_POP, encoded), _popped)
+            try:
+                if (value := await self._lines.finish("queue_pop", pop)) is not None:
                     return bytes(value)
+            except anyio.get_cancelled_exc_class():
+                self._pops.setdefault(encoded, deque()).appendleft(pop)
+                raise
             if (misses := misses + 1) % 100 == 0 and key in await self.list_keys():
                 raise InvalidValue(f"{key!r} has been set as a key, so it cannot be a queue")
 
@@ -139,28 +152,30 @@ class Store:
         """Wait until each of `world_size` ranks has called this as often as this one has.
 
         At the deadline it raises `BarrierTimeout`, which names the missing ranks (G5). The arrival
-        still counts then, as it does if this is cancelled.
+        still counts then, as it may if this is cancelled, so calling again is not a retry.
         """
-        check_number("world_size", world_size, 1, _MAX_WORLD, whole=True)
-        check_number("rank", rank, 0, world_size - 1, whole=True)
+        world_size = as_whole("world_size", world_size, 1, _MAX_WORLD)
+        rank = as_whole("rank", rank, 0, world_size - 1)
         if len(key := _key(name)) > MAX_KEY - 100:
             raise InvalidValue(f"a barrier's name is past the limit of {MAX_KEY - 101} bytes")
-        deadline, roll = Deadline.after(timeout), None
+        deadline, roll, what = Deadline.after(timeout), None, f"barrier {name!r}"
         with anyio.CancelScope(deadline=deadline.at):
-            round = await self._next_round(key, rank, world_size)
+            count = b"meshcore/rounds/%d%b" % (rank, key)
+            round = await self._rounds_so_far(count, key, world_size) + 1
+            what += f", at use {round}," * (round > 1)
             roll = b"meshcore/arrived/%d%b" % (round, key)
             counter = key if round == 1 else b"meshcore/count/%d%b" % (round, key)
-            arrive = request(Op.APPEND, roll, b"%d " % rank)
-            return await self._lines.wait(
-                "a barrier", arrive + request(Op.BARRIER, counter, world_size)
-            )
+            arrival = [  # in one write, so that a cancellation leaves all of it or none
+                request(Op.SET, count, b"%d" % round),
+                request(Op.APPEND, roll, b"%d " % rank),
+                request(Op.BARRIER, counter, world_size),
+            ]
+            return await self._lines.wait("a barrier", b"".join(arrival))
         with anyio.CancelScope(deadline=anyio.current_time() + LAST_WORD):
             if roll is not None:
                 arrived = set(map(int, (await self._ask(_string, Op.GET, roll)).split()))
                 if missing := [each for each in range(world_size) if each not in arrived]:
-                    raise barrier_timeout(
-                        f"barrier {name!r}", world_size, missing, deadline.timeout
-                    )
+                    raise barrier_timeout(what, world_size, missing, deadline.timeout)
                 return  # the last one came just in time
         await anyio.lowlevel.checkpoint_if_cancelled()
         raise BarrierTimeout(
@@ -168,15 +183,14 @@ class Store:
             "so its outcome is unknown"
         )
 
-    async def _next_round(self, key: bytes, rank: int, world_size: int) -> int:
+    async def _rounds_so_far(self, count: bytes, key: bytes, world_size: int) -> int:
         def parse(reader: Reader) -> Parser[tuple[bytes, int]]:
             return (yield from _string(reader)), (yield from _integer(reader))
 
-        count, size = b"meshcore/rounds/%d%b" % (rank, key), b"%d" % world_size
+        size = b"%d" % world_size
         agree = request(Op.COMPARE_SET, b"meshcore/size" + key, b"", size)
-        agreed, round = await self._lines.ask("a barrier", agree + request(Op.ADD, count, 1), parse)
+        agreed, round = await self._lines.ask("a barrier", agree + request(Op.ADD, count, 0), parse)
         if agreed != size:
-            await self._ask(_integer, Op.ADD, count, -1)
             raise InvalidValue(
                 f"barrier {key[1:].decode()!r} has world_size {int(agreed)}, not {world_size}"
             )
@@ -197,6 +211,16 @@ class Store:
         if len(data := request(op, *fields)) > MAX_REQUEST:
             raise InvalidValue(f"{len(data)} bytes at once is past the limit of {MAX_REQUEST}")
         await self._lines.ask(_NAMES[op], data + _PING, _pong)
+
+    async def _push_back(self) -> None:
+        with anyio.move_on_after(_LINGER, shield=True), contextlib.suppress(StoreError):
+            for key, pops in list(self._pops.items()):
+                while pops:
+                    if (value := await self._lines.finish("queue_pop", pops[0])) is not None:
+                        await self._tell(Op.QUEUE_PUSH, key, value)
+                    pops.popleft()
+        if any(self._pops.values()):
+            logger.warning("a cancelled queue_pop may have lost a value: the store did not answer")
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a store's client cannot leave its process; send the address")
@@ -294,4 +318,8 @@ async def _open_store(
         await lines.open(Deadline.after(timeout))
         if worker:
             await lines.ask("add", request(Op.ADD, b"init/", 1), _integer)
-        yield Store(lines)
+        store = Store(lines)
+        try:
+            yield store
+        finally:
+            await store._push_back()

@@ -10,10 +10,11 @@ import anyio
 from meshcore import Config, ConnectTimeout, ProtocolError, UsageError
 from meshcore._lowlevel import Deadline, Dialler, TcpAddress, current_seams
 from meshcore.abc import Connection
-from meshcore.store._line import Line, StoreError
+from meshcore.store._line import Line, Reply, StoreError
 from meshcore.store._wire import DONE, MAGIC, Op, Parser, Reader, request
 
 Parse: TypeAlias = Callable[[Reader], Parser[Any]]
+Pending: TypeAlias = tuple[Line, Reply]
 
 _NONCE = 0x6D657368
 _SPARE = 4
@@ -29,6 +30,7 @@ class Lines:
         self._free: list[Line] = []
         self._all: dict[Line, None] = {}
         self._dialling = anyio.Lock(fast_acquire=True)
+        self._dial_scope = anyio.CancelScope()
         self._ending: Exception | None = None
         self._thread = threading.get_ident()
 
@@ -37,9 +39,16 @@ class Lines:
 
     async def ask(self, what: str, data: bytes, parse: Parse) -> Any:
         """Once this has sent its request, cancelling it does not undo that."""
+        return await self.finish(what, await self.start(data, parse))
+
+    async def start(self, data: bytes, parse: Parse) -> Pending:
         await self._have_a_free_line()
         line = self._free[0]
-        if not await line.wait_for(reply := line.send(data, parse(line.reader))):
+        return line, line.send(data, parse(line.reader))
+
+    async def finish(self, what: str, pending: Pending) -> Any:
+        line, reply = pending
+        if not await line.wait_for(reply):
             self._lose(f"during {what}", line.failure)
         return reply.value
 
@@ -65,6 +74,7 @@ class Lines:
     def close(self, why: Exception | None = None) -> None:
         self._ending = self._ending or why or UsageError(_CLOSED)
         self._free.clear()
+        self._dial_scope.cancel()
         while self._all:
             self._all.popitem()[0].close(self._ending)
 
@@ -99,12 +109,13 @@ class Lines:
             self._check()
             if not self._free:
                 try:
-                    line = await self._dial(Deadline.after(self._timeout), _is_refusal)
+                    with anyio.CancelScope() as self._dial_scope:
+                        deadline = Deadline.after(self._timeout)
+                        self._free.append(await self._dial(deadline, _is_refusal))
                 except ConnectTimeout:
                     raise
                 except OSError as error:
-                    return self._lose("on connecting again", error)
-                self._free.append(line)
+                    self._lose("on connecting again", error)
                 if self._ending is not None:
                     self.close()
                     self._check()

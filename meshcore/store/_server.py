@@ -28,7 +28,7 @@ from meshcore.abc import Connection, Listener
 from meshcore.store._table import Session, Table
 
 _JOIN_LIMIT = 64 << 10
-_BYTES_PER_TURN, _PIECES_PER_TURN = 1 << 20, 1000
+_BYTES_PER_TURN = 1 << 20
 
 
 @attrs.frozen
@@ -46,12 +46,14 @@ class _Client:
         self._connection = connection
         self._session = Session(server.table, self)
         self._output: deque[bytes | memoryview] = deque()
+        self._written = 0  # in this turn
         self._is_handling = False
         self._is_flushing = False
         server.pump.selector.register(connection, self._read)
 
     def write(self, pieces: Sequence[bytes]) -> None:
         self._output += pieces
+        self._written += sum(map(len, pieces))
         if not self._is_handling and not self._is_flushing:  # another client has ended its wait
             self._flush_soon()
 
@@ -75,10 +77,10 @@ class _Client:
             self.close()
 
     def _handle(self) -> None:
-        session, output = self._session, self._output
-        self._is_handling = True
+        session = self._session
+        self._is_handling, self._written = True, 0
         try:
-            while len(output) < _PIECES_PER_TURN and session.step() and session.reader.buffer:
+            while self._written < _BYTES_PER_TURN and session.step() and session.reader.buffer:
                 pass
         except ProtocolError as error:
             logger.warning("the store closed a connection: %s", error)
@@ -86,7 +88,7 @@ class _Client:
                 self._send()
             return self.close()
         self._is_handling = False
-        self._flush_soon(then_handle=len(output) >= _PIECES_PER_TURN)
+        self._flush_soon(then_handle=self._written >= _BYTES_PER_TURN)
 
     def _flush_soon(self, *, then_handle: bool = False) -> None:
         try:  # noqa: SIM105 - this is the hot path

@@ -142,7 +142,7 @@ class Table:
         self._values[key] = value
 
     def _increase(self, key: bytes, amount: int) -> int:
-        match = _INTEGER.match(self._values.get(key, b"0"))
+        match = _INTEGER.match(self._values.get(key, b"0")[:100])
         if match is None or not -(1 << 63) <= (number := int(match[1] + match[2])) < 1 << 63:
             raise ProtocolError(f"it added to {key!r:.100}, whose value is not a 64-bit integer")
         total = (number + amount + (1 << 63)) % (1 << 64) - (1 << 63)

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from meshcore import ActorMesh, Node, ProcMesh, endpoint
-from meshcore._lowlevel import InvalidType, check_number
+from meshcore._lowlevel import InvalidType, as_whole, check_number
 from meshcore.sync._coordinator import MAX_PARTIES, Coordinator, check_place, meet, open_coordinator
 from meshcore.sync._meeting import Break, Meeting, call_users
 
@@ -43,7 +43,7 @@ class Barrier:
             BarrierBroken: The action raised, or a party died, stopped or was cancelled (G6).
             UsageError: There is no such rank, or it is waiting already.
         """
-        check_number("rank", rank, 0, self.parties - 1, whole=True)
+        rank = as_whole("rank", rank, 0, self.parties - 1)
         return int(await meet(self._coordinator, rank, timeout))
 
 

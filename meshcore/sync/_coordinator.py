@@ -14,6 +14,7 @@ from meshcore import (
     BarrierTimeout,
     Node,
     ProcMesh,
+    SerializationError,
 )
 from meshcore._lowlevel import (
     LAST_WORD,
@@ -76,6 +77,8 @@ def needing_the_coordinator() -> Iterator[None]:
         yield
     except ActorDied as error:
         raise BarrierBroken(f"its coordinator is gone: {error}") from error
+    except SerializationError as error:  # nothing else of the user's is in its answers
+        raise SerializationError(f"an item of the source could not be sent: {error}") from error
 
 
 async def meet(coordinator: ActorMesh[Any], rank: int, timeout: float | None, *args: object) -> Any:

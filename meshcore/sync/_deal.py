@@ -19,6 +19,7 @@ class Deal:
         self._round: list[Any] = []
         self._common: deque[Any] = deque()
         self._queues = {rank: deque() if equal else self._common for rank in tickets}
+        self._last: dict[int, tuple[int, Any]] = {}  # how many each has taken, and the latest
         self._held = dict.fromkeys(tickets, 0)  # sent to each, and not known to have been used
 
     @property
@@ -58,7 +59,16 @@ class Deal:
         queue = self._queues[rank]
         items = [queue.popleft() for _ in range(len(queue) if self.is_equal else bool(queue))]
         self._held[rank] += len(items)
+        if items and not self.is_equal:
+            self._last[rank] = self._last.get(rank, (0,))[0] + 1, items[0]
         return items
+
+    def take_back(self, rank: int, used: int) -> bool:
+        """It is leaving, perhaps without the item of a wait that was cancelled."""
+        taken, item = self._last.pop(rank, (0, None))
+        if taken > used:
+            self._common.appendleft(item)
+        return taken > used
 
     def leave(self, rank: int) -> None:
         del self.tickets[rank]
@@ -67,5 +77,6 @@ class Deal:
 
     def abandon(self) -> None:
         self.is_over = True
+        self._last.clear()
         for queue in self._queues.values():
             queue.clear()

@@ -20,6 +20,7 @@ from meshcore._lowlevel import (
     Signal,
     current_caller,
     current_scheduler,
+    logger,
     no_stray_cancellation,
     run_on_own_thread,
     summarize,
@@ -32,7 +33,7 @@ from meshcore.sync._meeting import Break, Meeting, call_users
 Pulled: TypeAlias = tuple[list[Any], int | Break | None]
 
 _END: Any = object()
-_MOMENT = 0.002
+_MOMENT, _CLOSING_SECONDS = 0.002, 5.0
 
 
 class _Epoch:
@@ -40,6 +41,7 @@ class _Epoch:
         self.number = number
         self.deal = deal
         self.failure: Break | None = None
+        self.finished: set[int] = set()  # ranks that have been told of the end
         self.dealt = Signal()
         self.wanted = Signal()
         self.drawing = anyio.CancelScope()
@@ -53,7 +55,10 @@ class _Epoch:
             self.wanted.notify()
             await self.dealt.wait()
         self.wanted.notify()
-        return items, None if deal.has_more_for(rank) else self.failure or deal.dropped
+        if deal.has_more_for(rank) or (items and not deal.is_equal):  # one may yet be given back
+            return items, None
+        self.finished.add(rank)
+        return items, self.failure or deal.dropped
 
     async def draw_from(self, source: Iterator[Any] | AsyncIterator[Any]) -> None:
         """Until it ends, or `drawing` is cancelled."""
@@ -123,14 +128,30 @@ class SplitCoordinator(Coordinator):
         epoch.deal.note(rank, held, window)
         return await epoch.pull(rank)
 
-    @endpoint(concurrent=True)
+    @endpoint
     async def leave(
-        self, rank: int, ticket: object, was_told: bool, why: str, error: PackedError | None
+        self,
+        rank: int,
+        ticket: object,
+        used: int,
+        was_told: bool,
+        why: str,
+        error: PackedError | None,
     ) -> None:
         if epoch := self._epoch_of(rank, ticket):
+            if epoch.deal.take_back(rank, used) and epoch.deal.tickets.keys() <= {
+                rank,
+                *epoch.finished,
+            }:
+                logger.warning(
+                    "rank %d left epoch %d with an item that nobody is left to take",
+                    rank,
+                    epoch.number,
+                )
+            epoch.dealt.notify()
             self._leave(epoch, rank)
             if was_told:
-                self.meeting.owed.pop(rank, None)
+                self.meeting.note_told(rank)
             elif why and not epoch.failure:
                 news = Break.caused(epoch.number, f"rank {rank}, {current_caller()}, {why}", error)
                 self.meeting.announce(self._abandon(epoch, news), by=rank)
@@ -144,9 +165,8 @@ class SplitCoordinator(Coordinator):
         if epoch is None or rank not in epoch.deal.tickets:
             return None  # it has had its share, so the others can finish theirs
         self._leave(epoch, rank)
-        return epoch.failure or self._abandon(
-            epoch, Break.caused(epoch.number, why, ActorDied(why))
-        )
+        news = Break.caused(epoch.number, why, ActorDied(why))
+        return news if epoch.failure else self._abandon(epoch, news)
 
     def _leave(self, epoch: _Epoch, rank: int) -> None:
         epoch.deal.leave(rank)
@@ -165,6 +185,7 @@ class SplitCoordinator(Coordinator):
     async def _begin(self, number: int, tickets: dict[int, object]) -> None:
         if self._epoch is not None and not self._epoch.source_closed.is_set():
             await self._epoch.source_closed.wait()
+        self.meeting.is_used = True
         source = await call_users(self._make_source, number, then=_iterator_of)
         if not isinstance(source, Iterator | AsyncIterator):  # it came from async code
             source = await run_on_own_thread(functools.partial(_iterator_of, source))
@@ -179,8 +200,11 @@ class SplitCoordinator(Coordinator):
                     with epoch.drawing:
                         await epoch.draw_from(source)
                 finally:
-                    await _close(source)
-        except Exception as error:
+                    with anyio.move_on_after(
+                        _CLOSING_SECONDS, shield=True
+                    ):  # the block may be ending
+                        await _close(source)
+        except (Exception, SystemExit) as error:
             if epoch.failure is None:  # the items that came before it are still dealt
                 why = f"its source raised {summarize(error)}"
                 epoch.failure = Break.caused(epoch.number, why, error)

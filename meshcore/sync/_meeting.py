@@ -2,6 +2,8 @@
 
 1. A round is decided once: by its last arrival and its action, or by the first thing to break it.
 2. Every rank hears of a break once. One that was not there is *owed* it, at its next wait.
+   But until an epoch passes it is owed only one, deaths apart. Otherwise ranks that are retried
+   together would take turns for ever: one leaving with old news, and the rest missing it.
 3. Whoever last waited at a rank is its party, and is watched. When it goes, that is a break for
    the others (G6). Its successor is owed nothing.
 4. A party that has just caused a break, as it will on its way out, causes no second one by going.
@@ -53,6 +55,7 @@ class Break(msgspec.Struct, frozen=True):
 class _Round:
     def __init__(self) -> None:
         self.arrived: dict[int, object] = {}  # each rank's ticket
+        self.tasks: dict[int, anyio.TaskInfo] = {}
         self.outcome: int | Break | None = None
         self.decided = anyio.Event()
         self.action = anyio.CancelScope()
@@ -64,11 +67,13 @@ class Meeting:
     def __init__(self, size: int, epoch: int = 0) -> None:
         self.size = size
         self.epoch = epoch
-        self.owed: dict[int, Break] = {}
+        self._owed: dict[int, Break] = {}
         self.action: Callable[[int, dict[int, object]], Awaitable[object]] | None = None
         self.action_name = "its action"
         self.on_gone: Callable[[int, str], Break | None] = lambda rank, why: None
-        self.counts_every_break = True  # otherwise only an epoch whose action began is used up
+        self.counts_every_break = True  # otherwise the action says when an epoch `is_used`
+        self.is_used = False
+        self._told: set[int] = set()  # since an epoch last passed
         self._round = _Round()
         self._parties: dict[int, tuple[Caller, anyio.CancelScope]] = {}
         self._gone: dict[int, str] = {}
@@ -77,6 +82,8 @@ class Meeting:
         self._nursery = current_actor().nursery
 
     async def wait(self, rank: int, timeout: float, ticket: object = None) -> int | Break:
+        if (task := self._round.tasks.get(rank)) and task.has_pending_cancellation():
+            await self._round.decided.wait()  # which that is about to bring about
         round, caller = self._round, current_caller()
         if rank in round.arrived:
             raise UsageError(
@@ -84,11 +91,13 @@ class Meeting:
             )
         self._enrol(rank, caller)
         self._has_broken.discard(rank)
-        if owed := self.owed.pop(rank, None):
+        if rank in self._owed:
+            owed = self._owed[rank]
+            self.note_told(rank)
             if self.counts_every_break:
                 self.epoch = max(self.epoch, owed.epoch + 1)
             return owed
-        round.arrived[rank] = ticket
+        round.arrived[rank], round.tasks[rank] = ticket, anyio.get_current_task()
         if len(round.arrived) == self.size:
             if self.action is None:
                 self._decide(self.epoch)
@@ -99,7 +108,7 @@ class Meeting:
                 await round.decided.wait()
         except anyio.get_cancelled_exc_class():
             if caller.death is not None:
-                self._lose(rank, caller, caller.death)
+                self._lose(caller, caller.death)
             elif round.outcome is None:
                 self.announce(
                     Break.caused(self.epoch, f"rank {rank}, {caller}, was cancelled"), rank
@@ -110,22 +119,32 @@ class Meeting:
         assert round.outcome is not None
         return round.outcome
 
-    def announce(self, news: Break, by: int | None = None) -> None:
+    def announce(self, news: Break, by: int | None = None, *, is_death: bool = False) -> None:
         """Tell every other rank: now if it is waiting, and otherwise when it next does."""
+        self._told.update(self._round.arrived)
         if by is not None:
             self._has_broken.add(by)
+            self._told.add(by)
         for rank in range(self.size):
-            if rank != by and rank not in self._round.arrived and rank not in self._gone:
-                self.owed.setdefault(rank, news)
+            is_away = rank not in self._round.arrived and rank not in self._gone
+            if is_away and (is_death or rank not in self._told):
+                self._owed.setdefault(rank, news)
         if self._round.arrived:
             self._decide(news)
+
+    def note_told(self, rank: int) -> None:
+        self._owed.pop(rank, None)
+        self._told.add(rank)
 
     def _decide(self, outcome: int | Break) -> None:
         round, self._round = self._round, _Round()
         round.outcome = outcome
         round.decided.set()
         round.action.cancel()
-        self.epoch += self.counts_every_break or len(round.arrived) == self.size
+        self.epoch += self.counts_every_break or self.is_used
+        self.is_used = False
+        if not isinstance(outcome, Break):
+            self._told.clear()
 
     async def _act(self, round: _Round) -> None:
         assert self.action is not None
@@ -134,10 +153,10 @@ class Meeting:
                 try:
                     with no_stray_cancellation():
                         await self.action(self.epoch, round.arrived)
-                except Exception as error:
+                except (Exception, SystemExit) as error:
                     if round.outcome is None:
                         why = f"{self.action_name} raised {summarize(error)}"
-                        self._decide(Break.caused(self.epoch, why, error))
+                        self.announce(Break.caused(self.epoch, why, error))
                 if round.outcome is None:
                     self._decide(self.epoch)
 
@@ -158,24 +177,26 @@ class Meeting:
                 watch.cancel()
             self._gone.pop(rank, None)
             self._parties[rank] = caller, (watch := anyio.CancelScope())
-            self._nursery.start_soon(self._watch, rank, caller, watch)
+            self._nursery.start_soon(self._watch, caller, watch)
 
-    async def _watch(self, rank: int, caller: Caller, scope: anyio.CancelScope) -> None:
+    async def _watch(self, caller: Caller, scope: anyio.CancelScope) -> None:
         with scope:
             how = await caller.wait_until_gone()
             if not scope.cancel_called:
-                self._lose(rank, caller, how)
+                self._lose(caller, how)
 
-    def _lose(self, rank: int, caller: Caller, how: str) -> None:
-        known, watch = self._parties.get(rank, (None, None))
-        if watch is None or known != caller:
-            return
-        watch.cancel()
-        del self._parties[rank]
-        self.owed.pop(rank, None)
-        why = self._gone[rank] = f"rank {rank}, {caller}, {how}"
-        if rank not in self._has_broken:
-            self.announce(self.on_gone(rank, why) or Break.caused(self.epoch, why, ActorDied(why)))
+    def _lose(self, caller: Caller, how: str) -> None:
+        news = []
+        for rank in [rank for rank, (party, _) in self._parties.items() if party == caller]:
+            self._parties.pop(rank)[1].cancel()
+            self.note_told(rank)
+            why = self._gone[rank] = f"rank {rank}, {caller}, {how}"
+            if rank not in self._has_broken:
+                news.append(
+                    self.on_gone(rank, why) or Break.caused(self.epoch, why, ActorDied(why))
+                )
+        if news:
+            self.announce(news[0], is_death=True)
 
 
 async def call_users(

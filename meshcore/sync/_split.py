@@ -80,8 +80,8 @@ class Batches(Generic[T]):
         self._ending: Exception | None = None
         self._was_told = False
         self._window = shard._prefetch or _LEAST
-        self._used = 0  # since the window was last weighed
-        self._weighed_at = 0.0
+        self._used = 0
+        self._weighed = (0, 0.0)  # how many had been used, and when
 
     async def __aenter__(self) -> Self:
         if self._ticket:
@@ -95,7 +95,7 @@ class Batches(Generic[T]):
             if not isinstance(error, UsageError):
                 self._leave(error)  # it may have been let in just then
             raise
-        self._is_open, self._weighed_at = True, anyio.current_time()
+        self._is_open, self._weighed = True, (0, anyio.current_time())
         self._add(*first)
         return self
 
@@ -136,19 +136,20 @@ class Batches(Generic[T]):
             await self._pull.wait()
 
     def _ask(self) -> None:
-        if self._pull is None and self._ending is None:
-            shard = self._shard
-            if shard._prefetch is None and self._used >= self._window // 2:
-                self._weigh_window()
+        shard = self._shard
+        if self._pull is not None or self._ending is not None:
+            return
+        if shard._prefetch is None and self._used - self._weighed[0] >= self._window // 2:
+            self._weigh_window()
+        if len(self._items) <= self._window // 2:  # a pull that left no room would never end
             wish = len(self._items), self._window
             self._pull = StartedCall(shard._coordinator, "pull", shard.rank, self._ticket, *wish)
 
     def _weigh_window(self) -> None:
-        now = anyio.current_time()
-        fitting = self._used * _SECONDS / max(now - self._weighed_at, 1e-9)
-        least = max(_LEAST, 2 * len(self._items))  # a pull that left no room would never end
-        self._window = int(max(least, min(fitting, 2 * self._window, _MOST)))
-        self._used, self._weighed_at = 0, now
+        (used, then), now = self._weighed, anyio.current_time()
+        fitting = (self._used - used) * _SECONDS / max(now - then, 1e-9)
+        self._window = int(max(_LEAST, min(fitting, 2 * self._window, _MOST)))
+        self._weighed = self._used, now
 
     def _take_in(self, pull: StartedCall) -> None:
         self._pull = None
@@ -173,7 +174,7 @@ class Batches(Generic[T]):
                 why, packed = f"raised {summarize(error)}", pack_error(error, shard._coordinator)
             elif error is not None:
                 why = "was cancelled"
-            news = self._ticket, self._was_told, why, packed
+            news = self._ticket, self._used, self._was_told, why, packed
             StartedCall(shard._coordinator, "leave", shard.rank, *news)
 
 

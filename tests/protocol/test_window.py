@@ -5,6 +5,8 @@ from meshcore._protocol.window import Admission, Window
 
 
 class Send:
+    is_ready = True
+
     def __init__(self, committed, *windows, size=1):
         self.committed, self.windows, self.size = committed, windows, size
         self.destination = windows

@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import functools
 import signal
@@ -326,3 +327,45 @@ async def test_bad_arguments_are_refused_before_anything_is_sent():
         assert await store.num_keys() == 1
     with pytest.raises(ValueError, match="not a TCP address"):
         open_store("unix:@name")
+
+
+@on_sockets
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_asyncios_own_cancellation_loses_no_value_and_no_barriers_count():
+    async def cancel_after(turns, work):
+        task = asyncio.ensure_future(work)
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        return [
+            each
+            for each in await asyncio.gather(task, return_exceptions=True)
+            if type(each) is bytes
+        ]
+
+    async with open_both() as (server, store):
+        popped = []
+        for turns in range(40):
+            await store.queue_push("q", f"{turns}")
+            async with open_store(server.address) as brief:
+                popped += await cancel_after(turns, brief.queue_pop("q"))
+                await cancel_after(turns, brief.barrier(f"b{turns}", 0, 2))
+            if not await store.check(
+                [f"b{turns}"]
+            ):  # it had not arrived, so it has used nothing up
+                with pytest.raises(BarrierTimeout, match=r"'b\d+' has 1 of 2|unknown"):
+                    await store.barrier(f"b{turns}", 0, 2, timeout=0.02)
+        popped += [await store.queue_pop("q") for _ in range(await store.queue_len("q"))]
+    assert sorted(map(int, popped)) == list(range(40))
+
+
+@on_sockets
+async def test_replies_that_are_not_taken_hold_up_that_clients_later_requests():  # G7
+    async with open_both() as (server, store):
+        await store.set("big", bytes(2 << 20))
+        with socket.create_connection(host_and_port(server.address)) as greedy:
+            greedy.sendall(
+                HELLO + (request(Op.APPEND, b"/big", b"x") + request(Op.GET, b"/big")) * 100
+            )
+            await anyio.wait_readable(greedy)
+            assert len(await store.get("big")) < (2 << 20) + 50

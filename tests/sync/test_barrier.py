@@ -1,8 +1,10 @@
 import os
 import signal
+import sys
 import threading
 
 import anyio
+import numpy as np
 import pytest
 import trio
 
@@ -227,3 +229,44 @@ async def test_bad_arguments_are_named():
     with pytest.raises(meshcore.UsageError, match=r"open_barrier\(\) needs a node"):
         async with open_barrier(1):
             pass
+
+
+@simulated
+async def test_ranks_that_are_retried_together_soon_meet():
+    async with meshcore.open_procs(3) as procs, open_barrier(3) as barrier:
+        mesh, outcomes = await procs.spawn(Worker), []
+        await mesh[1:].try_call(Worker.run, arrive, barrier, 1)
+        for _ in range(2):
+            outcomes = list(await mesh.try_call(Worker.run, arrive, barrier, 1))
+        assert outcomes == [2] * 3
+
+
+@pytest.mark.anyio
+async def test_a_wait_may_follow_straight_on_a_cancelled_one():
+    async with meshcore.open_node(), open_barrier(2) as barrier:
+        for _ in range(30):
+            with anyio.move_on_after(0.002):
+                await barrier.wait(np.int64(0))
+            with pytest.raises(BarrierTimeout):
+                await barrier.wait(0, timeout=0.002)
+
+
+@simulated
+async def test_one_death_is_one_error_however_many_ranks_it_held_and_exit_is_an_error():
+    async def hold_two(_, barrier):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(barrier.wait, 0)
+            nursery.start_soon(barrier.wait, 1)
+
+    async with meshcore.open_procs(1, on_failure=id, on_undeliverable=id) as procs:
+        async with open_barrier(4) as barrier:
+            await (await procs.spawn(Worker)).cast(Worker.run, hold_two, barrier)
+            await trio.sleep(1)
+            current_simulation().kill(procs)
+            with pytest.raises(BarrierBroken, match="SIGKILL"):
+                await barrier.wait(2)
+            with pytest.raises(BarrierTimeout, match="epoch 1 has 1 of 4"):
+                await barrier.wait(2)
+        async with open_barrier(1, action=sys.exit) as barrier:
+            with pytest.raises(BarrierBroken, match="action raised SystemExit"):
+                await barrier.wait(0)

@@ -276,3 +276,31 @@ async def test_by_default_it_draws_far_ahead_of_a_fast_consumer_and_not_of_a_slo
                 await trio.testing.wait_all_tasks_blocked()
                 ahead.append(len(drawn) - 1000 * (len(ahead) + 1))
     assert ahead[1] <= 4 and 100 < ahead[0] <= 256 and 100 < ahead[2] <= 256
+
+
+@simulated
+async def test_an_item_that_a_consumer_leaves_without_goes_to_another():  # G2
+    closed = []
+
+    async def late(epoch):
+        try:
+            await trio.sleep(2)
+            for number in itertools.count():
+                yield number
+        finally:
+            await trio.sleep(1)
+            closed.append(epoch)
+
+    async def give_up(shard):
+        async with shard.epoch() as batches:
+            with trio.move_on_after(1):
+                await anext(batches)
+            await trio.sleep(2)
+
+    async with meshcore.open_node():
+        async with open_split(late, 2) as shards, trio.open_nursery() as nursery:
+            nursery.start_soon(give_up, shards[0])
+            async with shards[1].epoch() as batches:
+                await trio.sleep(5)
+                assert [await anext(batches) for _ in range(3)] == [0, 1, 2]
+        assert closed == [0]
