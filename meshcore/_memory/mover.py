@@ -1,9 +1,10 @@
 """Doing slow things to memory without stalling the loop."""
 
+import ctypes
 import functools
 import os
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sized
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ import outcome
 
 from meshcore._base.errors import TransferError, summarize
 from meshcore._base.loop import Signal, logger
+from meshcore._memory.regions import Region
 from meshcore.abc import ThreadRunner
 
 T = TypeVar("T")
@@ -28,6 +30,10 @@ class Mover:
 
     async def pace(self, size: int) -> None:
         """Call this before each copy of up to a `SLICE` of host memory."""
+
+    async def copy(self, to: Region, source: Region) -> None:
+        """Between host memory."""
+        ctypes.memmove(to.address, source.address, source.size)
 
     async def run_blocking(self, fn: Callable[[], T]) -> T:
         return fn()
@@ -94,10 +100,38 @@ class LoopMover(Mover):
             while not outcomes:
                 await self._changed.wait()
         finally:
-            while not outcomes:  # asyncio's own cancellation goes through a shield
-                with anyio.CancelScope(shield=True), suppress(anyio.get_cancelled_exc_class()):
-                    await self._changed.wait()
+            await self._see_out(outcomes)
         outcomes.pop().unwrap()
+
+    async def copy(self, to: Region, source: Region) -> None:
+        """One core cannot use all of memory's bandwidth, so a thread works from the other end."""
+        starts = deque(range(0, source.size, SLICE))
+
+        def copy_slice(start: int) -> None:
+            size = min(SLICE, source.size - start)
+            ctypes.memmove(to.address + start, source.address + start, size)  # without the GIL
+
+        def help() -> None:
+            with suppress(IndexError):
+                while True:
+                    copy_slice(starts.pop())
+
+        outcomes = self._launch(help)
+        try:
+            with suppress(IndexError):
+                while True:
+                    await self.pace(SLICE)
+                    copy_slice(starts.popleft())
+            while not outcomes:
+                await self._changed.wait()
+        finally:
+            starts.clear()
+            await self._see_out(outcomes)
+
+    async def _see_out(self, outcomes: Sized) -> None:
+        while not outcomes:  # asyncio's own cancellation goes through a shield
+            with anyio.CancelScope(shield=True), suppress(anyio.get_cancelled_exc_class()):
+                await self._changed.wait()
 
     def dispose(self, free: Callable[[], object]) -> None:
         self._garbage.append(free)

@@ -23,6 +23,7 @@ from meshcore._memory.regions import Region
 from meshcore._native.cuda import Device
 
 _ALIGNMENT = 64  # what Arrow and torch ask of their own buffers
+_WORTH_A_THREAD = 16 << 20
 
 
 class HostForm(enum.IntEnum):
@@ -106,12 +107,18 @@ async def stage(
             staged.update(_lay_out(on_host, hold))
         for part in on_host:
             if isinstance(kind := part.kind, HostKind):
-                memory, array = _region(staged[part]).view(), part.array
-                await assign(mover, kind, kind.view(memory, kind.dtype(array), array.shape), array)
+                await _copy_out(mover, kind, part.array, _region(staged[part]))
         if on_gpu:
             sources = {part: await job.dense(kind, part.array) for part, kind in on_gpu.items()}
             await job.copy([(_region(staged[part]), source) for part, source in sources.items()])
     return [staged[part] if isinstance(part, Part) else part for part in parts]
+
+
+async def _copy_out(mover: Mover, kind: HostKind, array: Any, to: Region) -> None:
+    if to.size >= _WORTH_A_THREAD and kind.is_dense(array):
+        await mover.copy(to, Region(kind.address(array), to.size, array))
+    else:
+        await assign(mover, kind, kind.view(to.view(), kind.dtype(array), array.shape), array)
 
 
 def _aligned(size: int) -> int:

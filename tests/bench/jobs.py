@@ -40,7 +40,7 @@ async def gigabytes_a_second(send):
     import numpy  # only now, or it would count towards the start
 
     array = numpy.ones(ARRAY_BYTES, "u1")
-    for _ in range(4):
+    for _ in range(12):
         await send(array)
     count, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < SECONDS:
