@@ -89,16 +89,14 @@ class LoopMover(Mover):
     async def run_blocking(self, fn: Callable[[], T]) -> T:
         """If this is cancelled the thread runs on, holding all that `fn` refers to (G11)."""
         outcomes = self._launch(fn)
-        while not outcomes:
-            await self._changed.wait()
+        await self._wait_for(outcomes)
         return outcomes.pop().unwrap()
 
     async def run_to_the_end(self, fn: Callable[[], object]) -> None:
         """For something that writes where the caller may look once it has been cancelled."""
         outcomes = self._launch(fn)
         try:
-            while not outcomes:
-                await self._changed.wait()
+            await self._wait_for(outcomes)
         finally:
             await self._see_out(outcomes)
         outcomes.pop().unwrap()
@@ -122,11 +120,14 @@ class LoopMover(Mover):
                 while True:
                     await self.pace(SLICE)
                     copy_slice(starts.popleft())
-            while not outcomes:
-                await self._changed.wait()
+            await self._wait_for(outcomes)
         finally:
             starts.clear()
             await self._see_out(outcomes)
+
+    async def _wait_for(self, outcomes: Sized) -> None:
+        while not outcomes:
+            await self._changed.wait()
 
     async def _see_out(self, outcomes: Sized) -> None:
         while not outcomes:  # asyncio's own cancellation goes through a shield

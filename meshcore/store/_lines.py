@@ -63,8 +63,7 @@ class Lines:
 
         reply = line.send(data, parse())  # whatever is due before it still comes before it
         try:
-            if not await line.wait_for(reply):
-                self._lose(f"during {what}", line.failure)
+            await self.finish(what, (line, reply))
         finally:
             if not reply.is_here:
                 is_cancelled = True

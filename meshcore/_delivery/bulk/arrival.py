@@ -25,7 +25,7 @@ from meshcore._native.cuda import Device
 class Arrival:
     """It becomes ready once, and calls `on_ready` then, unless it was ready from the start.
 
-    If the sender dies first it never does, and whoever holds it must `cancel` it.
+    If the sender dies while it `needs_sender` it never does, and whoever holds it must `cancel` it.
     """
 
     def __init__(
@@ -37,7 +37,6 @@ class Arrival:
         contexts: Contexts,
     ) -> None:
         self.body = manifest.body
-        self.size = len(self.body) + sum(place.size for place in manifest.places)
         self.is_ready = False
         self.on_ready: Callable[[], object] | None = None
         self._depot = depot
@@ -47,7 +46,7 @@ class Arrival:
         self._changed = Signal()
         self._inbounds = [Inbound(offer, self._changed) for offer in manifest.offers]
         self._buffers: list[Any] = []
-        self._failure: TransferError | None = None
+        self._failure: str | None = None  # not the error, whose frames would hold memory
         self._scope: anyio.CancelScope | None = None
         self._check(manifest)
         forms = [place.form for place in self._places]
@@ -73,7 +72,7 @@ class Arrival:
         """The buffers, once it is ready. Raises `TransferError`."""
         buffers, self._buffers = self._buffers, []
         if self._failure is not None:
-            raise TransferError(*self._failure.args) from self._failure.__cause__
+            raise TransferError(self._failure) from None
         return buffers
 
     def cancel(self) -> None:
@@ -132,7 +131,7 @@ class Arrival:
                 await self._unload(make)
         finally:
             if not self.is_ready:  # a task outside the node's block may be waiting (G6)
-                self.is_ready, self._failure = True, TransferError("this node has closed")
+                self.is_ready, self._failure = True, "this node has closed"
             if self.on_ready is not None:
                 on_ready, self.on_ready = self.on_ready, None
                 on_ready()
@@ -151,7 +150,7 @@ class Arrival:
             if self._scope is None or not self._scope.cancel_called:
                 self._buffers = buffers
         except TransferError as error:
-            self._failure = TransferError(*error.args)  # without the frames, which hold memory
+            self._failure = str(error)
         self._let_go()
         self.is_ready = True
 

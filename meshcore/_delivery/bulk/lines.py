@@ -93,7 +93,7 @@ class Line:
         """The peer is dead."""
         if self._peer.ref.shares_machine(self._depot.post.ref.host):
             self._fabric.note_death()
-        self._break(self._now, "the peer has died")
+        self.fail("the peer has died")
         while self._unburied:
             self._unburied.popitem()[1].is_buried = True
 
