@@ -150,7 +150,7 @@ class Subject(meshcore.Actor):
         if isinstance(padding, View):
             self.kept.append((id, padding))
         history.messages[id].starts.append((*self.name, history.tick()))
-        queues = meshcore.current_actor()._runner._handlers._mailbox.queues
+        queues = meshcore.current_actor()._runner.handlers._mailbox.queues
         waiting = [len(queue) for sender, queue in queues.items() if sender is not None]
         history.longest_queue = max([history.longest_queue, *waiting])
 

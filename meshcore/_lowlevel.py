@@ -6,12 +6,16 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from meshcore._actors.callers import Caller, current_caller
-from meshcore._actors.casts import Flush
 from meshcore._actors.context import actor_var, current_actor
 from meshcore._actors.meshes import ActorMesh, StartedCall, enclosing_node
+from meshcore._actors.messages import Ref
 from meshcore._actors.node import check_node, current_seams, seams_var
-from meshcore._actors.sending import Send
+from meshcore._actors.portal import Cancelled
 from meshcore._actors.streams import Stream
+from meshcore._actors.threads import Job
+from meshcore._actors.trays import Courier, Sealed, Tray
+from meshcore._actors.turns import Turn
+from meshcore._actors.visits import find_endpoint, identify, visit, with_casts_unstarted
 from meshcore._actors.wrappers import ByReference, PackedError
 from meshcore._agent.agent import run_agent
 from meshcore._agent.messages import Boot, decode_boot
@@ -19,7 +23,18 @@ from meshcore._base.address import Address, TcpAddress, parse_tcp_address
 from meshcore._base.block import Block
 from meshcore._base.config import as_whole, check_number
 from meshcore._base.errors import InvalidType, InvalidValue, barrier_timeout, lone, summarize
-from meshcore._base.loop import TASK_PREFIX, Signal, logger, no_stray_cancellation, start_protected
+from meshcore._base.loop import (
+    TASK_PREFIX,
+    Signal,
+    is_cancelled,
+    logger,
+    native,
+    no_stray_cancellation,
+    start_protected,
+    stray_cancellation,
+)
+from meshcore._codec.values import Parcel
+from meshcore._memory.pipes import PipeName, PipeReader, PipeWriter
 from meshcore._procs.launcher import Local
 from meshcore._procs.procs import ProcMesh
 from meshcore._procs.worker import run_worker
@@ -37,18 +52,29 @@ __all__ = [
     "Boot",
     "ByReference",
     "Caller",
+    "Cancelled",
+    "Courier",
     "Deadline",
     "Dialler",
     "InvalidType",
     "InvalidValue",
+    "Job",
     "Keyring",
     "Local",
     "PackedError",
+    "Parcel",
+    "PipeName",
+    "PipeReader",
+    "PipeWriter",
     "Pump",
+    "Ref",
+    "Sealed",
     "Seams",
     "Signal",
     "StartedCall",
     "TcpAddress",
+    "Tray",
+    "Turn",
     "actor_name",
     "as_whole",
     "barrier_timeout",
@@ -60,11 +86,18 @@ __all__ = [
     "decode_boot",
     "describe_wait",
     "enclosing_node",
+    "find_endpoint",
+    "identify",
+    "is_cancelled",
+    "is_current_actor",
     "listen",
     "locate",
     "logger",
     "lone",
+    "native",
+    "new_turn",
     "no_stray_cancellation",
+    "open_tray",
     "pack_error",
     "parse_tcp_address",
     "resolve",
@@ -73,7 +106,10 @@ __all__ = [
     "run_worker",
     "seams_var",
     "start_protected",
+    "stray_cancellation",
     "summarize",
+    "visit",
+    "with_casts_unstarted",
 ]
 
 T = TypeVar("T")
@@ -92,6 +128,27 @@ async def run_on_own_thread(fn: Callable[[], T]) -> T:
 def current_scheduler() -> Callable[[Callable[[], object]], None]:
     """How the current actor's thread has a callback run on the loop."""
     return current_actor()._runner.exchange.call_soon
+
+
+def new_turn(on_wanted: Callable[[], object]) -> Turn:
+    """In the current actor."""
+    return current_actor()._runner.handlers.new_turn(on_wanted)
+
+
+def open_tray(
+    on_slip: Callable[[int, Sealed], object], meshes: Sequence[ActorMesh[Any]] = ()
+) -> Tray:
+    """In the node that has these handles, or else in the current actor's."""
+    if not meshes:
+        return Tray(current_actor()._runner.exchange, on_slip)
+    if any(mesh._bound is not meshes[0]._bound for mesh in meshes):
+        raise InvalidValue("these actors belong to different nodes; give their blocks one node=")
+    return Tray(meshes[0]._bound, on_slip, meshes[0]._spec.bulk)
+
+
+def is_current_actor(one: ActorMesh[Any]) -> bool:
+    actor = actor_var.get()
+    return actor is not None and identify(actor.mesh[actor.rank])[0] == identify(one)[0]
 
 
 def locate(mesh: ActorMesh[Any] | ProcMesh) -> tuple[str, Sequence[int]]:
@@ -114,4 +171,6 @@ def describe_wait(frame: FrameType) -> str | None:
     owner = frame.f_locals.get("self")
     if isinstance(owner, Stream):
         owner = owner._send
-    return owner.describe_wait() if isinstance(owner, Send | Flush) else None
+    is_ours = type(owner).__module__.startswith("meshcore.")
+    describe = getattr(owner, "describe_wait", None) if is_ours else None
+    return describe() if describe else None

@@ -12,8 +12,9 @@ from meshcore._base.errors import Failure, InvalidType, SupervisionError, Undeli
 F = TypeVar("F", bound=Callable[..., Any])
 
 MARK: Final = "__meshcore_endpoint__"
+VISIT: Final = "_meshcore_visit"
 SERIAL: Final = 0
-_UNLIMITED: Final = 1 << 60
+UNLIMITED: Final = 1 << 60
 
 
 class Actor:
@@ -29,6 +30,9 @@ class Actor:
         It may be plain or async. Unless it is overridden, such a cast fails the owner's block.
         """
         raise returned_cast_error(message)
+
+    async def _meshcore_visit(self, fn: Callable[..., Awaitable[object]], *args: object) -> object:
+        return await fn(*args)
 
 
 def returned_cast_error(message: Undeliverable) -> SupervisionError:
@@ -53,9 +57,9 @@ def endpoint(method: F | None = None, /, *, concurrent: bool | int = False) -> F
     generator, async or plain, is read with `ActorMesh.stream`.
     """
     if isinstance(concurrent, bool):
-        limit = _UNLIMITED if concurrent else SERIAL
+        limit = UNLIMITED if concurrent else SERIAL
     else:
-        check_number("concurrent", concurrent, 1, _UNLIMITED, whole=True)
+        check_number("concurrent", concurrent, 1, UNLIMITED, whole=True)
         limit = concurrent
 
     def mark(method: F) -> F:

@@ -1,5 +1,6 @@
 """Where one node's actor messages go out and come in."""
 
+import functools
 import itertools
 import math
 import os
@@ -19,6 +20,7 @@ from meshcore._actors.messages import Loss, MeshSpec, Mode, Ref, Request
 from meshcore._actors.returns import Returns
 from meshcore._actors.routes import Routes
 from meshcore._actors.sender import Sender, Tally
+from meshcore._actors.trays import Tray, on_slip
 from meshcore._base.address import NodeRef
 from meshcore._base.config import Bulk
 from meshcore._base.errors import UsageError
@@ -48,6 +50,7 @@ class Exchange:
         self.leases = Leases(post.group, self.call_soon, self._release)
         self.deadlocks = Detector(self)
         self.recipients: dict[int, Recipient] = {}
+        self.trays: dict[int, Tray] = {}
         self.on_failed: dict[int, Callable[[messages.Failed, Exception | None], None]] = {}
         self.on_port_count: dict[int, Callable[[Contact, int], None]] = {}
         self.next_id = itertools.count(1).__next__
@@ -75,6 +78,7 @@ class Exchange:
             messages.PortCount: self._on_port_count,
             messages.Failed: self._on_failed,
             messages.Probe: self.deadlocks.on_probe,
+            messages.Slip: functools.partial(on_slip, self),
         }
         post.handlers[ACTORS] = self._on_message
         post.watch = self.rosters.watch
@@ -131,10 +135,10 @@ class Exchange:
         peer = self.post.peer(ref)
         return self._contacts.get(peer) or self._meet(peer)
 
-    def pack(self, values: Sequence[object]) -> Parcel:
+    def pack(self, values: Sequence[object], codec: Codec | None = None) -> Parcel:
         """Raises `BadValue`, whose `why` reads on from the name of the value."""
         try:
-            parcel = self.codec.pack(values)
+            parcel = (codec or self.codec).pack(values)
         except BadValue as bad:
             raise BadValue(bad.index, f"cannot be pickled: {bad.why}") from bad.__cause__
         if parcel.size > (limit := self.post.config.max_message_size):

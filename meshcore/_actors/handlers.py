@@ -15,11 +15,12 @@ from anyio.abc import TaskGroup
 
 from meshcore._actors.contact import Contact
 from meshcore._actors.context import ActorContext, actor_var, express
-from meshcore._actors.endpoints import SERIAL, Actor, Endpoint
+from meshcore._actors.endpoints import SERIAL, UNLIMITED, VISIT, Actor, Endpoint
 from meshcore._actors.letters import Letter
 from meshcore._actors.mailbox import Gate, Mailbox
 from meshcore._actors.messages import Loss, Mode, Probe
 from meshcore._actors.threads import ActorThread
+from meshcore._actors.turns import Turn
 from meshcore._base.errors import (
     SerializationError,
     SupervisionError,
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 # speed. So there is one after this many, or this many seconds.
 _BURST, _BURST_TIME = 64, 0.001
 _END: Any = object()
+_VISIT = Endpoint(is_async=True, streams=False, limit=UNLIMITED)
 
 
 class Return:
@@ -57,7 +59,7 @@ class Handlers:
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._endpoints = runner.spec.endpoints
+        self._endpoints = {**runner.spec.endpoints, VISIT: _VISIT}
         self._mailbox = Mailbox()
         self._serial = Gate(self._launch_serial)
         self._gates = {
@@ -65,6 +67,7 @@ class Handlers:
             for name, endpoint in self._endpoints.items()
             if endpoint.limit != SERIAL
         }
+        self._overlaps = len(self._gates) > 1  # a visit takes turns, so it overtakes nothing
         self._next: Letter | Return | None = None
         self._running: dict[Letter | Return, None] = {}
         self._launched = Signal()
@@ -80,6 +83,9 @@ class Handlers:
 
     def take_return(self, message: Undeliverable) -> None:
         self._mailbox.put(Return(message), self._serial, urgent=True)
+
+    def new_turn(self, on_wanted: Callable[[], object]) -> Turn:
+        return Turn(self._actor, self._mailbox, self._serial, self._runner.sender, on_wanted)
 
     def withdraw(self, letter: Letter) -> None:
         if letter.scope is not None:
@@ -165,7 +171,9 @@ class Handlers:
         with anyio.CancelScope() as scope:
             await self._handle(letter, scope)
 
-    def _launch_serial(self, letter: Letter | Return) -> None:
+    def _launch_serial(self, letter: Letter | Return | Turn) -> None:
+        if isinstance(letter, Turn):
+            return letter.grant()
         self._next = letter
         self._launched.notify()
 
@@ -229,7 +237,7 @@ class Handlers:
             args, kwargs = letter.open(name)
             method = getattr(self._actor, request.method)
             # The sender's next message may overlap this one, but must not overtake it (G3).
-            if self._gates and not endpoint.is_async and not endpoint.streams:
+            if self._overlaps and not endpoint.is_async and not endpoint.streams:
                 on_begin = functools.partial(self._begin, letter)
         except (SerializationError, TransferError) as error:
             if request.mode is not Mode.CAST:

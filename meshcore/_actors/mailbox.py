@@ -15,12 +15,29 @@ from typing import Any, Protocol
 
 
 class Gate:
-    __slots__ = ("free", "launch", "waiting")
+    __slots__ = ("free", "launch", "on_wait", "waiting")
 
     def __init__(self, launch: Callable[[Any], object]) -> None:
         self.launch = launch
         self.free = 0  # until the actor is ready
         self.waiting: list[tuple[int, Posted]] = []
+        self.on_wait: Callable[[], object] | None = None
+
+    def offer(self, letter: "Posted") -> None:
+        if self.free:
+            self.free -= 1
+            self.launch(letter)
+        else:
+            heapq.heappush(self.waiting, (letter.order, letter))
+            if self.on_wait is not None:
+                self.on_wait()
+
+    def withdraw(self, letter: "Posted") -> bool:
+        """Whether it was waiting here."""
+        others = [entry for entry in self.waiting if entry[1] is not letter]
+        was_waiting, self.waiting = len(others) < len(self.waiting), others
+        heapq.heapify(others)
+        return was_waiting
 
     def add_places(self, count: int = 1) -> None:
         self.free += count
@@ -47,8 +64,9 @@ class Mailbox:
 
     def put(self, letter: Posted, gate: Gate, *, urgent: bool = False) -> None:
         """An `urgent` letter goes before all that are not."""
-        self._arrivals += 1
-        letter.order = self._arrivals - (1 << 62 if urgent else 0)
+        self.number(letter)
+        if urgent:
+            letter.order -= 1 << 62
         letter.gate = gate
         queue = self.queues.get(letter.sender)
         if queue is None:
@@ -56,6 +74,9 @@ class Mailbox:
             self._offer(letter)
         else:
             queue.append(letter)
+
+    def number(self, letter: Posted) -> None:
+        letter.order = self._arrivals = self._arrivals + 1
 
     def arrived(self, letter: Posted) -> None:
         """It has just become ready."""
@@ -75,19 +96,9 @@ class Mailbox:
         queue = self.queues[letter.sender]
         if queue[0] is not letter:
             queue.remove(letter)
-        elif not letter.is_ready:
-            self.begin(letter)
-        elif (entry := (letter.order, letter)) in letter.gate.waiting:
-            letter.gate.waiting.remove(entry)
-            heapq.heapify(letter.gate.waiting)
+        elif not letter.is_ready or letter.gate.withdraw(letter):
             self.begin(letter)
 
     def _offer(self, letter: Posted) -> None:
-        gate = letter.gate
-        if not letter.is_ready:
-            return
-        if gate.free:
-            gate.free -= 1
-            gate.launch(letter)
-        else:
-            heapq.heappush(gate.waiting, (letter.order, letter))
+        if letter.is_ready:
+            letter.gate.offer(letter)

@@ -68,7 +68,7 @@ async def ask(target: Target, method: str, *args: object) -> Any:
     """`call_one`, without its checks."""
     call = Call(target, method, args, {})
     await call.run()
-    return _only_result(call)
+    return only_result(call)
 
 
 class StartedCall:
@@ -87,10 +87,10 @@ class StartedCall:
     def result(self) -> Any:
         """Once it is over, and only once."""
         self._call.abandon()
-        return _only_result(self._call)
+        return only_result(self._call)
 
 
-def _only_result(call: Call) -> Any:
+def only_result(call: Call) -> Any:
     if not call.errors:
         return call.results.pop()
     try:
@@ -194,7 +194,7 @@ class ActorMesh(HandleGrid, Generic[A]):
         """Call a mesh of one. Gives the bare result, or raises the handler's own exception."""
         call = Call(self._only("call_one"), self._name(method), args, kwargs)
         await call.run()
-        return _only_result(call)
+        return only_result(call)
 
     @overload
     async def cast(

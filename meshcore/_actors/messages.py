@@ -131,6 +131,15 @@ class Failed(_Message, tag=9):
     fatal: bool  # whatever `on_failure` says
 
 
+class Slip(_Message, tag=11):
+    """A value for a tray. Nothing answers it."""
+
+    tray: int
+    tag: int
+    ports: Sequence[Ref] = ()
+    bulk: bool = False
+
+
 class Hop(msgspec.Struct, frozen=True, array_like=True):
     """One wait on the way round a possible deadlock."""
 
@@ -162,6 +171,7 @@ Message = (
     | PortCount
     | Failed
     | Probe
+    | Slip
 )
 
 encode = msgspec.msgpack.Encoder().encode

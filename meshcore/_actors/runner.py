@@ -58,7 +58,7 @@ class Runner:
         self.settled = anyio.Event()  # it is serving, or never will
         self.ended = anyio.Event()
         self._born = born
-        self._handlers = Handlers(self)
+        self.handlers = Handlers(self)
         self._fate: tuple[str, Loss] | None = None
         self._launched = False
         self._abrupt = False
@@ -86,16 +86,16 @@ class Runner:
         elif self._fate is not None:
             letter.refuse(*self._fate)
         else:
-            self._handlers.accept(letter)
+            self.handlers.accept(letter)
 
     def arrived(self, letter: Letter) -> None:
-        self._handlers.arrived(letter)
+        self.handlers.arrived(letter)
 
     def withdraw(self, letter: Letter) -> None:
-        self._handlers.withdraw(letter)
+        self.handlers.withdraw(letter)
 
     def blocker(self, contact: Contact, probe: messages.Probe) -> Sender | None:
-        return self.sender if self._handlers.is_blocked(contact, probe) else None
+        return self.sender if self.handlers.is_blocked(contact, probe) else None
 
     def launch(self, make: Callable[[], Actor]) -> None:
         """A spawn and a restart that overtook it may both ask, and the first counts."""
@@ -109,9 +109,9 @@ class Runner:
         self._fate = self._fate or (reason, loss)
         self._stopping.set()
         if drain and self.settled.is_set():
-            return self._handlers.drain()
+            return self.handlers.drain()
         self._abrupt = True
-        self._handlers.close(*self._fate)
+        self.handlers.close(*self._fate)
         (self._serving if self.settled.is_set() else self._life).cancel()
         if not self._launched and not self.ended.is_set():
             self._end()
@@ -134,7 +134,7 @@ class Runner:
     def _take_return(self, message: Undeliverable, route: Route) -> bool:
         if self._fate is not None or self.winding_down or self.exchange.returns.is_ending(route):
             return False
-        self._handlers.take_return(message)
+        self.handlers.take_return(message)
         return True
 
     async def _run(self) -> None:
@@ -171,12 +171,12 @@ class Runner:
             self.settled.set()
             try:
                 with self._serving:
-                    await self._handlers.run(actor, self._thread)
+                    await self.handlers.run(actor, self._thread)
             finally:
                 self._wants_nursery = False
                 self.nursery.cancel_scope.cancel()
             if self._fate is not None:
-                self._handlers.close(*self._fate)
+                self.handlers.close(*self._fate)
             await nursery_ended.wait()
             if self._abrupt and self._fate:  # so that blocks of its own are cancelled, not drained
                 raise ActorDied(f"{self.description} {self._fate[0]}")
@@ -231,7 +231,7 @@ class Runner:
 
     def _end(self) -> None:
         assert self._fate is not None
-        self._handlers.close(*self._fate)
+        self.handlers.close(*self._fate)
         vars(self).pop("_make", None)
         self.exchange.remove_recipient(self.spec.id, *self._fate)
         self.sender.report_drops()

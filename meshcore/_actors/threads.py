@@ -4,7 +4,7 @@ import contextvars
 import functools
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -61,6 +61,15 @@ class Job:
         self.cancelled = True
         for scope in list(self.scopes):
             scope.cancel()
+
+    def run(self, fn: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, object]) -> T:
+        """On the actor's thread, within a longer job but with a cancellation of its own."""
+        token = job_var.set(self)
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            self.done = True
+            job_var.reset(token)
 
 
 job_var: ContextVar[Job | None] = ContextVar("meshcore_job", default=None)

@@ -1,5 +1,6 @@
 """Pickling an array as its description, and its items as one dense block."""
 
+import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ def reduce_array(value: Any, lifter: Lifter, seen: dict[Hashable, Any]) -> Any:
         return NotImplemented
     is_lifted = not isinstance(kind, HostKind) or lifter.wants(value.nbytes)
     if kind is NUMPY and not is_lifted:
-        return value.__reduce__()  # by protocol 5, one that is read-only would arrive so
+        return _reduce_small(value)
     array, dress = kind.undress(value)
     identity, axes = kind.identity(array), _dense_order(kind, array)
     block, _ = seen.get(identity, (None, None))
@@ -37,6 +38,20 @@ def reduce_array(value: Any, lifter: Lifter, seen: dict[Hashable, Any]) -> Any:
             seen[identity] = block, array  # which may be a temporary, whose address must stay taken
     back = sorted(range(len(axes)), key=axes.__getitem__)
     return _restore, (kind, block, back, dress), kind.attributes(value), None, None, _set_attributes
+
+
+def _reduce_small(array: Any) -> Any:
+    """NumPy's own pickle names three globals and a dtype, which takes longer than the items."""
+    dtype, is_plain = array.dtype, type(array) is sys.modules["numpy"].ndarray
+    if is_plain and dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous:
+        return small_array, (array.shape, dtype.char, array.tobytes())
+    return array.__reduce__()  # by protocol 5, one that is read-only would arrive so
+
+
+def small_array(shape: Shape, dtype: str, items: bytes) -> Any:
+    import numpy
+
+    return numpy.ndarray(shape, dtype, items).copy()
 
 
 def _dense_order(kind: Kind, array: Any) -> list[int]:

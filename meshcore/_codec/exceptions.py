@@ -10,6 +10,7 @@ from meshcore._codec.values import BadValue, Codec, Parcel
 from meshcore._protocol.frames import Bytes
 
 _NOTE = "Raised in "
+_OURS = ("meshcore._", "meshcore.graph.")
 _MAX_TRACEBACK = 64 << 10
 
 
@@ -77,6 +78,6 @@ def _rebuild(codec: Codec, body: Bytes) -> object:
 
 
 def _from_user_code(frames: TracebackType | None) -> TracebackType | None:
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("meshcore._"):
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_OURS):
         frames = frames.tb_next
     return frames

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from meshcore._base.errors import summarize
-from meshcore._codec.arrays import reduce_array
+from meshcore._codec.arrays import reduce_array, small_array
 from meshcore._codec.classes import ClassTable, is_by_value
 from meshcore._codec.lifting import Lifter
 from meshcore._codec.pickler import IN_BAND, Pickler
@@ -83,6 +83,8 @@ class _Pickler(Pickler):
         self.attachments: list[Any] = []
 
     def reducer_override(self, obj: Any) -> Any:
+        if obj is small_array:
+            return NotImplemented  # cloudpickle would take a while to decide the same
         if isinstance(obj, Attached):
             return obj.reduce_attached(self.classes, self.attachments)
         token = None
@@ -107,8 +109,8 @@ _dump = pickle.Pickler.dump  # cloudpickle's only rewords one error, at a cost o
 class Codec:
     """Each value is a pickle of its own, so a failure has an index. They share one memo."""
 
-    def __init__(self, receiver: object) -> None:
-        self.classes = ClassTable()
+    def __init__(self, receiver: object, classes: ClassTable | None = None) -> None:
+        self.classes = classes or ClassTable()
         self._plain = Unpacking(self.classes, receiver, ())
         self._pickler = _Pickler(self.classes)
 
@@ -122,11 +124,12 @@ class Codec:
         else:
             body, parts = lifter.separate()
             parcel = Parcel(body, parts=parts)
-        if len(parcel.body) > 512 or parcel.parts or lifter.kept or pickler.arrays:
+        if len(parcel.body) - lifter.kept > 512 or parcel.parts or pickler.arrays:
             # Clearing a memo takes as long as the largest that it has ever been.
             self._pickler = _Pickler(self.classes)
         else:
             pieces.clear()
+            lifter.kept = 0
             pickler.clear_memo()
             pickler.globals_ref.clear()
         if pickler.classes or pickler.attachments:

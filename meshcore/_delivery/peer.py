@@ -101,6 +101,12 @@ class Peer:
             elif await self._link.flush():
                 return
 
+    async def wait_linked(self) -> None:
+        """Wait until there is a link, or the peer is dead."""
+        self.connect()
+        while self.fate is None and self._link is None:
+            await self._changed.wait()
+
     async def wait_acknowledged(self) -> None:
         """Wait until the peer has all that was sent so far, or is dead."""
         target = self.session.sent
@@ -285,6 +291,9 @@ class Loopback(Peer):
         return True
 
     def connect(self) -> None:
+        pass
+
+    async def wait_linked(self) -> None:
         pass
 
 

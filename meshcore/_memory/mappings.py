@@ -2,23 +2,21 @@
 
 A segment is a memfd. It has no name in any file system, so it goes with its last user however
 that ends (G1), and the size of /dev/shm does not limit it. Another process opens it as
-/proc/PID/fd/FD, which asks nothing of its maker, so the maker may be busy (G8).
+/proc/PID/fd/FD.
 """
 
-import contextlib
 import functools
 import os
-import struct
 import weakref
 from typing import Any
 
 import msgspec
 
+from meshcore._memory.descriptors import open_theirs, place_of
 from meshcore._memory.mover import Mover
 from meshcore._native import address_of, ffi, libc
 
 _QUICK = 8 << 20  # unmapping this much takes a millisecond or two
-_PLACE = struct.Struct("<II")
 
 # Each counts against vm.max_map_count, which is 65,530 by default.
 MAX_OPENED = 16_384
@@ -28,7 +26,7 @@ _opened: weakref.WeakSet["Mapping"] = weakref.WeakSet()
 class SegmentName(msgspec.Struct, frozen=True, array_like=True, tag=0):
     key: bytes
     size: int
-    place: bytes  # a pid and a descriptor; packed, so that a simulation's traffic repeats exactly
+    place: bytes
 
 
 class Mapping:
@@ -76,7 +74,7 @@ class Segment(Mapping):
         self._fd = os.memfd_create(_label(key))
         os.ftruncate(self._fd, size)
         super().__init__(mover, size, self._fd, shared=True)
-        self.name = SegmentName(key, size, _PLACE.pack(os.getpid(), self._fd))
+        self.name = SegmentName(key, size, place_of(self._fd))
 
     def seal(self) -> None:
         """Nobody can open it from now on. It lives on in the mappings that there are."""
@@ -93,16 +91,16 @@ def open_segment(mover: Mover, name: SegmentName, *, shared: bool) -> Mapping | 
     """`None` if its maker has gone, or is another user's or container's, or we are at a limit."""
     if len(_opened) >= MAX_OPENED:
         return None
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        # That pid may be a stranger's, so see what the file is before really opening it.
-        found = os.open("/proc/{}/fd/{}".format(*_PLACE.unpack(name.place)), os.O_PATH)
-        stack.callback(os.close, found)
-        if os.readlink(f"/proc/self/fd/{found}") == f"/memfd:{_label(name.key)} (deleted)":
-            fd = os.open(f"/proc/self/fd/{found}", os.O_RDWR)
-            stack.callback(os.close, fd)
-            _opened.add(mapping := Mapping(mover, name.size, fd, shared=shared))
-            return mapping
-    return None
+    fd = open_theirs(name.place, f"/memfd:{_label(name.key)} (deleted)", os.O_RDWR)
+    if fd is None:
+        return None
+    try:
+        _opened.add(mapping := Mapping(mover, name.size, fd, shared=shared))
+    except OSError:
+        return None
+    finally:
+        os.close(fd)
+    return mapping
 
 
 def _label(key: bytes) -> str:

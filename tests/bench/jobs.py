@@ -4,6 +4,7 @@ A contender is a script that calls `measure` with two async functions, and print
 """
 
 import json
+import pathlib
 import time
 
 PROCS = 4
@@ -48,6 +49,11 @@ async def gigabytes_a_second(send):
         array[-1] = count % 256
         assert await send(array) == count % 256
     return count * ARRAY_BYTES / elapsed / 1e9
+
+
+def cpu_seconds(pid):
+    threads = pathlib.Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(stat.read_text().split()[0]) for stat in threads) / 1e9
 
 
 async def on_asyncio(functions):

@@ -23,11 +23,6 @@ class Echo(meshcore.Actor):
         return os.getpid()
 
 
-def cpu_seconds(pid):
-    with open(f"/proc/{pid}/schedstat") as stat:
-        return int(stat.read().split()[0]) / 1e9
-
-
 async def main():
     async with meshcore.open_procs(jobs.PROCS) as procs:
         mesh = await procs.spawn(Echo)
@@ -41,9 +36,9 @@ async def main():
 
         async def idle_cpu():
             pid = await one.call_one(Echo.pid)
-            before = cpu_seconds(pid)
+            before = jobs.cpu_seconds(pid)
             await anyio.sleep(2)
-            return (cpu_seconds(pid) - before) / 2 * 100
+            return (jobs.cpu_seconds(pid) - before) / 2 * 100
 
         async def idle_memory():
             with open(f"/proc/{await one.call_one(Echo.pid)}/statm") as statm:

@@ -269,7 +269,7 @@ async def test_a_dead_senders_casts_are_handled_up_to_the_first_that_is_not_whol
         os.kill(pid, signal.SIGCONT)
 
         async def nothing_is_queued(self):
-            await until(lambda: not meshcore.current_actor()._runner._handlers._mailbox.queues)
+            await until(lambda: not meshcore.current_actor()._runner.handlers._mailbox.queues)
 
         await mesh[1].call_one(Worker.run, nothing_is_queued)
         assert await mesh[1].call_one(Worker.read_log) == ["first"]

@@ -103,7 +103,7 @@ def let_early_frames_overtake(monkeypatch):
 def return_to_a_bystander(monkeypatch):
     def take_return(handlers, message):
         others = [each for each in born if each is not handlers._runner and each.spec.keeper]
-        real(random.Random(0).choice(others)._handlers if others else handlers, message)
+        real(random.Random(0).choice(others).handlers if others else handlers, message)
 
     def init(runner, *args):
         real_init(runner, *args)

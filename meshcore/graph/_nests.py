@@ -1,0 +1,53 @@
+"""Taking things out of lists, tuples and dictionaries, and putting others in their place."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+_MAX_DEPTH = 32
+
+
+class Gap(msgspec.Struct, frozen=True):
+    index: int
+
+
+class Nest(msgspec.Struct, frozen=True):
+    """A container with a gap somewhere in it. Any other is left as it is."""
+
+    kind: type
+    items: list[Any]
+    keys: list[Any] | None
+
+
+def hollow(value: Any, is_wanted: Callable[[Any], bool]) -> tuple[Any, list[Any]]:
+    """A template, and what was taken out of it, each once."""
+    taken: list[Any] = []
+    seen: dict[int, Any] = {}
+
+    def visit(value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind in (list, tuple, dict):
+            if id(value) not in seen and depth < _MAX_DEPTH:
+                seen[id(value)] = value  # in case it contains itself
+                keys, items = (list(value), value.values()) if kind is dict else (None, value)
+                items = [visit(item, depth + 1) for item in items]
+                if not {Gap, Nest}.isdisjoint(map(type, items)):
+                    seen[id(value)] = Nest(kind, items, keys)
+        elif id(value) not in seen and is_wanted(value):
+            seen[id(value)] = Gap(len(taken))
+            taken.append(value)
+        return seen.get(id(value), value)
+
+    return visit(value, 0), taken
+
+
+def fill(template: Any, values: Sequence[Any]) -> Any:
+    if type(template) is Gap:
+        return values[template.index]
+    if type(template) is not Nest:
+        return template
+    items = [fill(item, values) for item in template.items]
+    if template.keys is None:
+        return template.kind(items)
+    return dict(zip(template.keys, items, strict=True))

@@ -1,0 +1,201 @@
+"""The runs of an open graph, as their callers see them.
+
+A run is numbered and all its inputs are sent with no checkpoint, so the actors get all of it or
+none. It keeps its place among those in flight until it has passed through, waited for or not.
+
+There is no task for reading the mail, which would add two turns of the loop to every run. Whoever
+has waited longest reads it for all.
+"""
+
+import copy
+from collections import OrderedDict
+from typing import Any
+
+import anyio
+
+from meshcore import ActorDied
+from meshcore._lowlevel import (
+    InvalidType,
+    Parcel,
+    Sealed,
+    Signal,
+    native,
+    visit,
+    with_casts_unstarted,
+)
+from meshcore.graph._mail import NOTHING, Mail, Route
+from meshcore.graph._model import CALLER, Edge, Model
+
+
+class _Run:
+    __slots__ = ("changed", "error", "is_over", "missing", "number", "outputs", "parcels")
+
+    def __init__(self, parcels: dict[int, Parcel], missing: int) -> None:
+        self.parcels = parcels  # by input
+        self.number = -1
+        self.missing = missing
+        self.outputs: dict[int, Sealed] = {}  # by edge
+        self.error: Sealed | None = None
+        self.is_over = False
+        self.changed = Signal()
+
+
+class Runs:
+    def __init__(self, model: Model, mail: Mail, routes: dict[int, Route], limit: int) -> None:
+        self.ending: Exception | None = None
+        self._refusal: Exception | None = None
+        self._model = model
+        self._mail = mail
+        self._tray = mail.tray
+        self._routes = routes
+        self._limit = limit
+        self._checkpoint = native().checkpoint
+        self._width = len(model.edges) + 1
+        self._feeds = [e for e in model.edges if e.writer == CALLER and e.reader != CALLER]
+        self._results = [e for e in model.edges if e.reader == CALLER and e.writer != CALLER]
+        sources = [edge.source for edge in self._feeds if edge.carries]
+        self._used = {source: f"input {source} of the graph" for source in sorted(sources)}
+        self._is_each_used_once = len(sources) == len(self._used)
+        self._start = self._tray.pack(None, "None")
+        self._count = 0
+        self._queued: OrderedDict[_Run, None] = OrderedDict()
+        self._flying: dict[int, _Run] = {}
+        self._waited_for: dict[int, _Run] = {}
+        self._waiters: OrderedDict[_Run, None] = OrderedDict()
+        self._drainer = _Run({}, 0)
+        self._all_gone = Signal()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._flying
+
+    async def run(self, /, *inputs: object, **named: object) -> Any:
+        """Run the graph once. See `Plan.open`."""
+        if len(inputs) != self._model.inputs or named:
+            given = f"keywords such as {next(iter(named))}=" if named else len(inputs)
+            wanted = f"{self._model.inputs} positional input{'s' * (self._model.inputs != 1)}"
+            raise InvalidType(f"this graph takes {wanted}, not {given}")
+        self._check_open()
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        behind = with_casts_unstarted(self._model.actors)
+        parcels = {at: self._tray.pack(inputs[at], what) for at, what in self._used.items()}
+        for at, parcel in parcels.items():
+            if parcel.parts:
+                await self._tray.stage(parcel, self._used[at])
+        for actor in behind:  # G3
+            await self._follow_casts(actor)
+        self._check_open()
+
+        run = _Run(parcels, len(self._results))
+        del parcels
+        self._queued[run] = None
+        self._launch()
+        try:
+            await self._wait_for(run)
+        finally:
+            self._let_go(run)
+        if run.error is not None:
+            raise self._tray.open(run.error, "an error").unpack()
+        if not run.is_over:
+            raise self._again(self.ending)
+        outputs = [self._output(edge, run, inputs) for edge in self._model.outputs]
+        return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
+
+    def on_value(self, tag: int, sealed: Sealed) -> None:
+        number, edge = divmod(tag, self._width)
+        waited = self._waited_for.get(number)
+        if edge == self._width - 1:
+            if waited is not None and waited.error is None:
+                waited.error, waited.is_over = sealed, True
+                waited.changed.notify()
+        elif run := self._flying.get(number):
+            run.missing -= 1
+            if waited is not None:
+                run.outputs[edge] = sealed
+            if not run.missing:
+                self._land(run)
+
+    async def drain(self, refusal: Exception) -> None:
+        """Take no more runs, and wait for those that there are."""
+        self._refusal = refusal
+        self._drainer.is_over = self.is_idle
+        await self._wait_for(self._drainer)
+
+    def end(self, error: Exception) -> None:
+        """Every run raises this, from now on. The first cause wins (G6)."""
+        if self.ending is None:
+            self.ending = error
+            self._queued.clear()
+            self._mail.nudge()  # each waiter wakes the next
+
+    async def wait_until_nobody_waits(self) -> None:
+        while self._waiters:
+            await self._all_gone.wait()
+
+    def describe_wait(self) -> str:
+        if not self._flying:
+            return "waits to start a run of a graph"
+        number, run = next(iter(self._flying.items()))
+        edge = next(edge for edge in self._results if edge.id not in run.outputs)
+        return f"waits for a graph, whose run {number} lacks {edge.name}"
+
+    def _check_open(self) -> None:
+        if self.ending or self._refusal:
+            raise self._again(self.ending or self._refusal)
+
+    def _again(self, error: Exception | None) -> Exception:
+        """A copy, since each task that raises an exception writes its traceback into it."""
+        assert error is not None
+        return copy.copy(error)
+
+    async def _follow_casts(self, actor: Any) -> None:
+        try:
+            await visit(actor, anyio.lowlevel.checkpoint)
+        except ActorDied as error:
+            raise ActorDied(f"the graph cannot run: {error}") from None
+
+    def _launch(self) -> None:
+        while self._queued and len(self._flying) < self._limit:
+            run, _ = self._queued.popitem(last=False)
+            run.number, self._count = self._count, self._count + 1
+            self._flying[run.number] = self._waited_for[run.number] = run
+            first_tag, parcels, run.parcels = run.number * self._width, run.parcels, {}
+            for edge in self._feeds:
+                parcel = parcels[edge.source] if edge.carries else self._start
+                route = self._routes[edge.reader]
+                route.send(first_tag + edge.id, parcel, is_only=self._is_each_used_once)
+
+    def _land(self, run: _Run) -> None:
+        del self._flying[run.number]
+        if all(run.outputs.values()):  # or else an error is on its way
+            run.is_over = True
+            run.changed.notify()
+        self._launch()
+        if self._refusal and not self._flying:
+            self._drainer.is_over = True
+            self._drainer.changed.notify()
+
+    async def _wait_for(self, run: _Run) -> None:
+        waiters = self._waiters
+        waiters[run] = None
+        try:
+            await self._checkpoint()
+            while not run.is_over and self.ending is None:
+                await (self._mail.wait() if next(iter(waiters)) is run else run.changed.wait())
+        finally:
+            del waiters[run]
+            (next(iter(waiters)).changed if waiters else self._all_gone).notify()
+
+    def _let_go(self, run: _Run) -> None:
+        if run.number < 0:
+            return self._queued.pop(run, None)
+        del self._waited_for[run.number]
+        if run.missing and self.ending is None:
+            run.outputs.clear()
+            for route in self._routes.values():
+                route.courier.send((run.number + 1) * self._width - 1, NOTHING)
+
+    def _output(self, edge: Edge, run: _Run, inputs: tuple[object, ...]) -> Any:
+        if edge.writer == CALLER:
+            return inputs[edge.source]
+        return self._tray.open(run.outputs.pop(edge.id), edge.name)
