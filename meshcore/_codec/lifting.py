@@ -59,6 +59,7 @@ class Lifter:
         written: list[bytes] = []
         parts: list[Part | Staged] = []
         last = b""  # unless that was a string
+        self.kept = 0  # a string may be the items of an array that has been counted
         for piece in self.pieces:
             if isinstance(piece, Part | Staged):
                 parts.append(piece)

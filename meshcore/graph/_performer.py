@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import time
-import weakref
 from typing import NoReturn
 
 import anyio
@@ -18,21 +17,21 @@ from meshcore.graph._part import Need, Part, Script, Steps, Wish
 _BURST = 0.001  # how long tasks that never wait may keep the loop
 _BETTER_NEWS = 1.0  # if a neighbour has died, the caller is about to hear more of how than we know
 
-_using_torch: weakref.WeakSet[object] = weakref.WeakSet()
+_using_torch: dict[object, "Performer"] = {}  # by actor
 
 
 async def perform(script: Script, caller: Seat) -> None:
     """Run until the caller says `STOP`, or cancels this."""
+    name, actor, torch_rank = script.names[script.party], current_actor().portal, None
     with contextlib.ExitStack() as stack:
-        torch_rank = None
-        if any(edge.is_torch for edge in script.edges):
-            name, key = script.names[script.party], current_actor().portal
-            torch_rank = _torch.own_rank(name)
-            if key in _using_torch:  # each could block it in a transfer that needs the other's
-                raise UsageError(f'{name} has edges with transport="torch" in another open graph')
-            _using_torch.add(key)
-            stack.callback(_using_torch.discard, key)
         performer = stack.enter_context(contextlib.closing(Performer(script)))
+        if any(edge.is_torch for edge in script.edges):
+            torch_rank = _torch.own_rank(name)
+            while (other := _using_torch.setdefault(actor, performer)) is not performer:
+                if not other.is_leaving:  # each could block it in a transfer that needs the other
+                    raise UsageError(f'{name} has transport="torch" edges in another open graph')
+                await other.closed.wait()
+            stack.callback(_using_torch.pop, actor)
         try:
             await performer.run(caller, torch_rank)
         except BaseExceptionGroup as group:
@@ -49,6 +48,12 @@ class Performer:
         self._loss: Exception | None = None
         self._changed = Signal()
         self._is_stopping = False
+        self._task = anyio.get_current_task()
+        self.closed = anyio.Event()
+
+    @property
+    def is_leaving(self) -> bool:
+        return self._is_stopping or self._task.has_pending_cancellation()
 
     async def run(self, caller: Seat, torch_rank: int | None) -> None:
         try:
@@ -66,6 +71,7 @@ class Performer:
     def close(self) -> None:
         self._turn.release()
         self._mail.close()
+        self.closed.set()
 
     async def _wait_for_the_end(self) -> None:
         while not self._is_stopping:
@@ -143,6 +149,8 @@ class Performer:
             wish = next(steps)
             if wish is Need.THREAD:
                 wish = await run_on_own_thread(on_thread)
+                if wish is Need.MAIL:
+                    continue  # it may have come meanwhile
             if not isinstance(wish, Need):
                 await wish()
                 if scope.cancel_called:

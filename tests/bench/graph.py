@@ -5,6 +5,7 @@ quickest way. Its buffers are made large enough for the values beforehand.
 """
 
 import sys
+import time
 
 import jobs
 import numpy
@@ -23,7 +24,7 @@ async def with_meshcore(method):
     import trio
 
     import meshcore
-    from meshcore.graph import Graph
+    from meshcore.graph import Graph, Read, Write, check
 
     class Stage(meshcore.Actor):
         @meshcore.endpoint
@@ -38,7 +39,12 @@ async def with_meshcore(method):
         async def pid(self):
             return os.getpid()
 
-    results = {}
+    schedule = {at: [Read(at), Write(at + 1)] for at in range(50_000)}
+    schedule |= {"last": [Read(50_000)], "first": [Write(0)]}
+    began = time.perf_counter()
+    check(schedule)
+    results = {"check 100,000 operations": (time.perf_counter() - began) * 1e3}
+    del schedule
     for job, (length, value) in CHAINS.items():
         async with meshcore.open_procs(length) as procs:
             stages, graph = await procs.spawn(Stage), Graph()

@@ -30,6 +30,9 @@ CONTENDERS = {
     "torch": ["store.py", "torch"],
     "meshcore/split": ["split.py", "meshcore"],
     "ray/data": ["split.py", "ray"],
+    "meshcore/graph": ["graph.py", "plain"],
+    "meshcore/async graph": ["graph.py", "on_the_loop"],
+    "ray/graph": ["graph.py", "ray"],
 }
 PEERS = {"xoscar": "xoscar", "monarch": "torchmonarch", "ray": "ray"}
 JOBS = {  # the unit, and how many times better than the best peer meshcore is meant to be
@@ -55,6 +58,12 @@ JOBS = {  # the unit, and how many times better than the best peer meshcore is m
     "split": ("batches/s", None),
     "split, unequal": ("batches/s", None),
     "epoch turn-over": ("ms", None),
+    "graph of 1": ("µs", None),
+    "graph of 3": ("µs", None),
+    "graph of 3, 32 KiB": ("µs", None),
+    "graph of 3, 4 MiB": ("µs", None),
+    "graph cpu": ("% idle", None),
+    "check 100,000 operations": ("ms", None),
 }
 SHARES = [  # for a job, the share of another's speed that a contender is meant to reach
     ("array", "meshcore", "floor", 0.6),
@@ -64,6 +73,10 @@ SHARES = [  # for a job, the share of another's speed that a contender is meant 
     ("store add", "meshcore/store", "torch", 0.5),
     ("1,000 clients, early", "meshcore/store", "torch", 1),
     ("split", "meshcore/split", "ray/data", 5),
+    ("graph of 1", "meshcore/graph", "ray/graph", 1),
+    ("graph of 1", "meshcore/async graph", "ray/graph", 1),
+    ("graph of 3", "meshcore/graph", "ray/graph", 2),
+    ("graph of 3", "meshcore/async graph", "ray/graph", 2),
 ]
 
 
@@ -103,7 +116,7 @@ def report(rounds):
             if values := [run[job] for run in runs if job in run]:
                 medians[name] = statistics.median(values)
                 spread = f"{show(min(values))} to {show(max(values))}"
-                print(f"  {name:18}{show(medians[name]):>8}   {spread}")
+                print(f"  {name:22}{show(medians[name]):>8}   {spread}")
         peers = {name: value for name, value in medians.items() if name in PEERS}
         if target and peers and "meshcore" in medians:
             more_is_better = unit.endswith("/s")

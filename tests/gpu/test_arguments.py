@@ -12,6 +12,7 @@ from meshcore.launch import Local
 from tests.bulk.samples import MB, noise
 from tests.gpu import arrays
 from tests.gpu.conftest import standin_only
+from tests.graph import support as graphs
 from tests.support import Worker, moved, until
 
 pytestmark = pytest.mark.anyio
@@ -239,3 +240,15 @@ async def test_another_thread_sends_on_its_own_stream_and_moves_nothing_else(two
         await until(lambda: sink.call_one(Worker.read_log))
         assert await sink.call_one(Worker.run, lambda self: download(self, self.log[0])) == {4}
         assert await loader.call_one(Loader.look, arrays.empty(MB).fill(3)) == (1, {3})
+
+
+@pytest.mark.parametrize("route", ROUTES)
+async def test_gpu_arrays_pass_along_a_graph(route):
+    async with meshcore.open_procs(2, **ROUTES[route]) as procs:
+        stages = await procs.spawn(graphs.Stage)
+        async with graphs.chain(
+            *((each, "plain", lambda _, array: array) for each in stages)
+        ).open() as run:
+            results = [await run(arrays.from_numpy(noise(size))) for size in (10, MB)]
+        assert all(np.array_equal(each.numpy(), noise(each.nbytes)) for each in results)
+        assert moved(procs.node) == {route: 2 * (10 + MB)}

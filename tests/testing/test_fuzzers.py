@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fuzz import epochs, targets
+from fuzz import epochs, graphs, targets
 from fuzz.sweep import run_seed
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.handlers import Handlers
@@ -19,6 +19,8 @@ from meshcore._delivery.bulk.intake import Intake
 from meshcore._protocol.frames import ACTORS, Frame, encode_front
 from meshcore._protocol.session import Session
 from meshcore._protocol.window import Window
+from meshcore.graph._part import Need, Part
+from meshcore.graph._runs import Runs
 from meshcore.store._wire import Op, request
 from meshcore.sync._deal import Deal
 from meshcore.sync._meeting import Meeting
@@ -37,20 +39,35 @@ def test_the_sweep_of_barriers_and_splits(first):  # G5, G6
     assert all(sum(each[what] for each in tallies) for what in ("epochs passed", "epochs broken"))
 
 
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_the_sweep_of_graphs(first):  # G2, G3, G6
+    tallies = [graphs.run_seed(seed) for seed in range(first, first + 50)]
+    assert all(sum(each[what] for each in tallies) for what in tallies[0])
+
+
+def never_take_a_turn(part, *, on_thread):
+    yield from [Need.THREAD] * (on_thread and not part.is_on_thread)
+
+
 def deal_twice(deal, rank):
     queue = deal._queues[rank]
     return [queue[0], queue.popleft()] if queue else []
 
 
 @pytest.mark.parametrize(
-    ("cls", "name", "sabotage", "finding"),
-    [(Deal, "take", deal_twice, "dealt twice"), (Meeting, "_lose", lambda *_: None, "Stuck")],
+    ("sweep", "cls", "name", "sabotage", "finding"),
+    [
+        (epochs, Deal, "take", deal_twice, "dealt twice"),
+        (epochs, Meeting, "_lose", lambda *_: None, "Stuck"),
+        (graphs, Part, "_have_turn", never_take_a_turn, "overlapped"),
+        (graphs, Runs, "_land", lambda *_: None, "Stuck"),
+    ],
 )
-def test_that_sweep_can_fail(monkeypatch, cls, name, sabotage, finding):
+def test_those_sweeps_can_fail(monkeypatch, sweep, cls, name, sabotage, finding):
     monkeypatch.setattr(cls, name, sabotage)
     with pytest.raises(Exception) as caught:
         for seed in range(200):
-            epochs.run_seed(seed)
+            sweep.run_seed(seed)
     assert finding in repr(caught.value)
 
 

@@ -1,0 +1,181 @@
+import datetime
+import os
+import random
+import signal
+
+import anyio
+import pytest
+
+import meshcore
+from meshcore.graph import DeadlockError, Graph, Read, Write, check
+from tests.graph.support import SHAPES, Stage, build
+from tests.support import moved, rank
+
+pytestmark = [pytest.mark.heavy, pytest.mark.anyio, pytest.mark.timeout(240)]
+
+
+@pytest.fixture
+def anyio_backend():
+    return "trio"
+
+
+class Member(Stage):
+    def __init__(self):
+        import torch
+
+        super().__init__()
+        size = len(meshcore.current_actor().mesh)
+        torch.distributed.init_process_group(
+            "gloo", os.environ["MEET"], rank=rank(), world_size=size
+        )
+
+    @meshcore.endpoint
+    def add(self, at, *tensors):
+        return sum(tensors) + at
+
+    @meshcore.endpoint
+    def follow(self, programs, seconds):
+        """Whether this rank gets through its sends and receives."""
+        import torch
+
+        group = torch.distributed.new_group(timeout=datetime.timedelta(seconds=60))
+        torch.distributed.barrier()
+        self.log.append(group)  # closing it would end the others' waits early
+        try:
+            for op in programs[rank()]:
+                tag, writer, reader = op.channel
+                move, peer = (group.send, reader) if type(op) is Write else (group.recv, writer)
+                move([torch.zeros(1)], peer, tag).wait(datetime.timedelta(seconds=seconds))
+        except RuntimeError:
+            return False
+        return True
+
+
+def open_group(size, **options):
+    def env(placement):
+        return {"MEET": f"tcp://{placement.rendezvous}", "GLOO_SOCKET_IFNAME": "lo"}
+
+    return meshcore.open_procs(size, env=env, **options)
+
+
+async def test_verdicts_agree_with_blocking_gloo():
+    chance, verdicts = random.Random(1), []
+    async with open_group(3) as procs:
+        members = await procs.spawn(Member)
+        for _ in range(20):
+            programs = {at: [] for at in range(3)}
+            for tag in range(chance.randint(2, 4)):
+                channel = (tag, *chance.sample(range(3), 2))
+                programs[channel[1]].append(Write(channel))
+                programs[channel[2]].append(Read(channel))
+            for program in programs.values():
+                chance.shuffle(program)
+            try:
+                check(programs)
+                verdicts.append(True)
+            except DeadlockError:
+                verdicts.append(False)
+            patience = 30 if verdicts[-1] else 1
+            assert all(await members.call(Member.follow, programs, patience)) == verdicts[-1]
+    assert 5 <= sum(verdicts) <= 15
+
+
+async def test_the_hard_shapes_run_on_gloo_with_runs_in_flight():
+    import torch
+
+    async def one(x):
+        wanted = []
+        for at, (_, sources) in enumerate(tasks):
+            wanted.append(at + sum(x if each == "x" else wanted[each] for each in sources))
+        assert [got.tolist() for got in await run(torch.full([2], x))] == [[n, n] for n in wanted]
+
+    async with open_group(4) as procs:
+        members = await procs.spawn(Member)
+        for tasks in SHAPES.values():
+            plan = build(members, tasks, "add", transport="torch")
+            async with plan.open() as run, anyio.create_task_group() as group:
+                for x in range(4):
+                    group.start_soon(one, x)
+
+
+def samples(_, divisor=1):
+    import torch
+
+    grid = torch.arange(1e6).view(1000, 1000) * (1 // divisor)
+    return {
+        "large": grid.T,
+        "rest": [grid[0, 1].bfloat16(), grid[0] > 5, grid[:0], (grid[1].requires_grad_(), "text")],
+    }
+
+
+def pair(members, first, second):
+    graph = Graph()
+    value = graph.task(members[0], Stage.run, first, graph.input())
+    return graph.compile(
+        graph.task(members[1], "plain", second, graph.edge(value, transport="torch"))
+    )
+
+
+async def test_tensors_in_a_nest_go_by_torch_and_an_error_fails_only_its_run():
+    def compare(_, got):
+        import torch
+
+        assert got["rest"].pop()[0].requires_grad
+        torch.testing.assert_close(got, samples(None) | {"rest": samples(None)["rest"][:-1]})
+        return moved()
+
+    async with open_group(2) as procs:
+        plan = pair(await procs.spawn(Member), samples, compare)
+        async with plan.open() as run:
+            assert await run(1) == {}
+            with pytest.raises(ZeroDivisionError):
+                await run(0)
+            assert await run(1) == {}
+            with pytest.raises(meshcore.UsageError, match="in another open graph"):
+                async with plan.open():
+                    pass
+
+
+async def test_leaving_at_any_moment_leaves_the_process_group_sound():  # G6
+    async def keep_running():
+        while True:
+            assert await run(1) == 2
+
+    async with open_group(2) as procs:
+        members = await procs.spawn(Member)
+        plan = pair(members, samples, lambda _, got: len(got))
+        for delay in range(40):
+            with anyio.CancelScope() as scope:
+                async with plan.open() as run, anyio.create_task_group() as group:
+                    group.start_soon(keep_running)
+                    group.start_soon(keep_running)
+                    await anyio.sleep(delay / 1000)
+                    scope.cancel()
+        async with plan.open() as run:
+            assert await run(1) == 2
+
+
+async def test_a_death_is_reported_as_one_and_not_as_gloos_error():  # G6
+    def die_while_sending(_, x):
+        import torch
+
+        torch.distributed.send = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        return torch.ones(1)
+
+    async with open_group(2, on_failure=lambda _: None) as procs:
+        members = await procs.spawn(Member)
+        async with pair(members, die_while_sending, lambda *_: None).open() as run:
+            with pytest.raises(meshcore.ActorDied, match=r"Member\[0\].*SIGKILL"):
+                await run(1)
+        assert await members[1].call_one(Member.add, 1, 1) == 2
+
+
+async def test_a_missing_group_or_a_shared_rank_is_refused_at_the_start():
+    async with open_group(1) as procs:
+        stages = [await procs.spawn(Stage), await procs.spawn(Stage)]
+        for text in ("no process group", "both have rank 0"):
+            with pytest.raises(meshcore.UsageError, match=text):
+                async with pair(stages, samples, samples).open():
+                    pass
+            if text.startswith("no"):
+                await procs.spawn(Member)
