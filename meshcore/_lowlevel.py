@@ -22,7 +22,14 @@ from meshcore._agent.messages import Boot, decode_boot
 from meshcore._base.address import Address, TcpAddress, parse_tcp_address
 from meshcore._base.block import Block
 from meshcore._base.config import as_whole, check_number
-from meshcore._base.errors import InvalidType, InvalidValue, barrier_timeout, lone, summarize
+from meshcore._base.errors import (
+    CausedError,
+    InvalidType,
+    InvalidValue,
+    barrier_timeout,
+    lone,
+    summarize,
+)
 from meshcore._base.loop import (
     TASK_PREFIX,
     Signal,
@@ -30,10 +37,13 @@ from meshcore._base.loop import (
     logger,
     native,
     no_stray_cancellation,
+    split_cancellation,
     start_protected,
     stray_cancellation,
 )
 from meshcore._codec.values import Parcel
+from meshcore._memory.flat import Outline, flatten, is_array, is_on_gpu, rebuild
+from meshcore._memory.gpu import Contexts, current_contexts
 from meshcore._memory.pipes import PipeName, PipeReader, PipeWriter
 from meshcore._procs.launcher import Local
 from meshcore._procs.procs import ProcMesh
@@ -53,6 +63,8 @@ __all__ = [
     "ByReference",
     "Caller",
     "Cancelled",
+    "CausedError",
+    "Contexts",
     "Courier",
     "Deadline",
     "Dialler",
@@ -61,6 +73,7 @@ __all__ = [
     "Job",
     "Keyring",
     "Local",
+    "Outline",
     "PackedError",
     "Parcel",
     "PipeName",
@@ -81,15 +94,19 @@ __all__ = [
     "check_node",
     "check_number",
     "current_caller",
+    "current_contexts",
     "current_scheduler",
     "current_seams",
     "decode_boot",
     "describe_wait",
     "enclosing_node",
     "find_endpoint",
+    "flatten",
     "identify",
+    "is_array",
     "is_cancelled",
     "is_current_actor",
+    "is_on_gpu",
     "listen",
     "locate",
     "logger",
@@ -100,11 +117,13 @@ __all__ = [
     "open_tray",
     "pack_error",
     "parse_tcp_address",
+    "rebuild",
     "resolve",
     "run_agent",
     "run_on_own_thread",
     "run_worker",
     "seams_var",
+    "split_cancellation",
     "start_protected",
     "stray_cancellation",
     "summarize",
@@ -115,9 +134,12 @@ __all__ = [
 T = TypeVar("T")
 
 
-def pack_error(error: BaseException, to: ActorMesh[Any] | None = None) -> PackedError:
-    """For a message from the current actor, or for one `to` a mesh."""
-    return PackedError.pack(current_actor()._runner.exchange if to is None else to._bound, error)
+def pack_error(
+    error: BaseException, to: ActorMesh[Any] | None = None, *, within: str = ""
+) -> PackedError:
+    """For a message from the current actor, or one `to` a mesh. `within` follows its place."""
+    exchange = current_actor()._runner.exchange if to is None else to._bound
+    return PackedError.pack(exchange, error, within)
 
 
 async def run_on_own_thread(fn: Callable[[], T]) -> T:

@@ -28,7 +28,14 @@ from meshcore._base.errors import (
     Undeliverable,
     summarize,
 )
-from meshcore._base.loop import Signal, call_either, is_cancelled, native, stray_cancellation
+from meshcore._base.loop import (
+    Signal,
+    call_either,
+    is_cancelled,
+    native,
+    split_cancellation,
+    stray_cancellation,
+)
 
 if TYPE_CHECKING:
     from meshcore._actors.runner import Runner
@@ -220,7 +227,7 @@ class Handlers:
 
     def _absorb(self, letter: Letter, raised: BaseException, scope: anyio.CancelScope) -> bool:
         """Deal with what a handler raised, unless it is ending the whole actor or process."""
-        cancelled, error = _split_cancellation(raised)
+        cancelled, error = split_cancellation(raised)
         if error is None and is_cancelled():
             return scope.cancel_called  # by its caller; otherwise `close` will say why
         if error is None:
@@ -317,11 +324,3 @@ class Handlers:
             letter.gate.add_places()
             if self._draining:
                 self._drained.notify()
-
-
-def _split_cancellation(error: BaseException) -> tuple[BaseException | None, BaseException | None]:
-    """The part of `error` that is a cancellation, and the rest."""
-    cancelled = anyio.get_cancelled_exc_class()
-    if isinstance(error, BaseExceptionGroup) and not isinstance(error, Exception):
-        return error.split(cancelled)
-    return (error, None) if isinstance(error, cancelled) else (None, error)

@@ -130,7 +130,7 @@ class Leg:
     def close(self) -> None:
         """The outcome has been passed on."""
         self.is_closed = True
-        self.channel.route.load -= 1
+        self.channel.route.load -= self.send.LOAD
         self.release_room()
 
 
@@ -138,6 +138,7 @@ class Send:
     """Subclasses say what each outcome of a leg means."""
 
     MODE: ClassVar[Mode]
+    LOAD: ClassVar[int] = 1  # what it counts for in `choose`
 
     __slots__ = (
         "arity",
@@ -209,7 +210,7 @@ class Send:
     def start(self) -> None:
         """Commit now, or as soon as there is room."""
         for channel in self.windows:
-            channel.route.load += 1
+            channel.route.load += self.LOAD
         self.lane.enter(self)
 
     @property
@@ -269,7 +270,7 @@ class Send:
             self.lane.leave(self)
             self.parcels = []
             for channel in self.windows:
-                channel.route.load -= 1
+                channel.route.load -= self.LOAD
         for leg in self.legs:
             if leg.contact is not None and leg.is_open:
                 leg.contact.send(messages.Cancel(self.id))

@@ -21,6 +21,7 @@ from meshcore._codec.values import BadValue, Codec, Parcel
 from meshcore._delivery.bulk.arrival import Arrival
 from meshcore._delivery.bulk.shipment import Shipment
 from meshcore._delivery.peer import Peer
+from meshcore._memory.parts import HostForm, Staged
 from meshcore._protocol.frames import PING, Bytes
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Tray:
         self.ref = Ref(exchange.post.ref, exchange.post.seams.new_id())
         self.config = exchange.post.config
         self.bulk = self.config.bulk if bulk == "auto" else bulk
+        self.mover = exchange.freight.depot.mover
         self._on_slip = on_slip
         self._codec = Codec(exchange, exchange.codec.classes)
         self._arriving: set[Arrival] = set()
@@ -69,6 +71,12 @@ class Tray:
             parcel.parts = await self.exchange.freight.stage(parcel.parts, self.bulk, contexts)
         except TransferError as error:
             raise TransferError(f"{what} was not sent: {error}") from error.__cause__
+
+    def allocate(self, size: int) -> tuple[Staged, memoryview]:
+        """Something to pack that needs no staging, and its bytes. It arrives as a `memoryview`."""
+        pool = self.exchange.freight.depot.pool
+        hold = (pool.shared if self.bulk == "auto" else pool.private)(size)
+        return Staged(hold, 0, size, HostForm.VIEW), hold.region.view()
 
     def open(self, sealed: Sealed, what: str) -> Any:
         try:
@@ -92,6 +100,7 @@ class Tray:
             self._arriving.pop().cancel()
         while self._couriers:
             self._couriers.pop().close()
+        del self._on_slip  # a cycle would keep all that its owner holds until a collection
 
     def take(self, tag: int, sealed: Sealed) -> None:
         def on_ready() -> None:
@@ -183,6 +192,7 @@ class Courier:
     def close(self) -> None:
         if self._peer.fate is None:
             self._peer.on_death.remove(self._note_death)
+        self._on_death = lambda how: None
 
     def _note_death(self, peer: Peer) -> None:
         assert peer.fate is not None

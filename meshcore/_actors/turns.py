@@ -33,6 +33,8 @@ class Turn:
         self._sender = sender
         self._on_wanted = on_wanted
         self._granted = Signal()
+        self._holder: object = None  # these two are tasks
+        self._displaced: object = None
 
     @property
     def is_wanted(self) -> bool:
@@ -41,7 +43,7 @@ class Turn:
     async def take(self) -> None:
         """Wait for it, behind whatever is waiting now. If that is cancelled, still `release`."""
         self.release()
-        self._task = native().current_task()
+        self._holder = native().current_task()
         self._mailbox.number(self)
         self.gate.offer(self)
         while not self.is_held:
@@ -51,14 +53,14 @@ class Turn:
         self.is_held = True
         self.gate.on_wait = self._on_wanted
         # The holder's waits are now the ones that can be part of a deadlock.
-        self._task, self._sender.turn = self._sender.turn, self._task
+        self._displaced, self._sender.turn = self._sender.turn, self._holder
         self._granted.notify()
 
     def release(self) -> None:
         if self.is_held:
             self.is_held = False
             self.gate.on_wait = None
-            self._sender.turn = self._task
+            self._sender.turn = self._displaced
             self.gate.add_places()
         else:
             self.gate.withdraw(self)

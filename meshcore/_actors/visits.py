@@ -12,6 +12,8 @@ from meshcore._base.shape import Shape
 
 
 class _Visit(Call):
+    LOAD = 0  # it is idle for most of a long life
+
     __slots__ = ()
 
     def missed(self, leg: Leg, reason: str, *, maybe_ran: bool) -> None:

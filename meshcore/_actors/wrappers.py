@@ -22,8 +22,8 @@ class PackedError(Attached):
         self._classes = classes
 
     @classmethod
-    def pack(cls, exchange: Exchange, error: BaseException) -> "PackedError":
-        where = f"{exchange.current_sender().name} {exchange.post.ref.place}"
+    def pack(cls, exchange: Exchange, error: BaseException, within: str = "") -> "PackedError":
+        where = f"{exchange.current_sender().name} {exchange.post.ref.place}{within}"
         parcel = pack_exception(exchange.codec, error, where, _MAX_ERROR_SIZE)
         return cls(exchange, parcel.body, parcel.classes)
 

@@ -94,8 +94,8 @@ class DeadlockError(MeshError):
         self.cycle = tuple(cycle)
 
 
-class BarrierBroken(MeshError):
-    """An epoch of a barrier or a split cannot be completed. The text gives the first cause (G6)."""
+class CausedError(MeshError):
+    """It takes its `__cause__` along when it is pickled."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         rebuild, args, state = super().__reduce__()
@@ -103,6 +103,12 @@ class BarrierBroken(MeshError):
             copy.deepcopy(self.__cause__)
             state = {**state, "__cause__": self.__cause__}
         return rebuild, args, state
+
+
+class BarrierBroken(CausedError):
+    """An epoch of a barrier or a split cannot be completed. The text gives the first cause (G6)."""
+
+    __module__ = "meshcore"
 
 
 class BarrierTimeout(BarrierBroken, TimeoutError):
@@ -210,4 +216,5 @@ def lone(error: BaseException) -> BaseException:
 
 
 for _error in [MeshError, *MeshError.__subclasses__()]:
-    _error.__module__ = "meshcore"  # as a traceback should name it
+    if _error is not CausedError:
+        _error.__module__ = "meshcore"  # as a traceback should name it

@@ -90,6 +90,14 @@ def stray_cancellation(cause: BaseException | None) -> RuntimeError:
     return error
 
 
+def split_cancellation(error: BaseException) -> tuple[BaseException | None, BaseException | None]:
+    """The part of `error` that is a cancellation, and the rest."""
+    cancelled = anyio.get_cancelled_exc_class()
+    if isinstance(error, BaseExceptionGroup) and not isinstance(error, Exception):
+        return error.split(cancelled)
+    return (error, None) if isinstance(error, cancelled) else (None, error)
+
+
 async def sleep_awake(seconds: float, steps: int) -> None:
     """Sleep, counting next to none of any time for which this loop was blocked or stopped (G8)."""
     for _ in range(steps):

@@ -90,6 +90,7 @@ class PipeReader:
 
     def close(self) -> None:
         self._file.close()
+        self._on_value = lambda tag, value: None
 
     def _gather(self, writer: int, tag: int, start: int, size: int, piece: bytes) -> None:
         if not start:

@@ -8,9 +8,8 @@ import anyio
 
 from meshcore import ActorDied, SerializationError, UsageError
 from meshcore._lowlevel import Block, Sealed, Signal, is_current_actor, start_protected, visit
-from meshcore.graph._mail import HELLO, NOTHING, READY, STOP, Mail, Route, Seat
-from meshcore.graph._model import CALLER, Model, Step, Verb
-from meshcore.graph._part import Script
+from meshcore.graph._mail import HELLO, NOTHING, READY, STOP, Mail, Seat
+from meshcore.graph._model import CALLER, Model, Script, Step, Verb
 from meshcore.graph._performer import perform
 from meshcore.graph._runs import Runs
 
@@ -41,8 +40,7 @@ class Conductor:
             _script(model, party, steps[party], max_in_flight) for party in range(len(model.actors))
         ]
         self._mail = Mail(self._on_value, model.actors)
-        self._routes: dict[int, Route] = {}
-        self._runs = Runs(model, self._mail, self._routes, max_in_flight)
+        self._runs = Runs(model, self._mail, max_in_flight)
         self._seats: dict[int, Seat] = {}
         self._ready = 0
         self._performing = len(model.actors)
@@ -71,7 +69,7 @@ class Conductor:
         await block.serve(self._runs.run)
         with anyio.move_on_after(self._mail.tray.config.grace):
             await self._runs.drain(UsageError(_ENDED))
-            for route in self._routes.values():
+            for route in self._mail.routes.values():
                 route.courier.send(STOP, NOTHING)
             while self._performing:
                 await self._changed.wait()
@@ -96,7 +94,7 @@ class Conductor:
                 )
         for script in self._scripts:
             # Its visit tells of its death.
-            route = self._routes[script.party] = self._mail.route_to(seats[script.party], _ignore)
+            route = self._mail.meet(seats[script.party], _ignore)
             others = [seats[party] for party in script.names if party not in (CALLER, script.party)]
             route.courier.send(HELLO, self._mail.tray.pack(others, "the seats"))
 
@@ -120,8 +118,7 @@ class Conductor:
                 self._mail.tray.pack([task.args, task.kwargs], f"a constant of {task.label}")
         except SerializationError as precise:
             return precise
-        why = str(error).partition(" cannot be ")[2]
-        blame = SerializationError(f"a constant for {script.names[script.party]} cannot be {why}")
+        blame = SerializationError(f"the constants for {script.names[script.party]}: {error}")
         blame.__cause__ = error
         return blame
 
@@ -145,7 +142,7 @@ def _ignore(how: str) -> None:
 
 
 def _script(model: Model, party: int, steps: list[Step], max_in_flight: int) -> Script:
-    edges = [edge for verb, edge in steps if verb is not Verb.COMPUTE]
-    parties = {CALLER, party, *(edge.writer for edge in edges), *(edge.reader for edge in edges)}
-    names = {each: model.names[each] for each in sorted(parties)}
-    return Script(party, names, steps, len(model.edges) + 1, max_in_flight)
+    script = Script(party, {}, steps, model.width, max_in_flight)
+    ends = {end for edge in script.edges for end in (edge.writer, edge.reader)}
+    script.names.update((each, model.names[each]) for each in sorted({CALLER, party, *ends}))
+    return script

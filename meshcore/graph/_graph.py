@@ -43,8 +43,11 @@ class Value:
     def __reduce__(self) -> NoReturn:
         raise InvalidType(
             f"{self!r} can be a task's argument, or be inside lists, tuples and dictionaries "
-            "that are, and nowhere else"
+            "that are; but not in their subclasses, or in any other object"
         )
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise InvalidType(f"{self!r} has no items until the graph runs; pick one out in a task")
 
 
 class Graph:

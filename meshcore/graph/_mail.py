@@ -3,7 +3,7 @@
 Each has a tray, which can be sent anything from anywhere, and as a rule a pipe. A small value on
 the same host takes the pipe, if there is room, and so meets no event loop on its way. The two ways
 keep no order between them, so each value has a tag: its run, and its edge. A reader acknowledges
-with the same tag, and the last number of each run is for `cancelled` and `failed`.
+with the same tag. A run's last tag tells an actor that it is cancelled, or the caller of an error.
 """
 
 import contextlib
@@ -37,6 +37,10 @@ NOTHING: Final = Parcel(b"")  # in place of the value of a task that did not run
 _SPIN = 100e-6  # how long the loop is kept from other tasks
 
 
+def news_tag(run: int, width: int) -> int:
+    return (run + 1) * width - 1
+
+
 class Seat(msgspec.Struct, frozen=True):
     """Where a party can be reached."""
 
@@ -49,7 +53,8 @@ class Seat(msgspec.Struct, frozen=True):
 class Route:
     """The way to one party. It may be used on the actor's thread too."""
 
-    def __init__(self, courier: Courier, pipe: PipeWriter | None) -> None:
+    def __init__(self, seat: Seat, courier: Courier, pipe: PipeWriter | None) -> None:
+        self.seat = seat
         self.courier = courier
         self._pipe = pipe
 
@@ -67,6 +72,7 @@ class Mail:
     ) -> None:
         """`actors` are the caller's handles."""
         self.tray = open_tray(self._on_slip, actors)
+        self.routes: dict[int, Route] = {}  # by party
         self._on_value = on_value
         self._seams = self.tray.exchange.post.seams
         self._poll = self.tray.config.poll
@@ -85,13 +91,14 @@ class Mail:
     def seat(self, party: int, torch_rank: int | None = None) -> Seat:
         return Seat(party, self.tray.ref, self._pipe.name if self._pipe else None, torch_rank)
 
-    def route_to(self, seat: Seat, on_death: Callable[[str], object]) -> Route:
+    def meet(self, seat: Seat, on_death: Callable[[str], object]) -> Route:
         courier, writer = self.tray.courier(seat.tray, on_death), None
         if seat.pipe is not None and courier.is_near:
             writer = PipeWriter.open(seat.pipe, self._seams.new_id())
         if writer is not None:
             self._writers.append(writer)
-        return Route(courier, writer)
+        self.routes[seat.party] = route = Route(seat, courier, writer)
+        return route
 
     async def wait(self) -> None:
         """Until something may have changed. For one task at a time, and not always a checkpoint."""
@@ -122,6 +129,7 @@ class Mail:
             writer.close()
         if self._pipe is not None:
             self._pipe.close()
+        del self._on_value  # a cycle would keep all that its owner holds until a collection
 
     def _on_slip(self, tag: int, sealed: Sealed) -> None:
         self._on_value(tag, sealed)

@@ -56,6 +56,20 @@ class Verb(enum.Enum):
 Step = tuple[Verb, Any]  # and an edge, or a task
 
 
+class Script(msgspec.Struct, frozen=True):
+    """What an actor is told of the graph."""
+
+    party: int
+    names: dict[int, str]  # its own, and its neighbours'
+    steps: list[Step]
+    width: int
+    max_in_flight: int
+
+    @property
+    def edges(self) -> list[Edge]:
+        return [edge for verb, edge in self.steps if verb is not Verb.COMPUTE]
+
+
 class Model(msgspec.Struct, frozen=True):
     actors: list[ActorMesh[Any]]
     names: dict[int, str]  # of the parties
@@ -63,3 +77,8 @@ class Model(msgspec.Struct, frozen=True):
     edges: list[Edge]
     inputs: int
     outputs: list[Edge]
+
+    @property
+    def width(self) -> int:
+        """How many tags each run has: one for each edge, and the last for news of the run."""
+        return len(self.edges) + 1

@@ -13,7 +13,7 @@ class Gap(msgspec.Struct, frozen=True):
 
 
 class Nest(msgspec.Struct, frozen=True):
-    """A container with a gap somewhere in it. Any other is left as it is."""
+    """A container with a gap somewhere in it. Any other is just copied."""
 
     kind: type
     items: list[Any]
@@ -34,6 +34,8 @@ def hollow(value: Any, is_wanted: Callable[[Any], bool]) -> tuple[Any, list[Any]
                 items = [visit(item, depth + 1) for item in items]
                 if not {Gap, Nest}.isdisjoint(map(type, items)):
                     seen[id(value)] = Nest(kind, items, keys)
+                else:
+                    seen[id(value)] = _build(kind, items, keys)
         elif id(value) not in seen and is_wanted(value):
             seen[id(value)] = Gap(len(taken))
             taken.append(value)
@@ -48,6 +50,8 @@ def fill(template: Any, values: Sequence[Any]) -> Any:
     if type(template) is not Nest:
         return template
     items = [fill(item, values) for item in template.items]
-    if template.keys is None:
-        return template.kind(items)
-    return dict(zip(template.keys, items, strict=True))
+    return _build(template.kind, items, template.keys)
+
+
+def _build(kind: type, items: list[Any], keys: list[Any] | None) -> Any:
+    return kind(items) if keys is None else dict(zip(keys, items, strict=True))

@@ -8,30 +8,30 @@ from typing import NoReturn
 import anyio
 
 from meshcore import ActorDied, TransferError, UsageError, current_actor
-from meshcore._lowlevel import Sealed, Signal, Turn, lone, native, new_turn, run_on_own_thread
+from meshcore._lowlevel import Courier, Sealed, Signal, lone, native, new_turn, run_on_own_thread
 from meshcore.graph import _torch
-from meshcore.graph._mail import HELLO, LEFT, NOTHING, READY, STOP, Mail, Seat
-from meshcore.graph._model import CALLER
-from meshcore.graph._part import Need, Part, Script, Steps, Wish
+from meshcore.graph._mail import HELLO, LEFT, NOTHING, READY, STOP, Mail, Seat, news_tag
+from meshcore.graph._model import Script
+from meshcore.graph._part import Need, Part, Steps, Wish
 
 _BURST = 0.001  # how long tasks that never wait may keep the loop
 _BETTER_NEWS = 1.0  # if a neighbour has died, the caller is about to hear more of how than we know
 
-_using_torch: dict[object, "Performer"] = {}  # by actor
+_using_torch: dict[object, "Performer"] = {}  # by its actor's portal
 
 
 async def perform(script: Script, caller: Seat) -> None:
     """Run until the caller says `STOP`, or cancels this."""
-    name, actor, torch_rank = script.names[script.party], current_actor().portal, None
+    name, portal, torch_rank = script.names[script.party], current_actor().portal, None
     with contextlib.ExitStack() as stack:
         performer = stack.enter_context(contextlib.closing(Performer(script)))
         if any(edge.is_torch for edge in script.edges):
             torch_rank = _torch.own_rank(name)
-            while (other := _using_torch.setdefault(actor, performer)) is not performer:
-                if not other.is_leaving:  # each could block it in a transfer that needs the other
+            while (other := _using_torch.setdefault(portal, performer)) is not performer:
+                if not other.is_leaving:  # NCCL could not tell one's transfers from the other's
                     raise UsageError(f'{name} has transport="torch" edges in another open graph')
                 await other.closed.wait()
-            stack.callback(_using_torch.pop, actor)
+            stack.callback(_using_torch.pop, portal)
         try:
             await performer.run(caller, torch_rank)
         except BaseExceptionGroup as group:
@@ -42,76 +42,68 @@ class Performer:
     def __init__(self, script: Script) -> None:
         self._script = script
         self._mail = Mail(self._on_value)
-        self._turn: Turn = new_turn(self._mail.nudge)
-        self._part = Part(script, self._mail.tray, self._turn)
-        self._left: set[int] = set()
+        self._arrived: dict[int, Sealed] = {}
+        self._turn = new_turn(self._mail.nudge)
+        self._part = Part(script, self._mail, self._arrived, self._turn)
         self._loss: Exception | None = None
         self._changed = Signal()
-        self._is_stopping = False
         self._task = anyio.get_current_task()
         self.closed = anyio.Event()
 
     @property
     def is_leaving(self) -> bool:
-        return self._is_stopping or self._task.has_pending_cancellation()
+        return self._part.is_stopped or self._task.has_pending_cancellation()
 
     async def run(self, caller: Seat, torch_rank: int | None) -> None:
-        try:
-            async with anyio.create_task_group() as group:
-                group.start_soon(self._perform, caller, torch_rank)
-                try:
-                    await self._wait_for_the_end()
-                finally:
-                    self._stop()
-                group.cancel_scope.cancel()
-        finally:
-            with anyio.move_on_after(self._mail.tray.config.grace, shield=True):
-                await self._settle_with_torch()
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._perform, caller, torch_rank)
+            try:
+                await self._wait_for_the_end()
+            finally:
+                self._part.stop()
+                self._mail.nudge()
+            group.cancel_scope.cancel()
 
     def close(self) -> None:
+        self._part.transfers.leave()
         self._turn.release()
         self._mail.close()
         self.closed.set()
+        # A traceback may keep us, in a cycle, and these may be a model's weights.
+        for held in (self._script.steps, self._part.values, self._arrived):
+            held.clear()
 
     async def _wait_for_the_end(self) -> None:
-        while not self._is_stopping:
-            if self._loss is not None:
-                await anyio.sleep(_BETTER_NEWS)
-                if not self._is_stopping:
-                    raise self._loss
-            else:
+        while STOP not in self._arrived and self._loss is None:
+            await self._changed.wait()
+        with anyio.move_on_after(_BETTER_NEWS):
+            while STOP not in self._arrived:
                 await self._changed.wait()
-
-    def _stop(self) -> None:
-        self._is_stopping = True
-        self._part.cancel()
-        self._changed.notify()
-        self._mail.nudge()
+            return
+        assert self._loss is not None
+        raise self._loss
 
     async def _perform(self, caller: Seat, torch_rank: int | None) -> None:
-        part, tray, me = self._part, self._mail.tray, self._script.party
-        self._meet(caller)
-        to_caller = part.routes[CALLER].courier
-        to_caller.send(HELLO, tray.pack(self._mail.seat(me, torch_rank), "a seat"))
-        while HELLO not in part.arrived:
-            await self._mail.wait()
-        for seat in tray.open(part.arrived.pop(HELLO), "the seats"):
-            self._meet(seat)
-        for route in part.routes.values():
-            await route.courier.connect()
+        mail, tray = self._mail, self._mail.tray
+        to_caller = self._meet(caller)
+        to_caller.send(HELLO, tray.pack(mail.seat(self._script.party, torch_rank), "a seat"))
+        while HELLO not in self._arrived:
+            await mail.wait()
+        for courier in [self._meet(seat) for seat in tray.open(self._arrived.pop(HELLO), "seats")]:
+            await courier.connect()
         to_caller.send(READY, NOTHING)
         try:
-            await self._drive(part.steps())
+            await self._drive(self._part.steps())
         except TransferError as error:
             self._lose(error)
 
-    def _meet(self, seat: Seat) -> None:
+    def _meet(self, seat: Seat) -> Courier:
+        me, other = (self._script.names[party] for party in (self._script.party, seat.party))
+
         def on_death(how: str) -> None:
-            me, other = (self._script.names[party] for party in (self._script.party, seat.party))
             self._lose(ActorDied(f"as {me} sees it, {other} {seat.tray.home.place} {how}"))
 
-        self._part.seats[seat.party] = seat
-        self._part.routes[seat.party] = self._mail.route_to(seat, on_death)
+        return self._mail.meet(seat, on_death).courier
 
     def _lose(self, error: Exception) -> None:
         self._loss = self._loss or error
@@ -120,30 +112,31 @@ class Performer:
 
     def _on_value(self, tag: int, sealed: Sealed) -> None:
         """All but values and acknowledgements come by the tray, and so on the loop."""
-        run, edge = divmod(tag, self._script.width)
-        if tag == STOP:
-            self._stop()
-        elif tag == LEFT:
-            self._left.add(self._mail.tray.open(sealed, "a party"))
-        elif tag >= 0 and edge == self._script.width - 1:
-            self._part.cancel(run)
+        width = self._script.width
+        if tag == LEFT:
+            self._part.transfers.left.add(self._mail.tray.open(sealed, "a party"))
+        elif tag >= 0 and tag == news_tag(tag // width, width):
+            self._part.cancel(tag // width)
         else:
-            self._part.arrived[tag] = sealed
+            self._arrived[tag] = sealed
+            if tag == STOP:
+                self._changed.notify()
 
     async def _drive(self, steps: Steps[None]) -> NoReturn:
-        while True:
-            # Entering a scope costs more than a short task, so one serves until a run is cancelled.
-            try:
+        try:
+            while True:
+                # Entering a scope costs more than a short task, so one serves until a run is
+                # cancelled.
                 with anyio.CancelScope() as self._part.scope:
                     await self._drive_in(self._part.scope, steps)
-            except ExceptionGroup:  # a task's nursery raised it beside that cancellation
-                if not self._part.scope.cancel_called:
-                    raise
-            await anyio.lowlevel.checkpoint()
+                await anyio.lowlevel.checkpoint()
+        finally:
+            if not self._part.is_on_thread:  # or that is stuck, and has been abandoned
+                steps.close()
 
     async def _drive_in(self, scope: anyio.CancelScope, steps: Steps[None]) -> None:
         checkpoint, now, turn = native().checkpoint, time.perf_counter, self._turn
-        on_thread = functools.partial(self._drive_on_thread, steps)
+        on_thread = functools.partial(self._drive_on_thread, self._part, steps)
         burst_ends = 0.0
         while True:
             wish = next(steps)
@@ -163,31 +156,15 @@ class Performer:
             else:
                 await self._mail.wait()
 
-    def _drive_on_thread(self, steps: Steps[None]) -> Wish:
+    def _drive_on_thread(self, part: Part, steps: Steps[None]) -> Wish:
         """It stays here while it has the turn, since nothing else can want the thread."""
-        mail, waiting = self._mail, self._turn.gate
-        self._part.is_on_thread = True
+        mail, turn = self._mail, self._turn
+        part.is_on_thread = True
         try:
             while (wish := next(steps)) is Need.MAIL and mail.can_block:
-                if waiting.waiting or self._is_stopping:
+                if turn.is_wanted or part.is_stopped:
                     break
                 mail.block()
             return wish
         finally:
-            self._part.is_on_thread = False
-
-    async def _settle_with_torch(self) -> None:
-        """A reader that has acknowledged a header is blocked until it gets the tensors (G6)."""
-        part, me = self._part, self._script.party
-        writers = {edge.writer for edge in self._script.edges if edge.is_torch} - {me}
-        for writer in writers & part.routes.keys():
-            part.routes[writer].courier.send(LEFT, self._mail.tray.pack(me, "a party"))
-        self._turn.release()
-        while (offer := part.offer) and not part.routes[offer.reader].courier.is_dead:
-            if offer.tag in part.arrived:
-                with contextlib.suppress(TransferError):
-                    await run_on_own_thread(part.send_offer)
-            elif offer.reader in self._left:
-                break
-            else:
-                await self._mail.wait()
+            part.is_on_thread = False

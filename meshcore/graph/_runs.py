@@ -8,7 +8,7 @@ has waited longest reads it for all.
 """
 
 import copy
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from typing import Any
 
 import anyio
@@ -19,11 +19,12 @@ from meshcore._lowlevel import (
     Parcel,
     Sealed,
     Signal,
+    logger,
     native,
     visit,
     with_casts_unstarted,
 )
-from meshcore.graph._mail import NOTHING, Mail, Route
+from meshcore.graph._mail import NOTHING, Mail, news_tag
 from meshcore.graph._model import CALLER, Edge, Model
 
 
@@ -41,16 +42,16 @@ class _Run:
 
 
 class Runs:
-    def __init__(self, model: Model, mail: Mail, routes: dict[int, Route], limit: int) -> None:
+    def __init__(self, model: Model, mail: Mail, limit: int) -> None:
         self.ending: Exception | None = None
         self._refusal: Exception | None = None
         self._model = model
         self._mail = mail
         self._tray = mail.tray
-        self._routes = routes
+        self._routes = mail.routes
         self._limit = limit
         self._checkpoint = native().checkpoint
-        self._width = len(model.edges) + 1
+        self._width = model.width
         self._feeds = [e for e in model.edges if e.writer == CALLER and e.reader != CALLER]
         self._results = [e for e in model.edges if e.reader == CALLER and e.writer != CALLER]
         sources = [edge.source for edge in self._feeds if edge.carries]
@@ -62,6 +63,7 @@ class Runs:
         self._flying: dict[int, _Run] = {}
         self._waited_for: dict[int, _Run] = {}
         self._waiters: OrderedDict[_Run, None] = OrderedDict()
+        self._failed: deque[int] = deque(maxlen=4 * limit)  # the latest runs that have
         self._drainer = _Run({}, 0)
         self._all_gone = Signal()
 
@@ -104,10 +106,8 @@ class Runs:
     def on_value(self, tag: int, sealed: Sealed) -> None:
         number, edge = divmod(tag, self._width)
         waited = self._waited_for.get(number)
-        if edge == self._width - 1:
-            if waited is not None and waited.error is None:
-                waited.error, waited.is_over = sealed, True
-                waited.changed.notify()
+        if tag == news_tag(number, self._width):
+            self._on_error(number, sealed)
         elif run := self._flying.get(number):
             run.missing -= 1
             if waited is not None:
@@ -138,6 +138,18 @@ class Runs:
         number, run = next(iter(self._flying.items()))
         edge = next(edge for edge in self._results if edge.id not in run.outputs)
         return f"waits for a graph, whose run {number} lacks {edge.name}"
+
+    def _on_error(self, number: int, sealed: Sealed) -> None:
+        """A run has one error, as a call to a mesh does."""
+        if number in self._failed:
+            return
+        self._failed.append(number)
+        if run := self._waited_for.get(number):
+            run.error, run.is_over = sealed, True
+            run.changed.notify()
+        else:
+            error = self._tray.open(sealed, "an error").unpack()
+            logger.warning("a run of a graph failed after it had been cancelled", exc_info=error)
 
     def _check_open(self) -> None:
         if self.ending or self._refusal:
@@ -188,12 +200,13 @@ class Runs:
 
     def _let_go(self, run: _Run) -> None:
         if run.number < 0:
-            return self._queued.pop(run, None)
+            self._queued.pop(run, None)
+            return
         del self._waited_for[run.number]
         if run.missing and self.ending is None:
             run.outputs.clear()
             for route in self._routes.values():
-                route.courier.send((run.number + 1) * self._width - 1, NOTHING)
+                route.courier.send(news_tag(run.number, self._width), NOTHING)
 
     def _output(self, edge: Edge, run: _Run, inputs: tuple[object, ...]) -> Any:
         if edge.writer == CALLER:

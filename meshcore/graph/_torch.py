@@ -1,12 +1,17 @@
 """Moving the tensors in a value by `torch.distributed`, on the default process group."""
 
+import contextlib
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
 from meshcore import UsageError
+from meshcore._lowlevel import Contexts, current_contexts
 from meshcore.graph._nests import fill, hollow
+
+_TAG = 0x6D657368  # gloo keeps these apart from the user's own sends
 
 
 class _Outline(msgspec.Struct, frozen=True):
@@ -23,6 +28,13 @@ class Header(msgspec.Struct, frozen=True):
     outlines: list[_Outline]
 
 
+class Cargo(msgspec.Struct, frozen=True):
+    """Copies of the tensors, and the GPU and stream on which those are being made."""
+
+    tensors: list[Any]
+    contexts: Contexts
+
+
 def own_rank(actor: str) -> int:
     dist = sys.modules.get("torch.distributed")
     if dist is None or not dist.is_initialized():
@@ -33,8 +45,8 @@ def own_rank(actor: str) -> int:
     return int(dist.get_rank())
 
 
-def take_apart(value: object) -> tuple[Header, list[Any]]:
-    """The tensors are copies. Those that the group cannot move stay in the header."""
+def take_apart(value: object) -> tuple[Header, Cargo]:
+    """Tensors that the group cannot move stay in the header."""
     import torch
 
     pairs = [pair.split(":") for pair in torch.distributed.get_backend_config().split(",")]
@@ -52,29 +64,38 @@ def take_apart(value: object) -> tuple[Header, list[Any]]:
     template, tensors = hollow(value, can_move)
     outlines = [_Outline(tuple(t.shape), t.dtype, t.device.type, t.requires_grad) for t in tensors]
     copies = [t.detach().clone(memory_format=torch.contiguous_format) for t in tensors]
-    return Header(template, outlines), copies
+    return Header(template, outlines), Cargo(copies, current_contexts())
 
 
-def make_room(header: Header) -> list[Any]:
+def make_room(header: Header, contexts: Contexts) -> Cargo:
     import torch
 
-    return [
-        torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in header.outlines
-    ]
+    with _using(contexts := contexts or current_contexts()):
+        tensors = [torch.empty(o.shape, dtype=o.dtype, device=o.device) for o in header.outlines]
+    return Cargo(tensors, contexts)
 
 
-def send(tensors: list[Any], rank: int) -> None:
-    for tensor in tensors:
-        sys.modules["torch.distributed"].send(_as_bytes(tensor), rank)
+def move(cargo: Cargo, rank: int, *, sends: bool) -> None:
+    """It blocks, on any thread. The tensors are then ready on every stream."""
+    import torch
+
+    operation: Callable[..., object] = torch.distributed.send if sends else torch.distributed.recv
+    with _using(cargo.contexts):
+        for tensor in cargo.tensors:  # as bytes, since no backend takes every dtype
+            operation(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8), rank, tag=_TAG)
+        for device in {tensor.device for tensor in cargo.tensors if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
 
 
-def receive(header: Header, tensors: list[Any], rank: int) -> Any:
-    for tensor, outline in zip(tensors, header.outlines, strict=True):
-        sys.modules["torch.distributed"].recv(_as_bytes(tensor), rank)
+def put_together(header: Header, cargo: Cargo) -> Any:
+    for tensor, outline in zip(cargo.tensors, header.outlines, strict=True):
         tensor.requires_grad_(outline.requires_grad)
-    return fill(header.template, tensors)
+    return fill(header.template, cargo.tensors)
 
 
-def _as_bytes(tensor: Any) -> Any:
-    """No backend takes every dtype."""
-    return tensor.as_strided([tensor.numel()], [1]).view(sys.modules["torch"].uint8)
+@contextlib.contextmanager
+def _using(contexts: Contexts) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for kind, context in contexts.items():
+            stack.enter_context(kind.using(*context))
+        yield

@@ -33,6 +33,9 @@ CONTENDERS = {
     "meshcore/graph": ["graph.py", "plain"],
     "meshcore/async graph": ["graph.py", "on_the_loop"],
     "ray/graph": ["graph.py", "ray"],
+    "meshcore/shuffle": ["shuffle.py", "meshcore"],
+    "dask/shuffle": ["shuffle.py", "dask"],
+    "ray/shuffle": ["shuffle.py", "ray"],
 }
 PEERS = {"xoscar": "xoscar", "monarch": "torchmonarch", "ray": "ray"}
 JOBS = {  # the unit, and how many times better than the best peer meshcore is meant to be
@@ -64,6 +67,8 @@ JOBS = {  # the unit, and how many times better than the best peer meshcore is m
     "graph of 3, 4 MiB": ("µs", None),
     "graph cpu": ("% idle", None),
     "check 100,000 operations": ("ms", None),
+    "shuffle 205 MiB": ("s", None),
+    "shuffle 2 GiB": ("s", None),
 }
 SHARES = [  # for a job, the share of another's speed that a contender is meant to reach
     ("array", "meshcore", "floor", 0.6),
@@ -77,6 +82,8 @@ SHARES = [  # for a job, the share of another's speed that a contender is meant 
     ("graph of 1", "meshcore/async graph", "ray/graph", 1),
     ("graph of 3", "meshcore/graph", "ray/graph", 2),
     ("graph of 3", "meshcore/async graph", "ray/graph", 2),
+    ("shuffle 2 GiB", "meshcore/shuffle", "dask/shuffle", 2),
+    ("shuffle 2 GiB", "meshcore/shuffle", "ray/shuffle", 2),
 ]
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import meshcore
 from meshcore.launch import Local
+from meshcore.shuffle import open_shuffle
 from tests.bulk.samples import MB, noise
 from tests.gpu import arrays
 from tests.gpu.conftest import standin_only
@@ -252,3 +253,24 @@ async def test_gpu_arrays_pass_along_a_graph(route):
             results = [await run(arrays.from_numpy(noise(size))) for size in (10, MB)]
         assert all(np.array_equal(each.numpy(), noise(each.nbytes)) for each in results)
         assert moved(procs.node) == {route: 2 * (10 + MB)}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+async def test_gpu_chunks_are_shuffled_and_spill_through_the_host(route):
+    sizes = [0, 100, 100_000, *[MB] * 6]
+
+    async def shuffle(_):
+        async with open_shuffle("s", 2, memory_limit=3 * MB) as shuffle:
+            for at, size in enumerate(sizes):
+                await shuffle.insert(
+                    1, arrays.from_numpy(noise(size) + at + meshcore.current_actor().rank)
+                )
+            await shuffle.finish()
+            got = [chunk async for _, chunks in shuffle.extract() async for chunk in chunks]
+            return [chunk.numpy() for chunk in got], shuffle.statistics(), moved()
+
+    async with meshcore.open_procs(2, **ROUTES[route]) as procs:
+        _, (got, statistics, paths) = await (await procs.spawn(Worker)).call(Worker.run, shuffle)
+    wanted = [noise(size) + at + sender for sender in (0, 1) for at, size in enumerate(sizes)]
+    assert all(np.array_equal(*pair) for pair in zip(got, wanted, strict=True))
+    assert statistics.bytes_spilled >= 9 * MB and paths[route] >= 6 * MB

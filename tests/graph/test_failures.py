@@ -1,9 +1,12 @@
 import asyncio
+import gc
 import os
 import signal
 import threading
+import weakref
 
 import anyio
+import numpy as np
 import pytest
 import trio
 
@@ -84,23 +87,29 @@ async def test_a_value_that_cannot_travel_fails_only_its_run(kind):
                 with pytest.raises(SerializationError, match=text):
                     await run(value)
                 assert await run(1) == 1
-        with pytest.raises(SerializationError, match=r"for Stage\[0\] cannot be unpickled: Runt"):
+        with pytest.raises(SerializationError, match=r"constants for Stage\[0\].*no loading"):
             async with chain((stages[0], "tag", Unloadable())).open():
                 pass
 
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_a_stray_cancelled_error_fails_only_its_run():  # G9
-    async def task(_, value):
+@both_kinds
+async def test_a_stray_cancelled_error_fails_only_its_run(kind):  # G9
+    def task(_, value):
+        if value == "group":
+            raise BaseExceptionGroup("both", [asyncio.CancelledError(), KeyError()])
         if not value:
             raise asyncio.CancelledError
         return value
 
     async with meshcore.open_procs(1) as procs:
-        async with chain((await procs.spawn(Stage), "run", task)).open() as run:
+        async with chain((await procs.spawn(Stage), kind, task)).open() as run:
             with pytest.raises(RuntimeError, match="nobody cancelled it"):
                 await run(0)
+            if kind == "run":
+                with pytest.raises(ExceptionGroup, match="both"):
+                    await run("group")
             assert await run(1) == 1
 
 
@@ -291,3 +300,65 @@ async def test_an_error_in_the_block_comes_out_as_itself_and_frees_the_actors(ki
                 async with chain((stage, kind, divide)).open() as run:
                     raise KeyError(await run(1))
             assert await stage.call_one(kind, divide, 2) == 6
+
+
+@pytest.mark.anyio
+async def test_no_task_starts_once_the_block_has_ended():  # G1
+    def stall(stage, started):
+        stage.log.append("began")
+        portal = meshcore.current_actor().portal
+        portal.run(started.send, None)
+        portal.run(anyio.sleep_forever)
+
+    async with meshcore.open_procs(1) as procs, meshcore.open_port(9) as (send, receive):
+        stage, outcomes = await procs.spawn(Stage), {}
+        async with anyio.create_task_group() as outside:
+            with pytest.raises(KeyError):
+                async with chain((stage, "plain", stall)).open() as run:
+                    for _ in range(5):
+                        outside.start_soon(outcome_of, run, send, outcomes)
+                    await receive.receive()
+                    raise KeyError
+        assert await stage.call_one(Stage.plain, lambda stage: stage.log) == ["began"]
+
+
+@pytest.mark.anyio
+@both_kinds
+@pytest.mark.parametrize("is_cut_off", [False, True])
+async def test_constants_and_values_go_with_the_block_and_not_with_a_collection(kind, is_cut_off):
+    def remember(stage, constant, _):
+        gc.disable()
+        stage.args = weakref.ref(constant), weakref.ref(result := np.ones(3))
+        return result
+
+    async def have_gone():
+        return await stages[0].call_one(
+            Stage.run, lambda s: not any(r() is not None for r in s.args)
+        )
+
+    async with meshcore.open_procs(2) as procs, meshcore.open_port(0) as (send, receive):
+        stages, graph = await procs.spawn(Stage), Graph()
+        kept = graph.task(stages[0], kind, remember, np.ones(3), graph.input())
+        gate = graph.task(stages[0], Stage.wait, send)
+        graph.task(stages[0], Stage.echo, [kept, gate])
+        async with anyio.create_task_group() as group, graph.compile().open() as run:
+            group.start_soon(run, None)
+            await receive.receive()
+            if is_cut_off:
+                group.cancel_scope.cancel()
+            await stages[0].call_one(Stage.release)
+        await until(have_gone)
+
+
+@simulated
+async def test_an_error_in_a_cancelled_run_is_logged(caplog):
+    async with meshcore.open_procs(2) as procs:
+        stages, graph = await procs.spawn(Stage), Graph()
+        graph.task(stages[0], Stage.wait)
+        graph.task(stages[1], Stage.plain, divide, graph.input())
+        async with graph.compile().open() as run:
+            current_simulation().pause(procs[1], 5)
+            with trio.move_on_after(1):
+                await run(0)
+            await trio.sleep(10)
+    assert "after it had been cancelled" in caplog.text and "at plain#1" in caplog.text

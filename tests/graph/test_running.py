@@ -270,3 +270,13 @@ def test_a_stuck_run_says_what_it_lacks():
 
     with pytest.raises(Stuck, match="whose run 0 lacks wait#1 -> output0"):
         simulate(main, seed=0)
+
+
+@simulated
+async def test_an_open_graph_is_no_load_and_containers_are_taken_as_they_were():
+    async with meshcore.open_procs(2) as procs:
+        stages, graph, items = await procs.spawn(Stage), Graph(), []
+        outputs = [graph.task(stages[0], "echo", items.append(n) or items) for n in range(2)]
+        async with graph.compile(*outputs).open() as run:
+            assert await run() == ([0], [0, 1])
+            assert {stages.choose(), stages.choose()} == set(stages)

@@ -136,7 +136,16 @@ async def test_tensors_in_a_nest_go_by_torch_and_an_error_fails_only_its_run():
                     pass
 
 
-async def test_leaving_at_any_moment_leaves_the_process_group_sound():  # G6
+async def test_calls_and_leaving_at_any_moment_leave_the_process_group_sound():  # G6
+    def all_reduce(_):
+        import torch
+
+        torch.distributed.all_reduce(tensor := torch.ones(1))
+        return tensor.item()
+
+    def call(_, other):
+        return other.call_one(Member.add, 1, 1)
+
     async def keep_running():
         while True:
             assert await run(1) == 2
@@ -150,7 +159,10 @@ async def test_leaving_at_any_moment_leaves_the_process_group_sound():  # G6
                     group.start_soon(keep_running)
                     group.start_soon(keep_running)
                     await anyio.sleep(delay / 1000)
+                    assert list(await members.call(Stage.plain, all_reduce)) == [2, 2]
+                    assert await members[0].call_one(Stage.run, call, members[1]) == 2
                     scope.cancel()
+            assert list(await members.call(Stage.plain, all_reduce)) == [2, 2]
         async with plan.open() as run:
             assert await run(1) == 2
 
@@ -159,7 +171,7 @@ async def test_a_death_is_reported_as_one_and_not_as_gloos_error():  # G6
     def die_while_sending(_, x):
         import torch
 
-        torch.distributed.send = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        torch.distributed.send = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
         return torch.ones(1)
 
     async with open_group(2, on_failure=lambda _: None) as procs:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fuzz import epochs, graphs, targets
+from fuzz import epochs, graphs, shuffles, targets
 from fuzz.sweep import run_seed
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.handlers import Handlers
@@ -21,6 +21,8 @@ from meshcore._protocol.session import Session
 from meshcore._protocol.window import Window
 from meshcore.graph._part import Need, Part
 from meshcore.graph._runs import Runs
+from meshcore.shuffle._circle import Circle
+from meshcore.shuffle._outbox import Outbox
 from meshcore.store._wire import Op, request
 from meshcore.sync._deal import Deal
 from meshcore.sync._meeting import Meeting
@@ -40,8 +42,9 @@ def test_the_sweep_of_barriers_and_splits(first):  # G5, G6
 
 
 @pytest.mark.parametrize("first", range(0, 200, 50))
-def test_the_sweep_of_graphs(first):  # G2, G3, G6
-    tallies = [graphs.run_seed(seed) for seed in range(first, first + 50)]
+@pytest.mark.parametrize("library", [graphs, shuffles], ids=["graphs", "shuffles"])
+def test_the_sweep_of_a_library(library, first):  # G2, G3, G5, G6
+    tallies = [library.run_seed(seed) for seed in range(first, first + 50)]
     assert all(sum(each[what] for each in tallies) for what in tallies[0])
 
 
@@ -60,6 +63,8 @@ def deal_twice(deal, rank):
         (epochs, Deal, "take", deal_twice, "dealt twice"),
         (epochs, Meeting, "_lose", lambda *_: None, "Stuck"),
         (graphs, Part, "_have_turn", never_take_a_turn, "overlapped"),
+        (shuffles, Outbox, "add", lambda *_: None, "lost"),
+        (shuffles, Circle, "_on_death", lambda *_: None, "G6"),
         (graphs, Runs, "_land", lambda *_: None, "Stuck"),
     ],
 )

@@ -1,0 +1,88 @@
+"""Reading a rank's partitions back out of its store.
+
+These are classes and not generators, so that a cancelled step loses nothing.
+"""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, Self
+
+import anyio
+
+from meshcore import TransferError
+from meshcore._lowlevel import Tray
+from meshcore.shuffle._records import decode
+from meshcore.shuffle._store import ON_DISK, ON_GPU, Store
+
+Step = Callable[[], Awaitable[None]]  # it raises unless the shuffle can be read
+
+
+class Chunks:
+    """Those of one partition."""
+
+    def __init__(self, partitions: "Partitions", partition: int) -> None:
+        self._owner = partitions
+        self._places = deque(partitions.store.take_piles(partition))
+        self._piles: deque[memoryview] = deque()
+        self._at = 0  # in the first of those
+        self._lock = anyio.Lock(fast_acquire=True)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        store, piles = self._owner.store, self._piles
+        async with self._lock:
+            await self._owner.step()
+            if not piles:
+                if not self._places:
+                    raise StopAsyncIteration
+                if self._places[0].where == ON_GPU:
+                    return store.take_from_gpu(self._places.popleft())
+                if self._places[0].where == ON_DISK:
+                    await self._read()
+                else:
+                    piles.append(store.view(self._places.popleft()))
+            chunk, self._at = await decode(piles[0], self._at, self._owner.tray)
+            if self._at == len(piles[0]):
+                piles.popleft()
+                self._at = 0
+            return chunk
+
+    async def _read(self) -> None:
+        """Several piles at once, since a trip to a thread costs more than a small read."""
+        store, places, size = self._owner.store, [], 0
+        for place in itertools.takewhile(lambda place: place.where == ON_DISK, self._places):
+            places.append(place)
+            if (size := size + place.size) >= self._owner.read_size:
+                break
+        try:
+            self._piles += await self._owner.tray.mover.run_blocking(
+                functools.partial(store.read, places)
+            )
+        except OSError as error:
+            raise TransferError(f"what was spilled cannot be read back: {error}") from error
+        for _ in places:
+            self._places.popleft()
+
+
+class Partitions:
+    def __init__(
+        self, numbers: range, store: Store, tray: Tray, step: Step, read_size: int
+    ) -> None:
+        self.store = store
+        self.tray = tray
+        self.step = step
+        self.read_size = read_size
+        self._numbers = iter(numbers)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[int, Chunks]:
+        await self.step()
+        for partition in self._numbers:
+            return partition, Chunks(self, partition)
+        raise StopAsyncIteration

@@ -1,0 +1,154 @@
+import datetime
+import decimal
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import trio
+from hypothesis import given
+from hypothesis import strategies as st
+
+import meshcore
+from meshcore import UsageError
+from meshcore.shuffle import open_shuffle
+from meshcore.shuffle._hashing import hash_rows
+from meshcore.shuffle._tables import split
+from meshcore.testing import current_simulation
+from tests.shuffle.support import drain, on_ranks
+from tests.support import rank
+
+
+def hashes(*columns):
+    return hash_rows(columns).tolist()
+
+
+def table_of(sender):
+    """Each rank has its own idea of the schema."""
+    numbers = np.arange(30_000) * (sender + 1) % 1000
+    text = pa.array([None if n % 50 == 0 else "é" * (n % 23) for n in numbers])
+    text = [text, text.cast(pa.large_string()), text.dictionary_encode()][sender]
+    number = pa.array(numbers % 100, mask=numbers % 7 == 0).cast(
+        ["int8", "uint64", "double"][sender]
+    )
+    rows = np.arange(30_000) + sender * 10**6
+    table = pa.table({"text": text, "number": number, "nothing": pa.nulls(30_000), "row": rows})
+    return pa.concat_tables([table[:17], table[17:17], table[17:]])
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("key", ["text", "number", "nothing", ["number", "text"]], ids=str)
+async def test_equal_keys_meet_whichever_process_and_type_they_come_from(key):
+    async def take_part(_):
+        async with open_shuffle("s", 10, memory_limit=100_000) as shuffle:
+            await shuffle.insert_table(table_of(rank()), key=key)
+            await shuffle.insert_table(table_of(rank())[:0], key=key)
+            return {
+                at: [row for table in tables for row in table.to_pylist()]
+                for at, tables in (await drain(shuffle)).items()
+            }
+
+    env = {"env": lambda placement: {"PYTHONHASHSEED": str(placement.rank)}}
+    partitions = {
+        at: rows for got in await on_ranks(3, take_part, **env) for at, rows in got.items()
+    }
+    homes, names = {}, [key] if isinstance(key, str) else key
+    for at, rows in partitions.items():
+        assert all(homes.setdefault(tuple(row[n] for n in names), at) == at for row in rows)
+        assert rows == sorted(rows, key=lambda row: row["row"])
+    everything = sorted(
+        (row for rows in partitions.values() for row in rows), key=lambda r: r["row"]
+    )
+    assert everything == [row for sender in range(3) for row in table_of(sender).to_pylist()]
+    assert len(set(homes.values())) >= min(len(homes), 7)
+
+
+@given(st.lists(st.none() | st.binary(max_size=40), min_size=1), st.integers(0, 5))
+def test_a_strings_hash_depends_on_it_alone(values, skipped):
+    alone = [hashes(pa.array([value], pa.binary()))[0] for value in values]
+    for kind in (pa.binary(), pa.large_binary(), pa.binary_view()):
+        assert hashes(pa.array([b"junk"] * skipped + values, kind)[skipped:]) == alone
+    assert len(set(alone)) == len(set(values))
+
+
+@pytest.mark.parametrize(
+    ("values", "kinds"),
+    [
+        ([-3, None, 0, 5], ["int8", "int64", "float32", "double"]),
+        ([1, 0], ["bool", "uint8", "float16"]),
+        ([2**63], ["uint64"]),
+        (["", "abc", None], ["string", "large_string", "string_view", "binary"]),
+        ([b"ab"], [pa.binary(2), "binary"]),
+        ([None], ["null", "string", "int8"]),
+        ([datetime.datetime(2026, 1, 2)], ["timestamp[s]", "timestamp[ns]", "date32", "date64"]),
+        ([decimal.Decimal("1.5"), decimal.Decimal(0)], [pa.decimal128(5, 1), pa.decimal256(40, 9)]),
+        ([{"a": 1}, None], [pa.struct({"a": "int8"}), pa.struct({"a": "int64"})]),
+    ],
+)
+def test_equal_values_hash_alike_in_any_type(values, kinds):
+    array = pa.array(values, "uint64" if values == [2**63] else None)
+    first, *others = (hashes(array.cast(kind)) for kind in kinds)
+    assert all(each == first for each in others) and len(set(first)) == len(values)
+
+
+def test_floats_that_are_equal_or_all_nan_hash_alike():
+    nans = np.array([0x7FF8 << 48, (0xFFF8 << 48) + 1], np.uint64).view("f8")
+    zero, minus_zero, nan, other_nan, *rest = hashes(
+        pa.array([0.0, -0.0, *nans, np.inf, 0.5, 1e30])
+    )
+    assert zero == minus_zero and nan == other_nan and len({zero, nan, *rest}) == 5
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        lambda n: [n * 64],
+        lambda n: [n << 40],
+        lambda n: [np.char.add("https://example.org/", n.astype(str))],
+        lambda n: [n % 256, n // 256],
+        lambda n: [n, n],
+    ],
+)
+@pytest.mark.parametrize("partitions", [7, 64, 300])
+def test_regular_keys_spread_evenly(columns, partitions):
+    table = pa.table({str(at): each for at, each in enumerate(columns(np.arange(90_000)))})
+    sizes = [len(rows) for _, rows in split(table, table.column_names, partitions, 1 << 30)]
+    mean = 90_000 / partitions
+    assert len(sizes) == partitions and max(abs(size - mean) for size in sizes) < 5 * mean**0.5
+
+
+@pytest.mark.simulate(seeds=1)
+async def test_a_table_that_cannot_be_split_is_refused_whole():
+    async def take_part(_):
+        table = pa.table({"a": [1], "list": [[1]]})
+        async with open_shuffle("s", 1) as shuffle:
+            for bad, key, text in [
+                (table, "A", "0 columns named 'A'; it has 'a', 'list'"),
+                (table.append_column("a", [[2]]), "a", "2 columns named 'a'"),
+                (table, [], "a column's name"),
+                (table, 0, "a column's name"),
+                (table, "list", "cannot have the type list"),
+                ({"a": [1]}, "a", "not a dict"),
+            ]:
+                with pytest.raises(UsageError, match=text):
+                    await shuffle.insert_table(bad, key)
+            await shuffle.insert_table(table.to_batches()[0], "a")
+            views = pa.table({"a": pa.array(["view"], pa.string_view())})
+            await shuffle.insert_table(views, "a")
+            return await drain(shuffle) == {
+                0: [table, views.cast(pa.schema({"a": "large_string"}))]
+            }
+
+    assert await on_ranks(1, take_part) == [True]
+
+
+@pytest.mark.simulate(seeds=1)
+async def test_a_table_that_was_cut_short_cannot_be_passed_over():  # G2
+    async def take_part(_):
+        async with open_shuffle("s", memory_limit=0) as shuffle:
+            if rank() == 0:
+                current_simulation().pause(meshcore.current_actor().mesh[1], 10)
+                with trio.move_on_after(1):
+                    await shuffle.insert_table(pa.table({"a": range(10**5)}), "a")
+            await shuffle.finish()
+
+    assert all("lacks some rows" in str(error) for error in await on_ranks(2, take_part))
