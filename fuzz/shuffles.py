@@ -66,6 +66,8 @@ class Rank(meshcore.Actor):
 
 
 def judge(round, outcomes):
+    verdicts = {type(each) is list for rank, each in enumerate(outcomes) if rank != round.culprit}
+    assert len(verdicts) < 2 or round.mischief == "die", f"the ranks disagree: {outcomes}"
     for rank, outcome in enumerate(outcomes):
         if isinstance(outcome, list):
             assert outcome == round.wanted_at(rank), f"G2: rank {rank} lost or gained a chunk"

@@ -8,7 +8,7 @@ from meshcore._actors.meshes import ActorMesh
 from meshcore._actors.node import Node, open_node, open_port
 from meshcore._actors.policies import Restart
 from meshcore._actors.ports import ReceivePort, SendPort
-from meshcore._base.config import Config
+from meshcore._base.config import TLS, Config
 from meshcore._base.errors import (
     ActorDied,
     AuthenticationError,
@@ -33,6 +33,7 @@ from meshcore._procs.placement import Placement
 from meshcore._procs.procs import ProcMesh, open_procs
 
 __all__ = [
+    "TLS",
     "Actor",
     "ActorDied",
     "ActorMesh",

@@ -9,7 +9,7 @@ from meshcore._actors.callers import Caller, current_caller
 from meshcore._actors.context import actor_var, current_actor
 from meshcore._actors.meshes import ActorMesh, StartedCall, enclosing_node
 from meshcore._actors.messages import Ref
-from meshcore._actors.node import check_node, current_seams, seams_var
+from meshcore._actors.node import Node, check_node, current_seams, seams_var
 from meshcore._actors.portal import Cancelled
 from meshcore._actors.streams import Stream
 from meshcore._actors.threads import Job
@@ -19,9 +19,12 @@ from meshcore._actors.visits import find_endpoint, identify, visit, with_casts_u
 from meshcore._actors.wrappers import ByReference, PackedError
 from meshcore._agent.agent import run_agent
 from meshcore._agent.messages import Boot, decode_boot
-from meshcore._base.address import Address, TcpAddress, parse_tcp_address
+from meshcore._agent.output import LineReader, MemoryPipe, describe_exit, watch
+from meshcore._agent.processes import OutputPipe
+from meshcore._agent.template import kill_session
+from meshcore._base.address import Address, NodeRef, TcpAddress, parse_tcp_address
 from meshcore._base.block import Block
-from meshcore._base.config import as_whole, check_number
+from meshcore._base.config import as_whole, check_number, config_or
 from meshcore._base.errors import (
     CausedError,
     InvalidType,
@@ -41,21 +44,31 @@ from meshcore._base.loop import (
     start_protected,
     stray_cancellation,
 )
+from meshcore._base.release import RELEASE
+from meshcore._base.shape import MAX_SIZE as MAX_RANKS
 from meshcore._codec.values import Parcel
+from meshcore._delivery.post import Post
 from meshcore._memory.flat import Outline, flatten, is_array, is_on_gpu, rebuild
 from meshcore._memory.gpu import Contexts, current_contexts
 from meshcore._memory.pipes import PipeName, PipeReader, PipeWriter
-from meshcore._procs.launcher import Local
+from meshcore._procs.joined import open_joiner
+from meshcore._procs.launcher import MAX_HOSTS, Local
+from meshcore._procs.main import run_template
 from meshcore._procs.procs import ProcMesh
 from meshcore._procs.worker import run_worker
 from meshcore._transport.dial import LAST_WORD, Deadline, Dialler
-from meshcore._transport.keys import Keyring
+from meshcore._transport.interfaces import own_addresses
+from meshcore._transport.keys import Keyring, shared_key
 from meshcore._transport.listening import listen, resolve
 from meshcore._transport.pump import Pump
 from meshcore._transport.seams import Seams
+from meshcore._transport.sockets import SocketConnection, host_identity
 
 __all__ = [
     "LAST_WORD",
+    "MAX_HOSTS",
+    "MAX_RANKS",
+    "RELEASE",
     "TASK_PREFIX",
     "Address",
     "Block",
@@ -72,8 +85,12 @@ __all__ = [
     "InvalidValue",
     "Job",
     "Keyring",
+    "LineReader",
     "Local",
+    "MemoryPipe",
+    "NodeRef",
     "Outline",
+    "OutputPipe",
     "PackedError",
     "Parcel",
     "PipeName",
@@ -84,6 +101,7 @@ __all__ = [
     "Sealed",
     "Seams",
     "Signal",
+    "SocketConnection",
     "StartedCall",
     "TcpAddress",
     "Tray",
@@ -93,20 +111,25 @@ __all__ = [
     "barrier_timeout",
     "check_node",
     "check_number",
+    "config_or",
+    "current_actors_fate",
     "current_caller",
     "current_contexts",
     "current_scheduler",
     "current_seams",
     "decode_boot",
+    "describe_exit",
     "describe_wait",
     "enclosing_node",
     "find_endpoint",
     "flatten",
+    "host_identity",
     "identify",
     "is_array",
     "is_cancelled",
     "is_current_actor",
     "is_on_gpu",
+    "kill_session",
     "listen",
     "locate",
     "logger",
@@ -114,20 +137,27 @@ __all__ = [
     "native",
     "new_turn",
     "no_stray_cancellation",
+    "open_joiner",
     "open_tray",
+    "own_addresses",
     "pack_error",
     "parse_tcp_address",
+    "post_of",
     "rebuild",
     "resolve",
     "run_agent",
+    "run_blocking",
     "run_on_own_thread",
+    "run_template",
     "run_worker",
     "seams_var",
+    "shared_key",
     "split_cancellation",
     "start_protected",
     "stray_cancellation",
     "summarize",
     "visit",
+    "watch",
     "with_casts_unstarted",
 ]
 
@@ -168,9 +198,24 @@ def open_tray(
     return Tray(meshes[0]._bound, on_slip, meshes[0]._spec.bulk)
 
 
+def current_actors_fate() -> str | None:
+    """Why it is stopping, if it is. It reads on from the actor's name."""
+    fate = current_actor()._runner._fate
+    return fate[0] if fate else None
+
+
 def is_current_actor(one: ActorMesh[Any]) -> bool:
     actor = actor_var.get()
     return actor is not None and identify(actor.mesh[actor.rank])[0] == identify(one)[0]
+
+
+def post_of(node: Node) -> Post:
+    return node._exchange.post
+
+
+async def run_blocking(node: Node, fn: Callable[[], T]) -> T:
+    """On a new thread, which runs on if this is cancelled."""
+    return await node._exchange.freight.depot.mover.run_blocking(fn)
 
 
 def locate(mesh: ActorMesh[Any] | ProcMesh) -> tuple[str, Sequence[int]]:

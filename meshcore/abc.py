@@ -6,13 +6,16 @@ replacing them runs the same runtime somewhere else.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
 from meshcore._base.address import Address, TcpAddress
+from meshcore._base.config import Config
 
 __all__ = [
     "Connection",
     "Handoff",
+    "Hosts",
     "Launcher",
     "Listener",
     "Network",
@@ -58,7 +61,10 @@ class Connection(Readable):
     @abstractmethod
     def close(self) -> None: ...
 
-    async def send_all(self, data: bytes) -> None:
+    async def secure(self, *, dialler: bool) -> None:
+        """Begin TLS, if this connection is to have it. May raise `OSError`."""
+
+    async def send_all(self, data: bytes | memoryview) -> None:
         while data := data[self.send_nowait(data) :]:
             await self.wait_writable()
 
@@ -143,14 +149,29 @@ class ProcessStarter(ABC):
         """`boot` holds the key, so it must not go on a command line or into the environment."""
 
 
+class Hosts(ABC):
+    """Those that a launcher has got, for the length of one block."""
+
+    address: str | None = (
+        None  # this machine's, as they reach it; `None` if they are all played by it
+    )
+
+    def name(self, index: int) -> str:
+        return f"host {index}"
+
+    @abstractmethod
+    async def start_agent(self, index: int, boot: bytes, local: ProcessStarter) -> Process:
+        """Start the agent of host number `index`. `local` starts one on this machine."""
+
+
 class Launcher(ABC):
     """Starts one agent on each of `hosts` hosts. That is all that a launcher does."""
 
     hosts: int
 
     @abstractmethod
-    async def start_agent(self, index: int, boot: bytes, local: ProcessStarter) -> Process:
-        """Start the agent of host number `index`. `local` starts one on this machine."""
+    def open(self, node: Any, config: Config) -> AbstractAsyncContextManager[Hosts]:
+        """Get the hosts, and give them back at the end, even if that is a cancellation."""
 
 
 class Handoff(Protocol):

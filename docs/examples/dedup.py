@@ -7,6 +7,7 @@ file. With no PATH, this reads the running Python's own standard library.
 import argparse
 import json
 import os
+import signal
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -120,7 +121,7 @@ async def find_groups(files: list[Path], field: str, processes: int) -> tuple[li
             done += 1
             if (done - 1) * (ticks := 100 if is_terminal else 10) // total < done * ticks // total:
                 end = "\r" if is_terminal and done < total else "\n"
-                print(f"{done // processes}/{len(files)} files", end=end, file=sys.stderr)
+                print(f"{done * 100 // total}% of {len(files)} files", end=end, file=sys.stderr)
 
     async with meshcore.open_procs(processes) as procs, trio.open_nursery() as nursery:
         finders, (send, receive) = await procs.spawn(Finder), meshcore.open_port(1024)
@@ -138,7 +139,8 @@ def files_in(path: Path, skip: tuple[str, ...] = ()) -> Iterator[Path]:
         yield path
         return
     for each in sorted(path.iterdir()):
-        if each.is_file() or (each.is_dir() and not each.is_symlink() and each.name not in skip):
+        is_folder = each.is_dir() and not each.is_symlink() and each.name not in skip
+        if is_folder or each.is_file() or not each.exists():
             yield from files_in(each, skip)
 
 
@@ -159,7 +161,11 @@ def main() -> None:
         library = files_in(Path(sysconfig.get_path("stdlib")), ("site-packages", "test"))
         found = [path for path in library if path.suffix == ".py"]
     files = list({os.path.realpath(path): path for path in found}.values())  # each one once
-    groups, problems = trio.run(find_groups, files, options.field, options.procs)
+    try:
+        groups, problems = trio.run(find_groups, files, options.field, options.procs)
+    except* KeyboardInterrupt:
+        os._exit(130)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # as for `| head`
 
     def name(file: int, line: int) -> str:
         return f"{files[file]}:{line}" if line else str(files[file])

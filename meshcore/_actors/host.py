@@ -72,6 +72,15 @@ class Host(Actor):
             await runner.ended.wait()
 
     @endpoint(concurrent=True)
+    async def stop_owned(self, keeper: int, drain: bool) -> None:
+        """Stop one block's actors, in a process that goes on."""
+        runners = self._runners_of(keeper)
+        for runner in runners:
+            runner.stop(BLOCK_ENDED, Loss.FOR_GOOD, drain=drain)
+        for runner in runners:
+            await runner.ended.wait()
+
+    @endpoint(concurrent=True)
     async def settle(self, keeper: int) -> int:
         """Wait for the casts of one block's actors, and say how many they have ever sent."""
         senders = [runner.sender for runner in self._runners_of(keeper)]

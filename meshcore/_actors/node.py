@@ -50,7 +50,7 @@ seams_var: ContextVar[Seams | None] = ContextVar("meshcore_seams", default=None)
 
 def current_seams(config: Config) -> Seams:
     return seams_var.get() or Seams(
-        network=SocketNetwork(config.host_timeout / 4),
+        network=SocketNetwork(config.host_timeout / 4, config.tls),
         starter=AgentStarter(),
         threads=RealThreads(),
         random=random.Random(),
@@ -143,6 +143,12 @@ class Node:
             casts_dropped=self._exchange.tally.casts_dropped,
             bytes_by_path=dict(self._exchange.freight.depot.bytes_by_path),
         )
+
+    def _listen_for_hosts(self, ip: str) -> None:
+        post = self._exchange.post
+        post.be_reachable_at(ip)
+        if fabric := self._exchange.freight.depot.fabric:
+            fabric.move_to(post.tcp_host)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a node cannot leave its process; send its address, or a mesh")

@@ -1,16 +1,35 @@
 """A child's output, in whole lines, and the words for how it ended."""
 
 import signal
+from collections import deque
 from collections.abc import Awaitable, Callable
 
 import anyio
 
-from meshcore._base.loop import start_protected
+from meshcore._base.loop import Signal, start_protected
 from meshcore.abc import Process, Readable
 
 MAX_LINE = 1 << 20
 _TAIL_LINES, _TAIL_WIDTH, _TAIL_BYTES = 10, 300, 32 << 10
 _CRASH = "Fatal Python error: "
+
+
+class MemoryPipe(Readable):
+    """It holds whatever is written. Writing nothing ends it."""
+
+    def __init__(self) -> None:
+        self._pieces: deque[bytes] = deque()
+        self._changed = Signal()
+
+    def write(self, data: bytes) -> None:
+        self._pieces.append(data)
+        self._changed.notify()
+
+    def receive_nowait(self) -> bytes | None:
+        return self._pieces.popleft() if self._pieces else None
+
+    async def wait_readable(self) -> None:
+        await (anyio.lowlevel.checkpoint() if self._pieces else self._changed.wait())
 
 
 class LineReader:

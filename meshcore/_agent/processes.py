@@ -49,7 +49,7 @@ class Order(msgspec.Struct, frozen=True):
             yield file.fileno()
 
 
-class _Pipe(Readable):
+class OutputPipe(Readable):
     def __init__(self, stack: contextlib.ExitStack, handover: contextlib.ExitStack) -> None:
         self._fd, self.write_end = os.pipe()
         stack.callback(os.close, self._fd)
@@ -71,8 +71,8 @@ class _Template(Process):
 
     def __init__(self, order: Order) -> None:
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as handover:
-            self.stdout = stdout = _Pipe(stack, handover)
-            self.stderr = stderr = _Pipe(stack, handover)
+            self.stdout = stdout = OutputPipe(stack, handover)
+            self.stderr = stderr = OutputPipe(stack, handover)
             self._popen = subprocess.Popen(
                 [sys.executable, "-c", BOOTSTRAP],
                 stdin=handover.enter_context(order.as_file()),
@@ -118,8 +118,8 @@ class AgentStarter(ProcessStarter):
 class _Worker(Process):
     def __init__(self, orders: socket.socket, order: Order) -> None:
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as handover:
-            self.stdout = stdout = _Pipe(stack, handover)
-            self.stderr = stderr = _Pipe(stack, handover)
+            self.stdout = stdout = OutputPipe(stack, handover)
+            self.stderr = stderr = OutputPipe(stack, handover)
             self._status, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             stack.enter_context(self._status)
             handover.enter_context(theirs)

@@ -18,7 +18,7 @@ import select
 import signal
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -42,9 +42,11 @@ def name_process(name: str) -> None:
     _prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
-def serve(owner_pid: int) -> AsAgent | AsWorker:
-    """Like `os.fork`, this returns in each child. In the template it never does."""
-    owner = os.pidfd_open(owner_pid)
+def serve(owner: int, on_exit: Callable[[], object]) -> AsAgent | AsWorker:
+    """Like `os.fork`, this returns in each child. In the template it never does.
+
+    The descriptor `owner` becomes readable when the owner has gone.
+    """
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     name_process("meshcore-templ")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -64,6 +66,7 @@ def serve(owner_pid: int) -> AsAgent | AsWorker:
     finally:
         if os.getpid() == me:
             kill_descendants()
+            on_exit()
     if role is None:
         os._exit(template.exit_code)
     return role

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -45,6 +46,37 @@ def _check_bulk(_: object, field: object, value: object) -> None:
         raise InvalidValue(f'Config.bulk must be "auto", "ucx" or "link", not {value!r}')
 
 
+def _path(value: "str | os.PathLike[str]") -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise InvalidType(f"TLS takes the paths of PEM files, not {type(value).__name__}")
+    if "\n" in (path := os.fsdecode(value)) or "\0" in path:
+        raise InvalidValue("TLS takes the paths of PEM files, not what is in them")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+@attrs.frozen(kw_only=True)
+class TLS:
+    """PEM files for mutual TLS. Each host reads its own, at the same paths.
+
+    Attributes:
+        cert: This host's certificate, which serves for both ends of a connection.
+        key: Its private key, unless that is in the same file.
+        ca: The authority whose certificates are accepted.
+    """
+
+    cert: str = attrs.field(converter=_path)
+    key: str | None = attrs.field(default=None, converter=attrs.converters.optional(_path))
+    ca: str = attrs.field(converter=_path)
+
+
+def _optional(kind: type) -> Callable[..., None]:
+    def validate(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
+        if not isinstance(value, kind | None):
+            raise InvalidType(f"Config.{field.name} must be a {kind.__name__}, not {value!r:.80}")
+
+    return validate
+
+
 @attrs.frozen(kw_only=True)
 class Config:
     """Settings for a node or a mesh of processes. Times are in seconds.
@@ -61,6 +93,9 @@ class Config:
         bulk: How large data travels. "auto" is shared memory or CUDA IPC within a host, and the
             link between hosts. "ucx" and "link" use that one path for everything.
         pool_bytes: How much idle memory a node keeps, to reuse for large data.
+        interface: The one for traffic between hosts: its name, such as "ib0", or its network,
+            such as "10.1.0.0/16". The default is the first by which every host reaches the owner.
+        tls: Puts every TCP link under mutual TLS.
     """
 
     grace: float = attrs.field(default=5.0, validator=_number(0))
@@ -78,6 +113,8 @@ class Config:
     pool_bytes: int = attrs.field(
         default=4 << 30, validator=_number(0, MAX_MESSAGE_SIZE, whole=True)
     )
+    interface: str | None = attrs.field(default=None, validator=_optional(str))
+    tls: TLS | None = attrs.field(default=None, validator=_optional(TLS))
 
 
 def config_or(config: Config | None, default: Config) -> Config:

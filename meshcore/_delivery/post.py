@@ -76,10 +76,17 @@ class Post:
             self.ref = msgspec.structs.replace(self.ref, tcp=public)
         return bound
 
+    def be_reachable_at(self, ip: str) -> None:
+        """Listen there too. It becomes this node's address, unless that is already a good one."""
+        known, wanted = self.ref.tcp, TcpAddress(ip, 0)
+        if known is None or (wanted.ip and not wanted.ip.is_loopback and not _is_public(known)):
+            self.ref = msgspec.structs.replace(self.ref, tcp=None)
+            self.listen(wanted)
+
     @property
     def tcp_host(self) -> str | None:
         """The interface on which this node listens for other machines, if it does."""
-        addresses = (listener.address for listener in self.listeners)
+        addresses = (listener.address for listener in reversed(self.listeners))
         return next((each.host for each in addresses if isinstance(each, TcpAddress)), None)
 
     async def connect(self, address: Address, deadline: Deadline, hint: str) -> Peer:
@@ -128,6 +135,10 @@ class Post:
         self._deaths.setdefault(node_id, fate)
         if len(self._deaths) > _REMEMBERED_DEATHS:
             del self._deaths[next(iter(self._deaths))]
+
+
+def _is_public(address: TcpAddress) -> bool:
+    return address.ip is not None and not address.ip.is_loopback
 
 
 @contextlib.asynccontextmanager

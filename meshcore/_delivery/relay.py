@@ -70,7 +70,7 @@ class Relays:
         """Send to the live `peers`, given by rank: directly if they are on this host."""
         here = self._post.ref.host
         far = {rank: peer for rank, peer in peers.items() if peer.ref.host != here}
-        if len(far) < 2:
+        if len(far) < 2 or roster.layout is None:  # a joined mesh has no agents
             far = {}
         near = [peer for rank, peer in peers.items() if rank not in far]
         agents = self._relay(roster, far, lane, head, body) if far else []

@@ -1,12 +1,9 @@
 """UCX, driven by a task. There is no progress thread, so each failure has someone to go to (G9)."""
 
 import contextlib
-import fcntl
 import ipaddress
 import math
 import os
-import socket
-import struct
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -18,11 +15,11 @@ from meshcore._base.loop import Signal, native
 from meshcore._memory.pins import pin
 from meshcore._memory.regions import Region
 from meshcore._native.ucx import Worker
+from meshcore._transport.interfaces import own_addresses
 
 _TURN = 0.001
 _LONGEST_NAP = 0.02
 _JAM_SECONDS = 1.0
-_SIOCGIFADDR = 0x8915
 
 
 class Request:
@@ -40,10 +37,11 @@ class Request:
 class Fabric:
     def __init__(self, tcp_host: str | None) -> None:
         """It keeps to the interface that has `tcp_host`, or else to loopback (G10)."""
-        self._devices = os.environ.get("UCX_NET_DEVICES") or _interface_with(tcp_host)
+        self._devices = _devices_for(tcp_host)
         self.worker = Worker(self._devices)
         self.on_jam: Callable[[str], object] = lambda why: None  # it must disconnect every endpoint
         self._may_jam_at = math.inf
+        self._has_moved = False
         self._pending: dict[Request, None] = {}
         self._on_failure: dict[Any, Callable[[str], object]] = {}  # by endpoint
         self._asleep = False
@@ -78,10 +76,19 @@ class Fabric:
         self._may_jam_at = anyio.current_time() + _JAM_SECONDS
         self._wake()
 
+    def move_to(self, tcp_host: str | None) -> None:
+        """The node has begun to listen there. Transfers that are under way fail."""
+        before, self._devices = self._devices, _devices_for(tcp_host)
+        self._has_moved |= before != self._devices
+        self._wake()
+
     async def run(self) -> NoReturn:
         checkpoint, nap = native().checkpoint, 0.0
         while True:
-            if self._progress():
+            if self._has_moved:
+                self._has_moved = False
+                self._replace_worker(f"UCX has moved to {self._devices}, to reach other hosts")
+            elif self._progress():
                 nap = 0.0
                 await checkpoint()
             elif self.worker.arm():
@@ -89,7 +96,7 @@ class Fabric:
                 await anyio.wait_readable(self.worker.fd)
                 self._asleep = False
             elif nap == _LONGEST_NAP and anyio.current_time() > self._may_jam_at:
-                self._replace_worker()
+                self._replace_worker("UCX's shared-memory queue was jammed by a process that died")
             else:  # over shared memory, it cannot be woken when a slow peer makes room
                 await anyio.sleep(nap if nap > 1e-3 else 0)
                 nap = min(nap * 1.1 + 1e-6, _LONGEST_NAP)
@@ -99,9 +106,8 @@ class Fabric:
         for request in self._close_worker():
             pin(request.region)  # a live peer may still write to it
 
-    def _replace_worker(self) -> None:
-        """The queue will never move again, so everything that uses it fails (G6)."""
-        why = "UCX's shared-memory queue was jammed by a process that died"
+    def _replace_worker(self, why: str) -> None:
+        """Everything that uses it fails (G6)."""
         self.on_jam(why)
         for request in self._close_worker():
             request.handle, request.failure = None, why
@@ -152,23 +158,12 @@ class Fabric:
             self.worker.signal()
 
 
-def _interface_with(host: str | None) -> str:
+def _devices_for(host: str | None) -> str:
     ip = ipaddress.ip_address(host or "127.0.0.1")
+    if chosen := os.environ.get("UCX_NET_DEVICES"):
+        return chosen
     if ip.is_loopback or ip.is_unspecified:
         return "lo" if ip.is_loopback else "all"
-    if ip.version == 6:
-        with open("/proc/net/if_inet6") as table:
-            found = [line.split()[-1] for line in table if line.startswith(ip.packed.hex())]
-    else:
-        found = [name for _, name in socket.if_nameindex() if _ipv4_of(name) == ip.packed]
-    if not found:
-        raise UsageError(f"no interface has {ip} as its first address; set UCX_NET_DEVICES")
-    return found[0]
-
-
-def _ipv4_of(interface: str) -> bytes | None:
-    with socket.socket(type=socket.SOCK_DGRAM) as sock:
-        try:
-            return fcntl.ioctl(sock, _SIOCGIFADDR, struct.pack("40s", interface.encode()))[20:24]
-        except OSError:
-            return None
+    if interface := own_addresses().get(str(ip)):
+        return interface
+    raise UsageError(f"no interface has the address {ip}; set UCX_NET_DEVICES")

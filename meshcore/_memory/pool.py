@@ -45,6 +45,8 @@ class Pool:
         self._max_idle_bytes = max_idle_bytes
         self._call_soon = call_soon
         self._idle: dict[Block, float] = {}  # and since when, oldest first
+        # Or a collection that found a hold in a cycle would finalize its block as well (G11).
+        self._held: set[Block] = set()
         self._returned: deque[Block] = deque()
         self._segments: weakref.WeakSet[Segment] = weakref.WeakSet()
         self._spoiled: weakref.WeakSet[Block] = weakref.WeakSet()
@@ -94,6 +96,7 @@ class Pool:
         self._closed = True
         self._idle.clear()
         self._returned.clear()
+        self._held.clear()
         for segment in list(self._segments):
             segment.seal()
 
@@ -117,6 +120,8 @@ class Pool:
         return len(self._segments) < MAX_SEGMENTS
 
     def _hold(self, block: Block, size: int) -> Hold:
+        if not self._closed:
+            self._held.add(block)
         claim = Claim(functools.partial(self._give_back, block))
         return Hold(block, Region(block.address, size, claim, block.device))
 
@@ -128,7 +133,7 @@ class Pool:
     def _take_back(self) -> None:
         now = anyio.current_time()
         while self._returned:
-            block = self._returned.popleft()
+            self._held.remove(block := self._returned.popleft())
             if block in self._spoiled or block.size > self._max_idle_bytes:
                 self._drop(block)
             else:

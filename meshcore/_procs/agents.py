@@ -23,7 +23,7 @@ from meshcore._delivery.post import Post
 from meshcore._delivery.roster import Update, publish
 from meshcore._protocol.castplan import Layout
 from meshcore._protocol.frames import AGENT, Bytes
-from meshcore.abc import Launcher, Process
+from meshcore.abc import Hosts, Process
 
 _ENDED = Fate("has ended with its block", clean=True)
 _EXIT_PATIENCE = 30.0  # a killed process can take a while to give back a GPU or a large heap
@@ -38,7 +38,7 @@ class _Agent(msgspec.Struct, eq=False):
 
 
 class Agents:
-    """With one host, its agent is the warden too. With more, the warden is one of the owner's."""
+    """The warden is an agent of the owner's, which for `Local(1)` runs the workers too."""
 
     warden: Peer
     layout: Layout
@@ -46,20 +46,22 @@ class Agents:
     def __init__(
         self,
         post: Post,
-        launcher: Launcher,
+        hosts: Hosts,
+        count: int,
         shape: Shape,
         config: Config,
         group: TaskGroup,
         fail: Callable[[BaseException], None],
     ) -> None:
         self._post = post
-        self._launcher = launcher
+        self._launcher = hosts
         self._shape = shape
         self._config = config
         self._group = group
         self._fail = fail
-        self._hosts = [_Agent(host) for host in range(launcher.hosts)]
-        self._all = self._hosts if launcher.hosts == 1 else [_Agent(None), *self._hosts]
+        self._hosts = [_Agent(host) for host in range(count)]
+        is_alone = count == 1 and hosts.address is None
+        self._all = self._hosts if is_alone else [_Agent(None), *self._hosts]
         self._changed = Signal()
         self._ports: list[TcpAddress] = []
         self._enlisted = False
@@ -127,7 +129,9 @@ class Agents:
                     await self._changed.wait()
 
     async def _keep(self, agent: _Agent) -> None:
-        name = "the agent" if len(self._all) == 1 or agent.host is None else f"agent {agent.host}"
+        name = "the agent"
+        if len(self._all) > 1 and agent.host is not None:
+            name += f" on {self._launcher.name(agent.host)}"
         try:
             process = agent.process = await self._launch(agent)
         except OSError as error:
@@ -154,7 +158,7 @@ class Agents:
             keyring=post.keyring,
             config=self._config,
             owner=post.ref,
-            tcp_host=post.tcp_host,
+            tcp_host=self._launcher.address or post.tcp_host,
             host=post.ref.host,
             hostname=post.ref.hostname,
         )

@@ -1,15 +1,17 @@
 """The launcher for this machine."""
 
+import contextlib
+
 import attrs
 
-from meshcore._base.config import check_number
-from meshcore.abc import Launcher, Process, ProcessStarter
+from meshcore._base.config import Config, check_number
+from meshcore.abc import Hosts, Launcher, Process, ProcessStarter
 
 MAX_HOSTS = 1024
 
 
 @attrs.frozen
-class Local(Launcher):
+class Local(Launcher, Hosts):
     """Runs the processes on this machine.
 
     With `hosts` above 1 it starts that many agents, which treat one another as separate hosts:
@@ -20,6 +22,9 @@ class Local(Launcher):
 
     def __attrs_post_init__(self) -> None:
         check_number("hosts", self.hosts, 1, MAX_HOSTS, whole=True)
+
+    def open(self, node: object, config: Config) -> contextlib.nullcontext[Hosts]:
+        return contextlib.nullcontext(self)
 
     async def start_agent(self, index: int, boot: bytes, local: ProcessStarter) -> Process:
         return await local.start(boot, {})

@@ -7,6 +7,7 @@ import marshal
 import os
 import socket
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import anyio
@@ -15,7 +16,7 @@ import msgspec
 from meshcore._actors.node import current_seams
 from meshcore._agent import template
 from meshcore._agent.agent import run_agent
-from meshcore._agent.messages import Boot, decode_boot
+from meshcore._agent.messages import Boot, decode_boot, encode
 from meshcore._agent.processes import BOOTSTRAP, Order, WorkerStarter
 from meshcore._procs.worker import run_worker
 
@@ -25,14 +26,24 @@ _NEEDS_EXEC = ("LD_", "PYTHON", "MALLOC_", "GLIBC_", "LANG", "LC_", "TZ")
 
 def main(fields: dict[str, Any]) -> None:
     order = Order(**fields)
+    is_template = decode_boot(order.boot).agent is None
+    _run(order, os.pidfd_open(order.parent) if is_template else None, lambda: None)
+
+
+def run_template(boot: Boot, backend: str, lifeline: int, on_exit: Callable[[], object]) -> None:
+    """For a process that a launcher started. It ends when `lifeline` becomes readable."""
+    _run(Order(encode(boot), {}, sys.path, backend, 0), lifeline, on_exit)
+
+
+def _run(order: Order, owner: int | None, on_exit: Callable[[], object]) -> None:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     boot = decode_boot(order.boot)
     anyio.run(_warm_up, backend=order.backend)
     gc.freeze()  # or the first collection in each fork would copy every page
     gc.enable()
-    if boot.agent is None:
-        role = template.serve(order.parent)
+    if owner is not None:
+        role = template.serve(owner, on_exit)
         if isinstance(role, template.AsAgent):
             template.name_process("meshcore-agent")
             anyio.run(_agent, boot, role.orders, backend=order.backend)

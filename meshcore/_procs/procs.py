@@ -37,7 +37,7 @@ from meshcore._procs.agents import Agents
 from meshcore._procs.launcher import Local
 from meshcore._procs.placement import Env, encode_variables
 from meshcore._procs.pool import ProcPool
-from meshcore.abc import Launcher
+from meshcore.abc import Hosts, Launcher
 
 A = TypeVar("A", bound=Actor)
 P = ParamSpec("P")
@@ -45,10 +45,11 @@ P = ParamSpec("P")
 MAX_PER_HOST = 1024
 
 
-class _Ownership(msgspec.Struct, frozen=True):
+class Ownership(msgspec.Struct, frozen=True):
     node: Node
     supervisor: Supervisor
     block: Block[Any]
+    rank: int | None = None  # in a joined mesh
 
 
 class ProcMesh(HandleGrid):
@@ -65,7 +66,7 @@ class ProcMesh(HandleGrid):
         keeper: Ref,
         anchor: str,
         selection: Selection,
-        ownership: _Ownership | None = None,
+        ownership: Ownership | None = None,
     ) -> None:
         self._exchange = exchange
         self._keeper = keeper
@@ -77,6 +78,15 @@ class ProcMesh(HandleGrid):
     def node(self) -> Node:
         """The owner's node."""
         return self._owned("node").node
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in the whole of a mesh that `launch.join` gave."""
+        if (rank := self._owned("rank").rank) is None:
+            raise UsageError(
+                "procs.rank is for launch.join(); in an actor, use current_actor().rank"
+            )
+        return rank
 
     @property
     def failure(self) -> Failure | None:
@@ -126,7 +136,7 @@ class ProcMesh(HandleGrid):
         self._exchange.check_usable()
         return self._exchange
 
-    def _owned(self, what: str) -> _Ownership:
+    def _owned(self, what: str) -> Ownership:
         if self._ownership is None:
             raise UsageError(f"procs.{what} is known only to the code that opened these processes")
         return self._ownership
@@ -200,6 +210,8 @@ async def _open_procs(
     async with open_node(config=config) if node is None else contextlib.nullcontext(node) as node:
         node._exchange.check_usable()
         config = config or node._exchange.post.config
+        if config.tls != node._exchange.post.config.tls:
+            raise InvalidValue("Config.tls must be the same for these processes as for their node")
         config = attrs.evolve(config, grace=min(config.grace, node._grace_limit))
         node._exchange.freight.enable(config.bulk)
         block: Block[ProcMesh] = Block()
@@ -209,11 +221,23 @@ async def _open_procs(
 
 
 async def _serve(plan: _Plan, config: Config, node: Node, block: Block[ProcMesh]) -> None:
-    exchange = node._exchange
+    # Getting the hosts is given up if the block is. Once they are in use, that sees to the end.
+    with block.gently():
+        async with plan.launcher.open(node, config) as hosts:
+            with anyio.CancelScope(shield=True):
+                await _run_on(hosts, plan, config, node, block)
+
+
+async def _run_on(
+    hosts: Hosts, plan: _Plan, config: Config, node: Node, block: Block[ProcMesh]
+) -> None:
+    exchange, count = node._exchange, plan.launcher.hosts
     async with anyio.create_task_group() as group:
-        agents = Agents(exchange.post, plan.launcher, plan.shape, config, group, block.fail)
+        agents = Agents(exchange.post, hosts, count, plan.shape, config, group, block.fail)
         try:
             with block.gently():
+                if hosts.address is not None:
+                    node._listen_for_hosts(hosts.address)
                 await agents.start()
                 pool = ProcPool(exchange, agents, plan.shape, plan.env, config)
             if not block.is_aborted:
@@ -239,7 +263,7 @@ async def _supervise(
         pool.on_death = died_at_birth
         await pool.replace(range(plan.shape.size), as_a_mesh=True)
         pool.on_death = supervisor.judge.process_died
-        ownership = _Ownership(node, supervisor, block)
+        ownership = Ownership(node, supervisor, block)
         return ProcMesh(
             node._exchange, supervisor.ref, pool.anchor.id, Selection.whole(plan.shape), ownership
         )

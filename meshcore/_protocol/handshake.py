@@ -20,6 +20,7 @@ import msgspec
 
 from meshcore._base.address import NodeRef
 from meshcore._base.errors import AuthenticationError, ProtocolError
+from meshcore._base.release import RELEASE
 
 VERSION: Final = 1
 MAX_CLAIM: Final = 4096
@@ -38,6 +39,7 @@ class WrongNode(ProtocolError):
 class _Claim(msgspec.Struct, array_like=True):
     me: NodeRef
     wanted: str | None = None
+    release: str = RELEASE
 
 
 _decode_claim = msgspec.msgpack.Decoder(_Claim).decode
@@ -114,6 +116,11 @@ class Handshake:
 
         if not self._dialler:
             self._output += proof
+        if claim.release != self._claim.release:
+            raise ProtocolError(
+                f"the peer has meshcore {claim.release:.40} and this process "
+                f"{self._claim.release}; install the same on both"
+            )
         if claim.wanted not in (None, self._claim.me.id) or self._claim.wanted not in (
             None,
             claim.me.id,
@@ -125,7 +132,7 @@ class Handshake:
 def _read_greeting() -> Generator[int, bytes, bytes]:
     for expected in _MAGIC:  # a byte at a time, so that a stranger is found out at once
         if (yield 1) != bytes([expected]):
-            raise ProtocolError("the peer is not a meshcore node")
+            raise ProtocolError("the peer is not a meshcore node, or has Config.tls when we do not")
     versions = yield _VERSIONS.size
     version, major, minor = _VERSIONS.unpack(versions)
     if version != VERSION:

@@ -15,6 +15,7 @@ from meshcore._base.errors import AuthenticationError, ProtocolError
 from meshcore._base.loop import logger, start_protected
 from meshcore._protocol.handshake import NONCE_SIZE, Handshake
 from meshcore._transport.keys import Keyring
+from meshcore._transport.tls import refusals
 from meshcore.abc import Connection, Listener
 
 # These bound what strangers can cost. A real peer that is cut off by either just dials again.
@@ -37,6 +38,11 @@ class Gate:
         self, connection: Connection, *, dialler: bool, wanted: str | None = None
     ) -> Proved:
         """Run the handshake. A connection that ends during it raises `OSError`."""
+        with refusals():
+            await connection.secure(dialler=dialler)
+            return await self._prove(connection, dialler, wanted)
+
+    async def _prove(self, connection: Connection, dialler: bool, wanted: str | None) -> Proved:
         handshake = Handshake(
             self._me(),
             dialler=dialler,

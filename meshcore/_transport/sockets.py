@@ -4,6 +4,7 @@ import errno
 import os
 import select
 import socket
+import ssl
 import weakref
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -11,6 +12,8 @@ from typing import cast
 import anyio
 
 from meshcore._base.address import Address, TcpAddress, UnixAddress
+from meshcore._base.config import TLS
+from meshcore._transport.tls import WOULD_BLOCK, Contexts
 from meshcore.abc import Connection, Listener, Network, Selector
 
 _READ_SIZE = 120 << 10  # under malloc's threshold for mmap
@@ -34,25 +37,53 @@ def host_identity() -> str:
 
 
 class SocketConnection(Connection):
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, tls: Contexts | None = None) -> None:
         self.socket = sock
+        self._tls = tls if sock.family != socket.AF_UNIX else None
+
+    @classmethod
+    def adopt(cls, sock: socket.socket) -> "SocketConnection":
+        _open_sockets.add(sock)
+        sock.setblocking(False)
+        return cls(sock)
+
+    @property
+    def may_buffer(self) -> bool:
+        return isinstance(self.socket, ssl.SSLSocket)
+
+    def has_buffered(self) -> bool:
+        """Whether TLS holds bytes that epoll cannot see."""
+        return isinstance(self.socket, ssl.SSLSocket) and self.socket.pending() > 0
+
+    async def secure(self, *, dialler: bool) -> None:
+        if self._tls is None:
+            return
+        self.socket = secured = self._tls.wrap(self.socket, dialler=dialler)
+        _open_sockets.add(secured)
+        while True:
+            try:
+                return secured.do_handshake()
+            except ssl.SSLWantReadError:
+                await self.wait_readable()
+            except ssl.SSLWantWriteError:
+                await self.wait_writable()
 
     def receive_nowait(self) -> bytes | None:
         try:
             return self.socket.recv(_READ_SIZE)
-        except BlockingIOError:
+        except WOULD_BLOCK:
             return None
 
     def receive_into_nowait(self, room: memoryview) -> int | None:
         try:
             return self.socket.recv_into(room)
-        except BlockingIOError:
+        except WOULD_BLOCK:
             return None
 
     def send_nowait(self, data: bytes | memoryview) -> int:
         try:
-            return self.socket.send(data, socket.MSG_NOSIGNAL)
-        except BlockingIOError:
+            return self.socket.send(data, 0 if self._tls else socket.MSG_NOSIGNAL)
+        except WOULD_BLOCK:
             return 0
 
     async def wait_readable(self) -> None:
@@ -67,10 +98,10 @@ class SocketConnection(Connection):
 
 class _SocketListener(Listener):
     def __init__(
-        self, sock: socket.socket, address: Address, tune: Callable[[socket.socket], None]
+        self, sock: socket.socket, address: Address, adopt: Callable[[socket.socket], Connection]
     ) -> None:
         self._socket = sock
-        self._tune = tune
+        self._adopt = adopt
         self.address = address
 
     async def accept(self) -> Connection:
@@ -81,8 +112,7 @@ class _SocketListener(Listener):
             except (BlockingIOError, ConnectionError):
                 await anyio.wait_readable(self._socket)
                 continue
-            self._tune(sock)
-            return SocketConnection(sock)
+            return self._adopt(sock)
 
     def close(self) -> None:
         self._socket.close()
@@ -94,9 +124,14 @@ class _Epoll(Selector):
         self._callbacks: dict[int, Callable[[], object]] = {}
 
     def register(self, connection: Connection, on_readable: Callable[[], object]) -> None:
-        fd = cast(SocketConnection, connection).socket.fileno()
-        self._epoll.register(fd, select.EPOLLIN)
-        self._callbacks[fd] = on_readable
+        def read_it_all() -> None:
+            on_readable()
+            while fd in self._callbacks and real.has_buffered():
+                on_readable()
+
+        real = cast(SocketConnection, connection)
+        self._epoll.register(fd := real.socket.fileno(), select.EPOLLIN)
+        self._callbacks[fd] = read_it_all if real.may_buffer else on_readable
 
     def unregister(self, connection: Connection) -> None:
         fd = cast(SocketConnection, connection).socket.fileno()
@@ -120,8 +155,9 @@ class _Epoll(Selector):
 class SocketNetwork(Network):
     """A TCP connection whose other end is silent for `patience` seconds is reset."""
 
-    def __init__(self, patience: float) -> None:
+    def __init__(self, patience: float, tls: TLS | None = None) -> None:
         self._patience = patience
+        self._tls = Contexts(tls) if tls else None
 
     async def resolve(self, address: TcpAddress) -> Sequence[TcpAddress]:
         found = await anyio.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
@@ -149,7 +185,7 @@ class SocketNetwork(Network):
         except BaseException:
             sock.close()
             raise
-        return SocketConnection(sock)
+        return SocketConnection(sock, self._tls)
 
     def listen(self, address: Address) -> Listener:
         family, target = _native(address)
@@ -164,10 +200,14 @@ class SocketNetwork(Network):
             raise
         if isinstance(address, TcpAddress):
             address = TcpAddress(address.host, sock.getsockname()[1])
-        return _SocketListener(sock, address, self._tune)
+        return _SocketListener(sock, address, self._adopt)
 
     def selector(self) -> Selector:
         return _Epoll()
+
+    def _adopt(self, sock: socket.socket) -> Connection:
+        self._tune(sock)
+        return SocketConnection(sock, self._tls)
 
     def _tune(self, sock: socket.socket) -> None:
         _open_sockets.add(sock)

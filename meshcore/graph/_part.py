@@ -84,7 +84,6 @@ class Part:
         """Cancel the task that is running, and start no other."""
         self.is_stopped = True
         self._job[1].cancel()
-        self.transfers.hurry()
 
     def steps(self) -> Steps[None]:
         actions: dict[Verb, Callable[[Any], Steps[None]]] = {

@@ -17,19 +17,18 @@ from meshcore.graph._model import Script
 
 
 class Transfers:
-    """One actor's. They are shielded from cancellation, for as long as the grace."""
+    """One actor's. They are shielded from cancellation, however busy the other end is (G8)."""
 
     def __init__(self, script: Script, mail: Mail, arrived: dict[int, Sealed]) -> None:
         self.left: set[int] = set()  # the readers that will answer no more
         self._script = script
         self._mail = mail
         self._arrived = arrived
-        self._shield = anyio.CancelScope()
 
     async def send(self, tag: int, reader: int, header: Parcel, cargo: _torch.Cargo | None) -> None:
         route = self._mail.routes[reader]
         await anyio.lowlevel.checkpoint_if_cancelled()
-        with anyio.CancelScope(shield=True) as self._shield:
+        with anyio.CancelScope(shield=True):
             route.send(tag, header)
             while not (tag in self._arrived or reader in self.left or route.courier.is_dead):
                 await self._mail.wait()
@@ -39,13 +38,10 @@ class Transfers:
 
     async def receive(self, tag: int, writer: int, room: _torch.Cargo) -> None:
         await anyio.lowlevel.checkpoint_if_cancelled()
-        with anyio.CancelScope(shield=True) as self._shield:
+        with anyio.CancelScope(shield=True):
             self._mail.routes[writer].send(tag, self._mail.tray.pack(True, "an answer"))
             await self._move(room, writer, sends=False)
         await anyio.lowlevel.checkpoint_if_cancelled()
-
-    def hurry(self) -> None:
-        self._shield.deadline = anyio.current_time() + self._mail.tray.config.grace
 
     def leave(self) -> None:
         me, routes = self._script.party, self._mail.routes

@@ -12,6 +12,7 @@ report that one and not its leaving (G6).
 
 import contextlib
 import enum
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -110,6 +111,20 @@ class Circle:
             text = f"shuffle {self.name!r} is broken: rank {rank}, {self._who(rank)}, {what}"
             self.fail(Fault(rank, text, pack_error(error) if error else None))
 
+    def mourn(self, rank: int, how: str) -> None:
+        """As `blame`, for an actor or a process that has ended."""
+        self._on_death(rank, f"{self._who(rank)} {how}")
+
+    async def receive_visitor(self, seat: Seat) -> None:
+        """Keep that rank's place for it, until it leaves."""
+        self._offer_seat(seat)
+        try:
+            await anyio.sleep_forever()
+        finally:
+            if seat.rank not in self.seats:  # it had given up already
+                del self.couriers[seat.rank]
+                _lobby().changed.notify()
+
     def fail(self, fault: Fault) -> None:
         if self.fault is None and len(self.done) < self.size:
             self.fault = fault
@@ -133,10 +148,7 @@ class Circle:
             self._on_death(rank, str(error))
 
     def _offer_seat(self, to: Seat) -> None:
-        def on_death(how: str) -> None:
-            self._on_death(to.rank, f"{self._who(to.rank)} {how}")
-
-        self.couriers[to.rank] = self.tray.courier(to.tray, on_death)
+        self.couriers[to.rank] = self.tray.courier(to.tray, functools.partial(self.mourn, to.rank))
         self.tell(to.rank, Word.SEAT, self.seat)
 
     def _on_seat(self, seat: Seat) -> None:
@@ -173,10 +185,4 @@ async def _meet(name: str, seat: Seat) -> None:
     lobby = _lobby()
     while not (circle := lobby.circles.get(name)) or seat.rank in circle.couriers or circle.fault:
         await lobby.changed.wait()
-    circle._offer_seat(seat)
-    try:
-        await anyio.sleep_forever()
-    finally:
-        if seat.rank not in circle.seats:  # it had given up already
-            del circle.couriers[seat.rank]
-            lobby.changed.notify()
+    await circle.receive_visitor(seat)

@@ -3,7 +3,6 @@
 These are classes and not generators, so that a cancelled step loses nothing.
 """
 
-import functools
 import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -58,12 +57,12 @@ class Chunks:
             places.append(place)
             if (size := size + place.size) >= self._owner.read_size:
                 break
-        try:
-            self._piles += await self._owner.tray.mover.run_blocking(
-                functools.partial(store.read, places)
-            )
+        piles: list[memoryview] = []
+        try:  # to the end, since the file may be closed as soon as this is cancelled
+            await self._owner.tray.mover.run_to_the_end(lambda: piles.extend(store.read(places)))
         except OSError as error:
             raise TransferError(f"what was spilled cannot be read back: {error}") from error
+        self._piles += piles
         for _ in places:
             self._places.popleft()
 

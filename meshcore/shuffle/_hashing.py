@@ -64,9 +64,10 @@ def _of_the_valid(column: Any) -> Any:
         unit = getattr(kind, "unit", "day" if types.is_date32(kind) else "ms")
         return ticks * np.uint64(_NANOSECONDS[unit])
     if types.is_decimal(kind):
-        return _of_strings(column.cast(pa.decimal256(76, 38)).view(pa.binary(32)))
+        return _of_decimals(column)
     if types.is_struct(kind) and kind.num_fields:
-        return hash_rows(column.flatten())
+        fields = sorted(zip(kind, column.flatten(), strict=True), key=lambda each: each[0].name)
+        return hash_rows(values for _, values in fields)
     if kind in _STRINGS or types.is_fixed_size_binary(kind):
         return _of_strings(column)
     raise InvalidType(f"a key cannot have the type {kind}")
@@ -92,6 +93,14 @@ def _of_floats(values: Any) -> Any:
         )
         is_whole = (values == np.floor(values)) & (values >= -(2.0**63)) & (values < 2.0**64)
     return np.where(is_whole, whole, np.where(np.isnan(values), np.nan, values).view(np.uint64))
+
+
+def _of_decimals(column: Any) -> Any:
+    """By way of text, which rounds alike at every scale; but whole ones exactly."""
+    floats = _items(column.cast(pa.large_string()).cast(pa.float64()), np.float64)
+    is_whole = (floats == np.floor(floats)) & (np.abs(floats) < 2.0**63)
+    whole = _items(column.cast(pa.int64(), safe=False), np.uint64)
+    return np.where(is_whole, whole, _of_floats(floats))
 
 
 def _of_strings(column: Any) -> Any:

@@ -6,7 +6,6 @@ from collections import Counter, deque
 
 import msgspec
 
-from meshcore import MeshError
 from meshcore._lowlevel import Sealed, Signal, is_on_gpu, summarize
 from meshcore.shuffle._circle import Circle, Word
 from meshcore.shuffle._outbox import Batch
@@ -50,8 +49,8 @@ class Intake:
         except (OSError, MemoryError) as error:
             why = getattr(error, "strerror", None) or summarize(error)
             return circle.blame(circle.rank, f"could not {self._doing}: {why}", error)
-        except MeshError as error:
-            return circle.blame(circle.rank, f"found that {error}", error)
+        except Exception as error:
+            return circle.blame(circle.rank, f"could not store a batch: {summarize(error)}", error)
         circle.done.add(circle.rank)
         for rank in range(circle.size):
             circle.tell(rank, Word.DONE)

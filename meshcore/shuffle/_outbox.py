@@ -1,13 +1,16 @@
 """What one rank has for another: the batch that is filling, and those that are on their way."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import anyio
 import msgspec
 
 from meshcore._lowlevel import Parcel
 from meshcore.shuffle._circle import Circle, Word
 from meshcore.shuffle._records import ALIGNMENT, Record
+from meshcore.shuffle._waits import Waits
 
 WINDOW = 4  # batches that may be sent and not yet stored (G7)
 _SMALLEST_BATCH, _LARGEST_BATCH = 64 << 10, 2 << 20
@@ -23,11 +26,11 @@ class Batch(msgspec.Struct, frozen=True):
     """
 
     lot: int
-    size: int  # of the lot
-    piles: Sequence[tuple[int, int, int]]  # each one's partition, start and size
-    payload: int  # how many of the lot's bytes are the user's
-    start: int
     data: Any  # bytes, or one GPU array
+    piles: Sequence[tuple[int, int, int]] = ()  # each one's partition, start and size
+    size: int = 0  # of the lot
+    payload: int = 0  # how many of the lot's bytes are the user's
+    start: int = 0  # of `data` in the lot
     weight: int = 1  # how much of the window it takes
 
 
@@ -41,29 +44,64 @@ class _Pile:
 
 
 class Outbox:
-    """Whoever sends must first have seen that it `has_room`."""
-
-    def __init__(self, circle: Circle, rank: int) -> None:
+    def __init__(self, circle: Circle, waits: Waits, rank: int) -> None:
         # All that is filling, leaving and arriving at one rank comes to a fifth of its limit.
         limit = min(circle.seat.memory_limit, circle.seats[rank].memory_limit)
         share = limit / (5 * circle.size * (2 * WINDOW + 1))
-        self.batch_size = int(min(max(share, _SMALLEST_BATCH), _LARGEST_BATCH))
-        self.rank = rank
         self.in_flight = 0
         self.batches_sent = 0
-        self.size = 0
+        self.bytes_sent = 0
+        self._batch_size = int(min(max(share, _SMALLEST_BATCH), _LARGEST_BATCH))
         self._circle = circle
+        self._waits = waits
+        self._rank = rank
         self._piles: dict[int, _Pile] = {}
-        self._payload = 0
-        self._lots = 0
+        self._size = self._payload = 0
+        self._new_lot = itertools.count().__next__
+        self._line = anyio.Lock(fast_acquire=True)  # or each batch stored would wake every task
 
-    def has_room(self) -> bool:
-        return self.in_flight < WINDOW
+    def send_probe(self) -> None:
+        """An empty batch, which makes whatever connection the others will need."""
+        data = self._join([bytes(_SMALLEST_BATCH)]) if self._circle.tray.bulk == "ucx" else b""
+        self._send(self._pack(Batch(self._new_lot(), data)))
 
-    def fits(self, record: Record) -> bool:
-        return self.size + len(record.payload) + len(record.outline) < self.batch_size
+    async def insert(self, partition: int, record: Record) -> None:
+        if not self._fits(record):
+            await self.flush()
+        if self._fits(record):
+            self._add(partition, record)
+        else:
+            await self._send_long(partition, record)
+        self.bytes_sent += len(record.payload)
 
-    def add(self, partition: int, record: Record) -> None:
+    async def insert_from_gpu(self, partition: int, chunk: Any) -> None:
+        size, piles = chunk.nbytes, [(partition, 0, chunk.nbytes)]
+        weight = min(WINDOW, -(-size // self._batch_size))
+        await self.flush()
+        parcel = self._pack(Batch(self._new_lot(), chunk, piles, size, payload=size, weight=weight))
+        await self._circle.tray.stage(parcel, "a chunk")
+        await self._wait_for_room()
+        self._send(parcel, weight)
+        self.bytes_sent += size
+
+    async def flush(self) -> None:
+        if self._size:
+            await self._wait_for_room()
+        if not self._size:
+            return
+        pieces, piles, size = list[bytes | bytearray | memoryview](), [], 0
+        for partition, pile in self._piles.items():
+            piles.append((partition, size, pile.size))
+            pieces += *pile.pieces, bytes(-pile.size % ALIGNMENT)
+            size += pile.size + len(pieces[-1])
+        data = self._join(pieces)
+        self._send(self._pack(Batch(self._new_lot(), data, piles, size, payload=self._payload)))
+        self._piles, self._size, self._payload = {}, 0, 0
+
+    def _fits(self, record: Record) -> bool:
+        return self._size + len(record.payload) + len(record.outline) < self._batch_size
+
+    def _add(self, partition: int, record: Record) -> None:
         pile = self._piles.get(partition) or self._piles.setdefault(partition, _Pile())
         head, payload = record.head(pile.size), record.payload
         pile.tail += head
@@ -73,25 +111,23 @@ class Outbox:
             pile.tail = bytearray()
             pile.pieces += bytes(payload) if record.is_borrowed else payload, pile.tail
         pile.size += len(head) + len(payload)
-        self.size += len(head) + len(payload)
+        self._size += len(head) + len(payload)
         self._payload += len(payload)
 
-    def flush(self) -> None:
-        pieces, piles, size = list[bytes | bytearray | memoryview](), [], 0
-        for partition, pile in self._piles.items():
-            piles.append((partition, size, pile.size))
-            pieces += *pile.pieces, bytes(-pile.size % ALIGNMENT)
-            size += pile.size + len(pieces[-1])
-        self.send(
-            self.pack(Batch(self.new_lot(), size, piles, self._payload, 0, self.join(pieces)))
-        )
-        self._piles, self.size, self._payload = {}, 0, 0
+    async def _send_long(self, partition: int, record: Record) -> None:
+        lot, head, payload = self._new_lot(), record.head(0), memoryview(record.payload)
+        size, step = len(head) + len(payload), self._batch_size
+        for at in range(0, max(len(payload), 1), step):
+            await self._wait_for_room()
+            data = self._join([b"" if at else head, payload[at : at + step]])
+            piles, start = [(partition, 0, size)], at and at + len(head)
+            self._send(self._pack(Batch(lot, data, piles, size, payload=len(payload), start=start)))
 
-    def new_lot(self) -> int:
-        self._lots += 1
-        return self._lots
+    async def _wait_for_room(self) -> None:
+        async with self._line:
+            await self._waits.until_none("room", lambda: [self._rank] * (self.in_flight >= WINDOW))
 
-    def join(self, pieces: Sequence[bytes | bytearray | memoryview]) -> object:
+    def _join(self, pieces: Sequence[bytes | bytearray | memoryview]) -> object:
         """Straight into the memory that it will travel in, unless it is small."""
         size = sum(map(len, pieces))
         if size < _WORTH_A_BLOCK:
@@ -102,10 +138,10 @@ class Outbox:
             room[at : (at := at + len(piece))] = piece
         return data
 
-    def pack(self, batch: Batch) -> Parcel:
+    def _pack(self, batch: Batch) -> Parcel:
         return self._circle.tray.pack(batch, "a chunk")
 
-    def send(self, parcel: Parcel, weight: int = 1) -> None:
-        self._circle.couriers[self.rank].send(self._circle.tag(Word.BATCH), parcel)
+    def _send(self, parcel: Parcel, weight: int = 1) -> None:
+        self._circle.couriers[self._rank].send(self._circle.tag(Word.BATCH), parcel)
         self.in_flight += weight
         self.batches_sent += 1

@@ -67,8 +67,8 @@ async def encode(chunk: Any, tray: Tray) -> Record:
             form = _Form.ARROW_ARRAY if isinstance(chunk, pa.Array) else _Form.CHUNKED_ARRAY
             return encode_table(pa.table([chunk], [""]), form)
     raise InvalidType(
-        "a chunk is bytes, a dense array or tensor of plain items, or Arrow data, and not a "
-        f"{type(chunk).__qualname__}; pickle anything else first"
+        f"this {type(chunk).__qualname__} cannot be a chunk. One is bytes, Arrow data, or an array "
+        "that is not sparse, masked or of objects; pickle anything else first"
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
+import anyio
 import attrs
 
 from meshcore import UsageError, current_actor
@@ -20,6 +21,7 @@ from meshcore._lowlevel import (
 )
 from meshcore.shuffle._circle import Circle
 from meshcore.shuffle._extraction import Partitions
+from meshcore.shuffle._faults import ShuffleBroken
 from meshcore.shuffle._member import Member
 from meshcore.shuffle._records import encode, encode_table
 
@@ -45,6 +47,7 @@ class Shuffle:
 
     def __init__(self, member: Member) -> None:
         self._member = member
+        self._waits = member.waits
         circle = member.circle
         self._count = circle.seat.partitions
         self._step = int(min(max(circle.seat.memory_limit / 32, 1 << 20), 8 << 20))
@@ -52,7 +55,7 @@ class Shuffle:
             range(circle.rank, self._count, circle.size),
             member.store,
             circle.tray,
-            member.wait_until_finished,
+            self._before_reading,
             read_size=self._step // 4,
         )
 
@@ -62,18 +65,21 @@ class Shuffle:
         A chunk is bytes, an array or tensor on the host or a GPU, or Arrow data. If this is
         cancelled, the chunk was not inserted.
         """
-        member = self._member
         if type(partition) is not int or not 0 <= partition < self._count:
             partition = as_whole("partition", partition, 0, self._count - 1)
-        with member.inserting:
+        await self._begin_insert()
+        try:
+            outbox = self._member.outboxes[partition % self._member.circle.size]
             if (
                 type(chunk) is not bytes
                 and is_on_gpu(chunk)
                 and chunk.nbytes > _WORTH_THE_GPUS_PATH
             ):
-                return await member.send_from_gpu(partition, chunk)
-            await member.take_a_breath()
-            await member.send(partition, await encode(chunk, member.circle.tray))
+                return await outbox.insert_from_gpu(partition, chunk)
+            await self._waits.take_a_breath()
+            await outbox.insert(partition, await encode(chunk, self._member.circle.tray))
+        finally:
+            self._end_insert()
 
     async def insert_table(self, table: Any, key: str | Sequence[str]) -> None:
         """Insert the rows of an Arrow table, each in the partition that its key hashes to.
@@ -83,24 +89,29 @@ class Shuffle:
         """
         from meshcore.shuffle._tables import check_table, split
 
-        member, (table, names) = self._member, check_table(table, key)
-        with member.inserting:
-            await member.take_a_breath()
-            has_begun = False
-            try:
-                for partition, rows in split(table, names, self._count, self._step):
-                    await member.send(partition, encode_table(rows))
-                    has_begun = True
-                    await member.take_a_breath(can_cancel=False)
-            except BaseException:
-                member.is_torn |= has_begun
-                raise
+        outboxes, (table, names) = self._member.outboxes, check_table(table, key)
+        await self._begin_insert()
+        has_begun = False
+        try:
+            for partition, rows in split(table, names, self._count, self._step):
+                await self._waits.take_a_breath()
+                await outboxes[partition % len(outboxes)].insert(partition, encode_table(rows))
+                has_begun = True
+        except BaseException:
+            if has_begun and not (self._member.circle.fault or self._waits.refusal):
+                self._waits.refusal = (
+                    "an insert_table() was cut short, so the shuffle lacks some rows"
+                )
+            raise
+        finally:
+            self._end_insert()
 
     async def finish(self) -> None:
         """Insert no more, and wait until every rank has all its chunks.
 
         After this no other rank's fate matters. If it is cancelled, it may be called again.
         """
+        await anyio.lowlevel.checkpoint()
         await self._member.finish()
 
     def extract(self) -> AsyncIterator[tuple[int, AsyncIterator[Any]]]:
@@ -113,11 +124,33 @@ class Shuffle:
     def statistics(self) -> ShuffleStatistics:
         member = self._member
         return ShuffleStatistics(
-            member.bytes_sent,
+            sum(outbox.bytes_sent for outbox in member.outboxes.values()),
             member.intake.bytes_received,
             member.store.bytes_spilled,
-            member.seconds_waiting,
+            self._waits.seconds,
         )
+
+    async def _begin_insert(self) -> None:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        self._waits.check()
+        if self._member.is_finishing:
+            raise UsageError("nothing can be inserted after finish()")
+        self._waits.inserts += 1
+
+    def _end_insert(self) -> None:
+        self._waits.inserts -= 1
+        self._waits.see_that_it_is_told()
+        if self._member.is_finishing:
+            self._member.circle.changed.notify()
+
+    async def _before_reading(self) -> None:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        if not self._member.is_finishing:
+            raise UsageError("extract() comes after finish()")
+        if len(self._member.circle.done) < self._member.circle.size:
+            await self._member.finish()
+        self._waits.check()
+        await self._waits.take_a_breath()
 
 
 def open_shuffle(
@@ -175,15 +208,19 @@ async def _open(
 
     async with block.open(serve) as member:
         try:
-            with member.body:
+            with member.waits.body as body:
                 yield Shuffle(member)
-            if member.body.cancelled_caught:
-                member.check_usable()
-        except BaseException as error:
+            if body.cancelled_caught and member.circle.fault:
+                raise member.circle.fault.to_error()
+        except Exception as error:
             member.leave(error)
-            errors = _leaves(error)  # each task that was waiting raised it, and once is enough
-            if errors[0] is not error and all(map(member.is_own_error, errors)):
-                raise errors[0] from errors[0].__cause__
+            first, *others = _leaves(error)  # each task that was waiting raised it; once is enough
+            is_ours = isinstance(first, ShuffleBroken) and first is not error
+            if is_ours and all(repr(each) == repr(first) for each in others):
+                raise first from first.__cause__
+            raise
+        except BaseException:
+            member.leave(None, was_cancelled=True)
             raise
         member.leave(None)
 

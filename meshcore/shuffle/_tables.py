@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from meshcore._lowlevel import InvalidType, InvalidValue
 from meshcore.shuffle._hashing import hash_rows
 
+_SMALL_DICTIONARY = 4 << 10  # bytes
 _INSTEAD_OF_VIEWS = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 
 
@@ -31,39 +33,70 @@ def check_table(table: Any, key: str | Sequence[str]) -> tuple[Any, list[str]]:
 
 def split(table: Any, key: list[str], partitions: int, step: int) -> Iterator[tuple[int, Any]]:
     """Each partition's rows, in order, out of about `step` bytes of the table at a time."""
-    rows = max(1, table.num_rows * step // max(table.nbytes, 1))
-    for start in range(0, table.num_rows, rows):
-        some = _without_views(table.slice(start, rows))
-        hashes = hash_rows(_whole(some[name]) for name in key)
-        hashes >>= np.uint64(32)
-        hashes *= np.uint64(partitions)
-        hashes >>= np.uint64(32)
-        numbers = hashes.astype(np.min_scalar_type(partitions - 1))  # narrow ones sort by radix
+    schema = pa.schema([_without_views(field) for field in table.schema], table.schema.metadata)
+    coded = [at for at, kind in enumerate(schema.types) if pa.types.is_dictionary(kind)]
+    for some in _slices(table, step, by_batch=bool(coded)):
+        try:
+            some = some if some.schema == schema else some.cast(schema)
+            hashes = hash_rows(_whole(some[name]) for name in key)
+            hashes >>= np.uint64(32)
+            hashes *= np.uint64(partitions)
+            hashes >>= np.uint64(32)
+            numbers = hashes.astype(np.min_scalar_type(partitions - 1))  # narrow ones sort by radix
+            some, start = some.take(np.argsort(numbers, kind="stable")), 0
+        except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
+            raise InvalidType(f"Arrow cannot reorder {_blame(some)}: {error}") from None
         counts = np.bincount(hashes.view(np.int64))
-        some, at = _take(some, np.argsort(numbers, kind="stable")), 0
         for partition in np.flatnonzero(counts).tolist():
-            yield partition, some.slice(at, counts[partition])
-            at += counts[partition]
+            yield partition, _trim_dictionaries(some.slice(start, counts[partition]), coded)
+            start += counts[partition]
 
 
-def _without_views(table: Any) -> Any:
+def _slices(table: Any, step: int, *, by_batch: bool) -> Iterator[Any]:
+    """Batches with different dictionaries cannot always be made one."""
+    rows = max(1, table.num_rows * step // max(table.nbytes, 1))
+    parts = (pa.Table.from_batches([each]) for each in table.to_batches()) if by_batch else [table]
+    for part in parts:
+        for start in range(0, part.num_rows, rows):
+            yield part.slice(start, rows)
+
+
+def _without_views(field: Any) -> Any:
     """Arrow cannot reorder those, and a slice of one would bring all its parent's bytes."""
-    for at, field in enumerate(table.schema):
-        if kind := _INSTEAD_OF_VIEWS.get(field.type.id):
-            table = table.set_column(at, field.with_type(kind), table.column(at).cast(kind))
-    return table
+    kind, types = field.type, pa.types
+    if types.is_dictionary(kind):
+        values = _without_views(field.with_type(kind.value_type)).type
+        kind = pa.dictionary(kind.index_type, values, kind.ordered)
+    elif types.is_struct(kind):
+        kind = pa.struct(map(_without_views, kind))
+    elif types.is_list(kind) or types.is_large_list(kind):
+        kind = (pa.list_ if types.is_list(kind) else pa.large_list)(
+            _without_views(kind.value_field)
+        )
+    return field.with_type(_INSTEAD_OF_VIEWS.get(kind.id, kind))
+
+
+def _trim_dictionaries(rows: Any, coded: list[int]) -> Any:
+    """Otherwise each piece of a table would carry all of a large one."""
+    for at in coded:
+        column = _whole(rows.column(at))
+        if column.dictionary.nbytes > _SMALL_DICTIONARY:
+            used = column.indices.unique().drop_null().sort()
+            indices = pc.index_in(column.indices, used).cast(column.type.index_type)
+            values, ordered = column.dictionary.take(used), column.type.ordered
+            column = pa.DictionaryArray.from_arrays(indices, values, ordered=ordered)
+            rows = rows.set_column(at, rows.field(at), column)
+    return rows
 
 
 def _whole(column: Any) -> Any:
-    if column.num_chunks == 1:
-        return column.chunk(0)
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
-    return column.combine_chunks()
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
-def _take(table: Any, rows: Any) -> Any:
-    try:
-        return table.take(rows)
-    except pa.ArrowNotImplementedError as error:
-        raise InvalidType(f"Arrow cannot reorder this table's rows: {error}") from None
+def _blame(table: Any) -> str:
+    for field, column in zip(table.schema, table.columns, strict=True):
+        try:
+            column.take([0])
+        except pa.ArrowException:
+            return f"the column {field.name!r}, of type {field.type}; cast it to a plainer one"
+    return "this table's rows"

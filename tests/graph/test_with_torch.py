@@ -2,6 +2,7 @@ import datetime
 import os
 import random
 import signal
+import time
 
 import anyio
 import pytest
@@ -191,3 +192,22 @@ async def test_a_missing_group_or_a_shared_rank_is_refused_at_the_start():
                     pass
             if text.startswith("no"):
                 await procs.spawn(Member)
+
+
+async def test_a_reader_that_blocks_its_loop_past_the_grace_is_not_left_in_a_transfer():  # G8
+    async def stall(_, started):
+        await started.send(None)
+        time.sleep(2)
+
+    async with open_group(2, config=meshcore.Config(grace=1)) as procs:
+        members, graph, (send, receive) = await procs.spawn(Member), Graph(), meshcore.open_port(1)
+        value = graph.edge(graph.task(members[0], "run", samples), transport="torch")
+        graph.task(members[1], "run", stall, send)
+        graph.task(members[1], "echo", value)
+        async with anyio.create_task_group() as group, graph.compile().open() as run:
+            group.start_soon(run)
+            await receive.receive()
+            await anyio.sleep(0.2)
+            group.cancel_scope.cancel()
+        async with pair(members, samples, lambda _, got: len(got)).open() as run:
+            assert await run(1) == 2

@@ -79,7 +79,7 @@ def test_files_as_people_save_them_are_read_and_problems_are_named(tmp_path):
         *(f"c.JSONL:{line}" for line in (3, 4, 5, 6, 9)),
         *("d.parquet", "e.parquet:1", "f.parquet", "latin.txt", "wide.txt", "absent"),
     ]
-    assert done.returncode == 1 and "12/12 files" in done.stderr
+    assert done.returncode == 1 and "100% of 12 files" in done.stderr
 
 
 @pytest.mark.timeout(240)

@@ -9,6 +9,7 @@ import trio
 import meshcore
 from meshcore.launch import Local
 from meshcore.shuffle import ShuffleBroken, ShuffleTimeout, open_shuffle
+from meshcore.shuffle._waits import Waits
 from meshcore.testing import Faults, current_simulation
 from tests.bulk.conftest import path as path
 from tests.bulk.samples import MB, noise
@@ -38,6 +39,7 @@ async def test_each_other_rank_gets_one_error_within_a_second_whatever_it_is_doi
             current_simulation().kill(me.mesh[1])
         elif how == "fails":
             me.nursery.start_soon(worker.fail)
+            await trio.sleep_forever()
         elif how == "is cancelled":
             scope.cancel()
         await trio.sleep(0 if how == "leaves" else 100)
@@ -182,3 +184,54 @@ async def test_asyncios_own_timeout_wins_and_the_others_are_told():  # G1, G5
 
     first, second = await on_ranks(2, take_part)
     assert "was cancelled" in str(first) and type(second) is TimeoutError
+
+
+@pytest.mark.simulate(seeds=10)
+async def test_whatever_goes_wrong_while_entering_is_told_to_all():  # G5, G6
+    (error,) = await on_ranks(1, lambda _: exchange(_, [], timeout=0))
+    assert isinstance(error, ShuffleTimeout)
+    first, _ = await on_ranks(2, lambda _: exchange(_, [], spill_dir="/\0" if rank() else None))
+    assert first.rank == 1 and "null byte" in str(first)
+
+
+@pytest.mark.simulate(seeds=20)
+async def test_an_actor_that_fails_is_not_said_to_have_been_cancelled():  # G6
+    async def take_part(worker):
+        async with open_shuffle("s") as shuffle:
+            if rank():
+                meshcore.current_actor().nursery.start_soon(worker.fail)
+                await trio.sleep_forever()
+            await shuffle.finish()
+
+    assert "bad rank 1" in str((await on_ranks(2, take_part))[0])
+
+
+@simulated
+async def test_a_fault_that_came_during_a_shielded_wait_is_raised_once():
+    async def take_part(_):
+        raised = []
+        with pytest.raises(ShuffleBroken):
+            async with open_shuffle("s") as shuffle:
+                with trio.CancelScope(shield=True):
+                    await trio.sleep(5 * (1 - rank()))
+                try:
+                    await shuffle.insert(0, 1 / (1 - rank()) and b"")
+                except ShuffleBroken:
+                    raised.append("inside")
+        return raised
+
+    assert (await on_ranks(2, take_part))[0] == []
+
+
+@pytest.mark.simulate(seeds=1)
+async def test_a_batch_that_is_stored_wakes_one_of_many_waiting_tasks(monkeypatch):
+    async def take_part(_):
+        async with open_shuffle("s", 1, memory_limit=0) as shuffle:
+            async with trio.open_nursery() as nursery:
+                for _ in range(300):
+                    nursery.start_soon(shuffle.insert, 0, bytes(70_000))
+            return len((await drain(shuffle))[0])
+
+    checks, real = [], Waits.check
+    monkeypatch.setattr(Waits, "check", lambda waits: checks.append(real(waits)))
+    assert await on_ranks(1, take_part) == [300] and len(checks) < 300 * 10

@@ -3,6 +3,7 @@ import decimal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 import trio
 from hypothesis import given
@@ -73,7 +74,13 @@ def test_a_strings_hash_depends_on_it_alone(values, skipped):
 @pytest.mark.parametrize(
     ("values", "kinds"),
     [
-        ([-3, None, 0, 5], ["int8", "int64", "float32", "double"]),
+        ([-3, None, 0, 5], ["int8", "int64", "float32", "double", pa.decimal128(25, 3)]),
+        ([2**53 + 1, 2**53], ["int64", pa.decimal256(70, 40)]),
+        ([0.5, 2.0**140], ["double", pa.decimal256(50, 1)]),
+        (
+            [{"a": 1, "b": 2}],
+            [pa.struct({"a": "i1", "b": "i1"}), pa.struct({"b": "i1", "a": "i1"})],
+        ),
         ([1, 0], ["bool", "uint8", "float16"]),
         ([2**63], ["uint64"]),
         (["", "abc", None], ["string", "large_string", "string_view", "binary"]),
@@ -128,6 +135,7 @@ async def test_a_table_that_cannot_be_split_is_refused_whole():
                 (table, 0, "a column's name"),
                 (table, "list", "cannot have the type list"),
                 ({"a": [1]}, "a", "not a dict"),
+                (table.append_column("r", pc.run_end_encode([1])), "a", "the column 'r'"),
             ]:
                 with pytest.raises(UsageError, match=text):
                     await shuffle.insert_table(bad, key)
@@ -152,3 +160,27 @@ async def test_a_table_that_was_cut_short_cannot_be_passed_over():  # G2
             await shuffle.finish()
 
     assert all("lacks some rows" in str(error) for error in await on_ranks(2, take_part))
+
+
+def coded(values, kind="string", index="int8", **options):
+    array = pa.array(values).dictionary_encode(**options)
+    return pa.DictionaryArray.from_arrays(array.indices.cast(index), array.dictionary.cast(kind))
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.chunked_array([coded([f"{side}{n}" for n in range(100)]) for side in "ab"]),
+        pa.chunked_array([coded([side, None], null_encoding="encode") for side in "ab"]),
+        coded(["a", "b", None], "string_view"),
+        pa.array([{"s": "a"}, None], pa.struct({"s": "string_view"})),
+        coded([None, *(f"{n:050}" for n in range(5000))], index="int32"),
+    ],
+    ids=["narrow indices", "nulls in dictionaries", "of views", "struct", "large dictionary"],
+)
+def test_awkward_encodings_are_split_whole_and_do_not_grow(column):
+    table = pa.table({"key": column, "row": range(len(column))})
+    pieces = [rows for _, rows in split(table, ["key"], 8, 1 << 20)]
+    rows = [row for piece in pieces for row in piece.to_pylist()]
+    assert sorted(rows, key=lambda row: row["row"]) == table.to_pylist()
+    assert sum(piece.nbytes for piece in pieces) < 1.1 * table.nbytes + 16 * 4096

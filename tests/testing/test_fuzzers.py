@@ -63,7 +63,7 @@ def deal_twice(deal, rank):
         (epochs, Deal, "take", deal_twice, "dealt twice"),
         (epochs, Meeting, "_lose", lambda *_: None, "Stuck"),
         (graphs, Part, "_have_turn", never_take_a_turn, "overlapped"),
-        (shuffles, Outbox, "add", lambda *_: None, "lost"),
+        (shuffles, Outbox, "_add", lambda *_: None, "lost"),
         (shuffles, Circle, "_on_death", lambda *_: None, "G6"),
         (graphs, Runs, "_land", lambda *_: None, "Stuck"),
     ],

@@ -110,7 +110,8 @@ class Freight:
         self.depot.pool.close()
 
     def _fail_every_line(self, why: str) -> None:
-        logger.warning("%s, so its transfers fail", why)
+        if self._lines:
+            logger.warning("%s, so its transfers fail", why)
         for line in self._lines.values():
             line.fail(why)
 

@@ -1,0 +1,47 @@
+"""`meshcore agent`."""
+
+import logging
+import signal
+
+import click
+import trio
+
+from meshcore import TLS, Config, MeshError
+from meshcore.launch._agent import serve_one_job
+from meshcore.launch._attach import open_for_jobs
+
+_FILE = click.Path(exists=True, dir_okay=False)
+
+
+@click.command()
+@click.option("--listen", metavar="HOST:PORT", help="Wait there for jobs that use Attach.")
+@click.option("--tls-cert", type=_FILE, help="With --listen: this agent's certificate.")
+@click.option("--tls-key", type=_FILE, help="Its key, if that is in another file.")
+@click.option("--tls-ca", type=_FILE, help="The CA that signs the jobs' certificates.")
+def agent(
+    listen: str | None, tls_cert: str | None, tls_key: str | None, tls_ca: str | None
+) -> None:
+    """Run the workers of a job on this host.
+
+    With --listen it takes one job after another, until Ctrl-C or SIGTERM. Whoever holds the same
+    MESHCORE_KEY, or key file, can run code through it. Without, it is for a launcher to start.
+    """
+    try:
+        tls = None
+        if tls_cert or tls_key or tls_ca:
+            if not (tls_cert and tls_ca and listen):
+                raise click.UsageError("TLS needs --tls-cert, --tls-ca and --listen")
+            tls = TLS(cert=tls_cert, key=tls_key, ca=tls_ca)
+        if listen is None:
+            return serve_one_job()
+        logging.basicConfig(format="%(asctime)s %(message)s")
+        trio.run(_serve, listen, Config(tls=tls))
+    except MeshError as error:
+        raise click.ClickException(str(error)) from error
+
+
+async def _serve(address: str, config: Config) -> None:
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async with open_for_jobs(address, config) as address:
+            click.echo(f"waiting for jobs on {address}")
+            await anext(signals)

@@ -1,0 +1,135 @@
+"""The launcher for agents that are already waiting, and those agents.
+
+`meshcore agent --listen` is an ordinary node with one actor. For each job that actor starts
+`meshcore agent` as any launcher would, and relays its standard streams.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any, Final
+
+import anyio
+
+from meshcore import (
+    Actor,
+    ActorMesh,
+    Config,
+    MeshError,
+    Node,
+    SendPort,
+    endpoint,
+    open_node,
+    open_port,
+)
+from meshcore._lowlevel import InvalidValue, parse_tcp_address
+from meshcore.abc import Readable
+from meshcore.launch._remote import PathLike, Remote, Shells, first_error_only, words
+from meshcore.launch._shells import Relayed, Subprocess, ending, relaying
+
+_NAME: Final = "meshcore agent"
+
+
+class Attach(Remote):
+    """Uses agents that run as `meshcore agent --listen`, and hold the same key as this program.
+
+    Args:
+        addresses: Each one's "host:port".
+        python: The interpreter for the job on those hosts. The default is the agent's own.
+        code: Folders to copy to the hosts, and put on their `sys.path`.
+        timeout: For the agents to be there, and then again for them to start the job (G5).
+    """
+
+    _has_private_stdin = False
+
+    def __init__(
+        self,
+        addresses: str | Sequence[str],
+        *,
+        python: PathLike | None = None,
+        code: Iterable[PathLike] = (),
+        timeout: float | None = 60,
+    ) -> None:
+        given = addresses.replace(",", " ") if isinstance(addresses, str) else addresses
+        self._addresses = [str(parse_tcp_address(each)) for each in words("addresses", given)]
+        if len(set(self._addresses)) < len(self._addresses):
+            raise InvalidValue("addresses has the same one twice")
+        super().__init__(len(self._addresses), python, code, timeout)
+
+    @contextlib.asynccontextmanager
+    async def _start(self, node: Node) -> AsyncIterator[Shells]:
+        doormen: dict[str, ActorMesh[Any]] = {}
+
+        async def find(address: str) -> None:
+            try:
+                doormen[address] = await node.lookup(address, _NAME, self._timeout)
+            except MeshError as error:
+                error.args = (f"cannot attach to the agent at {address}: {error}",)
+                raise
+
+        with first_error_only():
+            async with anyio.create_task_group() as group:
+                for address in self._addresses:
+                    group.start_soon(find, address)
+        relays = [functools.partial(self._relay, node, doormen[each]) for each in self._addresses]
+        async with relaying(relays) as shells:
+            yield list(zip(self._addresses, shells, strict=True))
+
+    async def _relay(self, node: Node, doorman: ActorMesh[Any], shell: Relayed) -> None:
+        async def take_output() -> None:
+            async for fd, data in receive:
+                shell.on_output(fd, data) if fd else group.start_soon(give_input, data)
+
+        async def give_input(stdin: SendPort[bytes]) -> None:
+            with contextlib.suppress(MeshError):  # the call tells why
+                async with stdin:
+                    while data := await shell.stdin.receive():
+                        await stdin.send(data)
+
+        async with open_port(0, node) as (send, receive), anyio.create_task_group() as group:
+            group.start_soon(take_output)
+            try:
+                shell.on_exit(await doorman.call_one("run", self._python, send))
+            except MeshError as error:
+                shell.on_loss(str(error))
+            group.cancel_scope.cancel()
+
+
+class Doorman(Actor):
+    @endpoint(concurrent=True)
+    async def run(self, python: str | None, output: SendPort[tuple[int, Any]]) -> int:
+        """Give an agent's exit code. `output` gets a port for its stdin, and then its output."""
+
+        async def forward(fd: int, pipe: Readable) -> None:
+            while data := await pipe.receive():
+                await output.send((fd, data))
+
+        async def feed() -> None:
+            with contextlib.suppress(MeshError):  # the owner has died
+                async for data in receive:
+                    await shell.send(data)
+            shell.kill()
+
+        shell = Subprocess([python or sys.executable, "-m", "meshcore", "agent"])
+        async with ending([shell]), open_port(0) as (send, receive):
+            async with send:
+                await output.send((0, send))
+            async with anyio.create_task_group() as feeding:
+                feeding.start_soon(feed)
+                async with anyio.create_task_group() as group:
+                    group.start_soon(forward, 1, shell.stdout)
+                    group.start_soon(forward, 2, shell.stderr)
+                    code = await shell.wait()
+                    group.cancel_scope.deadline = anyio.current_time() + 1
+                feeding.cancel_scope.cancel()
+        return code
+
+
+@contextlib.asynccontextmanager
+async def open_for_jobs(address: str, config: Config) -> AsyncIterator[str]:
+    """Take jobs for the length of the block. It gives the address, with its port filled in."""
+    async with open_node(str(parse_tcp_address(address)), config) as node:
+        doorman = await node.options(name=_NAME).spawn(Doorman)
+        yield node.address
+        await doorman.aclose()

@@ -1,0 +1,101 @@
+"""Reading hosts from a list, or from a hostfile as Open MPI, MPICH and PBS have them."""
+
+import contextlib
+import ipaddress
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from meshcore._lowlevel import InvalidValue
+from meshcore.launch._remote import words
+
+_MAX_FILE = 16 << 20
+_MOST_SLOTS = 1024
+_LOGIN = re.compile(
+    r"(?:(?P<user>\w[\w.@$\\-]*)@)?"
+    r"(?:\[(?P<bracketed>[\w:.%]+)\]|(?P<ipv6>[\w.%]*:[\w.%]*:[\w:.%]*)|(?P<name>\w[\w.+-]*))"
+    r"(?::(?P<number>[0-9]{1,5}))?"
+)
+_SETTING = re.compile(r"(?:max[_-]?slots|slots(?:[_-]max)?|cpus?|count)=[0-9]+", re.IGNORECASE)
+
+
+class Login(NamedTuple):
+    user: str | None
+    host: str
+    port: int | None
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host and self.port else self.host
+        return f"{self.user}@" * bool(self.user) + host + f":{self.port}" * bool(self.port)
+
+    @property
+    def arguments(self) -> list[str]:
+        """For ssh."""
+        user, port = (
+            ["-l", str(self.user)] * bool(self.user),
+            ["-p", str(self.port)] * bool(self.port),
+        )
+        return [*user, *port, "--", self.host]
+
+
+def parse_hosts(hosts: object) -> list[Login]:
+    """Each host once, in the order first named. A string is a file's path if it could be one."""
+    if isinstance(hosts, os.PathLike) or (
+        isinstance(hosts, str) and ("/" in hosts or os.path.isfile(hosts))
+    ):
+        logins = _read(Path(hosts).expanduser())
+    else:
+        names = hosts.replace(",", " ").split() if isinstance(hosts, str) else words("hosts", hosts)
+        logins = [_parse(name.strip(), "hosts") for name in names if name.strip()]
+    unique: dict[Login, Login] = {}
+    for login in logins:
+        unique.setdefault(login._replace(host=login.host.lower()), login)
+    if not unique:
+        raise InvalidValue(f"there is no host in {hosts!r}")
+    return list(unique.values())
+
+
+def _read(path: Path) -> list[Login]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_FILE + 1)
+    except (OSError, UnicodeError) as error:
+        why = getattr(error, "strerror", None) or "it is not UTF-8 text"
+        raise InvalidValue(f"cannot read the hostfile {str(path)!r}: {why}") from None
+    if len(text) > _MAX_FILE:
+        raise InvalidValue(f"the hostfile {str(path)!r} is past the limit of 16 MiB")
+    logins = []
+    for number, line in enumerate(text.split("\n"), 1):
+        where = f"{str(path)!r}, line {number}"
+        host, *settings = "=".join(map(str.strip, line.partition("#")[0].split("="))).split() or [
+            ""
+        ]
+        for setting in settings:
+            if not _SETTING.fullmatch(setting):
+                raise InvalidValue(
+                    f"{where}: {setting[:80]!r} is not understood; a line has one host, and "
+                    "perhaps slots=N. Put ports and users in ssh's config"
+                )
+        if host:
+            login = _parse(host, where)
+            if (login.port or 0) > _MOST_SLOTS:
+                raise InvalidValue(
+                    f"{where}: in a hostfile {host!r} means {login.port} slots, not a port; "
+                    "put that in ssh's config"
+                )
+            logins.append(login._replace(port=None))
+    return logins
+
+
+def _parse(text: str, where: str) -> Login:
+    if len(text) < 400 and (found := _LOGIN.fullmatch(text)):
+        port, ip = found["number"] and int(found["number"]), found["bracketed"] or found["ipv6"]
+        with contextlib.suppress(ValueError):
+            if (port or 0) < 1 << 16:
+                return Login(
+                    found["user"],
+                    str(ipaddress.ip_address(ip)) if ip else found["name"],
+                    port or None,
+                )
+    raise InvalidValue(f"{where}: {text[:80]!r} is not a host; write [user@]host[:number]")

@@ -1,0 +1,77 @@
+"""`join`: a mesh of processes that something else started."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+
+from meshcore import Config, ProcMesh, UsageError
+from meshcore._lowlevel import (
+    MAX_RANKS,
+    Deadline,
+    NodeRef,
+    TcpAddress,
+    as_whole,
+    config_or,
+    current_seams,
+    open_joiner,
+    parse_tcp_address,
+    shared_key,
+)
+from meshcore.launch._job import Job, find_address, find_rank
+from meshcore.launch._rendezvous import open_rendezvous
+
+
+def join(
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    address: str | None = None,
+    timeout: float | None = 60,
+    config: Config | None = None,
+) -> AbstractAsyncContextManager[ProcMesh]:
+    """Make a mesh of the processes of a job, each of which enters this. `procs.rank` is this one's.
+
+    Any rank may spawn on it, and owns what it spawns. Leaving normally waits for all ranks. If one
+    raises or dies, the others' blocks are cancelled, and raise `SupervisionError`. No process is
+    ever killed. All must hold the same `MESHCORE_KEY`, or key file.
+
+    Args:
+        rank: This and `world_size` default to what torchrun, mpirun or srun has set.
+        world_size: How many processes there are.
+        address: A "host:port" of rank 0's, where it serves a store unless there is one. The default
+            is MASTER_ADDR and MASTER_PORT, or else follows from the job.
+        timeout: For all ranks to come and be connected (G5).
+        config: Settings.
+
+    Raises:
+        BarrierTimeout: Its `missing` has the ranks that did not come.
+        ConnectTimeout: Rank 0 did not.
+    """
+    if (rank is None) != (world_size is None):
+        raise UsageError("join() takes both rank= and world_size=, or neither")
+    if rank is None:
+        rank, world_size = find_rank()
+    size = as_whole("world_size", world_size, 1, MAX_RANKS)
+    place = None if address is None else parse_tcp_address(address)
+    return _join(
+        as_whole("rank", rank, 0, size - 1), size, place, timeout, config_or(config, Config())
+    )
+
+
+@contextlib.asynccontextmanager
+async def _join(
+    rank: int, size: int, address: TcpAddress | None, timeout: float | None, config: Config
+) -> AsyncIterator[ProcMesh]:
+    deadline, seams = Deadline.after(timeout), current_seams(config)
+    if not seams.is_real:
+        raise UsageError("join() cannot be simulated")
+    shared_key()  # a key file that cannot be used is better heard of now
+    has_store = address is None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    job = Job(rank, size, address or await find_address(size), has_store)
+    async with open_joiner(rank, size, seams, config) as joiner:
+        async with open_rendezvous(job, deadline, seams) as rendezvous:
+            me = joiner.listen(await rendezvous.find_own_address(config.interface))
+            refs = await rendezvous.swap("nodes", me, NodeRef)
+        async with joiner.join(refs, deadline) as procs:
+            yield procs

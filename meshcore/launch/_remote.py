@@ -1,0 +1,242 @@
+"""What all launchers but `Local` have in common, once they have a shell on each host.
+
+A host's name says little about how to reach it: it may have several interfaces, and resolve to
+loopback. So the owner listens for a moment on each address that it has, and each agent tries them
+all. The job uses the first that all of them reached, and each host the address that it came from.
+"""
+
+import contextlib
+import os
+import shlex
+import sys
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import NoReturn, TypeAlias
+
+import anyio
+import msgspec
+
+from meshcore import Config, ConnectTimeout, MeshError, Node, UsageError
+from meshcore._lowlevel import (
+    MAX_HOSTS,
+    Deadline,
+    InvalidType,
+    InvalidValue,
+    Keyring,
+    LineReader,
+    TcpAddress,
+    check_number,
+    decode_boot,
+    describe_exit,
+    logger,
+    native,
+    own_addresses,
+    post_of,
+    run_blocking,
+    watch,
+)
+from meshcore.abc import Hosts, Launcher, Listener, Process, ProcessStarter
+from meshcore.launch._code import pack_code
+from meshcore.launch._greeting import REPLY, VERSIONS, Go, Hello, line
+from meshcore.launch._shells import Shell
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Shells: TypeAlias = Sequence[tuple[str, Shell]]  # with the name of each one's host
+
+_PROBE_PATIENCE = 10.0
+
+
+class Remote(Launcher):
+    _has_private_stdin = True  # or else the job's key must not be sent through it
+
+    def __init__(
+        self, hosts: int, python: PathLike | None, code: Iterable[PathLike], timeout: float | None
+    ) -> None:
+        check_number("the number of hosts", hosts, 1, MAX_HOSTS, whole=True)
+        if timeout is not None:
+            check_number("timeout", timeout, 0)
+        self.hosts = hosts
+        self._python = None if python is None else word("python", python)
+        self._timeout = timeout
+        folders = [code] if isinstance(code, str | os.PathLike) else code
+        self._code = [Path(os.path.abspath(os.path.expanduser(f))) for f in words("code", folders)]
+        for folder in self._code:
+            if not folder.is_dir():
+                raise InvalidValue(f"code= takes folders, and {str(folder)!r} is not one")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} launcher for {self.hosts} host(s)>"
+
+    @property
+    def _agent(self) -> list[str]:
+        return [self._python or sys.executable, "-m", "meshcore", "agent"]
+
+    @abstractmethod
+    def _start(self, node: Node) -> AbstractAsyncContextManager[Shells]:
+        """Have `meshcore agent` running on each host, for the length of the block."""
+
+    @contextlib.asynccontextmanager
+    async def open(self, node: Node, config: Config) -> AsyncIterator[Hosts]:
+        if not post_of(node).seams.is_real:
+            raise UsageError("in a simulation, the launcher is Local(hosts=...)")
+        addresses = own_addresses(config.interface)
+        code = await run_blocking(node, lambda: pack_code(self._code)) if self._code else b""
+        async with self._start(node) as shells:
+            survey = _Survey(shells, config.interface, Deadline.after(self._timeout))
+            address, ips = await survey.run(node, list(addresses))
+            yield _RemoteHosts(address, shells, ips, code, self._has_private_stdin)
+
+
+class _Survey:
+    def __init__(self, shells: Shells, interface: str | None, deadline: Deadline) -> None:
+        self._shells = shells
+        self._interface = interface
+        self._deadline = deadline
+        self._token = os.urandom(8).hex()
+        self._reached: dict[int, dict[str, str]] = {}
+        self._stderr = [LineReader(shell.stderr, _log) for _, shell in shells]
+
+    async def run(self, node: Node, addresses: list[str]) -> tuple[str, list[str]]:
+        """The owner's address, and each host's."""
+        with contextlib.ExitStack() as stack:
+            listeners = []
+            for ip in addresses:
+                with contextlib.suppress(OSError):  # it is not usable yet, or no longer
+                    listener = post_of(node).seams.network.listen(TcpAddress(ip, 0))
+                    listeners.append(stack.enter_context(contextlib.closing(listener)))
+            with first_error_only():
+                await self._hear_from_all(listeners)
+        for ip in addresses:
+            if all(ip in reached for reached in self._reached.values()):
+                return ip, [self._reached[at][ip] for at in range(len(self._shells))]
+        found = {
+            ", ".join(some) or "none": self._shells[at][0] for at, some in self._reached.items()
+        }
+        raise MeshError(
+            f"none of our addresses ({', '.join(addresses)}) is reached by every host: "
+            + "; ".join(f"{name} reaches {some}" for some, name in found.items())
+            + ". Is there a firewall?"
+        )
+
+    async def _hear_from_all(self, listeners: list[Listener]) -> None:
+        addresses = [each.address for each in listeners if isinstance(each.address, TcpAddress)]
+        hello = line(Hello(VERSIONS, addresses, self._token, self._interface, _PROBE_PATIENCE))
+        async with anyio.create_task_group() as answering:
+            for listener in listeners:
+                answering.start_soon(self._answer, listener)
+            with anyio.CancelScope(deadline=self._deadline.at):
+                async with anyio.create_task_group() as group:
+                    for at in range(len(self._shells)):
+                        group.start_soon(self._hear_from, at, hello)
+            answering.cancel_scope.cancel()
+        if silent := [at for at in range(len(self._shells)) if at not in self._reached]:
+            names = ", ".join(self._shells[at][0] for at in silent[:16])
+            more = f" and {len(silent) - 16} more" if len(silent) > 16 else ""
+            tail = self._stderr[silent[0]].tail
+            raise ConnectTimeout(
+                f"no agent started on {names}{more} within {self._deadline.timeout:g} s"
+                + (f"; the launcher's last output: {tail}" if tail else "")
+            )
+
+    async def _answer(self, listener: Listener) -> NoReturn:
+        while True:
+            connection = await listener.accept()
+            with contextlib.closing(connection), contextlib.suppress(OSError):
+                connection.send_nowait(self._token.encode())
+
+    async def _hear_from(self, at: int, hello: bytes) -> None:
+        (name, shell), stderr = self._shells[at], self._stderr[at]
+
+        def on_stdout(lines: bytes) -> None:
+            for each in lines.splitlines():
+                if each.startswith(REPLY):
+                    self._reached[at] = msgspec.json.decode(each.removeprefix(REPLY))
+                    scope.cancel()
+                else:  # a login script's, say
+                    _log(each)
+
+        with anyio.CancelScope() as scope:
+            await shell.send(hello)
+            how = describe_exit(
+                await watch(shell, LineReader(shell.stdout, on_stdout), stderr), stderr.tail
+            )
+            raise MeshError(f"the agent on {name} could not be started: its launcher {how}")
+
+
+@contextlib.contextmanager
+def first_error_only() -> Iterator[None]:
+    """Hosts tend to fail for one reason, and that is enough to hear of."""
+    try:
+        yield
+    except ExceptionGroup as group:
+        first: BaseException = group
+        while isinstance(first, ExceptionGroup):
+            first = first.exceptions[0]
+        raise first from first.__cause__
+
+
+def _log(lines: bytes) -> None:
+    if text := lines.decode(errors="replace").strip():
+        logger.info("a launcher says: %s", text)
+
+
+class _RemoteHosts(Hosts):
+    def __init__(
+        self, address: str, shells: Shells, ips: list[str], code: bytes, sends_key: bool
+    ) -> None:
+        self.address = address
+        self._shells = shells
+        self._ips = ips
+        self._code = code
+        self._sends_key = sends_key
+
+    def name(self, index: int) -> str:
+        return self._shells[index][0]
+
+    async def start_agent(self, index: int, boot: bytes, local: ProcessStarter) -> Process:
+        if not self._sends_key:
+            blank = msgspec.structs.replace(decode_boot(boot), keyring=Keyring(b"", b""))
+            boot = msgspec.msgpack.encode(blank)
+        (name, shell), code = self._shells[index], self._code
+        place = native().name, _users_path(), os.getcwdb()
+        go = Go(name, self._ips[index], *place, len(boot), len(code), self._sends_key)
+        await shell.send(line(go) + boot)
+        if code:
+            await shell.send(code)
+        return shell
+
+
+def _users_path() -> list[bytes]:
+    """Such as the script's folder, which a shared file system has on the hosts too."""
+    pythons = {sys.prefix, sys.base_prefix, sys.exec_prefix}
+    libraries = [Path(prefix, sys.platlibdir) for prefix in pythons]
+    entries = [Path(os.path.abspath(each)) for each in sys.path if isinstance(each, str)]
+    return [
+        os.fsencode(entry)
+        for entry in entries
+        if entry.name not in ("site-packages", "dist-packages")
+        and not any(map(entry.is_relative_to, libraries))
+    ]
+
+
+def word(what: str, value: object) -> str:
+    """One argument of a command."""
+    if not isinstance(value, str | os.PathLike):
+        raise InvalidType(f"{what} must be a string or a path, not {value!r:.80}")
+    if "\0" in (text := os.fsdecode(value)):
+        raise InvalidValue(f"{what} has a NUL character in it")
+    return text
+
+
+def words(what: str, values: object) -> list[str]:
+    """Some arguments of a command, as a list or as a shell would be given them."""
+    if isinstance(values, str):
+        try:
+            values = shlex.split(values)
+        except ValueError as error:
+            raise InvalidValue(f"{what} cannot be split into words: {error}") from None
+    if not isinstance(values, Iterable):
+        raise InvalidType(f"{what} must be a list of strings, not {values!r:.80}")
+    return [word(f"each of {what}", value) for value in values]

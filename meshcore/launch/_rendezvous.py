@@ -1,0 +1,128 @@
+"""How the ranks of `join` tell one another their addresses, through a store.
+
+The store has no authentication, and so is trusted with nothing else. Each link to an address that
+was read from it still has to prove the key (G10).
+"""
+
+import contextlib
+import errno
+import ipaddress
+import os
+from collections.abc import AsyncIterator
+from typing import TypeVar, cast
+
+import anyio
+import msgspec
+
+from meshcore import ConnectTimeout, MeshError, ProtocolError
+from meshcore._lowlevel import (
+    LAST_WORD,
+    Deadline,
+    Dialler,
+    InvalidValue,
+    Seams,
+    SocketConnection,
+    TcpAddress,
+    barrier_timeout,
+    own_addresses,
+)
+from meshcore.abc import Connection
+from meshcore.launch._job import Job
+from meshcore.store import Store, StoreError, open_store, open_store_server
+
+T = TypeVar("T")
+
+
+class _Ends(msgspec.Struct, frozen=True):
+    """Of a rank's connection to the store."""
+
+    own: str
+    store: str
+
+
+class Rendezvous:
+    def __init__(self, job: Job, store: Store, ends: _Ends, deadline: Deadline) -> None:
+        self._job = job
+        self._store = store
+        self._ends = ends
+        self._deadline = deadline
+
+    async def find_own_address(self, interface: str | None) -> str:
+        """The one that it reached the store from; on the store's machine, the one others used."""
+        everyone = await self.swap("ends", self._ends, _Ends)
+        if interface is not None:
+            return next(iter(own_addresses(interface)))
+        if not _is_loopback(self._ends.own):
+            return self._ends.own
+        return next(
+            (each.store for each in everyone if not _is_loopback(each.store)), self._ends.own
+        )
+
+    async def swap(self, name: str, card: T, kind: type[T]) -> list[T]:
+        """Give every rank's card. The first to know the outcome writes it down for all (G5)."""
+        store, job, deadline = self._store, self._job, self._deadline
+        cards = None
+        with anyio.CancelScope(deadline=deadline.at + LAST_WORD):
+            key = f"meshcore/join/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+            key += f"/{await store.add(f'{key}/uses/{job.rank}', 1)}"
+            await store.append(f"{key}/cards", msgspec.json.encode([job.rank, card]) + b"\n")
+            if await store.add(f"{key}/come", 1) < job.size:
+                with anyio.CancelScope(deadline=deadline.at):
+                    await store.wait([f"{key}/outcome"])
+            if not await store.check([f"{key}/outcome"]):
+                await store.compare_set(f"{key}/outcome", b"", await store.get(f"{key}/cards"))
+            cards = _parse(await store.get(f"{key}/outcome"), kind)
+            await store.set(f"{key}/read/{job.rank}", b"")
+            if job.rank == 0:  # which may be about to close the store
+                await store.wait([f"{key}/read/{rank}" for rank in cards])
+        if cards is None:
+            raise ConnectTimeout(f"the store at {job.address} did not answer join() in time")
+        if missing := [rank for rank in range(job.size) if rank not in cards]:
+            raise barrier_timeout("join()", job.size, missing, deadline.timeout)
+        if len(cards) > job.size:
+            raise InvalidValue(f"rank {max(cards)} has come to a join() of {job.size} ranks")
+        return [cards[rank] for rank in range(job.size)]
+
+
+def _parse(lines: bytes, kind: type[T]) -> dict[int, T]:
+    try:
+        pairs = map(msgspec.json.decode, lines.splitlines())
+        return {int(rank): msgspec.convert(card, kind) for rank, card in pairs}
+    except (msgspec.MsgspecError, TypeError, ValueError) as error:
+        raise ProtocolError(f"something else has written to join()'s keys: {error}") from None
+
+
+def _is_loopback(ip: str) -> bool:
+    return ipaddress.ip_address(ip).is_loopback
+
+
+@contextlib.asynccontextmanager
+async def open_rendezvous(job: Job, deadline: Deadline, seams: Seams) -> AsyncIterator[Rendezvous]:
+    async def note_ends(connection: Connection) -> _Ends:
+        sock = cast(SocketConnection, connection).socket
+        return _Ends(sock.getsockname()[0], sock.getpeername()[0])
+
+    async with contextlib.AsyncExitStack() as stack:
+        if job.rank == 0 and not job.has_store:
+            await _serve_unless_served(job.address, stack)
+        dialler = Dialler(seams.network, seams.random, job.address, note_ends)
+        connection, ends = await dialler.dial(deadline, "Has rank 0 of join() started there?")
+        connection.close()
+        address, left = TcpAddress(ends.store, job.address.port), deadline.at - anyio.current_time()
+        try:
+            store = await stack.enter_async_context(open_store(str(address), max(left, LAST_WORD)))
+            yield Rendezvous(job, store, ends, deadline)
+        except StoreError as error:
+            raise MeshError(f"rank 0 has died or given up during join(): {error}") from error
+
+
+async def _serve_unless_served(address: TcpAddress, stack: contextlib.AsyncExitStack) -> None:
+    """A name may mean loopback here and something else elsewhere, so it gets every interface."""
+    if address.ip is None and address.host != "localhost":
+        has_ipv6 = any(":" in ip for ip in own_addresses())
+        address = TcpAddress("::" if has_ipv6 else "0.0.0.0", address.port)
+    try:
+        await stack.enter_async_context(open_store_server(str(address)))
+    except MeshError as error:  # torch.distributed's own store will do as well
+        if getattr(error.__cause__, "errno", None) != errno.EADDRINUSE:
+            raise

@@ -1,0 +1,177 @@
+"""A shell: a process, here or elsewhere, with all three of its standard streams."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+
+import anyio
+
+from meshcore import MeshError
+from meshcore._lowlevel import MemoryPipe, OutputPipe, Signal, SocketConnection, kill_session
+from meshcore.abc import Process
+
+_PATIENCE = 2.0  # for each of: the end of its stdin, SIGTERM and SIGKILL
+
+# A command that waits in a queue or for a dead host does not read its stdin, so the kernel has to
+# end it if the owner is killed (G1).
+_DIE_WITH_PARENT = """
+import ctypes, os, signal, sys
+ctypes.CDLL(None).prctl(1, signal.SIGTERM)
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+try:
+    os.getppid() == int(sys.argv[1]) and os.execvp(sys.argv[2], sys.argv[2:])
+except OSError as error:
+    sys.exit(f"cannot run {sys.argv[2]!r}: {error.strerror}")
+"""
+
+
+class Shell(Process):
+    """`kill` ends its stdin, at which an agent takes down all that is on its host."""
+
+    @abstractmethod
+    async def send(self, data: bytes) -> None:
+        """To its stdin. If it has ended this does nothing, and `wait` says how."""
+
+
+class Subprocess(Shell):
+    def __init__(self, command: Sequence[str]) -> None:
+        self._killed_at: float | None = None
+        self._waiting = anyio.CancelScope()
+        wrapper = [sys.executable, "-IS", "-c", _DIE_WITH_PARENT, str(os.getpid())]
+        try:
+            with contextlib.ExitStack() as stack, contextlib.ExitStack() as handover:
+                self.stdout = stdout = OutputPipe(stack, handover)
+                self.stderr = stderr = OutputPipe(stack, handover)
+                ours, theirs = socket.socketpair()
+                self._stdin = SocketConnection.adopt(stack.enter_context(ours))
+                self._popen = subprocess.Popen(
+                    [*wrapper, *command],
+                    stdin=handover.enter_context(theirs).fileno(),
+                    stdout=stdout.write_end,
+                    stderr=stderr.write_end,
+                    start_new_session=True,  # so Ctrl-C reaches the owner alone
+                )
+                stack.callback(self._end)
+                self.pid = self._popen.pid
+                self._pidfd = os.pidfd_open(self.pid)
+                stack.callback(os.close, self._pidfd)
+                self._stack = stack.pop_all()
+        except OSError as error:
+            raise MeshError(f"cannot run {command[0]!r}: {error.strerror}") from error
+
+    async def send(self, data: bytes) -> None:
+        with contextlib.suppress(OSError):
+            await self._stdin.send_all(memoryview(data))
+
+    async def wait(self, on_stop: Callable[[], object] = lambda: None) -> int:
+        signals = [signal.SIGKILL, signal.SIGTERM]
+        while self._popen.returncode is None:
+            with anyio.CancelScope() as self._waiting:
+                if self._killed_at is not None and signals:
+                    self._waiting.deadline = self._killed_at + _PATIENCE * (3 - len(signals))
+                await anyio.wait_readable(self._pidfd)
+                kill_session(self.pid)  # before it is reaped, while that number is still its own
+                return self._popen.wait()
+            self._popen.send_signal(signals.pop())
+        return self._popen.returncode
+
+    def kill(self) -> None:
+        if self._killed_at is None:
+            self._killed_at = anyio.current_time()
+            self._waiting.deadline = self._killed_at + _PATIENCE
+            with contextlib.suppress(OSError):
+                self._stdin.socket.shutdown(socket.SHUT_WR)
+
+    def terminate(self) -> None:
+        self._popen.terminate()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _end(self) -> None:
+        if self._popen.returncode is None:
+            kill_session(self.pid)
+            self._popen.wait()
+
+
+class Relayed(Shell):
+    """A process on another machine. Its launcher moves the bytes, in tasks of its own."""
+
+    pid = 0
+
+    def __init__(self) -> None:
+        self.stdout: MemoryPipe = MemoryPipe()
+        self.stderr: MemoryPipe = MemoryPipe()
+        self.stdin = MemoryPipe()
+        self._code: int | None = None
+        self._exited = Signal()
+
+    def on_output(self, fd: int, data: bytes) -> None:
+        (self.stdout if fd == 1 else self.stderr).write(data)
+
+    def on_exit(self, code: int) -> None:
+        self._code = code if self._code is None else self._code
+        self._exited.notify()
+
+    def on_loss(self, why: str) -> None:
+        self.stderr.write(f"{why}\n".encode(errors="replace"))
+        self.on_exit(255)  # as ssh would
+
+    async def send(self, data: bytes) -> None:
+        self.stdin.write(data)
+
+    async def wait(self, on_stop: Callable[[], object] = lambda: None) -> int:
+        while self._code is None:
+            await self._exited.wait()
+        return self._code
+
+    def kill(self) -> None:
+        self.stdin.write(b"")
+
+    def close(self) -> None:
+        self.kill()
+
+
+@contextlib.asynccontextmanager
+async def ending(shells: list[Shell]) -> AsyncIterator[list[Shell]]:
+    """Whatever is in the list by then ends with the block (G1)."""
+    try:
+        yield shells
+    finally:
+        try:
+            for shell in shells:
+                shell.kill()
+            with anyio.move_on_after(3 * _PATIENCE, shield=True):
+                async with anyio.create_task_group() as group:
+                    for shell in shells:
+                        group.start_soon(shell.wait)
+        finally:
+            for shell in shells:
+                shell.close()
+
+
+@contextlib.asynccontextmanager
+async def relaying(
+    relays: Sequence[Callable[[Relayed], Awaitable[None]]],
+) -> AsyncIterator[list[Relayed]]:
+    """A shell for each. The relays are not cancelled until those have had their time to end."""
+    shells, scopes = [Relayed() for _ in relays], [anyio.CancelScope(shield=True) for _ in relays]
+
+    async def run(at: int) -> None:
+        with scopes[at]:
+            await relays[at](shells[at])
+
+    async with anyio.create_task_group() as group:
+        for at in range(len(relays)):
+            group.start_soon(run, at)
+        try:
+            async with ending(list(shells)):
+                yield shells
+        finally:
+            for scope in scopes:
+                scope.cancel()

@@ -1,0 +1,44 @@
+"""The environment that `torch.distributed` needs."""
+
+from collections.abc import Callable, Iterable
+
+from meshcore import Placement
+from meshcore._lowlevel import InvalidType, InvalidValue, as_whole, parse_tcp_address
+
+
+def torch_env(
+    gpus: Iterable[int | str] | str | None = None,
+) -> Callable[[Placement], dict[str, str]]:
+    """An `env=` after which `torch.distributed.init_process_group()` needs no address or rank.
+
+    MASTER_PORT is free, and new at each restart of the whole mesh.
+
+    Args:
+        gpus: Those of each host, as CUDA_VISIBLE_DEVICES would name them. Local rank i then sees
+            only `gpus[i]`, as its device 0. Without this, it sees all that its host does.
+    """
+    if not isinstance(gpus, Iterable | None):
+        raise InvalidType(f"gpus must be a list, such as range({gpus!r}), not {gpus!r}")
+    given = gpus.replace(",", " ").split() if isinstance(gpus, str) else gpus or ()
+    names = [each if isinstance(each, str) else str(as_whole("a GPU", each, 0)) for each in given]
+
+    def env(placement: Placement) -> dict[str, str]:
+        master = parse_tcp_address(placement.rendezvous)
+        variables = {
+            "RANK": str(placement.rank),
+            "WORLD_SIZE": str(placement.size),
+            "LOCAL_RANK": str(placement.local_rank),
+            "LOCAL_WORLD_SIZE": str(placement.local_size),
+            "MASTER_ADDR": master.host,
+            "MASTER_PORT": str(master.port),
+        }
+        if gpus is not None:
+            if len(names) < placement.local_size:
+                raise InvalidValue(
+                    f"{placement.host} has {placement.local_size} processes, and torch_env was "
+                    f"given {len(names)} GPU(s)"
+                )
+            variables["CUDA_VISIBLE_DEVICES"] = names[placement.local_rank]
+        return variables
+
+    return env

@@ -1,0 +1,70 @@
+"""A rank's waits for others, and how the code in its block comes to hear of a fault."""
+
+from collections.abc import Callable, Sequence
+
+import anyio
+
+from meshcore import UsageError
+from meshcore.shuffle._circle import Circle
+
+_BURST = 0.001  # how long a run of calls may keep the loop, which has to take in batches too
+
+Ranks = Callable[[], Sequence[int]]
+
+
+class Waits:
+    def __init__(self, circle: Circle) -> None:
+        self.body = anyio.CancelScope()
+        self.inserts = 0  # that are under way
+        self.refusal: str | None = None  # why the shuffle is of no more use here
+        self._circle = circle
+        self._waits: list[tuple[str, Ranks]] = []
+        self._waited = self._waiting_since = self._burst_ends = 0.0
+        self._is_told = False
+
+    @property
+    def seconds(self) -> float:
+        return self._waited + (anyio.current_time() - self._waiting_since if self._waits else 0)
+
+    def check(self) -> None:
+        self._circle.tray.exchange.check_usable()
+        if self.refusal is not None:
+            raise UsageError(self.refusal)
+        if self._circle.fault is not None:
+            self._is_told = True
+            raise self._circle.fault.to_error()
+
+    def see_that_it_is_told(self) -> None:
+        """Cancel the body of a broken shuffle, unless one of its methods will raise or has (G6)."""
+        if self._circle.fault and not (self._is_told or self._waits or self.inserts):
+            self.body.cancel()
+
+    async def take_a_breath(self) -> None:
+        """A checkpoint for each small chunk would take longer than the chunk."""
+        if anyio.current_time() > self._burst_ends:
+            await anyio.lowlevel.checkpoint()
+            self._burst_ends = anyio.current_time() + _BURST
+            self.check()
+
+    async def until_none(self, what: str, ranks: Ranks) -> None:
+        self.check()
+        if not ranks():
+            return
+        if not self._waits:
+            self._waiting_since = anyio.current_time()
+        self._waits.append(wait := (what, ranks))
+        try:
+            while ranks():
+                await self._circle.changed.wait()
+                self.check()
+        finally:
+            self._waits.remove(wait)
+            if not self._waits:
+                self._waited += anyio.current_time() - self._waiting_since
+            self.see_that_it_is_told()
+
+    def describe_wait(self) -> str | None:
+        for what, ranks in self._waits:
+            shown = ", ".join(map(str, ranks()[:8]))
+            return f"waits in shuffle {self._circle.name!r} for {what} at rank {shown}"
+        return None
