@@ -10,7 +10,7 @@ demo: .venv/.meshcore
 test: .venv/.test
 	.venv/bin/python -m pytest
 
-# Adds the tests that need torch, atheris, root, iproute2, the system's UCX or much memory.
+# Adds the tests that need torch, Ray, atheris, root, much memory or the packages in .ci/run.
 test-all: test .venv/.test-all
 	.venv/bin/python -m pytest -m heavy
 

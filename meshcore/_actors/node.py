@@ -115,7 +115,7 @@ class Node:
         check_name(name)
         deadline = Deadline.after(timeout)
         while True:
-            hint = "Is a meshcore node listening there?"
+            hint = "Is a meshcore node listening there? Does it need Config.tls?"
             peer = await exchange.post.connect(target, deadline, hint)
             host = target_of(exchange, Ref(peer.ref, HOST), "the node")
             found, state = None, "it did not answer"

@@ -56,9 +56,14 @@ class _Agent:
         self._rosters = Rosters(post)
         self._liveness = Liveness(post, self._rosters, self.dismissed.set)
         self._owner = post.peer(boot.owner)
-        self._owner.on_death.append(lambda _: self.dismissed.set())
+        self._owner.on_death.append(self._on_owners_death)
         self._workers: dict[int, _Worker] = {}
         post.handlers[AGENT] = self._on_message
+
+    def _on_owners_death(self, owner: Peer) -> None:
+        """The agents on other machines would otherwise wait out `host_timeout` (G1)."""
+        self._liveness.say_goodbye()
+        self.dismissed.set()
 
     def _on_message(self, peer: Peer, head: bytes, body: Bytes) -> None:
         match message := messages.decode(body):

@@ -16,6 +16,7 @@ from meshcore._base.loop import start_protected
 from meshcore._delivery.peer import Fate, Peer
 from meshcore._delivery.post import Post
 from meshcore._delivery.roster import Rosters, Update, publish
+from meshcore._protocol.frames import BYE
 
 _BEATS_PER_TIMEOUT = 20
 _SILENT_BEATS = _BEATS_PER_TIMEOUT + 3  # a redial after a shorter outage must have time to land
@@ -45,6 +46,10 @@ class Liveness:
     def heard_from(self, peer: Peer) -> None:
         if peer in self._silence:
             self._silence[peer] = 0
+
+    def say_goodbye(self) -> None:
+        for peer in self._silence:
+            peer.signal(BYE, b"has lost its owner")
 
     def _watch_hosts(self, agents: Sequence[NodeRef]) -> None:
         me = self._post.peer(self._post.ref)

@@ -42,10 +42,11 @@ def name_process(name: str) -> None:
     _prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
-def serve(owner: int, on_exit: Callable[[], object]) -> AsAgent | AsWorker:
+def serve(owner: int, on_exit: Callable[[], object], linger: float) -> AsAgent | AsWorker:
     """Like `os.fork`, this returns in each child. In the template it never does.
 
-    The descriptor `owner` becomes readable when the owner has gone.
+    The descriptor `owner` becomes readable when the owner has gone. The agent then has `linger`
+    seconds to tell other hosts.
     """
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     name_process("meshcore-templ")
@@ -62,7 +63,7 @@ def serve(owner: int, on_exit: Callable[[], object]) -> AsAgent | AsWorker:
     template = _Template(ours, owner, agent_pid)
     me = os.getpid()
     try:
-        role = template.run()
+        role = template.run(linger)
     finally:
         if os.getpid() == me:
             kill_descendants()
@@ -92,7 +93,7 @@ class _Template:
         self._poll = select.poll()
         self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
-    def run(self) -> AsWorker | None:
+    def run(self, linger: float) -> AsWorker | None:
         signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
         handlers = {
             each: signal.signal(each, lambda *_: None)
@@ -103,6 +104,7 @@ class _Template:
         while self._reap():
             for fd, _ in self._poll.poll():
                 if fd == self._owner:
+                    select.select([os.pidfd_open(self._agent_pid)], [], [], linger)
                     return None
                 if fd == self._signals:
                     if set(os.read(fd, 4096)) - {signal.SIGCHLD}:

@@ -22,6 +22,7 @@ from meshcore._procs.worker import run_worker
 
 # These are read as a process starts, so setting them in a fork would change nothing.
 _NEEDS_EXEC = ("LD_", "PYTHON", "MALLOC_", "GLIBC_", "LANG", "LC_", "TZ")
+_LAST_WORDS = 0.25  # for an agent on its owner's machine
 
 
 def main(fields: dict[str, Any]) -> None:
@@ -43,7 +44,7 @@ def _run(order: Order, owner: int | None, on_exit: Callable[[], object]) -> None
     gc.freeze()  # or the first collection in each fork would copy every page
     gc.enable()
     if owner is not None:
-        role = template.serve(owner, on_exit)
+        role = template.serve(owner, on_exit, _LAST_WORDS if order.parent else 0)
         if isinstance(role, template.AsAgent):
             template.name_process("meshcore-agent")
             anyio.run(_agent, boot, role.orders, backend=order.backend)

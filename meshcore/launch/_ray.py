@@ -94,7 +94,9 @@ def _define_actor() -> type:
 
             pipes: Any = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
             popen: Any = subprocess.Popen
-            self.process = popen([python or sys.executable, *args], **pipes)
+            # Ray kills an actor's children and its group, and the agent needs time to clean up.
+            command = ["sh", "-c", '"$@"; exit', "sh", python or sys.executable, *args]
+            self.process = popen(command, start_new_session=True, **pipes)
             self.selector = selectors.DefaultSelector()
             self.selector.register(self.process.stdout, selectors.EVENT_READ, 1)
             self.selector.register(self.process.stderr, selectors.EVENT_READ, 2)

@@ -17,16 +17,25 @@ from meshcore.abc import Process
 
 _PATIENCE = 2.0  # for each of: the end of its stdin, SIGTERM and SIGKILL
 
-# A command that waits in a queue or for a dead host does not read its stdin, so the kernel has to
-# end it if the owner is killed (G1).
-_DIE_WITH_PARENT = """
-import ctypes, os, signal, sys
-ctypes.CDLL(None).prctl(1, signal.SIGTERM)
-signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-try:
-    os.getppid() == int(sys.argv[1]) and os.execvp(sys.argv[2], sys.argv[2:])
-except OSError as error:
-    sys.exit(f"cannot run {sys.argv[2]!r}: {error.strerror}")
+# If the owner is killed, a command's stdin ends, which lets an agent clean up. One that waits in a
+# queue or for a dead host does not read that, so this parent ends it a little later (G1).
+_MINDER = f"""
+import os, select, signal, sys
+owner = os.pidfd_open(int(sys.argv[1]))
+if not (pid := os.fork()):
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        os.execvp(sys.argv[2], sys.argv[2:])
+    except OSError as error:
+        sys.exit(f"cannot run {{sys.argv[2]!r}}: {{error.strerror}}")
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+os.close(0)
+child = os.pidfd_open(pid)
+select.select([owner, child], [], [])
+for number in (signal.SIGTERM, signal.SIGKILL):
+    select.select([child], [], [], {_PATIENCE})[0] or os.killpg(0, number)
+code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+os._exit(128 - code if code < 0 else code)
 """
 
 
@@ -42,7 +51,7 @@ class Subprocess(Shell):
     def __init__(self, command: Sequence[str]) -> None:
         self._killed_at: float | None = None
         self._waiting = anyio.CancelScope()
-        wrapper = [sys.executable, "-IS", "-c", _DIE_WITH_PARENT, str(os.getpid())]
+        wrapper = [sys.executable, "-IS", "-c", _MINDER, str(os.getpid())]
         try:
             with contextlib.ExitStack() as stack, contextlib.ExitStack() as handover:
                 self.stdout = stdout = OutputPipe(stack, handover)
@@ -77,7 +86,7 @@ class Subprocess(Shell):
                 await anyio.wait_readable(self._pidfd)
                 kill_session(self.pid)  # before it is reaped, while that number is still its own
                 return self._popen.wait()
-            self._popen.send_signal(signals.pop())
+            os.killpg(self.pid, signals.pop())
         return self._popen.returncode
 
     def kill(self) -> None:
@@ -88,7 +97,8 @@ class Subprocess(Shell):
                 self._stdin.socket.shutdown(socket.SHUT_WR)
 
     def terminate(self) -> None:
-        self._popen.terminate()
+        if self._popen.returncode is None:
+            os.killpg(self.pid, signal.SIGTERM)
 
     def close(self) -> None:
         self._stack.close()

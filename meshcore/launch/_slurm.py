@@ -13,8 +13,9 @@ from meshcore.launch._remote import PathLike, Remote, Shells, word, words
 from meshcore.launch._shells import Subprocess, ending
 
 _GRANTED = "meshcore has job"
-# The job lasts until its stdin ends, which it does however the owner ends (G1).
-_HOLD = f'echo "{_GRANTED} $SLURM_JOB_ID $SLURM_JOB_NODELIST"; exec cat >/dev/null'
+# The job lasts until its stdin ends, which it does however the owner ends (G1). If that is
+# sudden, the agents get a moment to clean up first.
+_HOLD = f'echo "{_GRANTED} $SLURM_JOB_ID $SLURM_JOB_NODELIST"; read _ || sleep 1'
 _STEP = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--overlap", "--whole", "--mpi=none"]
 
 
@@ -99,6 +100,8 @@ class Slurm(Remote):
                 if not granted:
                     salloc.terminate()  # which takes the request out of the queue
             yield granted[0], granted[1]
+            with anyio.move_on_after(1, shield=True):
+                await salloc.send(b"\n")
 
 
 async def scontrol(*args: str) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import os
 import signal
 
@@ -381,17 +380,3 @@ async def test_a_result_that_is_all_here_counts_though_its_sender_then_goes(path
     async with meshcore.open_node(config=config) as client, anyio.create_task_group() as group:
         one = await client.lookup(await group.start(serve), "server")
         assert len(await one.call_one("run", lambda _: bytes(200 * MB))) == 200 * MB
-
-
-async def test_memory_that_is_let_go_by_a_collection_is_sound_when_used_again(path):  # G11
-    def keep_in_a_cycle(_, array):
-        cycle = [array]
-        cycle.append(cycle)
-        return int(array[-1])
-
-    async with path.open() as procs:
-        worker = (await procs.spawn(Worker))[0]
-        for number in range(4):
-            array = np.full(MB, number, "u1")
-            assert await worker.call_one(Worker.run, keep_in_a_cycle, array) == number
-            await worker.call_one(Worker.run, lambda _: gc.collect())

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import resource
 import signal
@@ -249,3 +250,19 @@ def test_no_array_library_is_imported_until_the_user_has(tmp_path):
     trio.run(main)
     """
     assert run_program(tmp_path, source)[0] == f"{5 * MB} [] []\n"
+
+
+@pytest.mark.anyio
+async def test_a_block_whose_hold_was_collected_in_a_cycle_is_sound_when_used_again():  # G11
+    def use_twice(_):
+        pool = meshcore.current_actor().node._exchange.freight.depot.pool
+        for take in (pool.private, pool.shared) * 2:
+            cycle = [take(MB)]  # as an exception's traceback may hold one
+            cycle[0].region.view()[:] = bytes(MB)
+            cycle.append(cycle)
+            del cycle
+            gc.collect()
+        return "alive"
+
+    async with meshcore.open_procs(1) as procs:
+        assert await (await procs.spawn(Worker)).call_one(Worker.run, use_twice) == "alive"

@@ -1,0 +1,66 @@
+"""Start hosts in network namespaces, with four processes each, and cast and call on them all.
+
+Run it as root, from the top of the checkout: `python -m tests.bench.hosts`.
+"""
+
+import os
+import pathlib
+import re
+import statistics
+import time
+
+import trio
+
+import meshcore
+from meshcore.launch import Command
+from tests.launch.network import network
+
+
+class Echo(meshcore.Actor):
+    @meshcore.endpoint
+    async def echo(self, value):
+        return value
+
+
+def megabytes_of_descendants(pid):
+    """Proportional set sizes, so that a shared page counts once."""
+    total = 0
+    for children in pathlib.Path(f"/proc/{pid}/task").glob("*/children"):
+        for child in children.read_text().split():
+            rollup = pathlib.Path(f"/proc/{child}/smaps_rollup").read_text()
+            total += int(re.search(r"Pss:\s*(\d+)", rollup)[1]) / 1e3
+            total += megabytes_of_descendants(child)
+    return total
+
+
+async def milliseconds(operation):
+    times = []
+    for _ in range(21):
+        began = time.perf_counter()
+        await operation()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times) * 1e3
+
+
+async def main(hosts):
+    async def cast_and_flush():
+        await mesh.cast(Echo.echo, 1)
+        await mesh.flush()
+
+    began, launcher = time.perf_counter(), Command("ip netns exec {host}", hosts, timeout=300)
+    async with meshcore.open_procs(4 * len(hosts), launcher=launcher) as procs:
+        mesh = await procs.spawn(Echo)
+        assert list(await mesh.call(Echo.echo, 1)) == [1] * len(mesh)
+        print(f"{len(hosts)} hosts, {len(mesh)} processes")
+        print(f"  first reply from all  {time.perf_counter() - began:.1f} s")
+        print(f"  a cast and a flush  {await milliseconds(cast_and_flush):.1f} ms")
+        print(f"  a call  {await milliseconds(lambda: mesh.call(Echo.echo, 1)):.1f} ms")
+        print(f"  memory, without the owner's  {megabytes_of_descendants(os.getpid()):,.0f} MB")
+        began = time.perf_counter()
+    print(f"  leaving  {time.perf_counter() - began:.1f} s")
+
+
+if __name__ == "__main__":
+    for size in (8, 64):
+        with network(size) as hosts:
+            trio.run(main, list(hosts))

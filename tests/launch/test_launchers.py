@@ -1,0 +1,139 @@
+"""What needs no cluster."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import meshcore
+from meshcore import Config, UsageError
+from meshcore.launch import SSH, Attach, Command, Local, Ray, Slurm, torch_env
+from meshcore.launch._hostfile import parse_hosts
+from tests.support import Worker
+
+LOOPBACK = Config(interface="lo")
+
+
+@pytest.mark.anyio
+async def test_a_wrapper_gets_names_as_they_are_and_may_chatter(tmp_path):
+    (tmp_path / "loose").mkdir()
+    (tmp_path / "loose/carried.py").write_text("WORD = 1")
+    names = ["a b;$(c)", "{host}'"]
+    wrapper = ["sh", "-c", 'printf "welcome"; export NAME="$0"; exec "$@"', "{host}"]
+    launcher = Command(wrapper, names, code=tmp_path / "loose")
+    async with meshcore.open_procs(2, launcher=launcher, config=LOOPBACK) as procs:
+        mesh = await procs.spawn(Worker)
+        got = await mesh.call(
+            Worker.run, lambda _: (os.environ["NAME"], __import__("carried").WORD)
+        )
+        assert list(got) == [(name, 1) for name in names]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("script", "error", "text"),
+    [
+        ("echo no room >&2; exit 3", meshcore.MeshError, "on b could not .* code 3.*no room"),
+        ("echo stuck >&2; exec sleep 600", meshcore.ConnectTimeout, "b within 3 s.*stuck"),
+        ('exec "$@" </dev/null', meshcore.MeshError, "stdin must be passed on"),
+    ],
+)
+async def test_one_host_that_fails_is_named_and_the_others_are_cleaned_up(script, error, text):
+    wrapper = ["sh", "-c", f'[ $0 = a ] && exec "$@"; {script}', "{host}"]
+    launcher = Command(wrapper, ["a", "b"], timeout=3 if "stuck" in script else 30)
+    with pytest.raises(error, match=text):
+        async with meshcore.open_procs(2, launcher=launcher, config=LOOPBACK):
+            pass
+
+
+@pytest.mark.anyio
+async def test_a_waiting_agent_takes_one_job_after_another_and_only_with_its_key(
+    monkeypatch,
+):  # G10
+    monkeypatch.setenv("MESHCORE_KEY", "right")
+    command = [sys.executable, "-m", "meshcore", "agent", "--listen", "127.0.0.1:0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as agent:
+        try:
+            launcher = Attach(agent.stdout.readline().split()[-1])
+            for number in range(2):
+                async with meshcore.open_procs(1, launcher=launcher, config=LOOPBACK) as procs:
+                    assert await (await procs.spawn(Worker)).call_one(Worker.echo, number) == number
+            monkeypatch.setenv("MESHCORE_KEY", "wrong")
+            with pytest.raises(meshcore.AuthenticationError, match=r"attach to the agent at 127\."):
+                async with meshcore.open_procs(1, launcher=launcher, config=LOOPBACK):
+                    pass
+        finally:
+            agent.terminate()
+    assert agent.returncode == 0
+
+
+def test_a_hostfile_is_read_as_people_type_it(tmp_path):
+    lines = [
+        "\ufeff# ours",
+        "",
+        " Node1 slots=4 ",
+        "node2:8 # fast",
+        "NODE1",
+        "me@10.0.0.3\tSlots = 2",
+    ]
+    lines += ["[::1]", "0:0::1", "fd00::5 max-slots=1 slots=1"]
+    (tmp_path / "hosts").write_text("\r\n".join(lines), newline="")
+    assert [*map(str, parse_hosts(tmp_path / "hosts"))] == [
+        *("Node1", "node2", "me@10.0.0.3", "::1", "fd00::5")
+    ]
+    first, second = parse_hosts("me@[::1]:2222, b")
+    assert first.arguments == ["-l", "me", "-p", "2222", "--", "::1"] and str(second) == "b"
+
+
+@pytest.mark.parametrize(
+    ("data", "text"),
+    [
+        (b"a\nb c\n", "line 2: 'c' is not understood"),
+        (b"a:2222", "2222 slots, not a port"),
+        (b"-oProxyCommand", "is not a host"),
+        (b"node[1-4]", "is not a host"),
+        (b"# nobody\n", "no host"),
+        ("a".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_hostfile_that_cannot_be_understood_says_where(tmp_path, data, text):
+    (tmp_path / "hosts").write_bytes(data)
+    with pytest.raises(UsageError, match=text):
+        SSH(str(tmp_path / "hosts"))
+
+
+@pytest.mark.parametrize(
+    ("make", "text"),
+    [
+        (lambda: SSH("./absent"), "cannot read the hostfile"),
+        (lambda: SSH(["a"], code=["absent"]), "takes folders"),
+        (lambda: Command("a 'b", ["a"]), "cannot be split"),
+        (lambda: Command("env", ["a", "a"]), "twice"),
+        (lambda: Command("env", []), "number of hosts"),
+        (lambda: Attach(["a"]), "not an address"),
+        (lambda: Slurm("2"), "whole number"),
+        (lambda: Ray(1, 4), "resources"),
+        (lambda: torch_env(2), "range"),
+    ],
+)
+def test_bad_arguments_are_named(make, text):
+    with pytest.raises(UsageError, match=text):
+        make()
+
+
+@pytest.mark.anyio
+async def test_torch_env_gives_each_local_rank_a_gpu_and_each_start_a_port():
+    names = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES"]
+    async with meshcore.open_procs(4, launcher=Local(2), env=torch_env([5, "GPU-a"])) as procs:
+        mesh = await procs.spawn(Worker)
+        before = await mesh.call(Worker.run, lambda _: dict(os.environ))
+        await procs.restart()
+        after = await mesh.call(Worker.run, lambda _: os.environ["MASTER_PORT"])
+    assert [" ".join(env[name] for name in names) for env in before] == [
+        *("0 4 0 2 5", "1 4 1 2 GPU-a", "2 4 0 2 5", "3 4 1 2 GPU-a")
+    ]
+    assert len(set(after)) == 1 and len({*after, *(env["MASTER_PORT"] for env in before)}) == 2
+    with pytest.raises(UsageError, match="has 2 processes, and torch_env was given 1"):
+        async with meshcore.open_procs(2, env=torch_env("0")):
+            pass

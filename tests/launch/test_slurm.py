@@ -1,0 +1,73 @@
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.launch.clusters import cluster, daemon, output_of, soon
+from tests.launch.test_join import JOINED, check_joined
+from tests.support import program
+
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(180)]
+
+JOB = """
+    import os, sys, trio, meshcore
+
+    class Worker(meshcore.Actor):
+        @meshcore.endpoint
+        async def where(self):
+            return os.environ["SLURMD_NODENAME"], os.environ["SLURM_JOB_ID"]
+
+    async def main():
+        async with meshcore.open_procs(2, launcher=eval(f"meshcore.launch.{sys.argv[1]}")) as procs:
+            print(*sum(await (await procs.spawn(Worker)).call("where"), ()))
+
+    trio.run(main)
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def slurm(tmp_path_factory):
+    with cluster("slurm", tmp_path_factory.mktemp("slurm")):
+        yield
+
+
+def test_inside_an_allocation_it_uses_that_one(tmp_path):
+    (tmp_path / "job.py").write_text(textwrap.dedent(JOB))
+    script = f"echo $SLURM_JOB_ID; {sys.executable} {tmp_path}/job.py"
+    job, *places = output_of("salloc", "-N2", "sh", "-c", f"{script} 'Slurm()'").split()
+    assert places == ["n1", job, "n2", job]
+    done = subprocess.run(
+        ["salloc", "-N1", "sh", "-c", f"{script} 'Slurm(2)'"], capture_output=True
+    )
+    assert b"has 1 node(s), not 2" in done.stderr
+
+
+@pytest.mark.parametrize("then", ["granted", signal.SIGINT, signal.SIGKILL], ids=str)
+def test_it_says_when_it_is_queued_and_leaves_the_queue_with_its_owner(tmp_path, then):  # G1
+    with daemon("salloc", "-N2", "cat", stdin=subprocess.PIPE) as hog:
+        soon(lambda: output_of("squeue", "-h", "-t", "running"))
+        with program(tmp_path, JOB, "Slurm(2)") as owner:
+            assert "queued and waiting for resources" in owner.stderr.readline()
+            if then == "granted":
+                hog.stdin.close()
+                assert owner.stdout.readline().startswith("n1 ")
+            else:
+                os.kill(owner.pid, then)
+            owner.wait()
+            soon(lambda: "meshcore" not in output_of("squeue", "-h"))
+        hog.stdin.close()
+        hog.wait()
+    soon(lambda: not output_of("squeue", "-h"))
+
+
+def test_a_request_that_slurm_refuses_gives_its_reason(tmp_path):
+    with program(tmp_path, JOB, "Slurm(2, partition='absent')") as owner:
+        assert "invalid partition specified: absent" in owner.communicate()[1]
+
+
+def test_ranks_that_srun_started_join(tmp_path):
+    (tmp_path / "job.py").write_text(JOINED)
+    check_joined(output_of("srun", "-N2", "-n3", "-O", sys.executable, tmp_path / "job.py"), 3)
