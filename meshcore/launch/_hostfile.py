@@ -52,7 +52,7 @@ def parse_hosts(hosts: object) -> list[Login]:
     for login in logins:
         unique.setdefault(login._replace(host=login.host.lower()), login)
     if not unique:
-        raise InvalidValue(f"there is no host in {hosts!r}")
+        raise InvalidValue(f"there is no host in {str(hosts)!r}")
     return list(unique.values())
 
 

@@ -14,6 +14,7 @@ import trio
 from meshcore._lowlevel import (
     Boot,
     Keyring,
+    MemoryPipe,
     Seams,
     Signal,
     decode_boot,
@@ -22,7 +23,7 @@ from meshcore._lowlevel import (
     run_worker,
     seams_var,
 )
-from meshcore.abc import Process, ProcessStarter, Readable
+from meshcore.abc import Process, ProcessStarter
 from meshcore.testing._network import Fabric, SimNetwork
 from meshcore.testing._threads import SimThreads
 from meshcore.testing._world import World
@@ -30,23 +31,6 @@ from meshcore.testing._world import World
 process_var: contextvars.ContextVar[SimProcess | None] = contextvars.ContextVar(
     "meshcore_simulated_process", default=None
 )
-
-
-class _Pipe(Readable):
-    def __init__(self) -> None:
-        self._data = b""
-        self._changed = Signal()
-
-    def write(self, data: bytes) -> None:
-        self._data += data
-        self._changed.notify()
-
-    def receive_nowait(self) -> bytes | None:
-        data, self._data = self._data, b""
-        return data or None
-
-    async def wait_readable(self) -> None:
-        await (trio.lowlevel.checkpoint() if self._data else self._changed.wait())
 
 
 class Machine:
@@ -81,12 +65,12 @@ class Machine:
 class SimProcess(Process, ProcessStarter):
     """Killing one cuts it off at once. Its tasks are then cancelled, and unwind unheard."""
 
-    stdout: _Pipe
-    stderr: _Pipe
+    stdout: MemoryPipe
+    stderr: MemoryPipe
 
     def __init__(self, machine: Machine, parent: SimProcess | None, boot: Boot | None) -> None:
         self.pid = next(machine.pids)
-        self.stdout, self.stderr = _Pipe(), _Pipe()
+        self.stdout, self.stderr = MemoryPipe(), MemoryPipe()
         self.parent = parent
         self.boot = boot
         self.code: int | None = None
