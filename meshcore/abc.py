@@ -4,6 +4,7 @@ Nothing above the implementations of these classes touches a socket, a process o
 replacing them runs the same runtime somewhere else.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -155,6 +156,11 @@ class Hosts(ABC):
     address: str | None = (
         None  # this machine's, as they reach it; `None` if they are all played by it
     )
+
+    deadline = math.inf  # for their agents to be running
+
+    def on_enlisted(self) -> None:  # noqa: B027
+        """From now on, the agents themselves judge who is still there."""
 
     def name(self, index: int) -> str:
         return f"host {index}"

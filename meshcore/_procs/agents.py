@@ -15,7 +15,7 @@ from meshcore._agent.messages import Boot, tell
 from meshcore._agent.output import LineReader, describe_exit, watch
 from meshcore._base.address import NodeRef, TcpAddress
 from meshcore._base.config import Config
-from meshcore._base.errors import MeshError
+from meshcore._base.errors import ConnectTimeout, MeshError
 from meshcore._base.loop import Signal, logger, start_protected
 from meshcore._base.shape import Shape
 from meshcore._delivery.peer import Fate, Peer
@@ -25,7 +25,7 @@ from meshcore._protocol.castplan import Layout
 from meshcore._protocol.frames import AGENT, Bytes
 from meshcore.abc import Hosts, Process
 
-_ENDED = Fate("has ended with its block", clean=True)
+ENDED = Fate("has ended with its block", clean=True)
 _EXIT_PATIENCE = 30.0  # a killed process can take a while to give back a GPU or a large heap
 
 
@@ -73,11 +73,14 @@ class Agents:
             post.listen(TcpAddress("127.0.0.1", 0))
         for agent in self._all:
             start_protected(self._group, self._keep, agent)
-        peers = []
-        for agent in self._all:
-            while agent.peer is None:
-                await self._changed.wait()
-            peers.append(agent.peer)
+        with anyio.CancelScope(deadline=self._launcher.deadline):
+            for agent in self._all:
+                while agent.peer is None:
+                    await self._changed.wait()
+        peers = [agent.peer for agent in self._all if agent.peer]
+        if len(peers) < len(self._all):
+            late = [self._name(agent) for agent in self._all if not agent.peer]
+            raise ConnectTimeout(f"not running at the launcher's timeout: {', '.join(late[:16])}")
         self.warden = peers[0]
         refs = tuple(peer.ref for peer in peers[-len(self._hosts) :])
         self.layout = Layout(refs, self._shape.size, self._config.fanout)
@@ -86,6 +89,7 @@ class Agents:
             peer.watched = True  # by the warden, and by us, since we hold its process
             tell(peer, messages.Enlist(self.warden.ref, self.layout, agent.host))
         self._enlisted = True
+        self._launcher.on_enlisted()
 
     def tell_host_of(self, rank: int, message: messages.Message) -> None:
         peer = self._hosts[self.layout.host_of(rank)].peer
@@ -115,7 +119,7 @@ class Agents:
         self._ending = True
         for agent in self._all:
             if agent.peer is not None:
-                agent.peer.bury(_ENDED)
+                agent.peer.bury(ENDED)
 
     async def end(self) -> None:
         """Each takes along everything that is left on its host (G1)."""
@@ -128,10 +132,13 @@ class Agents:
                 while agent.process is not None and not agent.exited:
                     await self._changed.wait()
 
+    def _name(self, agent: _Agent) -> str:
+        if len(self._all) == 1 or agent.host is None:
+            return "the agent"
+        return f"the agent on {self._launcher.name(agent.host)}"
+
     async def _keep(self, agent: _Agent) -> None:
-        name = "the agent"
-        if len(self._all) > 1 and agent.host is not None:
-            name += f" on {self._launcher.name(agent.host)}"
+        name = self._name(agent)
         try:
             process = agent.process = await self._launch(agent)
         except OSError as error:

@@ -37,16 +37,15 @@ from meshcore._base.errors import (
 )
 from meshcore._base.loop import Signal, start_protected
 from meshcore._base.shape import Selection, Shape
-from meshcore._delivery.peer import Fate
 from meshcore._delivery.post import Post, open_post
 from meshcore._delivery.roster import Member, Rosters, Update, publish
+from meshcore._procs.agents import ENDED
 from meshcore._procs.procs import Ownership, ProcMesh
 from meshcore._transport.dial import Deadline
 from meshcore._transport.keys import Keyring
 from meshcore._transport.seams import Seams
 
 _PROGRESS: Final = 2  # the id of a system actor
-_ENDED = Fate("has ended with its block", clean=True)
 
 
 class _Stage(enum.IntEnum):
@@ -126,8 +125,9 @@ class Joiner:
         pass
 
     async def dismiss(self, *, drain: bool) -> None:
-        call = Call(self._hosts, "stop_owned", (self._supervisor.id, drain), {})
-        await call.run(patient=True)
+        if not self._short_of(_Stage.JOINED):  # or there are no actors, and perhaps no links
+            call = Call(self._hosts, "stop_owned", (self._supervisor.id, drain), {})
+            await call.run(patient=True)
 
     async def close(self) -> None:
         """The others may still be stopping actors of theirs in this process."""
@@ -145,7 +145,7 @@ class Joiner:
             for rank, ref in enumerate(refs):
                 start_protected(group, self._watch, rank, ref)
             await self._supervisor.run(self._make_mesh)
-            post.bury(self.anchor.id, _ENDED)
+            post.bury(self.anchor.id, ENDED)
             group.cancel_scope.cancel()
 
     async def _make_mesh(self) -> ProcMesh:

@@ -56,6 +56,11 @@ def _remove(folder: str | None) -> None:
 
 
 def _read_hello(stdin: BinaryIO) -> Hello:
+    if stdin.isatty():  # which would echo the key
+        raise MeshError(
+            "a launcher must start this command without a terminal, so with no -t or --pty. To "
+            "wait for jobs, give it --listen"
+        )
     said = stdin.readline(1 << 20)
     try:
         theirs = msgspec.json.decode(said, type=Versioned).versions
@@ -71,7 +76,7 @@ def _read_hello(stdin: BinaryIO) -> Hello:
 
 def _try_addresses(hello: Hello) -> dict[str, str]:
     """All at once. The token shows that it is the owner, and not a bridge with the same address."""
-    mine, reached = own_addresses(hello.interface), {}
+    mine, reached = own_addresses(hello.interface), dict[str, str]()
     with selectors.DefaultSelector() as selector, contextlib.ExitStack() as stack:
         for address in hello.addresses:
             with contextlib.suppress(OSError):
@@ -87,7 +92,11 @@ def _try_addresses(hello: Hello) -> dict[str, str]:
                 sock.connect_ex((address.host, address.port))
                 selector.register(sock, selectors.EVENT_READ, (sock, address.host))
         until = time.monotonic() + hello.patience
-        while selector.get_map() and (events := selector.select(until - time.monotonic())):
+        while waiting := [key.data[0] for key in selector.get_map().values()]:
+            if not (events := selector.select(until - time.monotonic())):
+                if reached or not any(map(_is_connected, waiting)):
+                    break
+                until += hello.patience  # the owner is busy (G8)
             for sock, host in (key.data for key, _ in events):
                 selector.unregister(sock)
                 with contextlib.suppress(OSError):
@@ -95,3 +104,9 @@ def _try_addresses(hello: Hello) -> dict[str, str]:
                         reached[host] = sock.getsockname()[0]
                         until = min(until, time.monotonic() + _STRAGGLERS)
     return reached
+
+
+def _is_connected(sock: socket.socket) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(sock.getpeername())
+    return False

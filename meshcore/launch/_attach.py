@@ -1,7 +1,8 @@
 """The launcher for agents that are already waiting, and those agents.
 
 `meshcore agent --listen` is an ordinary node with one actor. For each job that actor starts
-`meshcore agent` as any launcher would, and relays its standard streams.
+`meshcore agent` as any launcher would, and relays its standard streams. Once the agent is enlisted,
+losing that relay ends nothing, for the job's own agents are the better judges (G8).
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from meshcore import (
     MeshError,
     Node,
     SendPort,
+    current_actor,
     endpoint,
     open_node,
     open_port,
@@ -29,6 +31,7 @@ from meshcore.launch._remote import PathLike, Remote, Shells, first_error_only, 
 from meshcore.launch._shells import Relayed, Subprocess, ending, relaying
 
 _NAME: Final = "meshcore agent"
+_STDIN, _EXIT = 0, -1
 
 
 class Attach(Remote):
@@ -77,53 +80,81 @@ class Attach(Remote):
             yield list(zip(self._addresses, shells, strict=True))
 
     async def _relay(self, node: Node, doorman: ActorMesh[Any], shell: Relayed) -> None:
-        async def take_output() -> None:
-            async for fd, data in receive:
-                shell.on_output(fd, data) if fd else group.start_soon(give_input, data)
+        async def give_input(stdin: SendPort[bytes | None]) -> None:
+            with contextlib.suppress(MeshError):  # the output tells why
+                while data := await shell.stdin.receive():
+                    await stdin.send(data)
+                await stdin.send(b"")
+            hung_up.set()
 
-        async def give_input(stdin: SendPort[bytes]) -> None:
-            with contextlib.suppress(MeshError):  # the call tells why
-                async with stdin:
-                    while data := await shell.stdin.receive():
-                        await stdin.send(data)
+        async def tell_when_enlisted(stdin: SendPort[bytes | None]) -> None:
+            await shell.enlisted.wait()
+            with contextlib.suppress(MeshError):
+                await stdin.send(None)
 
+        hung_up = anyio.Event()
         async with open_port(0, node) as (send, receive), anyio.create_task_group() as group:
-            group.start_soon(take_output)
             try:
-                shell.on_exit(await doorman.call_one("run", self._python, send))
+                async with send:
+                    await doorman.call_one("start", self._python, send)
+                async for kind, data in receive:
+                    if kind == _STDIN:
+                        group.start_soon(give_input, data)
+                        group.start_soon(tell_when_enlisted, data)
+                    elif kind == _EXIT:
+                        shell.on_exit(data)
+                    else:
+                        shell.on_output(kind, data)
+                shell.on_loss("`meshcore agent --listen` was stopped")
             except MeshError as error:
+                if shell.enlisted.is_set():
+                    await hung_up.wait()
                 shell.on_loss(str(error))
             group.cancel_scope.cancel()
 
 
 class Doorman(Actor):
-    @endpoint(concurrent=True)
-    async def run(self, python: str | None, output: SendPort[tuple[int, Any]]) -> int:
-        """Give an agent's exit code. `output` gets a port for its stdin, and then its output."""
+    @endpoint
+    async def start(self, python: str | None, output: SendPort[tuple[int, Any]]) -> None:
+        """`output` gets a port for an agent's stdin, then what that writes, then its exit code."""
+        shell = Subprocess([python or sys.executable, "-m", "meshcore", "agent"])
+        current_actor().nursery.start_soon(_keep, shell, output)
 
-        async def forward(fd: int, pipe: Readable) -> None:
-            while data := await pipe.receive():
-                await output.send((fd, data))
 
-        async def feed() -> None:
-            with contextlib.suppress(MeshError):  # the owner has died
-                async for data in receive:
+async def _keep(shell: Subprocess, output: SendPort[tuple[int, Any]]) -> None:
+    async def tell(kind: int, data: object) -> None:
+        with contextlib.suppress(MeshError):
+            await output.send((kind, data))
+
+    async def forward(fd: int, pipe: Readable) -> None:
+        while data := await pipe.receive():
+            await tell(fd, data)
+
+    async def feed() -> None:
+        is_enlisted = False
+        with contextlib.suppress(MeshError):
+            async for data in receive:
+                if data is None:
+                    is_enlisted = True
+                elif data:
                     await shell.send(data)
+                else:
+                    shell.kill()
+        if not is_enlisted:
             shell.kill()
 
-        shell = Subprocess([python or sys.executable, "-m", "meshcore", "agent"])
-        async with ending([shell]), open_port(0) as (send, receive):
-            async with send:
-                await output.send((0, send))
-            async with anyio.create_task_group() as feeding:
-                feeding.start_soon(feed)
-                async with anyio.create_task_group() as group:
-                    group.start_soon(forward, 1, shell.stdout)
-                    group.start_soon(forward, 2, shell.stderr)
-                    code = await shell.wait()
-                    group.cancel_scope.deadline = anyio.current_time() + 1
-                feeding.cancel_scope.cancel()
-        return code
+    async with ending([shell]), output, open_port(0) as (send, receive):
+        async with send:
+            await tell(_STDIN, send)
+        async with anyio.create_task_group() as feeding:
+            feeding.start_soon(feed)
+            async with anyio.create_task_group() as group:
+                group.start_soon(forward, 1, shell.stdout)
+                group.start_soon(forward, 2, shell.stderr)
+                code = await shell.wait()
+                group.cancel_scope.deadline = anyio.current_time() + 1
+            feeding.cancel_scope.cancel()
+        await tell(_EXIT, code)
 
 
 @contextlib.asynccontextmanager

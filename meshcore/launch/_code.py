@@ -48,7 +48,8 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
     for parent, folders, names in os.walk(folder, onerror=give_up, followlinks=True):
         folders[:] = sorted(name for name in folders if _is_code(Path(parent, name)))
-        yield from filter(Path.is_file, (Path(parent, name) for name in sorted(names)))
+        shown = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+        yield from filter(Path.is_file, shown)
 
 
 def _is_code(folder: Path) -> bool:

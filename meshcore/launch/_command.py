@@ -33,6 +33,8 @@ class Command(Remote):
         self._wrapper, self._names = words("wrapper", wrapper), words("hosts", hosts)
         if len(set(self._names)) < len(self._names):
             raise InvalidValue("hosts has the same name twice")
+        if len(self._names) > 1 and not any("{host}" in each for each in self._wrapper):
+            raise InvalidValue('wrapper has no "{host}" in it, so every host would be the same one')
         super().__init__(len(self._names), python, code, timeout)
 
     def _start(self, node: Node) -> contextlib.AbstractAsyncContextManager[Shells]:

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from meshcore._lowlevel import InvalidValue
+from meshcore._lowlevel import InvalidValue, TcpAddress
 from meshcore.launch._remote import words
 
 _MAX_FILE = 16 << 20
@@ -26,16 +26,14 @@ class Login(NamedTuple):
     port: int | None
 
     def __str__(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host and self.port else self.host
-        return f"{self.user}@" * bool(self.user) + host + f":{self.port}" * bool(self.port)
+        user = f"{self.user}@" if self.user else ""
+        return f"{user}{TcpAddress(self.host, self.port) if self.port else self.host}"
 
     @property
     def arguments(self) -> list[str]:
         """For ssh."""
-        user, port = (
-            ["-l", str(self.user)] * bool(self.user),
-            ["-p", str(self.port)] * bool(self.port),
-        )
+        user = ["-l", self.user] if self.user else []
+        port = ["-p", str(self.port)] if self.port else []
         return [*user, *port, "--", self.host]
 
 

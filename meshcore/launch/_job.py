@@ -48,10 +48,9 @@ async def find_address(size: int, env: Mapping[str, str] = os.environ) -> TcpAdd
     job = "/".join(env.get(name, "") for name in _JOB_IDS)
     port = env.get("MASTER_PORT", "").strip() or 20_000 + zlib.crc32(job.encode()) % 10_000
     local_size = env.get("OMPI_COMM_WORLD_LOCAL_SIZE") or env.get("MPI_LOCALNRANKS")
-    if host := env.get("MASTER_ADDR", "").strip().strip("[]"):
-        pass
-    elif size == 1 or local_size == str(size):
-        host = "127.0.0.1"
+    host = env.get("MASTER_ADDR", "").strip().strip("[]")
+    if host or size == 1 or local_size == str(size):
+        host = host or "127.0.0.1"
     elif nodes := not local_size and env.get("SLURM_STEP_NODELIST"):
         first = (await scontrol("show", "hostnames", nodes)).split()[0]
         if not (found := re.search(r"\bNodeAddr=(\S+)", await scontrol("show", "node", first))):

@@ -5,7 +5,9 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 
-from meshcore import Config, ProcMesh, UsageError
+import anyio
+
+from meshcore import Config, ConnectTimeout, ProcMesh, UsageError
 from meshcore._lowlevel import (
     MAX_RANKS,
     Deadline,
@@ -68,10 +70,14 @@ async def _join(
         raise UsageError("join() cannot be simulated")
     shared_key()  # a key file that cannot be used is better heard of now
     has_store = address is None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    job = Job(rank, size, address or await find_address(size), has_store)
+    with anyio.CancelScope(deadline=deadline.at):
+        address = address or await find_address(size)
+    if address is None:
+        raise ConnectTimeout(f"Slurm did not say where rank 0 is within {timeout:g} s")
+    job = Job(rank, size, address, has_store)
     async with open_joiner(rank, size, seams, config) as joiner:
         async with open_rendezvous(job, deadline, seams) as rendezvous:
             me = joiner.listen(await rendezvous.find_own_address(config.interface))
-            refs = await rendezvous.swap("nodes", me, NodeRef)
+            refs = await rendezvous.swap("nodes", me, NodeRef, is_last=True)
         async with joiner.join(refs, deadline) as procs:
             yield procs

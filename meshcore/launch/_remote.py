@@ -84,9 +84,11 @@ class Remote(Launcher):
         addresses = own_addresses(config.interface)
         code = await run_blocking(node, lambda: pack_code(self._code)) if self._code else b""
         async with self._start(node) as shells:
-            survey = _Survey(shells, config.interface, Deadline.after(self._timeout))
+            survey = _Survey(shells, config.interface, deadline := Deadline.after(self._timeout))
             address, ips = await survey.run(node, list(addresses))
-            yield _RemoteHosts(address, shells, ips, code, self._has_private_stdin)
+            hosts = _RemoteHosts(address, shells, ips, code, self._has_private_stdin)
+            hosts.deadline = deadline.at
+            yield hosts
 
 
 class _Survey:
@@ -191,6 +193,10 @@ class _RemoteHosts(Hosts):
         self._ips = ips
         self._code = code
         self._sends_key = sends_key
+
+    def on_enlisted(self) -> None:
+        for _, shell in self._shells:
+            shell.on_enlisted()
 
     def name(self, index: int) -> str:
         return self._shells[index][0]

@@ -32,6 +32,8 @@ from meshcore.store import Store, StoreError, open_store, open_store_server
 
 T = TypeVar("T")
 
+_READING = 10.0  # a rank that has not read the outcome by then has most likely died
+
 
 class _Ends(msgspec.Struct, frozen=True):
     """Of a rank's connection to the store."""
@@ -49,45 +51,50 @@ class Rendezvous:
 
     async def find_own_address(self, interface: str | None) -> str:
         """The one that it reached the store from; on the store's machine, the one others used."""
-        everyone = await self.swap("ends", self._ends, _Ends)
+        mine, ends = own_addresses(interface), self._ends
+        everyone = await self.swap("ends", ends, _Ends, is_last=False)
         if interface is not None:
-            return next(iter(own_addresses(interface)))
-        if not _is_loopback(self._ends.own):
-            return self._ends.own
-        return next(
-            (each.store for each in everyone if not _is_loopback(each.store)), self._ends.own
-        )
+            return next(iter(mine))
+        others = (each.store for each in everyone if each.store in mine)
+        public = next((ip for ip in others if not _is_loopback(ip)), ends.own)
+        return public if _is_loopback(ends.own) else ends.own
 
-    async def swap(self, name: str, card: T, kind: type[T]) -> list[T]:
+    async def swap(self, name: str, card: T, kind: type[T], *, is_last: bool) -> list[T]:
         """Give every rank's card. The first to know the outcome writes it down for all (G5)."""
         store, job, deadline = self._store, self._job, self._deadline
         cards = None
         with anyio.CancelScope(deadline=deadline.at + LAST_WORD):
             key = f"meshcore/join/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
             key += f"/{await store.add(f'{key}/uses/{job.rank}', 1)}"
-            await store.append(f"{key}/cards", msgspec.json.encode([job.rank, card]) + b"\n")
-            if await store.add(f"{key}/come", 1) < job.size:
+            line = msgspec.json.encode([job.rank, job.size, card]) + b"\n"
+            await store.append(f"{key}/cards", line)
+            agreed = await store.compare_set(f"{key}/size", b"", str(job.size))
+            if await store.add(f"{key}/come", 1) < job.size == int(agreed):
                 with anyio.CancelScope(deadline=deadline.at):
                     await store.wait([f"{key}/outcome"])
             if not await store.check([f"{key}/outcome"]):
                 await store.compare_set(f"{key}/outcome", b"", await store.get(f"{key}/cards"))
-            cards = _parse(await store.get(f"{key}/outcome"), kind)
+            cards, sizes = _parse(await store.get(f"{key}/outcome"), kind)
             await store.set(f"{key}/read/{job.rank}", b"")
-            if job.rank == 0:  # which may be about to close the store
-                await store.wait([f"{key}/read/{rank}" for rank in cards])
+            has_failed = len(cards) != job.size or len(sizes) > 1
+            if job.rank == 0 and (is_last or has_failed):  # it may be about to close the store
+                with anyio.move_on_after(_READING):
+                    await store.wait([f"{key}/read/{rank}" for rank in cards])
         if cards is None:
             raise ConnectTimeout(f"the store at {job.address} did not answer join() in time")
+        if len(sizes := sizes | {job.size}) > 1:
+            raise InvalidValue(f"the ranks of join() disagree on its size: {sorted(sizes)}")
         if missing := [rank for rank in range(job.size) if rank not in cards]:
             raise barrier_timeout("join()", job.size, missing, deadline.timeout)
-        if len(cards) > job.size:
-            raise InvalidValue(f"rank {max(cards)} has come to a join() of {job.size} ranks")
         return [cards[rank] for rank in range(job.size)]
 
 
-def _parse(lines: bytes, kind: type[T]) -> dict[int, T]:
+def _parse(lines: bytes, kind: type[T]) -> tuple[dict[int, T], set[int]]:
+    """The cards, and the sizes that their ranks gave."""
     try:
-        pairs = map(msgspec.json.decode, lines.splitlines())
-        return {int(rank): msgspec.convert(card, kind) for rank, card in pairs}
+        rows = [msgspec.json.decode(line) for line in lines.splitlines()]
+        cards = {int(rank): msgspec.convert(card, kind) for rank, _, card in rows}
+        return cards, {int(size) for _, size, _ in rows}
     except (msgspec.MsgspecError, TypeError, ValueError) as error:
         raise ProtocolError(f"something else has written to join()'s keys: {error}") from None
 
@@ -113,7 +120,8 @@ async def open_rendezvous(job: Job, deadline: Deadline, seams: Seams) -> AsyncIt
             store = await stack.enter_async_context(open_store(str(address), max(left, LAST_WORD)))
             yield Rendezvous(job, store, ends, deadline)
         except StoreError as error:
-            raise MeshError(f"rank 0 has died or given up during join(): {error}") from error
+            host = "torchrun" if job.has_store else "rank 0"
+            raise MeshError(f"{host} has died or given up during join(): {error}") from error
 
 
 async def _serve_unless_served(address: TcpAddress, stack: contextlib.AsyncExitStack) -> None:

@@ -46,6 +46,9 @@ class Shell(Process):
     async def send(self, data: bytes) -> None:
         """To its stdin. If it has ended this does nothing, and `wait` says how."""
 
+    def on_enlisted(self) -> None:
+        pass
+
 
 class Subprocess(Shell):
     def __init__(self, command: Sequence[str]) -> None:
@@ -118,11 +121,15 @@ class Relayed(Shell):
         self.stdout: MemoryPipe = MemoryPipe()
         self.stderr: MemoryPipe = MemoryPipe()
         self.stdin = MemoryPipe()
+        self.enlisted = anyio.Event()
         self._code: int | None = None
         self._exited = Signal()
 
     def on_output(self, fd: int, data: bytes) -> None:
         (self.stdout if fd == 1 else self.stderr).write(data)
+
+    def on_enlisted(self) -> None:
+        self.enlisted.set()
 
     def on_exit(self, code: int) -> None:
         self._code = code if self._code is None else self._code

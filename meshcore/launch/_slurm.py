@@ -27,7 +27,8 @@ class Slurm(Remote):
         partition: For a new allocation, as are `time` and `gpus`.
         time: In minutes, or as Slurm spells it.
         gpus: For each node: a number, or such as "a100:4".
-        args: More arguments for `salloc`; or in an allocation, for `srun`.
+        args: More arguments for `salloc`, and so also for a new allocation only.
+        srun_args: More arguments for each `srun`.
         python: The interpreter on the nodes, which has meshcore. The default is this one's path.
         code: Folders to copy to the nodes, and put on their `sys.path`.
         timeout: For the agents to start (G5). Time in the queue does not count.
@@ -41,6 +42,7 @@ class Slurm(Remote):
         time: str | int | None = None,
         gpus: str | int | None = None,
         args: str | Sequence[str] = (),
+        srun_args: str | Sequence[str] = (),
         python: PathLike | None = None,
         code: Iterable[PathLike] = (),
         timeout: float | None = 60,
@@ -48,7 +50,7 @@ class Slurm(Remote):
         if nodes is None:
             nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
         super().__init__(nodes, python, code, timeout)
-        self._args = words("args", args)
+        self._args, self._srun_args = words("args", args), words("srun_args", srun_args)
         self._request = [
             f"--{option}={value if type(value) is int else word(option, value)}"
             for option, value in {
@@ -63,10 +65,8 @@ class Slurm(Remote):
     async def _start(self, node: Node) -> AsyncIterator[Shells]:
         async with contextlib.AsyncExitStack() as stack:
             job, nodes = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_JOB_NODELIST")
-            step = [*_STEP, "--cpu-bind=none", "--job-name=meshcore"]
-            if job and nodes:
-                step += self._args
-            else:
+            step = [*_STEP, "--cpu-bind=none", "--job-name=meshcore", *self._srun_args]
+            if not (job and nodes):
                 job, nodes = await stack.enter_async_context(self._allocate())
             names = (await scontrol("show", "hostnames", nodes)).split()
             if len(names) < self.hosts:

@@ -35,7 +35,8 @@ class SSH(Remote):
         super().__init__(len(self._logins), python, code, timeout)
 
     def _start(self, node: Node) -> contextlib.AbstractAsyncContextManager[Shells]:
-        home, line = "~/" * self._agent[0].startswith("~/"), self._agent
-        remote = f"exec {home}{shlex.join([line[0].removeprefix(home), *line[1:]])}"
+        python, *args = self._agent
+        home = "~/" if python.startswith("~/") else ""  # all that the remote shell may expand
+        remote = f"exec {home}{shlex.join([python.removeprefix(home), *args])}"
         ssh = ["ssh", *self._args, "-T", "-o", "BatchMode=yes"]
         return run_commands({str(each): [*ssh, *each.arguments, remote] for each in self._logins})

@@ -17,6 +17,8 @@ def torch_env(
         gpus: Those of each host, as CUDA_VISIBLE_DEVICES would name them. Local rank i then sees
             only `gpus[i]`, as its device 0. Without this, it sees all that its host does.
     """
+    if isinstance(gpus, Placement):
+        raise InvalidType("write env=torch_env(), with the brackets")
     if not isinstance(gpus, Iterable | None):
         raise InvalidType(f"gpus must be a list, such as range({gpus!r}), not {gpus!r}")
     given = gpus.replace(",", " ").split() if isinstance(gpus, str) else gpus or ()

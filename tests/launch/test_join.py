@@ -132,6 +132,17 @@ async def test_a_timeout_names_who_did_not_come(address):  # G5
     assert isinstance(error, meshcore.ConnectTimeout) and "Has rank 0" in str(error)
 
 
+@pytest.mark.anyio
+async def test_ranks_that_disagree_on_the_size_are_told(address):
+    async def run(rank):
+        (error,) = (await as_ranks(address, 2 + rank, None, [rank], timeout=20)).values()
+        assert "disagree on its size: [2, 3]" in str(error)
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(run, 1)
+        group.start_soon(run, 0)
+
+
 def test_ranks_with_different_keys_do_not_join(address, tmp_path):  # G10
     host, port = address.split(":")
     env = {"MASTER_ADDR": host, "MASTER_PORT": port, "WORLD_SIZE": "2"}

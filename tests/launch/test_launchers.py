@@ -13,6 +13,7 @@ from meshcore.launch._hostfile import parse_hosts
 from tests.support import Worker
 
 LOOPBACK = Config(interface="lo")
+WITH_A_TERMINAL = "import os, sys; os.dup2(os.openpty()[0], 0); os.execv(sys.argv[1], sys.argv[1:])"
 
 
 @pytest.mark.anyio
@@ -35,13 +36,15 @@ async def test_a_wrapper_gets_names_as_they_are_and_may_chatter(tmp_path):
     ("script", "error", "text"),
     [
         ("echo no room >&2; exit 3", meshcore.MeshError, "on b could not .* code 3.*no room"),
-        ("echo stuck >&2; exec sleep 600", meshcore.ConnectTimeout, "b within 3 s.*stuck"),
+        ("echo stuck >&2; exec sleep 600", meshcore.ConnectTimeout, "b within 5 s.*stuck"),
+        ('{ head -n 1; sleep 600; } | "$@" # stuck', meshcore.ConnectTimeout, "the agent on b$"),
+        (f'exec {sys.executable} -c "{WITH_A_TERMINAL}" "$@"', meshcore.MeshError, "a terminal"),
         ('exec "$@" </dev/null', meshcore.MeshError, "stdin must be passed on"),
     ],
 )
 async def test_one_host_that_fails_is_named_and_the_others_are_cleaned_up(script, error, text):
     wrapper = ["sh", "-c", f'[ $0 = a ] && exec "$@"; {script}', "{host}"]
-    launcher = Command(wrapper, ["a", "b"], timeout=3 if "stuck" in script else 30)
+    launcher = Command(wrapper, ["a", "b"], timeout=5 if "stuck" in script else 30)
     with pytest.raises(error, match=text):
         async with meshcore.open_procs(2, launcher=launcher, config=LOOPBACK):
             pass
@@ -110,6 +113,7 @@ def test_a_hostfile_that_cannot_be_understood_says_where(tmp_path, data, text):
         (lambda: SSH(["a"], code=["absent"]), "takes folders"),
         (lambda: Command("a 'b", ["a"]), "cannot be split"),
         (lambda: Command("env", ["a", "a"]), "twice"),
+        (lambda: Command("env", ["a", "b"]), "the same one"),
         (lambda: Command("env", []), "number of hosts"),
         (lambda: Attach(["a"]), "not an address"),
         (lambda: Slurm("2"), "whole number"),

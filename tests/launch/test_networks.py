@@ -3,14 +3,15 @@
 import os
 import subprocess
 import sys
+import time
 
 import anyio
 import pytest
 
 import meshcore
 from meshcore import Config
-from meshcore.launch import Command, torch_env
-from tests.launch.clusters import output_of
+from meshcore.launch import Attach, Command, torch_env
+from tests.launch.clusters import daemon, output_of
 from tests.launch.network import cut_off, ip, network
 from tests.support import ROOT, Worker, all_exit_within
 
@@ -115,3 +116,25 @@ def test_ddp_finishes_from_its_checkpoint_after_a_rank_is_killed():
         troubled, calm = train(), train("--no-kill")
     assert "[0] starting at step 20" in troubled and "[0] starting at step 20" not in calm
     assert troubled[-1] == calm[-1] == "weights: 2.00 -3.00 0.50"
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_an_attached_job_outlasts_its_relay_if_the_owner_is_busy(hosts, monkeypatch):  # G8
+    waiting = """
+import trio, meshcore
+from meshcore.launch._attach import open_for_jobs
+
+async def main():
+    async with open_for_jobs("0.0.0.0:7000", meshcore.Config(host_timeout=1)):
+        await trio.sleep_forever()
+
+trio.run(main)
+"""
+    monkeypatch.setenv("MESHCORE_KEY", "k")
+    with daemon("ip", "netns", "exec", hosts[0], sys.executable, "-c", waiting):
+        async with meshcore.open_procs(1, launcher=Attach("10.77.0.2:7000")) as procs:
+            mesh = await procs.spawn(Worker)
+            with cut_off(hosts[0]):
+                time.sleep(8)
+            await anyio.sleep(2)
+            assert await mesh.call_one(Worker.echo, 1) == 1

@@ -37,7 +37,8 @@ def slurm(tmp_path_factory):
 def test_inside_an_allocation_it_uses_that_one(tmp_path):
     (tmp_path / "job.py").write_text(textwrap.dedent(JOB))
     script = f"echo $SLURM_JOB_ID; {sys.executable} {tmp_path}/job.py"
-    job, *places = output_of("salloc", "-N2", "sh", "-c", f"{script} 'Slurm()'").split()
+    greedy = 'Slurm(args="--exclusive")'
+    job, *places = output_of("salloc", "-N2", "sh", "-c", f"{script} '{greedy}'").split()
     assert places == ["n1", job, "n2", job]
     done = subprocess.run(
         ["salloc", "-N1", "sh", "-c", f"{script} 'Slurm(2)'"], capture_output=True
