@@ -1,9 +1,10 @@
 """All that the libraries built on the core may use, besides the public names."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from contextvars import Context
 from types import FrameType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from meshcore._actors.callers import Caller, current_caller
 from meshcore._actors.context import actor_var, current_actor
@@ -24,12 +25,13 @@ from meshcore._agent.processes import OutputPipe
 from meshcore._agent.template import kill_session
 from meshcore._base.address import Address, NodeRef, TcpAddress, parse_tcp_address
 from meshcore._base.block import Block
-from meshcore._base.config import as_whole, check_number, config_or
+from meshcore._base.config import Config, as_whole, check_number, config_or
 from meshcore._base.errors import (
     CausedError,
     InvalidType,
     InvalidValue,
     barrier_timeout,
+    leaves,
     lone,
     summarize,
 )
@@ -51,7 +53,6 @@ from meshcore._delivery.post import Post
 from meshcore._memory.flat import Outline, flatten, is_array, is_on_gpu, rebuild
 from meshcore._memory.gpu import Contexts, current_contexts
 from meshcore._memory.pipes import PipeName, PipeReader, PipeWriter
-from meshcore._procs.joined import open_joiner
 from meshcore._procs.launcher import MAX_HOSTS, Local
 from meshcore._procs.main import run_template
 from meshcore._procs.procs import ProcMesh
@@ -63,6 +64,9 @@ from meshcore._transport.listening import listen, resolve
 from meshcore._transport.pump import Pump
 from meshcore._transport.seams import Seams
 from meshcore._transport.sockets import SocketConnection, host_identity
+
+if TYPE_CHECKING:
+    from meshcore._procs.joined import Joiner
 
 __all__ = [
     "LAST_WORD",
@@ -130,6 +134,7 @@ __all__ = [
     "is_current_actor",
     "is_on_gpu",
     "kill_session",
+    "leaves",
     "listen",
     "locate",
     "logger",
@@ -207,6 +212,14 @@ def current_actors_fate() -> str | None:
 def is_current_actor(one: ActorMesh[Any]) -> bool:
     actor = actor_var.get()
     return actor is not None and identify(actor.mesh[actor.rank])[0] == identify(one)[0]
+
+
+def open_joiner(
+    rank: int, size: int, seams: Seams, config: Config
+) -> AbstractAsyncContextManager["Joiner"]:
+    from meshcore._procs import joined  # few programs need it, and every process imports this
+
+    return joined.open_joiner(rank, size, seams, config)
 
 
 def post_of(node: Node) -> Post:

@@ -42,6 +42,21 @@ class Pool(Protocol):
         """Kill what is left. Afterwards, no message to them is still waiting for its outcome."""
 
 
+class FixedPool:
+    """For a pool of processes that are already running, and that it cannot start or end."""
+
+    can_replace = False
+
+    def retire(self, procs: Collection[int]) -> None:
+        pass
+
+    async def replace(self, procs: Collection[int], *, as_a_mesh: bool) -> None:
+        pass
+
+    async def wait_until_started(self, procs: Collection[int]) -> None:
+        pass
+
+
 class State(enum.Enum):
     STARTING = enum.auto()
     RUNNING = enum.auto()

@@ -74,11 +74,7 @@ class Host(Actor):
     @endpoint(concurrent=True)
     async def stop_owned(self, keeper: int, drain: bool) -> None:
         """Stop one block's actors, in a process that goes on."""
-        runners = self._runners_of(keeper)
-        for runner in runners:
-            runner.stop(BLOCK_ENDED, Loss.FOR_GOOD, drain=drain)
-        for runner in runners:
-            await runner.ended.wait()
+        await _stop_all(self._runners_of(keeper), BLOCK_ENDED, Loss.FOR_GOOD, drain)
 
     @endpoint(concurrent=True)
     async def settle(self, keeper: int) -> int:
@@ -98,12 +94,8 @@ class Host(Actor):
     @endpoint(concurrent=True)
     async def dismiss(self, drain: bool, reason: str = BLOCK_ENDED) -> None:
         """Stop every actor. A worker then exits."""
-        runners = self.runners
         loss = Loss.FOR_GOOD if reason == BLOCK_ENDED else Loss.UNTIL_RESTART
-        for runner in runners:
-            runner.stop(reason, loss, drain=drain)
-        for runner in runners:
-            await runner.ended.wait()
+        await _stop_all(self.runners, reason, loss, drain)
         self.dismissed.set()
 
     @endpoint(concurrent=True)
@@ -125,3 +117,10 @@ class Host(Actor):
 
     def _runners_of(self, keeper: int) -> list[Runner]:
         return [each for each in self.runners if each.spec.keeper and each.spec.keeper.id == keeper]
+
+
+async def _stop_all(runners: list[Runner], reason: str, loss: Loss, drain: bool) -> None:
+    for runner in runners:
+        runner.stop(reason, loss, drain=drain)
+    for runner in runners:
+        await runner.ended.wait()

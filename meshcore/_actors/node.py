@@ -6,7 +6,7 @@ import math
 import os
 import random
 import socket
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
@@ -16,6 +16,7 @@ import attrs
 import msgspec
 
 from meshcore._actors.context import actor_var, node_var
+from meshcore._actors.crew import FixedPool
 from meshcore._actors.endpoints import Actor
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.host import HOST, Host, Names, start_system_actor
@@ -157,25 +158,15 @@ class Node:
 _ONE = Shape({"rank": 1})
 
 
-class _OwnProcess:
+class _OwnProcess(FixedPool):
     """The pool of a node's own actors."""
 
     shape = _ONE
-    can_replace = False
 
     def __init__(self, post: Post, host: Host) -> None:
         self.anchor = post.ref
         self._host = host
         publish(post.peer(post.ref), Update([Member(0, 0, post.ref)]))
-
-    def retire(self, procs: Collection[int]) -> None:
-        pass
-
-    async def replace(self, procs: Collection[int], *, as_a_mesh: bool) -> None:
-        pass
-
-    async def wait_until_started(self, procs: Collection[int]) -> None:
-        pass
 
     async def dismiss(self, *, drain: bool) -> None:
         await self._host.dismiss(drain)

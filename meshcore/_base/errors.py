@@ -208,6 +208,13 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
+def leaves(error: BaseException) -> list[BaseException]:
+    """What is in `error`, if it is a group, however deeply; or else just it."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for each in error.exceptions for leaf in leaves(each)]
+    return [error]
+
+
 def lone(error: BaseException) -> BaseException:
     """`error` without the groups of one that nurseries wrapped it in."""
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:

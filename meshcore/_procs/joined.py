@@ -8,14 +8,14 @@ stage of leaving, or fails; and which fails if it dies.
 import contextlib
 import enum
 import functools
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Final
 
 import anyio
 import msgspec
 
 from meshcore._actors.calls import Call
-from meshcore._actors.crew import hosts_spec
+from meshcore._actors.crew import FixedPool, hosts_spec
 from meshcore._actors.endpoints import Actor, endpoint
 from meshcore._actors.host import start_system_actor
 from meshcore._actors.meshes import ask, target_of
@@ -76,10 +76,9 @@ class _Progress(Actor):
         return self.news
 
 
-class Joiner:
+class Joiner(FixedPool):
     """One rank. It is also its supervisor's pool."""
 
-    can_replace = False
     anchor: NodeRef
 
     def __init__(self, node: Node, rank: int, size: int) -> None:
@@ -114,15 +113,6 @@ class Joiner:
             except BaseException as error:
                 self._confess(self._block.failure or lone(error))
                 raise
-
-    def retire(self, procs: Collection[int]) -> None:
-        pass
-
-    async def replace(self, procs: Collection[int], *, as_a_mesh: bool) -> None:
-        pass
-
-    async def wait_until_started(self, procs: Collection[int]) -> None:
-        pass
 
     async def dismiss(self, *, drain: bool) -> None:
         if not self._short_of(_Stage.JOINED):  # or there are no actors, and perhaps no links

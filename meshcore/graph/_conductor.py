@@ -11,7 +11,7 @@ from meshcore._lowlevel import Block, Sealed, Signal, is_current_actor, start_pr
 from meshcore.graph._mail import HELLO, NOTHING, READY, STOP, Mail, Seat
 from meshcore.graph._model import CALLER, Model, Script, Step, Verb
 from meshcore.graph._performer import perform
-from meshcore.graph._runs import Runs
+from meshcore.graph._runs import Runs, cannot_run
 
 Run = Callable[..., Awaitable[Any]]
 
@@ -110,7 +110,7 @@ class Conductor:
 
     def _explain(self, error: Exception, script: Script) -> Exception:
         if isinstance(error, ActorDied):
-            return ActorDied(f"the graph cannot run: {error}")
+            return cannot_run(error)
         if not isinstance(error, SerializationError):
             return error
         try:

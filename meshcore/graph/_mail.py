@@ -63,6 +63,10 @@ class Route:
         if not (pipe and courier.needs_only_its_body(parcel) and pipe.write(tag, parcel.body)):
             courier.send_from_anywhere(tag, parcel, is_only=is_only)
 
+    def close(self) -> None:
+        if self._pipe is not None:
+            self._pipe.close()
+
 
 class Mail:
     """One party's. `on_value` is called on the loop, or on a thread that is in `block`."""
@@ -78,7 +82,6 @@ class Mail:
         self._poll = self.tray.config.poll
         self._checkpoint = native().checkpoint
         self._nudged = Signal()
-        self._writers: list[PipeWriter] = []
         self._pipe: PipeReader | None = None
         if self._seams.is_real:
             with contextlib.suppress(OSError):
@@ -95,8 +98,6 @@ class Mail:
         courier, writer = self.tray.courier(seat.tray, on_death), None
         if seat.pipe is not None and courier.is_near:
             writer = PipeWriter.open(seat.pipe, self._seams.new_id())
-        if writer is not None:
-            self._writers.append(writer)
         self.routes[seat.party] = route = Route(seat, courier, writer)
         return route
 
@@ -125,8 +126,8 @@ class Mail:
 
     def close(self) -> None:
         self.tray.close()
-        for writer in self._writers:
-            writer.close()
+        for route in self.routes.values():
+            route.close()
         if self._pipe is not None:
             self._pipe.close()
         del self._on_value  # a cycle would keep all that its owner holds until a collection

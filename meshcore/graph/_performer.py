@@ -136,7 +136,7 @@ class Performer:
 
     async def _drive_in(self, scope: anyio.CancelScope, steps: Steps[None]) -> None:
         checkpoint, now, turn = native().checkpoint, time.perf_counter, self._turn
-        on_thread = functools.partial(self._drive_on_thread, self._part, steps)
+        on_thread = functools.partial(self._drive_on_thread, steps)
         burst_ends = 0.0
         while True:
             wish = next(steps)
@@ -156,9 +156,9 @@ class Performer:
             else:
                 await self._mail.wait()
 
-    def _drive_on_thread(self, part: Part, steps: Steps[None]) -> Wish:
+    def _drive_on_thread(self, steps: Steps[None]) -> Wish:
         """It stays here while it has the turn, since nothing else can want the thread."""
-        mail, turn = self._mail, self._turn
+        mail, turn, part = self._mail, self._turn, self._part
         part.is_on_thread = True
         try:
             while (wish := next(steps)) is Need.MAIL and mail.can_block:

@@ -28,6 +28,10 @@ from meshcore.graph._mail import NOTHING, Mail, news_tag
 from meshcore.graph._model import CALLER, Edge, Model
 
 
+def cannot_run(death: ActorDied) -> ActorDied:
+    return ActorDied(f"the graph cannot run: {death}")
+
+
 class _Run:
     __slots__ = ("changed", "error", "is_over", "missing", "number", "outputs", "parcels")
 
@@ -164,7 +168,7 @@ class Runs:
         try:
             await visit(actor, anyio.lowlevel.checkpoint)
         except ActorDied as error:
-            raise ActorDied(f"the graph cannot run: {error}") from None
+            raise cannot_run(error) from None
 
     def _launch(self) -> None:
         while self._queued and len(self._flying) < self._limit:

@@ -30,6 +30,7 @@ from meshcore._lowlevel import (
     check_number,
     decode_boot,
     describe_exit,
+    leaves,
     logger,
     native,
     own_addresses,
@@ -173,9 +174,7 @@ def first_error_only() -> Iterator[None]:
     try:
         yield
     except ExceptionGroup as group:
-        first: BaseException = group
-        while isinstance(first, ExceptionGroup):
-            first = first.exceptions[0]
+        first = leaves(group)[0]
         raise first from first.__cause__
 
 
@@ -193,6 +192,7 @@ class _RemoteHosts(Hosts):
         self._ips = ips
         self._code = code
         self._sends_key = sends_key
+        self._path = _users_path()
 
     def on_enlisted(self) -> None:
         for _, shell in self._shells:
@@ -206,7 +206,7 @@ class _RemoteHosts(Hosts):
             blank = msgspec.structs.replace(decode_boot(boot), keyring=Keyring(b"", b""))
             boot = msgspec.msgpack.encode(blank)
         (name, shell), code = self._shells[index], self._code
-        place = native().name, _users_path(), os.getcwdb()
+        place = native().name, self._path, os.getcwdb()
         go = Go(name, self._ips[index], *place, len(boot), len(code), self._sends_key)
         await shell.send(line(go) + boot)
         if code:

@@ -18,6 +18,7 @@ from meshcore._lowlevel import (
     as_whole,
     check_number,
     is_on_gpu,
+    leaves,
 )
 from meshcore.shuffle._circle import Circle
 from meshcore.shuffle._extraction import Partitions
@@ -214,7 +215,7 @@ async def _open(
                 raise member.circle.fault.to_error()
         except Exception as error:
             member.leave(error)
-            first, *others = _leaves(error)  # each task that was waiting raised it; once is enough
+            first, *others = leaves(error)  # each task that was waiting raised it; once is enough
             is_ours = isinstance(first, ShuffleBroken) and first is not error
             if is_ours and all(repr(each) == repr(first) for each in others):
                 raise first from first.__cause__
@@ -223,9 +224,3 @@ async def _open(
             member.leave(None, was_cancelled=True)
             raise
         member.leave(None)
-
-
-def _leaves(error: BaseException) -> list[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        return [leaf for each in error.exceptions for leaf in _leaves(each)]
-    return [error]
