@@ -141,7 +141,10 @@ class LoopMover(Mover):
         else:
             self._collect()
 
-    async def wait_until_idle(self) -> None:
+    async def aclose(self) -> None:
+        """Free what is waiting to be, and see the threads out. None is started to free any more."""
+        self._collect_soon()
+        self._pid = None
         while self._running:
             await self._changed.wait()
 
@@ -166,8 +169,11 @@ class LoopMover(Mover):
 
     def _collect_soon(self) -> None:
         if self._garbage and self._pid is not None:
-            jobs = [self._garbage.popleft() for _ in range(len(self._garbage))]
-            self._start(functools.partial(_free_all, deque(jobs)))
+            jobs = deque(self._garbage.popleft() for _ in range(len(self._garbage)))
+            try:
+                self._start(functools.partial(_free_all, jobs))
+            except RuntimeError:  # no thread can be had, and this is a callback of the loop's (G9)
+                _free_all(jobs)
 
     def _collect(self) -> None:
         _free_all(self._garbage)

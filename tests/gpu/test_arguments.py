@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import threading
@@ -274,3 +275,15 @@ async def test_gpu_chunks_are_shuffled_and_spill_through_the_host(route):
     wanted = [noise(size) + at + sender for sender in (0, 1) for at, size in enumerate(sizes)]
     assert all(np.array_equal(*pair) for pair in zip(got, wanted, strict=True))
     assert statistics.bytes_spilled >= 9 * MB and paths[route] >= 6 * MB
+
+
+async def test_the_pools_gpu_memory_is_freed_by_the_end_of_the_block_on_a_busy_device():  # G1
+    before, array = live(), arrays.empty(MB)
+    async with meshcore.open_node():
+        async with meshcore.open_procs(2, launcher=Local(2)) as procs:
+            await (await procs.spawn(Worker)).call(Worker.note, array)
+        gc.collect()
+        await anyio.wait_all_tasks_blocked()
+        arrays.keep_busy(0.3)  # freeing waits for this
+    assert "meshcore memory" not in [thread.name for thread in threading.enumerate()]
+    assert live() == before + 1

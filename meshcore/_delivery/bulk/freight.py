@@ -100,7 +100,7 @@ class Freight:
         with anyio.move_on_after(_LINGER):
             await self.shipping.wait_until_closed()
         with anyio.move_on_after(max(grace, _LINGER)):
-            await self.depot.mover.wait_until_idle()
+            await self.depot.mover.aclose()
 
     def close(self) -> None:
         """Once the node's tasks have ended."""
