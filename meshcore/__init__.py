@@ -7,6 +7,7 @@ from meshcore._actors.grid import ValueMesh
 from meshcore._actors.meshes import ActorMesh
 from meshcore._actors.node import Node, open_node, open_port
 from meshcore._actors.policies import Restart
+from meshcore._actors.portals.standalone import Portal
 from meshcore._actors.ports import ReceivePort, SendPort
 from meshcore._base.config import TLS, Config
 from meshcore._base.errors import (
@@ -49,6 +50,7 @@ __all__ = [
     "MeshError",
     "Node",
     "Placement",
+    "Portal",
     "ProcMesh",
     "ProtocolError",
     "ReceivePort",

@@ -1,18 +1,16 @@
 """All that the libraries built on the core may use, besides the public names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from contextvars import Context
-from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from meshcore._actors.callers import Caller, current_caller
 from meshcore._actors.context import actor_var, current_actor
 from meshcore._actors.meshes import ActorMesh, StartedCall, enclosing_node
 from meshcore._actors.messages import Ref
-from meshcore._actors.node import Node, check_node, current_seams, seams_var
-from meshcore._actors.portal import Cancelled
-from meshcore._actors.streams import Stream
+from meshcore._actors.node import Node, check_node, current_seams, open_bystander, seams_var
+from meshcore._actors.portals.base import Cancelled
 from meshcore._actors.threads import Job
 from meshcore._actors.trays import Courier, Sealed, Tray
 from meshcore._actors.turns import Turn
@@ -22,8 +20,18 @@ from meshcore._agent.agent import run_agent
 from meshcore._agent.messages import Boot, decode_boot
 from meshcore._agent.output import LineReader, MemoryPipe, describe_exit, watch
 from meshcore._agent.processes import OutputPipe
+from meshcore._agent.survey.jobs import Listing, find_jobs
+from meshcore._agent.survey.reports import (
+    Activity,
+    ActorReport,
+    HostReport,
+    ProcessReport,
+    ProcessState,
+    processes_in,
+)
+from meshcore._agent.survey.stacks import is_runtime, thread_frames
 from meshcore._agent.template import kill_session
-from meshcore._base.address import Address, NodeRef, TcpAddress, parse_tcp_address
+from meshcore._base.address import Address, NodeRef, TcpAddress, parse_address, parse_tcp_address
 from meshcore._base.block import Block
 from meshcore._base.config import Config, as_whole, check_number, config_or
 from meshcore._base.errors import (
@@ -48,12 +56,17 @@ from meshcore._base.loop import (
 )
 from meshcore._base.release import RELEASE
 from meshcore._base.shape import MAX_SIZE as MAX_RANKS
+from meshcore._base.shape import Shape
+from meshcore._base.waits import Awaited, Waiting, find_wait, name_ranks
 from meshcore._codec.values import Parcel
 from meshcore._delivery.post import Post
 from meshcore._memory.flat import Outline, flatten, is_array, is_on_gpu, rebuild
 from meshcore._memory.gpu import Contexts, current_contexts
 from meshcore._memory.pipes import PipeName, PipeReader, PipeWriter
+from meshcore._memory.probes import GpuProbe, Missing, describe_gpus, describe_ucx, turn_over_on_gpu
+from meshcore._procs.console import Terminal, terminal_var
 from meshcore._procs.launcher import MAX_HOSTS, Local
+from meshcore._procs.looking import node_at, survey, survey_own, whereabouts
 from meshcore._procs.main import run_template
 from meshcore._procs.procs import ProcMesh
 from meshcore._procs.worker import run_worker
@@ -74,7 +87,10 @@ __all__ = [
     "MAX_RANKS",
     "RELEASE",
     "TASK_PREFIX",
+    "Activity",
+    "ActorReport",
     "Address",
+    "Awaited",
     "Block",
     "Boot",
     "ByReference",
@@ -85,13 +101,17 @@ __all__ = [
     "Courier",
     "Deadline",
     "Dialler",
+    "GpuProbe",
+    "HostReport",
     "InvalidType",
     "InvalidValue",
     "Job",
     "Keyring",
     "LineReader",
+    "Listing",
     "Local",
     "MemoryPipe",
+    "Missing",
     "NodeRef",
     "Outline",
     "OutputPipe",
@@ -100,18 +120,24 @@ __all__ = [
     "PipeName",
     "PipeReader",
     "PipeWriter",
+    "ProcessReport",
+    "ProcessState",
     "Pump",
     "Ref",
     "Sealed",
     "Seams",
+    "Shape",
     "Signal",
     "SocketConnection",
     "StartedCall",
     "TcpAddress",
+    "Terminal",
     "Tray",
     "Turn",
+    "Waiting",
     "actor_name",
     "as_whole",
+    "awaited",
     "barrier_timeout",
     "check_node",
     "check_number",
@@ -123,9 +149,12 @@ __all__ = [
     "current_seams",
     "decode_boot",
     "describe_exit",
-    "describe_wait",
+    "describe_gpus",
+    "describe_ucx",
     "enclosing_node",
     "find_endpoint",
+    "find_jobs",
+    "find_wait",
     "flatten",
     "host_identity",
     "identify",
@@ -133,21 +162,27 @@ __all__ = [
     "is_cancelled",
     "is_current_actor",
     "is_on_gpu",
+    "is_runtime",
     "kill_session",
     "leaves",
     "listen",
     "locate",
     "logger",
     "lone",
+    "name_ranks",
     "native",
     "new_turn",
     "no_stray_cancellation",
+    "node_at",
+    "open_bystander",
     "open_joiner",
     "open_tray",
     "own_addresses",
     "pack_error",
+    "parse_address",
     "parse_tcp_address",
     "post_of",
+    "processes_in",
     "rebuild",
     "resolve",
     "run_agent",
@@ -161,8 +196,14 @@ __all__ = [
     "start_protected",
     "stray_cancellation",
     "summarize",
+    "survey",
+    "survey_own",
+    "terminal_var",
+    "thread_frames",
+    "turn_over_on_gpu",
     "visit",
     "watch",
+    "whereabouts",
     "with_casts_unstarted",
 ]
 
@@ -205,7 +246,7 @@ def open_tray(
 
 def current_actors_fate() -> str | None:
     """Why it is stopping, if it is. It reads on from the actor's name."""
-    fate = current_actor()._runner._fate
+    fate = current_actor()._runner.fate
     return fate[0] if fate else None
 
 
@@ -231,6 +272,11 @@ async def run_blocking(node: Node, fn: Callable[[], T]) -> T:
     return await node._exchange.freight.depot.mover.run_blocking(fn)
 
 
+def awaited(mesh: ActorMesh[Any], ranks: Iterable[int]) -> list[Awaited]:
+    """Some ranks of a handle, for a `Waiting`."""
+    return [Awaited(mesh._spec.id, rank=mesh._selection.ranks[rank]) for rank in ranks]
+
+
 def locate(mesh: ActorMesh[Any] | ProcMesh) -> tuple[str, Sequence[int]]:
     """The id of a handle's anchor, and the rank under that anchor of each of its processes."""
     if isinstance(mesh, ProcMesh):
@@ -244,13 +290,3 @@ def actor_name(context: Context) -> str | None:
     """The actor that a task with this context belongs to."""
     actor = context.get(actor_var)
     return actor._runner.sender.name if actor else None
-
-
-def describe_wait(frame: FrameType) -> str | None:
-    """What a suspended frame waits for, if it is one of meshcore's that can say."""
-    owner = frame.f_locals.get("self")
-    if isinstance(owner, Stream):
-        owner = owner._send
-    is_ours = type(owner).__module__.startswith("meshcore.")
-    describe = getattr(owner, "describe_wait", None) if is_ours else None
-    return describe() if describe else None

@@ -19,9 +19,10 @@ def anyio_backend(request):
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_left_behind(monkeypatch, tmp_path):  # G1
+def nothing_is_left_behind(monkeypatch, tmp_path, tmp_path_factory):  # G1
     monkeypatch.setenv("MESHCORE_TEST_MARK", uuid.uuid4().hex)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path_factory.mktemp("run")))
     monkeypatch.delenv("MESHCORE_KEY", raising=False)
     descriptors, threads = set(os.listdir("/proc/self/fd")), set(threading.enumerate())
 

@@ -8,6 +8,7 @@ from meshcore._actors.host import HOST
 from meshcore._actors.meshes import ask, target_of
 from meshcore._actors.messages import Ref
 from meshcore._base.errors import ActorDied
+from meshcore._base.waits import Awaited
 from meshcore._delivery.peer import Peer
 
 
@@ -21,6 +22,10 @@ class Caller(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.name} {self.peer.ref.place}"
+
+    @property
+    def awaited(self) -> Awaited:
+        return Awaited(self.id, self.peer.ref.id)
 
     @property
     def death(self) -> str | None:

@@ -41,6 +41,8 @@ class Call(Send):
             if wait:
                 self.sender.wait = None
             self.abandon()
+            if self.began:
+                self.trace()
 
     def abandon(self) -> None:
         """Cancel whatever has not answered."""

@@ -6,6 +6,7 @@ from meshcore._actors.messages import Mode
 from meshcore._actors.sender import Sender
 from meshcore._actors.sending import Leg, Send, Target, describe_legs
 from meshcore._base.errors import TransferError, Undeliverable
+from meshcore._base.waits import Waiting
 from meshcore._codec.values import BadValue
 
 
@@ -24,6 +25,8 @@ class Cast(Send):
         for peer in self.dispatch.first_hops:
             if not peer.is_written:
                 await peer.wait_written()
+        if self.began:
+            self.trace()
 
     async def _wait_for_room(self) -> None:
         wait = self.sender.turn and self.target.exchange.deadlocks.watch(self)
@@ -97,8 +100,8 @@ class Flush:
         self.interruption = error
         self.sender.changed.notify()
 
-    def describe_wait(self) -> str:
-        return describe_legs(self.legs) or "waits for on_undeliverable"
+    def describe_wait(self) -> Waiting:
+        return describe_legs(self.legs) or Waiting("waits for on_undeliverable")
 
     async def run(self) -> None:
         await anyio.lowlevel.checkpoint()

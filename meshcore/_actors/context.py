@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from meshcore._actors.letters import Letter
     from meshcore._actors.meshes import ActorMesh
     from meshcore._actors.node import Node
-    from meshcore._actors.portal import Portal
+    from meshcore._actors.portals.actors import ActorPortal
     from meshcore._actors.runner import Runner
 
 node_var: ContextVar[Node | None] = ContextVar("meshcore_node", default=None)
@@ -60,7 +60,7 @@ class ActorContext:
         return f"{request.sender_name} {peer.ref.place}"
 
     @property
-    def portal(self) -> Portal:
+    def portal(self) -> ActorPortal:
         """The way from blocking code to the event loop."""
         return self._runner.portal
 

@@ -73,6 +73,7 @@ class Team(msgspec.Struct, eq=False):
     policy: Policy
     is_named: bool
     slots: dict[int, "Slot"] = msgspec.field(default_factory=dict)  # by process
+    laggards: set[str] = msgspec.field(default_factory=set)  # endpoints that have been logged
 
 
 class Slot(msgspec.Struct, eq=False):

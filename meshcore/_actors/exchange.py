@@ -17,10 +17,13 @@ from meshcore._actors.endpoints import Endpoint
 from meshcore._actors.leases import Leases
 from meshcore._actors.letters import Letter, Recipient
 from meshcore._actors.messages import Loss, MeshSpec, Mode, Ref, Request
+from meshcore._actors.portals.base import BasePortal, portal_var
 from meshcore._actors.returns import Returns
 from meshcore._actors.routes import Routes
 from meshcore._actors.sender import Sender, Tally
+from meshcore._actors.tracing import Tracer
 from meshcore._actors.trays import Tray, on_slip
+from meshcore._agent.survey.board import Board
 from meshcore._base.address import NodeRef
 from meshcore._base.config import Bulk
 from meshcore._base.errors import UsageError
@@ -54,6 +57,8 @@ class Exchange:
         self.on_failed: dict[int, Callable[[messages.Failed, Exception | None], None]] = {}
         self.on_port_count: dict[int, Callable[[Contact, int], None]] = {}
         self.next_id = itertools.count(1).__next__
+        self.board = Board()
+        self.tracer: Tracer | None = None
         self.closed = False
         self.freight = Freight(post, self.call_soon)
         self._answers = Answers(self)
@@ -63,6 +68,7 @@ class Exchange:
             weakref.WeakValueDictionary()
         )
         self._endings: dict[int, tuple[str, Loss]] = {}
+        self._portal = portal_var.get()
         self._pid = os.getpid()
         self._thread: int | None = threading.get_ident()  # None once it is of no use to any
         _exchanges[self] = None
@@ -79,6 +85,7 @@ class Exchange:
             messages.Failed: self._on_failed,
             messages.Probe: self.deadlocks.on_probe,
             messages.Slip: functools.partial(on_slip, self),
+            messages.Traced: self._on_traced,
         }
         post.handlers[ACTORS] = self._on_message
         post.watch = self.rosters.watch
@@ -88,6 +95,12 @@ class Exchange:
     def is_on_its_loop(self) -> bool:
         return self._thread == threading.get_ident()
 
+    def portal_from_here(self) -> BasePortal | None:
+        """How the running thread gets to this node's loop, if it must and can."""
+        if self._thread in (None, threading.get_ident()):
+            return None
+        return context.portal if (context := actor_var.get()) else self._portal
+
     def check_usable(self) -> None:
         if self._thread == threading.get_ident():
             return
@@ -96,8 +109,8 @@ class Exchange:
         if self.closed:
             raise UsageError("this handle was used after the block that it belongs to had ended")
         raise UsageError(
-            "this handle belongs to another thread's event loop; from a plain def endpoint, "
-            "use current_actor().portal"
+            "this handle belongs to another thread's event loop; go through the Portal that it "
+            "came from, or in a plain def endpoint, current_actor().portal"
         )
 
     def current_sender(self) -> Sender:
@@ -130,6 +143,10 @@ class Exchange:
             config.window_bytes,
             math.inf,
         )
+
+    @property
+    def contacts(self) -> list[Contact]:
+        return list(self._contacts.values())
 
     def contact(self, ref: NodeRef) -> Contact:
         peer = self.post.peer(ref)
@@ -284,6 +301,10 @@ class Exchange:
     def _on_failed(self, contact: Contact, failed: messages.Failed, body: Bytes) -> None:
         if handler := self.on_failed.get(failed.keeper):
             handler(failed, unpack_exception(self.codec, body) if body else None)
+
+    def _on_traced(self, contact: Contact, traced: messages.Traced, body: Bytes) -> None:
+        if self.tracer is not None:
+            self.tracer.sink(body)
 
     def _on_death(self, peer: Peer) -> None:
         assert peer.fate is not None

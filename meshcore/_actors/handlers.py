@@ -16,6 +16,7 @@ from anyio.abc import TaskGroup
 from meshcore._actors.contact import Contact
 from meshcore._actors.context import ActorContext, actor_var, express
 from meshcore._actors.endpoints import SERIAL, UNLIMITED, VISIT, Actor, Endpoint
+from meshcore._actors.laggards import watch_for_a_laggard
 from meshcore._actors.letters import Letter
 from meshcore._actors.mailbox import Gate, Mailbox
 from meshcore._actors.messages import Loss, Mode, Probe
@@ -34,6 +35,7 @@ from meshcore._base.loop import (
     is_cancelled,
     native,
     split_cancellation,
+    start_protected,
     stray_cancellation,
 )
 
@@ -77,13 +79,33 @@ class Handlers:
         self._overlaps = len(self._gates) > 1  # a visit takes turns, so it overtakes nothing
         self._next: Letter | Return | None = None
         self._running: dict[Letter | Return, None] = {}
+        self._shown: Letter | None = None  # on the board: the serial one, or else the oldest
+        self._is_watched = False
         self._launched = Signal()
         self._drained = Signal()
         self._draining = False
         self._closed = False
 
+    @property
+    def running(self) -> list[Letter]:
+        return [letter for letter in list(self._running) if isinstance(letter, Letter)]
+
+    @property
+    def depth(self) -> int:
+        """How many messages have yet to start."""
+        return sum(map(len, list(self._mailbox.queues.values())))
+
+    @property
+    def is_crowded(self) -> bool:
+        return bool(self._serial.waiting) and not self._closed
+
+    def is_serial(self, letter: Letter) -> bool:
+        return letter.gate is self._serial
+
     def accept(self, letter: Letter) -> None:
         self._mailbox.put(letter, self._gates.get(letter.request.method, self._serial))
+        if not self._is_watched and self._serial.waiting:
+            self._watch()
 
     def arrived(self, letter: Letter) -> None:
         self._mailbox.arrived(letter)
@@ -189,6 +211,32 @@ class Handlers:
             # In the actor's context, not that of whichever task brought the letter in.
             self._context.run(self._group.start_soon, self._run_concurrent, letter)
 
+    def _watch(self) -> None:
+        async def watch() -> None:
+            await watch_for_a_laggard(self._runner)
+            self._is_watched = False
+
+        if self._running and not self._group.cancel_scope.cancel_called:
+            self._is_watched = True
+            self._context.run(start_protected, self._group, watch)
+
+    def _show(self, letter: Letter | None) -> None:
+        self._shown = letter
+        if letter is None:
+            self._runner.slot.show(0, False, "")
+        else:
+            self._runner.slot.show(letter.began, letter.gate is self._serial, letter.request.method)
+
+    def _note_end(self, letter: Letter) -> None:
+        runner = self._runner
+        if letter is self._shown:
+            others = len(self._running) > 1 and (
+                each for each in self._running if isinstance(each, Letter) and each is not letter
+            )
+            self._show(next(filter(_is_users, others), None) if others else None)
+        if runner.exchange.tracer is not None and runner.spec.keeper and _is_users(letter):
+            runner.exchange.tracer.handled(letter, runner.spec.name, runner.sender.name)
+
     def _is_drained(self) -> bool:
         return (
             self._draining
@@ -209,6 +257,8 @@ class Handlers:
             return self._finish(letter)
         self._running[letter] = None
         letter.start(scope)
+        if letter.gate is self._serial or (self._shown is None and _is_users(letter)):
+            self._show(letter)
         actor_var.set(ActorContext(self._runner, letter))
         try:
             if letter.request.express:
@@ -221,6 +271,8 @@ class Handlers:
                 self._runner.exchange.leases.collect_soon()
             if not self._absorb(letter, raised, scope):
                 raise
+        finally:
+            self._note_end(letter)
         if not letter.answered:
             letter.done(more_to_come=letter.sender in self._mailbox.queues)
         self._finish(letter)
@@ -315,6 +367,8 @@ class Handlers:
     def _begin(self, letter: Letter | Return) -> None:
         if not self._closed:
             self._mailbox.begin(letter)
+            if not self._is_watched and self._serial.waiting:
+                self._watch()
             if self._draining:
                 self._drained.notify()
 
@@ -324,3 +378,7 @@ class Handlers:
             letter.gate.add_places()
             if self._draining:
                 self._drained.notify()
+
+
+def _is_users(letter: Letter) -> bool:
+    return letter.request.method != VISIT

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -53,6 +54,7 @@ class Letter:
         "_taken",
         "answered",
         "arrival",
+        "began",
         "contact",
         "gate",
         "is_ready",
@@ -97,7 +99,7 @@ class Letter:
             arrival.on_ready = on_ready
 
     def start(self, scope: anyio.CancelScope) -> None:
-        self.scope = scope
+        self.scope, self.began = scope, time.monotonic()
         self.contact.note_started(self.request.id)
 
     def open(self, owner: str) -> tuple[list[Any], dict[str, Any]]:

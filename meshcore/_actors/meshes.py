@@ -17,7 +17,7 @@ import anyio
 
 from meshcore._actors.calls import Call
 from meshcore._actors.casts import Cast, Flush
-from meshcore._actors.context import actor_var, node_var
+from meshcore._actors.context import node_var
 from meshcore._actors.endpoints import MARK
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.grid import HandleGrid, ValueMesh
@@ -258,8 +258,8 @@ class ActorMesh(HandleGrid, Generic[A]):
     def choose(self) -> Self:
         """The live rank with the fewest of this node's messages, ties taken in turn."""
         exchange = self._bound
-        if not exchange.is_on_its_loop() and (context := actor_var.get()):
-            return context.portal.run(self.choose)
+        if portal := exchange.portal_from_here():
+            return portal.run(self.choose)
         exchange.check_usable()
         routes, ranks = self._target.routes, self._selection.ranks
         best = min(range(len(ranks)), key=lambda index: routes[ranks[index]].burden())

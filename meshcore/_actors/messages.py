@@ -140,6 +140,10 @@ class Slip(_Message, tag=11):
     bulk: bool = False
 
 
+class Traced(_Message, tag=12):
+    """The body is events for `Config.trace`."""
+
+
 class Hop(msgspec.Struct, frozen=True, array_like=True):
     """One wait on the way round a possible deadlock."""
 
@@ -172,6 +176,7 @@ Message = (
     | Failed
     | Probe
     | Slip
+    | Traced
 )
 
 encode = msgspec.msgpack.Encoder().encode

@@ -6,7 +6,7 @@ import math
 import os
 import random
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
@@ -20,6 +20,7 @@ from meshcore._actors.crew import FixedPool
 from meshcore._actors.endpoints import Actor
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.host import HOST, Host, Names, start_system_actor
+from meshcore._actors.inspection import Inspector
 from meshcore._actors.meshes import ActorMesh, ask, enclosing_exchange, target_of
 from meshcore._actors.messages import Ref
 from meshcore._actors.policies import Policy
@@ -27,12 +28,16 @@ from meshcore._actors.ports import PortPair, make_port
 from meshcore._actors.spawning import Spawner, check_name
 from meshcore._actors.supervisor import Supervisor
 from meshcore._actors.threads import RealThreads
+from meshcore._actors.tracing import tracing
 from meshcore._agent.processes import AgentStarter
+from meshcore._agent.survey.jobs import Listing, listed
+from meshcore._agent.survey.lookout import Lookout
+from meshcore._agent.survey.surveyor import Surveyor
 from meshcore._base.address import Address, NodeRef, parse_address
 from meshcore._base.block import Block
 from meshcore._base.config import Config, check_number, config_or
 from meshcore._base.errors import ActorDied, ConnectTimeout, InvalidType
-from meshcore._base.loop import name_the_loop
+from meshcore._base.loop import logger, name_the_loop
 from meshcore._base.shape import Selection, Shape
 from meshcore._delivery.post import Post, open_post
 from meshcore._delivery.roster import Member, Update, publish
@@ -44,6 +49,8 @@ from meshcore._transport.sockets import SocketNetwork, host_identity
 
 A = TypeVar("A", bound=Actor)
 P = ParamSpec("P")
+
+NO_NODE_HINT = "Is a meshcore node listening there? Does it need Config.tls?"
 
 # Set by whatever stands in for the operating system.
 seams_var: ContextVar[Seams | None] = ContextVar("meshcore_seams", default=None)
@@ -82,11 +89,14 @@ class Node:
 
     _supervisor: Supervisor
 
-    def __init__(self, post: Post, rank: int, grace_limit: float) -> None:
+    def __init__(self, post: Post, plan: "NodePlan") -> None:
         self._exchange = Exchange(post)
         self._names = Names()
-        self._host = Host(self._exchange, self._names, rank)
-        self._grace_limit = grace_limit
+        self._host = Host(self._exchange, self._names, plan.rank)
+        self._inspector = Inspector(self._exchange, self._names)
+        self._surveyor = Surveyor(post)
+        self._grace_limit = plan.grace_limit
+        self._owner = plan.owner
         self._address: Address = post.ref.unix
 
     @property
@@ -116,8 +126,7 @@ class Node:
         check_name(name)
         deadline = Deadline.after(timeout)
         while True:
-            hint = "Is a meshcore node listening there? Does it need Config.tls?"
-            peer = await exchange.post.connect(target, deadline, hint)
+            peer = await exchange.post.connect(target, deadline, NO_NODE_HINT)
             host = target_of(exchange, Ref(peer.ref, HOST), "the node")
             found, state = None, "it did not answer"
             with contextlib.suppress(ActorDied), anyio.CancelScope(deadline=deadline.at):
@@ -183,6 +192,8 @@ class NodePlan(msgspec.Struct, frozen=True):
     listen: Address | None
     rank: int = 0  # these are for a worker
     grace_limit: float = math.inf
+    owner: NodeRef | None = None
+    is_bystander: bool = False  # it only looks on, and is no job
 
 
 async def _serve(plan: NodePlan, block: Block[Node]) -> None:
@@ -190,7 +201,7 @@ async def _serve(plan: NodePlan, block: Block[Node]) -> None:
     name_the_loop()
     with contextlib.ExitStack() as afterwards:
         async with open_post(plan.ref, plan.keyring, plan.seams, plan.config) as post:
-            node = Node(post, plan.rank, plan.grace_limit)
+            node = Node(post, plan)
             afterwards.callback(node._exchange.freight.close)
             with contextlib.closing(node._exchange):
                 await _live(node, plan, block)
@@ -204,11 +215,29 @@ async def _live(node: Node, plan: NodePlan, block: Block[Node]) -> None:
         node._address = post.listen(await resolve(post.seams.network, plan.listen))
     exchange.freight.enable(plan.config.bulk)
     pool = _OwnProcess(post, node._host)
-    node._supervisor = Supervisor(exchange, node._names, pool, block, plan.config)
-    await node._supervisor.run(functools.partial(_ready, node))
+    on_return = functools.partial(logger.warning, "%s") if plan.is_bystander else None
+    node._supervisor = Supervisor(exchange, node._names, pool, block, plan.config, None, on_return)
+    name = "owner" if plan.owner is None else f"worker {plan.rank}"
+    with _in_view(node, plan), tracing(exchange, plan.config.trace, name, plan.owner):
+        await node._supervisor.run(functools.partial(_ready, node))
     await exchange.freight.take_leave(0 if block.is_aborted else plan.config.grace)
     # A worker's agent speaks for it, and can say how it ended.
     await post.take_leave(announce=plan.ref.warden is None)
+
+
+@contextlib.contextmanager
+def _in_view(node: Node, plan: NodePlan) -> Iterator[None]:
+    """Let `meshcore ps` find it and examine it."""
+    ref = node._exchange.post.ref
+    with contextlib.ExitStack() as stack:
+        if plan.seams.is_real and not plan.is_bystander:
+            stack.enter_context(node._exchange.board.published(ref.id))
+            stack.enter_context(Lookout(plan.seams, node._inspector.inspect).posted(ref))
+            if plan.owner is None:
+                stack.enter_context(
+                    listed(Listing(node.address, ref, plan.keyring, plan.config.tls))
+                )
+        yield
 
 
 async def _ready(node: Node) -> Node:
@@ -250,10 +279,15 @@ async def _open_node(listen: Address | None, config: Config) -> AsyncIterator[No
     seams = current_seams(config)
     if listen is not None and seams.keyring is None:
         shared_key()  # a key file that cannot be used is better heard of now
-    ref = NodeRef(f"{seams.new_id():x}", seams.host, seams.hostname, seams.pid)
-    plan = NodePlan(ref, seams.keyring or Keyring.generate(), seams, config, listen)
+    plan = NodePlan(seams.new_ref(), seams.keyring or Keyring.generate(), seams, config, listen)
     async with run_node(plan) as node:
         yield node
+
+
+def open_bystander(keyring: Keyring, config: Config) -> AbstractAsyncContextManager[Node]:
+    """A node with a job's own key, which is no part of that job."""
+    seams = current_seams(config)
+    return run_node(NodePlan(seams.new_ref(), keyring, seams, config, None, is_bystander=True))
 
 
 def check_node(node: object) -> None:
@@ -270,6 +304,6 @@ def open_port(capacity: float, node: Node | None = None) -> PortPair[Any]:
     check_node(node)
     check_number("capacity", capacity, 0, whole=capacity != math.inf)
     exchange = node._exchange if node else enclosing_exchange("open_port()")
-    if not exchange.is_on_its_loop() and (context := actor_var.get()):
-        return context.portal.run(make_port, exchange, capacity)
+    if portal := exchange.portal_from_here():
+        return portal.run(make_port, exchange, capacity)
     return make_port(exchange, capacity)

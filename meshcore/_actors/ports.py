@@ -18,6 +18,7 @@ from meshcore._actors.messages import Loss, Probe, Ref
 from meshcore._actors.sending import Target
 from meshcore._base.errors import ActorDied, SerializationError, TransferError, UsageError
 from meshcore._base.loop import Signal
+from meshcore._base.waits import Waiting
 from meshcore._codec.values import Attached, current_unpacking
 from meshcore._delivery.peer import Peer
 
@@ -161,6 +162,9 @@ class ReceivePort(ObjectReceiveStream[T]):
                     raise BrokenPort(f"a sender never closed its end of the port: {buffer.loss}")
                 raise anyio.EndOfStream
             await buffer.changed.wait()
+
+    def describe_wait(self) -> Waiting:
+        return Waiting("waits for an item on a port")
 
     async def aclose(self) -> None:
         """Items that were not received are dropped, and later sends raise."""

@@ -19,7 +19,7 @@ from meshcore._actors.handlers import Handlers
 from meshcore._actors.letters import Letter
 from meshcore._actors.meshes import ActorMesh
 from meshcore._actors.messages import Loss, MeshSpec
-from meshcore._actors.portal import Portal
+from meshcore._actors.portals.actors import ActorPortal
 from meshcore._actors.routes import Route
 from meshcore._actors.sender import Sender
 from meshcore._actors.threads import ActorThread
@@ -43,7 +43,7 @@ class Runner:
 
     node: Node
     nursery: TaskGroup
-    portal: Portal
+    portal: ActorPortal
 
     def __init__(self, exchange: Exchange, spec: MeshSpec, rank: int, born: int) -> None:
         self.exchange = exchange
@@ -57,9 +57,12 @@ class Runner:
         self.startup_error: Exception | None = None
         self.settled = anyio.Event()  # it is serving, or never will
         self.ended = anyio.Event()
+        self.slot = exchange.board.add_actor(
+            spec.id, rank if spec.keeper else None, spec.name, label
+        )
         self._born = born
         self.handlers = Handlers(self)
-        self._fate: tuple[str, Loss] | None = None
+        self.fate: tuple[str, Loss] | None = None
         self._launched = False
         self._abrupt = False
         self._failed = False
@@ -83,8 +86,8 @@ class Runner:
     def accept(self, letter: Letter) -> None:
         if letter.request.version < self._born:
             letter.refuse("was restarted before the message reached it", Loss.UNTIL_RESTART)
-        elif self._fate is not None:
-            letter.refuse(*self._fate)
+        elif self.fate is not None:
+            letter.refuse(*self.fate)
         else:
             self.handlers.accept(letter)
 
@@ -99,25 +102,25 @@ class Runner:
 
     def launch(self, make: Callable[[], Actor]) -> None:
         """A spawn and a restart that overtook it may both ask, and the first counts."""
-        if self._fate is None and not self._launched:
+        if self.fate is None and not self._launched:
             self._launched = True
             self._make = make  # not an argument, which the task would hold for its whole life
             self.exchange.post.group.start_soon(self._run, name=self.sender.name)
 
     def stop(self, reason: str, loss: Loss, *, drain: bool) -> None:
         """Refuse new messages. With `drain`, handle those that are queued first."""
-        self._fate = self._fate or (reason, loss)
+        self.fate = self.fate or (reason, loss)
         self._stopping.set()
         if drain and self.settled.is_set():
             return self.handlers.drain()
         self._abrupt = True
-        self.handlers.close(*self._fate)
+        self.handlers.close(*self.fate)
         (self._serving if self.settled.is_set() else self._life).cancel()
         if not self._launched and not self.ended.is_set():
             self._end()
 
     def fail(self, reason: str, error: Exception | None, *, fatal: bool = False) -> None:
-        if self._failed or (self._fate and error and follows_from_a_death(error)):
+        if self._failed or (self.fate and error and follows_from_a_death(error)):
             return
         self._failed = True
         # The report goes first, so that the owner knows the cause before its effects (G6).
@@ -132,7 +135,7 @@ class Runner:
         self.stop(reason, Loss.UNTIL_RESTART, drain=False)
 
     def _take_return(self, message: Undeliverable, route: Route) -> bool:
-        if self._fate is not None or self.winding_down or self.exchange.returns.is_ending(route):
+        if self.fate is not None or self.winding_down or self.exchange.returns.is_ending(route):
             return False
         self.handlers.take_return(message)
         return True
@@ -144,7 +147,7 @@ class Runner:
         actor_var.set(ActorContext(self))
         threads = self.exchange.post.seams.threads
         async with anyio.create_task_group() as group:
-            self.portal = Portal(threads, group, self.sender, self._on_task_error)
+            self.portal = ActorPortal(threads, group, self.sender, self._on_task_error)
             group.start_soon(self._enforce_grace)
             try:
                 if not all(endpoint.is_async for endpoint in self.spec.endpoints.values()):
@@ -175,12 +178,12 @@ class Runner:
             finally:
                 self._wants_nursery = False
                 self.nursery.cancel_scope.cancel()
-            if self._fate is not None:
-                self.handlers.close(*self._fate)
+            if self.fate is not None:
+                self.handlers.close(*self.fate)
             await nursery_ended.wait()
-            if self._abrupt and self._fate:  # so that blocks of its own are cancelled, not drained
-                raise ActorDied(f"{self.description} {self._fate[0]}")
-        if self._fate is None:
+            if self._abrupt and self.fate:  # so that blocks of its own are cancelled, not drained
+                raise ActorDied(f"{self.description} {self.fate[0]}")
+        if self.fate is None:
             self.fail("failed: a cancel scope that it had entered was cancelled", None)
 
     async def _host_nursery(self, ended: anyio.Event, *, task_status: TaskStatus[None]) -> None:
@@ -209,7 +212,7 @@ class Runner:
             self.startup_error = self.startup_error or error
             self.stop(f"could not be made: {summarize(error)}", Loss.UNTIL_RESTART, drain=False)
         else:
-            when = "as it stopped, " if self._fate else ""
+            when = "as it stopped, " if self.fate else ""
             self.fail(f"failed: {when}it raised {summarize(error)}", error)
 
     async def _enforce_grace(self) -> None:
@@ -226,14 +229,15 @@ class Runner:
     def _report_overdue(self) -> None:
         # At the end of a block, the owner is about to kill this process, and to say so.
         in_a_worker = self.spec.anchor.id != self.exchange.post.ref.id
-        if not (in_a_worker and self._fate and self._fate[0] == BLOCK_ENDED):
+        if not (in_a_worker and self.fate and self.fate[0] == BLOCK_ENDED):
             logger.warning("%s did not stop within %g s", self.description, self.spec.grace)
 
     def _end(self) -> None:
-        assert self._fate is not None
-        self.handlers.close(*self._fate)
+        assert self.fate is not None
+        self.handlers.close(*self.fate)
         vars(self).pop("_make", None)
-        self.exchange.remove_recipient(self.spec.id, *self._fate)
+        self.exchange.remove_recipient(self.spec.id, *self.fate)
+        self.slot.close()
         self.sender.report_drops()
         self.exchange.leases.collect_soon()
         self.settled.set()

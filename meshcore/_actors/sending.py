@@ -6,6 +6,7 @@ before that, nothing was sent. After it, each rank's `Leg` ends in exactly one w
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -15,6 +16,7 @@ import anyio
 from meshcore._actors import messages
 from meshcore._actors.contact import Contact
 from meshcore._actors.context import express_var
+from meshcore._actors.endpoints import VISIT
 from meshcore._actors.messages import Mode, Request
 from meshcore._actors.routes import Channel, Lane, Routes
 from meshcore._base.config import Bulk
@@ -26,6 +28,7 @@ from meshcore._base.errors import (
     summarize,
 )
 from meshcore._base.loop import Signal
+from meshcore._base.waits import Awaited, Waiting, name_ranks
 from meshcore._codec.values import BadValue, Parcel
 from meshcore._delivery.bulk.arrival import Arrival
 from meshcore._delivery.relay import Dispatch
@@ -142,6 +145,7 @@ class Send:
 
     __slots__ = (
         "arity",
+        "began",
         "changed",
         "dispatch",
         "id",
@@ -171,6 +175,7 @@ class Send:
     ) -> None:
         """With `firsts`, each rank gets its own one of those before the other arguments."""
         self.target = target
+        self.began = time.monotonic() if target.exchange.tracer else 0.0
         self.method = method
         self.sender = sender = target.exchange.current_sender()
         self.keywords = tuple(kwargs)
@@ -276,16 +281,24 @@ class Send:
                 leg.contact.send(messages.Cancel(self.id))
             leg.hand_over()
 
+    def trace(self) -> None:
+        """For when its caller is done with it, if it `began` under a tracer."""
+        if (tracer := self.target.exchange.tracer) and self.method != VISIT:
+            tracer.sent(self)
+
     def interrupt(self, error: Exception) -> None:
         self.interruption = error
         self.changed.notify()
 
-    def describe_wait(self) -> str:
+    def describe_wait(self) -> Waiting | None:
         if self.id:
-            return describe_legs(self.legs) or f"is sending {self.method}"
+            return describe_legs(self.legs)
+        if not self.is_ready:
+            return None
         route = self.windows[self.lane.position_of(self)].route
         what = "room at" if route.contact and not route.held else "the start of"
-        return f"waits for {what} {route.label}, to send it {self.method}"
+        on = [Awaited(route.routes.spec.id, route.contact.peer.ref.id)] if route.contact else []
+        return Waiting(f"waits for {what} {route.label}, to send it {self.method}", on)
 
     def _transmit(self, legs: list[Leg]) -> Dispatch:
         exchange = self.target.exchange
@@ -374,10 +387,18 @@ class Send:
         return CallError(f"{self.method} failed on {where}{others}: {summarize(error)}", errors)
 
 
-def describe_legs(legs: Sequence[Leg]) -> str | None:
-    unfinished = [leg for leg in legs if leg.is_open]
-    if not unfinished:
+def describe_legs(legs: Sequence[Leg]) -> Waiting | None:
+    """A route's oldest stands for them all."""
+    oldest = {leg.channel.route: leg for leg in reversed(legs) if leg.is_open}
+    if not oldest:
         return None
-    labels = list(dict.fromkeys(leg.channel.route.label for leg in unfinished))
-    shown = ", ".join(labels[:4]) + (f" and {len(labels) - 4} more" if len(labels) > 4 else "")
-    return f"waits for {shown} to finish {unfinished[0].send.method}"
+    route, leg = next(reversed(oldest.items()))
+    spec, ranks = route.routes.spec, [route.rank for route in oldest]
+    who = route.label if len(oldest) == 1 else f"{spec.name} {name_ranks(ranks)}"
+    on = [
+        Awaited(spec.id, each.contact.peer.ref.id, request=each.send.id)
+        for each in reversed(oldest.values())
+        if each.contact
+    ]
+    what = "what it was sent" if leg.send.method == VISIT else leg.send.method
+    return Waiting(f"waits for {who} to finish {what}", on)

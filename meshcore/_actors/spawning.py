@@ -51,6 +51,7 @@ class Spawner:
         If one raises, the rest are stopped and `CallError` is raised. If this is cancelled, all
         are stopped.
         """
+        self._exchange.check_usable()
         actor: Any = cls
         recipe = Recipe.write(self._exchange, actor, args, kwargs)
         del args, kwargs

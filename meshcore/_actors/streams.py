@@ -10,6 +10,7 @@ import anyio
 from meshcore._actors.messages import Mode
 from meshcore._actors.sending import NOTHING, Leg, Send
 from meshcore._base.errors import UsageError
+from meshcore._base.waits import Waiting
 from meshcore._delivery.bulk.arrival import Arrival
 from meshcore._protocol.frames import Bytes
 
@@ -97,6 +98,8 @@ class Stream(Generic[T]):
         self._send.close()
         self._send.items.clear()
         self._send.changed.notify()
+        if self._send.began:
+            self._send.trace()
 
     def __aiter__(self) -> Self:
         return self
@@ -117,6 +120,9 @@ class Stream(Generic[T]):
         if send.errors:
             raise send.errors[0] if self._bare else send.call_error(send.errors)
         raise StopAsyncIteration
+
+    def describe_wait(self) -> Waiting | None:
+        return self._send.describe_wait()
 
     def _check_open(self) -> None:
         if not self._open:

@@ -135,6 +135,11 @@ class Supervisor:
         await self.judge.restarter.begin(slots, procs, as_a_mesh=True).wait()
         self._check_open()
 
+    def note_laggard(self, id: int, method: str, text: str) -> None:
+        if (team := self._crew.teams.get(id)) and method not in team.laggards:
+            team.laggards.add(method)
+            logger.warning("%s", text)
+
     def _check_open(self) -> None:
         if self.judge.closing:
             raise ActorDied("the block that owns these processes has ended")
@@ -291,3 +296,7 @@ class _Keeper(Actor):
     @endpoint(concurrent=True)
     async def restart(self, procs: Sequence[int]) -> None:
         await self._supervisor.restart(procs)
+
+    @endpoint(concurrent=True)
+    async def note_laggard(self, id: int, method: str, text: str) -> None:
+        self._supervisor.note_laggard(id, method, text)

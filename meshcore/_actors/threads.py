@@ -83,6 +83,7 @@ class ActorThread:
         self._changed = Signal()
         self._exited = False
         self._abandoned = False
+        self.ident: int | None = None
         # A context of its own, which lasts from one job to the next as thread-locals do.
         work = functools.partial(contextvars.Context().run, self._work)
         threads.start(work, sender.name, self._on_exit)
@@ -129,6 +130,7 @@ class ActorThread:
                 await self._changed.wait()
 
     def _work(self) -> None:
+        self.ident = threading.get_ident()
         while order := self._inbox.get():
             job, fn, on_begin, values = order
             for var, value in zip(CARRIED, values, strict=True):

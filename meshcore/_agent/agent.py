@@ -12,8 +12,12 @@ from meshcore._agent import messages
 from meshcore._agent.liveness import Liveness
 from meshcore._agent.messages import Boot, tell
 from meshcore._agent.output import LineReader, describe_exit, watch
+from meshcore._agent.survey.lookout import examine
+from meshcore._agent.survey.reports import HostReport, ProcessReport, ProcessState
+from meshcore._agent.survey.surveyor import Question, Surveyor, gather
 from meshcore._base.address import NodeRef, TcpAddress
 from meshcore._base.loop import start_protected
+from meshcore._base.shape import Shape
 from meshcore._delivery import relay
 from meshcore._delivery.peer import Fate, Peer
 from meshcore._delivery.post import Post, open_post
@@ -58,6 +62,9 @@ class _Agent:
         self._owner = post.peer(boot.owner)
         self._owner.on_death.append(self._on_owners_death)
         self._workers: dict[int, _Worker] = {}
+        self._dead: dict[int, ProcessReport] = {}  # the latest at each rank
+        self._surveyor = Surveyor(post)
+        self._surveyor.answer = self._survey
         post.handlers[AGENT] = self._on_message
 
     def _on_owners_death(self, owner: Peer) -> None:
@@ -119,6 +126,7 @@ class _Agent:
             finally:
                 process.close()
         del self._workers[worker.rank]
+        self._dead[worker.rank] = ProcessReport(worker.ref, ProcessState.DEAD, detail=fate.reason)
         self._post.bury(worker.ref.id, fate)
         self._report(worker, fate)
 
@@ -136,6 +144,33 @@ class _Agent:
     def _report(self, worker: _Worker, fate: Fate | None = None) -> None:
         member = Member(worker.rank, worker.incarnation, worker.ref, fate)
         publish(self._post.peer(self._enlisted.warden), Update([member]))
+
+    async def _survey(self, question: Question) -> list[HostReport]:
+        """A warden answers for every host, and any other agent for its own."""
+        me, enlisted = self._post.ref, self._enlisted
+
+        async def survey_host(agent: NodeRef) -> list[HostReport]:
+            if agent.id == me.id:
+                return [await self._survey_workers(question.patience)]
+            return await self._surveyor.ask(agent, question.patience)
+
+        agents = enlisted.layout.agents if enlisted.warden.id == me.id else [me]
+        return [host for hosts in await gather(survey_host, agents) for host in hosts]
+
+    async def _survey_workers(self, patience: float) -> HostReport:
+        async def survey(ref: NodeRef) -> ProcessReport:
+            report = await examine(self._post.seams, ref, patience)
+            return await self._surveyor.complete(report, patience)
+
+        shape, workers = Shape(self._enlisted.sizes), self._workers.values()
+        reports = self._dead | {
+            it.rank: ProcessReport(it.ref, ProcessState.STARTING) for it in workers
+        }
+        refs = {worker.rank: worker.ref for worker in workers if worker.peer}
+        reports |= zip(refs, await gather(survey, list(refs.values())), strict=True)
+        for rank, report in reports.items():
+            report.label = f"worker{shape.label(rank)}"
+        return HostReport(self._post.ref.hostname, [reports[rank] for rank in sorted(reports)])
 
     def _output(self, rank: int, is_stderr: bool, lines: bytes) -> None:
         tell(self._owner, messages.Output(rank, is_stderr, lines))

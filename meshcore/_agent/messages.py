@@ -39,6 +39,7 @@ class Enlist(_Message):
     warden: NodeRef
     layout: Layout
     host: int | None
+    sizes: dict[str, int]
 
 
 class Start(_Message):

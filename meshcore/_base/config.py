@@ -69,6 +69,16 @@ class TLS:
     ca: str = attrs.field(converter=_path)
 
 
+def _trace_path(value: "str | os.PathLike[str] | None") -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike):
+        raise InvalidType(f"Config.trace must be the path of a file, not {value!r:.80}")
+    if not (path := os.fsdecode(value)).isprintable() or not path.strip():
+        raise InvalidValue(f"Config.trace must be the path of a file, not {path!r:.80}")
+    return os.path.abspath(os.path.expanduser(path))
+
+
 def _optional(kind: type) -> Callable[..., None]:
     def validate(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
         if not isinstance(value, kind | None):
@@ -96,6 +106,7 @@ class Config:
         interface: The one for traffic between hosts: its name, such as "ib0", or its network,
             such as "10.1.0.0/16". The default is the first by which every host reaches the owner.
         tls: Puts every TCP link under mutual TLS.
+        trace: A file to write every process's calls, casts and handlers to, for Perfetto.
     """
 
     grace: float = attrs.field(default=5.0, validator=_number(0))
@@ -115,6 +126,7 @@ class Config:
     )
     interface: str | None = attrs.field(default=None, validator=_optional(str))
     tls: TLS | None = attrs.field(default=None, validator=_optional(TLS))
+    trace: str | None = attrs.field(default=None, converter=_trace_path)
 
 
 def config_or(config: Config | None, default: Config) -> Config:

@@ -7,6 +7,7 @@ import logging
 import math
 import sys
 from collections.abc import Awaitable, Callable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple, TypeVarTuple
 
 import anyio
@@ -150,3 +151,8 @@ def start_protected(group: TaskGroup, fn: Callable[[*Ts], Awaitable[object]], *a
 
 async def _protected(fn: Callable[..., Awaitable[object]], args: tuple[object, ...]) -> None:
     await fn(*args)
+
+
+def is_background(frame: FrameType) -> bool:
+    """Whether it is the root of a task from `start_protected`."""
+    return frame.f_globals is globals() and frame.f_code.co_name == _protected.__name__

@@ -8,12 +8,13 @@ from typing import Any
 import anyio
 import msgspec
 
-from meshcore._actors.callers import current_caller
+from meshcore._actors.callers import Caller, current_caller
 from meshcore._actors.endpoints import Actor, endpoint
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.messages import Ref
 from meshcore._base.errors import TransferError, UsageError
 from meshcore._base.loop import Signal
+from meshcore._base.waits import Waiting
 from meshcore._memory.copying import copy_array
 from meshcore._memory.gpu import GpuJob
 from meshcore._memory.ipc import Export, IpcName
@@ -57,7 +58,7 @@ class Lender(Actor):
         self._exchange = exchange
         self._shares: dict[int, Share] = {}
         self._blocks: dict[int, Block] = {}  # that the shares are in, by address
-        self._users = 0
+        self._users: list[Caller] = []
         self._on_unused: Callable[[], object] | None = None  # set once it refuses new borrows
         self._changed = Signal()
 
@@ -84,6 +85,14 @@ class Lender(Actor):
     async def wait_until_unused(self) -> None:
         while self._users:
             await self._changed.wait()
+
+    def describe_wait(self) -> Waiting | None:
+        if self._on_unused is None or not self._users:
+            return None
+        first, *others = dict.fromkeys(user.name for user in self._users)
+        who = f"{first} and {len(others)} more have" if others else f"{first} has"
+        text = f"waits to end a loan that {who} borrowed"
+        return Waiting(text, [user.awaited for user in self._users])
 
     @endpoint(concurrent=True)
     async def hold(self, indices: list[int]) -> AsyncIterator[dict[int, Share]]:
@@ -136,11 +145,11 @@ class Lender(Actor):
 
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:
-        self._users += 1
+        self._users.append(caller := current_caller())
         try:
             yield
         finally:
-            self._users -= 1
+            self._users.remove(caller)
             self._changed.notify()
             self._end_if_unused()
 

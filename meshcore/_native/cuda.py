@@ -50,6 +50,11 @@ class Device:
         uuid = _get("CUuuid", "cuDeviceGetUuid_v2", self._handle)
         self.uuid = bytes(ffi.buffer(uuid.bytes))
 
+    def describe(self) -> str:
+        _call("cuDeviceGetName", name := ffi.new("char[256]"), len(name), self._handle)
+        size = _get("size_t", "cuDeviceTotalMem_v2", self._handle)
+        return f"{ffi.string(name).decode(errors='replace')} with {size / 2**30:.0f} GiB"
+
     @functools.cached_property
     def _context(self) -> Any:
         return _get("CUcontext", "cuDevicePrimaryCtxRetain", self._handle)
@@ -104,6 +109,11 @@ class Device:
     def close(self, address: int) -> None:
         with self.current():
             _call("cuIpcCloseMemHandle", address)
+
+
+def driver_version() -> str:
+    version = _get("int", "cuDriverGetVersion")
+    return f"{version // 1000}.{version % 1000 // 10}"
 
 
 @functools.cache

@@ -5,11 +5,12 @@ import functools
 import glob
 import importlib.util
 import os
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from meshcore._base.errors import TransferError, UsageError
-from meshcore._native import ffi
+from meshcore._native import ffi, libc
 
 # Each gives way to the same variable in the environment.
 _SETTINGS = {
@@ -27,11 +28,15 @@ _WITHOUT_TCP = {"UCX_POSIX_ERROR_HANDLING": "y", "UCX_SYSV_ERROR_HANDLING": "y"}
 _WITHOUT_RDMA = {"UCX_MEM_EVENTS": "n", "UCX_MEMTYPE_CACHE": "n"}
 
 
+def rdma_cards() -> list[str]:
+    return [os.path.basename(path) for path in glob.glob("/sys/class/infiniband/*")]
+
+
 @contextlib.contextmanager
 def _settings(devices: str) -> Iterator[None]:
     """By the environment, since `ucp_config_modify` has other keys in each version."""
     wanted = {**_SETTINGS, "UCX_NET_DEVICES": devices}
-    if not glob.glob("/sys/class/infiniband/*"):
+    if not rdma_cards():
         wanted |= _WITHOUT_RDMA
     transports = os.environ.get("UCX_TLS", "all")
     if bool({"tcp", "all"} & {*transports.lstrip("^").split(",")}) == transports.startswith("^"):
@@ -84,6 +89,7 @@ class Worker:
             version = ucp.UCP_API_MAJOR, minor[0]
             context = self._get("ucp_context_h", "ucp_init_version", *version, params, ffi.NULL)
             stack.callback(ucp.ucp_cleanup, context)
+            self._context = context
             attributes = ffi.new("ucp_context_attr_t *", [ucp.UCP_ATTR_FIELD_MEMORY_TYPES])
             self._check("ucp_context_query", ucp.ucp_context_query(context, attributes))
             self.takes_gpu_memory = bool(attributes.memory_types >> ucp.UCS_MEMORY_TYPE_CUDA & 1)
@@ -105,6 +111,14 @@ class Worker:
             "void(void *, ucp_ep_h, ucs_status_t)",
             lambda _, endpoint, status: self.failures.append((endpoint, self._phrase(status))),
         )
+
+    def transports(self) -> list[str]:
+        text = ffi.new("char[65536]")
+        if (stream := libc.fmemopen(text, len(text) - 1, b"w")) == ffi.NULL:
+            raise MemoryError
+        self._ucp.ucp_context_print_info(self._context, stream)
+        libc.fclose(stream)
+        return sorted(set(re.findall(r"resource .* (\w+)/", ffi.string(text).decode())))
 
     def arm(self) -> bool:
         """Whether `fd` will say when there is more to do. If not, there is some now."""

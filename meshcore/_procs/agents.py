@@ -87,7 +87,7 @@ class Agents:
         publish(self.warden, Update(layout=self.layout))  # before we subscribe, so we get it first
         for agent, peer in zip(self._all, peers, strict=True):
             peer.watched = True  # by the warden, and by us, since we hold its process
-            tell(peer, messages.Enlist(self.warden.ref, self.layout, agent.host))
+            tell(peer, messages.Enlist(self.warden.ref, self.layout, agent.host, dict(self._shape)))
         self._enlisted = True
         self._launcher.on_enlisted()
 

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Final
 
 import anyio
+import attrs
 import msgspec
 
 from meshcore._actors.calls import Call
@@ -23,6 +24,7 @@ from meshcore._actors.messages import Ref
 from meshcore._actors.node import Node, NodePlan, run_node
 from meshcore._actors.sending import Target
 from meshcore._actors.supervisor import Supervisor
+from meshcore._actors.tracing import tracing
 from meshcore._actors.wrappers import PackedError
 from meshcore._base.address import NodeRef, TcpAddress
 from meshcore._base.block import Block
@@ -81,11 +83,12 @@ class Joiner(FixedPool):
 
     anchor: NodeRef
 
-    def __init__(self, node: Node, rank: int, size: int) -> None:
+    def __init__(self, node: Node, rank: int, size: int, trace: str | None) -> None:
         self.shape = Shape({"rank": size})
         self._node = node
         self._exchange = node._exchange
         self._rank = rank
+        self._trace = trace
         self._progress = _Progress()
         self._stages = dict.fromkeys(range(size), -1)
         self._block: Block[ProcMesh] = Block()
@@ -123,6 +126,8 @@ class Joiner(FixedPool):
         """The others may still be stopping actors of theirs in this process."""
         if failure := self._block.failure:
             self._confess(failure)
+        if tracer := self._exchange.tracer:
+            tracer.flush()  # while rank 0 is sure to be there
         with self._block.gently():
             await self._meet_at(_Stage.STOPPED)
 
@@ -134,7 +139,10 @@ class Joiner(FixedPool):
             self._supervisor = Supervisor(exchange, self._node._names, self, self._block, config)
             for rank, ref in enumerate(refs):
                 start_protected(group, self._watch, rank, ref)
-            await self._supervisor.run(self._make_mesh)
+            self._node._inspector.siblings = list(refs)
+            writer = refs[0] if self._rank else None
+            with tracing(exchange, self._trace, f"rank {self._rank}", writer):
+                await self._supervisor.run(self._make_mesh)
             post.bury(self.anchor.id, ENDED)
             group.cancel_scope.cancel()
 
@@ -199,10 +207,10 @@ class Joiner(FixedPool):
 
 @contextlib.asynccontextmanager
 async def open_joiner(rank: int, size: int, seams: Seams, config: Config) -> AsyncIterator[Joiner]:
-    ref = NodeRef(f"{seams.new_id():x}", seams.host, seams.hostname, seams.pid)
-    plan = NodePlan(ref, Keyring.generate(), seams, config, None, rank)
+    untraced = attrs.evolve(config, trace=None)  # until it is known where rank 0 is
+    plan = NodePlan(seams.new_ref(), Keyring.generate(), seams, untraced, None, rank)
     async with run_node(plan) as node:
-        yield Joiner(node, rank, size)
+        yield Joiner(node, rank, size, config.trace)
 
 
 @contextlib.asynccontextmanager

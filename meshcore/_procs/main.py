@@ -1,6 +1,7 @@
 """Where every process that meshcore starts begins: as a template, or as a worker by exec."""
 
 import faulthandler
+import functools
 import gc
 import io
 import marshal
@@ -61,7 +62,15 @@ def _run(order: Order, owner: int | None, on_exit: Callable[[], object]) -> None
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
         stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
+    if not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = functools.partial(_breakpoint, boot, order.backend)
     anyio.run(_worker, boot, backend=order.backend)
+
+
+def _breakpoint(boot: Boot, backend: str, *, header: str | None = None) -> None:
+    from meshcore._procs import debugger  # pdb is slow to import
+
+    debugger.set_trace(boot, backend, sys._getframe(1), header)
 
 
 async def _warm_up() -> None:

@@ -20,6 +20,7 @@ from meshcore._actors.node import Node, check_node, enter_node, open_node
 from meshcore._actors.policies import Policy, check_callback, check_policy
 from meshcore._actors.spawning import Spawner
 from meshcore._actors.supervisor import Supervisor
+from meshcore._actors.tracing import tracing
 from meshcore._base.block import Block
 from meshcore._base.config import Config, config_or
 from meshcore._base.errors import (
@@ -34,6 +35,7 @@ from meshcore._base.errors import (
 from meshcore._base.shape import Selection, Shape, parse_shape
 from meshcore._delivery.peer import Fate
 from meshcore._procs.agents import Agents
+from meshcore._procs.console import open_console
 from meshcore._procs.launcher import Local
 from meshcore._procs.placement import Env, encode_variables
 from meshcore._procs.pool import ProcPool
@@ -114,6 +116,7 @@ class ProcMesh(HandleGrid):
 
         Calls in flight raise `ActorDied`. Once begun, the restart goes on if this is cancelled.
         """
+        self._bound.check_usable()
         await ask(
             target_of(self._bound, self._keeper, "the owner"), "restart", self._selection.ranks
         )
@@ -133,7 +136,6 @@ class ProcMesh(HandleGrid):
     @property
     def _bound(self) -> Exchange:
         self._exchange = self._exchange or enclosing_exchange("an unpickled handle")
-        self._exchange.check_usable()
         return self._exchange
 
     def _owned(self, what: str) -> Ownership:
@@ -212,7 +214,9 @@ async def _open_procs(
         config = config or node._exchange.post.config
         if config.tls != node._exchange.post.config.tls:
             raise InvalidValue("Config.tls must be the same for these processes as for their node")
-        config = attrs.evolve(config, grace=min(config.grace, node._grace_limit))
+        grace, tracer = min(config.grace, node._grace_limit), node._exchange.tracer
+        trace = config.trace or (tracer.path if tracer else None)
+        config = attrs.evolve(config, grace=grace, trace=trace)
         node._exchange.freight.enable(config.bulk)
         block: Block[ProcMesh] = Block()
         service = functools.partial(_serve, plan, config, node, block)
@@ -221,8 +225,9 @@ async def _open_procs(
 
 
 async def _serve(plan: _Plan, config: Config, node: Node, block: Block[ProcMesh]) -> None:
+    open_console(node)
     # Getting the hosts is given up if the block is. Once they are in use, that sees to the end.
-    with block.gently():
+    with tracing(node._exchange, config.trace, "owner", None), block.gently():
         async with plan.launcher.open(node, config) as hosts:
             with anyio.CancelScope(shield=True):
                 await _run_on(hosts, plan, config, node, block)
@@ -241,7 +246,8 @@ async def _run_on(
                 await agents.start()
                 pool = ProcPool(exchange, agents, plan.shape, plan.env, config)
             if not block.is_aborted:
-                await _supervise(plan, config, node, block, pool)
+                with contextlib.closing(exchange.board.add_warden(agents.warden.ref.id)):
+                    await _supervise(plan, config, node, block, pool)
         except Exception as error:
             block.fail(lone(error))
         await agents.end()

@@ -15,7 +15,9 @@ async def run_worker(boot: Boot, seams: Seams) -> None:
     assert boot.agent is not None
     config = attrs.evolve(boot.config, grace=boot.config.grace * _NESTED_SHARE)
     listen = None if boot.tcp_host is None else TcpAddress(boot.tcp_host, 0)
-    plan = NodePlan(boot.ref(seams), boot.keyring, seams, config, listen, boot.rank, config.grace)
+    plan = NodePlan(
+        boot.ref(seams), boot.keyring, seams, config, listen, boot.rank, config.grace, boot.owner
+    )
     async with run_node(plan) as node:
         tell(node._exchange.post.peer(boot.agent), Hello())
         await node._host.dismissed.wait()

@@ -25,6 +25,7 @@ RELAY: Final = 5
 AGENT: Final = 6
 ACTORS: Final = 7
 BULK: Final = 8
+SURVEY: Final = 9
 
 MAX_HEAD: Final = 4 << 20
 MAX_BODY: Final = 1 << 20
@@ -88,7 +89,7 @@ class FrameDecoder:
             end = head_at = start + HEADER.size
             if end <= size:
                 lane, head_size, body_size, number, ack = HEADER.unpack_from(data, start)
-                if lane > BULK or (number == 0) != (lane < PART):
+                if lane > SURVEY or (number == 0) != (lane < PART):
                     raise ProtocolError(f"no frame has lane {lane} and number {number}")
                 if head_size > MAX_HEAD or body_size > MAX_BODY:
                     raise ProtocolError(

@@ -4,6 +4,7 @@ from random import Random
 
 import msgspec
 
+from meshcore._base.address import NodeRef
 from meshcore._transport.keys import Keyring
 from meshcore.abc import Network, ProcessStarter, ThreadRunner
 
@@ -22,3 +23,7 @@ class Seams(msgspec.Struct, frozen=True):
     def new_id(self) -> int:
         """A number that nothing else has, and that is as long on the wire as any other."""
         return self.random.getrandbits(62) | 1 << 62
+
+    def new_ref(self) -> NodeRef:
+        """For a node that no agent has started."""
+        return NodeRef(f"{self.new_id():x}", self.host, self.hostname, self.pid)

@@ -20,6 +20,7 @@ _READ_SIZE = 120 << 10  # under malloc's threshold for mmap
 
 # A forked child that kept these open would hide its parent's death from the other end.
 _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+close_in_children = _open_sockets.add
 
 
 def _close_in_child() -> None:

@@ -19,6 +19,8 @@ from meshcore._lowlevel import (
     Parcel,
     Sealed,
     Signal,
+    Waiting,
+    awaited,
     logger,
     native,
     visit,
@@ -136,12 +138,13 @@ class Runs:
         while self._waiters:
             await self._all_gone.wait()
 
-    def describe_wait(self) -> str:
+    def describe_wait(self) -> Waiting:
         if not self._flying:
-            return "waits to start a run of a graph"
+            return Waiting("waits to start a run of a graph")
         number, run = next(iter(self._flying.items()))
         edge = next(edge for edge in self._results if edge.id not in run.outputs)
-        return f"waits for a graph, whose run {number} lacks {edge.name}"
+        actors = [each for one in self._model.actors for each in awaited(one, [0])]
+        return Waiting(f"waits for a graph, whose run {number} lacks {edge.name}", actors)
 
     def _on_error(self, number: int, sealed: Sealed) -> None:
         """A run has one error, as a call to a mesh does."""

@@ -71,8 +71,8 @@ def _lobby() -> _Lobby:
 class Circle:
     def __init__(self, name: str, partitions: int, memory_limit: float) -> None:
         self.name = name
-        self.rank, self._mesh = current_actor().rank, current_actor().mesh
-        self.size = len(self._mesh)
+        self.rank, self.mesh = current_actor().rank, current_actor().mesh
+        self.size = len(self.mesh)
         self.tray = open_tray(self._on_slip)
         self.seat = Seat(self.rank, self.tray.ref, partitions, memory_limit)
         self.seats: dict[int, Seat] = {}
@@ -135,7 +135,7 @@ class Circle:
             self.on_fault(fault)
 
     def _who(self, rank: int) -> str:
-        name, seat = identify(self._mesh[rank])[1], self.seats.get(rank)
+        name, seat = identify(self.mesh[rank])[1], self.seats.get(rank)
         return f"{name} {seat.tray.home.place}" if seat else name
 
     def _needs(self, rank: int) -> bool:
@@ -143,7 +143,7 @@ class Circle:
 
     async def _attend(self, rank: int) -> None:
         try:
-            await visit(self._mesh[rank], _meet, self.name, self.seat)
+            await visit(self.mesh[rank], _meet, self.name, self.seat)
         except ActorDied as error:
             self._on_death(rank, str(error))
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import anyio
 
 from meshcore import UsageError
+from meshcore._lowlevel import Waiting, awaited, name_ranks
 from meshcore.shuffle._circle import Circle
 
 _BURST = 0.001  # how long a run of calls may keep the loop, which has to take in batches too
@@ -63,8 +64,8 @@ class Waits:
                 self._waited += anyio.current_time() - self._waiting_since
             self.see_that_it_is_told()
 
-    def describe_wait(self) -> str | None:
+    def describe_wait(self) -> Waiting | None:
         for what, ranks in self._waits:
-            shown = ", ".join(map(str, ranks()[:8]))
-            return f"waits in shuffle {self._circle.name!r} for {what} at rank {shown}"
+            text = f"waits in shuffle {self._circle.name!r} for {what} at {name_ranks(ranks())}"
+            return Waiting(text, awaited(self._circle.mesh, ranks()))
         return None

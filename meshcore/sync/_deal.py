@@ -31,13 +31,16 @@ class Deal:
         if not self.tickets:
             return 0
         if self.is_equal:
-            rounds = min(
-                self._windows[rank] - self._held[rank] - len(self._queues[rank])
-                for rank in self.tickets
-            )
-            return rounds * self._size - len(self._round)
+            return min(map(self._room_at, self.tickets)) * self._size - len(self._round)
         most = sum(self._windows[rank] for rank in self.tickets)
         return most - len(self._common) if len(self._common) <= most // 2 else 0
+
+    def laggards(self) -> list[int]:
+        """The ranks that must use some of what they have before more is drawn."""
+        return [rank for rank in self.tickets if self.is_equal and self._room_at(rank) <= 0]
+
+    def _room_at(self, rank: int) -> int:
+        return self._windows[rank] - self._held[rank] - len(self._queues[rank])
 
     def put(self, item: Any) -> None:
         if not self.is_equal:

@@ -18,9 +18,11 @@ from meshcore import ActorDied, UsageError, current_actor, endpoint
 from meshcore._lowlevel import (
     PackedError,
     Signal,
+    Waiting,
     current_caller,
     current_scheduler,
     logger,
+    name_ranks,
     no_stray_cancellation,
     run_on_own_thread,
     summarize,
@@ -37,8 +39,9 @@ _MOMENT, _CLOSING_SECONDS = 0.002, 5.0
 
 
 class _Epoch:
-    def __init__(self, number: int, deal: Deal) -> None:
+    def __init__(self, number: int, deal: Deal, meeting: Meeting) -> None:
         self.number = number
+        self._meeting = meeting
         self.deal = deal
         self.failure: Break | None = None
         self.finished: set[int] = set()  # ranks that have been told of the end
@@ -59,6 +62,13 @@ class _Epoch:
             return items, None
         self.finished.add(rank)
         return items, self.failure or deal.dropped
+
+    def describe_wait(self) -> Waiting:
+        if ranks := self.deal.laggards():
+            text = f"waits in epoch {self.number} for {name_ranks(ranks)} to catch up"
+            return Waiting(text, self._meeting.parties_at(ranks), True)
+        text = f"waits in epoch {self.number} for the source"
+        return Waiting(text, self._meeting.coordinator, True)
 
     async def draw_from(self, source: Iterator[Any] | AsyncIterator[Any]) -> None:
         """Until it ends, or `drawing` is cancelled."""
@@ -190,7 +200,7 @@ class SplitCoordinator(Coordinator):
         if not isinstance(source, Iterator | AsyncIterator):  # it came from async code
             source = await run_on_own_thread(functools.partial(_iterator_of, source))
         await anyio.lowlevel.checkpoint_if_cancelled()
-        self._epoch = _Epoch(number, self._make_deal(tickets))
+        self._epoch = _Epoch(number, self._make_deal(tickets), self.meeting)
         current_actor().nursery.start_soon(self._run_source, self._epoch, source)
 
     async def _run_source(self, epoch: _Epoch, source: Iterator[Any] | AsyncIterator[Any]) -> None:

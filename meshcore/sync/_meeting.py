@@ -18,10 +18,14 @@ import msgspec
 
 from meshcore import ActorDied, BarrierBroken, BarrierTimeout, UsageError, current_actor
 from meshcore._lowlevel import (
+    Awaited,
     Caller,
     PackedError,
+    Waiting,
+    awaited,
     barrier_timeout,
     current_caller,
+    name_ranks,
     no_stray_cancellation,
     pack_error,
     run_on_own_thread,
@@ -80,6 +84,7 @@ class Meeting:
         self._has_broken: set[int] = set()  # since they last arrived
         self._acting = anyio.Lock(fast_acquire=True)
         self._nursery = current_actor().nursery
+        self.coordinator = awaited(current_actor().mesh, [0])
 
     async def wait(self, rank: int, timeout: float, ticket: object = None) -> int | Break:
         if (task := self._round.tasks.get(rank)) and task.has_pending_cancellation():
@@ -131,6 +136,19 @@ class Meeting:
                 self._owed.setdefault(rank, news)
         if self._round.arrived:
             self._decide(news)
+
+    def describe_wait(self) -> Waiting:
+        missing = [rank for rank in range(self.size) if rank not in self._round.arrived]
+        what = name_ranks(missing) if missing else self.action_name
+        on = self.parties_at(missing) if missing else self.coordinator
+        return Waiting(f"waits at epoch {self.epoch} for {what}", on, speaks_for_caller=True)
+
+    def parties_at(self, ranks: list[int]) -> list[Awaited]:
+        """One that has never come is most likely that rank of the mesh that the others are in."""
+        meshes = {party.id for party, _ in self._parties.values()} - {0}
+        known = [self._parties[rank][0].awaited for rank in ranks if rank in self._parties]
+        unknown = [rank for rank in ranks if rank not in self._parties]
+        return known + [Awaited(id, rank=rank) for id in meshes for rank in unknown]
 
     def note_told(self, rank: int) -> None:
         self._owed.pop(rank, None)

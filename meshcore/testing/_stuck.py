@@ -7,7 +7,7 @@ from types import FrameType
 import trio
 
 from meshcore import MeshError
-from meshcore._lowlevel import actor_name, describe_wait
+from meshcore._lowlevel import actor_name, find_wait
 from meshcore.testing._processes import process_var
 from meshcore.testing._trio import deadline_of
 from meshcore.testing._world import World
@@ -42,8 +42,9 @@ def _describe_task(task: trio.lowlevel.Task) -> str | None:
     if not users:
         return None
     (frame, line), inner = frames[users[-1]], [frame for frame, _ in frames[users[-1] + 1 :]]
-    what = next(filter(None, map(describe_wait, inner)), None)
-    if what is None:
+    if waiting := find_wait(inner):
+        what = waiting.text
+    else:
         what = f"waits in {inner[0].f_code.co_qualname}" if inner else "waits"
     return f"{what}, at {frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
 

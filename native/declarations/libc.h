@@ -12,3 +12,7 @@
 void *mmap(void *address, size_t size, int protection, int flags, int fd, long offset);
 int munmap(void *address, size_t size);
 int madvise(void *address, size_t size, int advice);
+
+/* UCX names its transports only by printing them. */
+FILE *fmemopen(void *buffer, size_t size, const char *mode);
+int fclose(FILE *stream);

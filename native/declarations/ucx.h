@@ -68,6 +68,7 @@ void ucp_get_version(unsigned *major, unsigned *minor, unsigned *release);
 const char *ucs_status_string(ucs_status_t status);
 ucs_status_t ucp_init_version(unsigned major, unsigned minor, const ucp_params_t *params, const ucp_config_t *config, ucp_context_h *context);
 ucs_status_t ucp_context_query(ucp_context_h context, ucp_context_attr_t *attributes);
+void ucp_context_print_info(const ucp_context_h context, FILE *stream);
 void ucp_cleanup(ucp_context_h context);
 
 ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t *params, ucp_worker_h *worker);

@@ -1,42 +1,31 @@
-"""The way from blocking code to the event loop."""
+"""The way from an actor's threads to its event loop."""
 
 import contextlib
 import contextvars
 import threading
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterable,
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Iterator,
-)
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, ParamSpec, TypeVar, cast, overload
+from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
 
 from meshcore._actors.context import CARRIED, contexts_var
+from meshcore._actors.portals.base import ON_THE_LOOP, BasePortal, Cancelled
 from meshcore._actors.sender import Sender
 from meshcore._actors.threads import Job, job_var
 from meshcore._base.errors import UsageError, lone
-from meshcore._base.loop import Signal, call_either, native, no_stray_cancellation
+from meshcore._base.loop import native, no_stray_cancellation
 from meshcore._memory.gpu import current_contexts
 from meshcore.abc import Handoff, ThreadRunner
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Cancelled(BaseException):
-    """Unwinds blocking code whose call was cancelled, or whose actor is stopping."""
+class ActorPortal(BasePortal):
+    """What `current_actor().portal` gives.
 
-
-class Portal:
-    """Lets a thread run async code on its actor's loop. Get it from `current_actor().portal`.
-
-    Once the message that the thread is handling has been cancelled, these methods raise a
+    Once the message that the thread is handling has been cancelled, its methods raise a
     `BaseException` that should be left to propagate.
     """
 
@@ -54,12 +43,7 @@ class Portal:
         self._loop_thread = threading.get_ident()
         self._context = contextvars.copy_context()
 
-    @overload
-    def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
-    @overload
-    def run(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
-    def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call `fn` on the loop, wait for it, and give its result."""
+    def _run(self, fn: Callable[[], Awaitable[Any]]) -> Any:
         job, sender = job_var.get() or Job(), self._sender
         has_turn = job_var.get() is not None and sender.turn is not None
 
@@ -71,7 +55,7 @@ class Portal:
                     sender.turn = native().current_task()
                 try:
                     if not job.cancelled:
-                        return await call_either(fn, *args, **kwargs)
+                        return await fn()
                 finally:
                     del job.scopes[scope]
                     if has_turn:
@@ -82,7 +66,6 @@ class Portal:
 
     @contextlib.contextmanager
     def wrap(self, manager: AbstractAsyncContextManager[T], /) -> Iterator[T]:
-        """Use an async context manager in a `with` statement. A task holds it open meanwhile."""
         job, entered = job_var.get() or Job(), self._threads.handoff()
         holder = _Holder(manager, job, entered, self._on_error)
         ended = self._start(holder.run)
@@ -99,16 +82,10 @@ class Portal:
             self._threads.call_soon(holder.leave)
             _take(ended)
 
-    def iterate(self, iterable: AsyncIterable[T], /) -> Iterator[T]:
-        """Use an async iterable in a `for` statement."""
-        with self.wrap(_pulling(iterable)) as pull:
-            while (item := self.run(pull)) is not _END:
-                yield item
-
     def _start(self, fn: Callable[[], Awaitable[Any]]) -> Handoff:
         """Run `fn` in a task. Its outcome comes to the handoff, whatever happens."""
         if threading.get_ident() == self._loop_thread:
-            raise UsageError("a portal is for other threads; on the event loop, use await")
+            raise UsageError(ON_THE_LOOP)
         self._note_contexts()
         outcome = self._threads.handoff()
         values = [var.get(self._context.get(var)) for var in CARRIED]
@@ -156,7 +133,7 @@ def _take(handoff: Handoff) -> Any:
 
 
 class _Holder:
-    """The task behind `Portal.wrap`."""
+    """The task behind `ActorPortal.wrap`."""
 
     def __init__(
         self,
@@ -206,46 +183,3 @@ class _Holder:
                 job.cancel() if not job.done else self._on_error(error)
             raise
         return True
-
-
-_END: Any = object()
-
-
-@contextlib.asynccontextmanager
-async def _pulling(iterable: AsyncIterable[T]) -> AsyncIterator[Callable[[], Awaitable[T]]]:
-    """Step `iterable` on demand, all in one task, as a generator with a cancel scope needs."""
-    changed, wanted = Signal(), False
-    outcomes: list[tuple[Any, Exception | None]] = []
-
-    async def step() -> None:
-        nonlocal wanted
-        iterator = aiter(iterable)
-        try:
-            while True:
-                while not wanted:
-                    await changed.wait()
-                wanted = False
-                outcomes.append((await call_either(anext, iterator, _END), None))
-                changed.notify()
-        except Exception as error:
-            outcomes.append((None, error))
-            changed.notify()
-        finally:
-            if isinstance(iterator, AsyncGenerator):
-                await iterator.aclose()
-
-    async def pull() -> T:
-        nonlocal wanted
-        wanted = True
-        changed.notify()
-        while not outcomes:
-            await changed.wait()
-        item, error = outcomes.pop()
-        if error is not None:
-            raise error
-        return cast(T, item)
-
-    async with anyio.create_task_group() as group:
-        group.start_soon(step)
-        yield pull
-        group.cancel_scope.cancel()

@@ -1,0 +1,144 @@
+"""A node's report on itself. It changes nothing, so another thread may write it."""
+
+import sys
+import threading
+import time
+from collections import Counter, defaultdict
+from types import FrameType
+
+from meshcore._actors.context import actor_var, node_var
+from meshcore._actors.endpoints import VISIT
+from meshcore._actors.exchange import Exchange
+from meshcore._actors.host import Names
+from meshcore._actors.letters import Letter
+from meshcore._actors.runner import Runner
+from meshcore._actors.tasks import Tasks, TaskView
+from meshcore._actors.threads import ActorThread
+from meshcore._agent.survey.reports import Activity, ActorReport, ProcessReport, ProcessState
+from meshcore._agent.survey.stacks import describe_frames, is_users, thread_frames
+from meshcore._base.address import NodeRef
+from meshcore._base.loop import is_background
+from meshcore._base.waits import Waiting, find_wait
+
+_Origin = tuple[str, int]  # of a request: its sender's node, and its number there
+
+
+class Inspector:
+    def __init__(self, exchange: Exchange, names: Names) -> None:
+        self.siblings: list[NodeRef] = []
+        self._exchange = exchange
+        self._names = names
+        self._tasks = Tasks()
+        self._loop_thread = threading.get_ident()
+
+    def inspect(self, is_blocked: bool) -> ProcessReport:
+        exchange, threads = self._exchange, sys._current_frames()
+        runners = [each for each in list(exchange.recipients.values()) if isinstance(each, Runner)]
+        program = ActorReport(0, 0, "the program", "the program", "handling", is_system=True)
+        actors: dict[Runner | None, ActorReport] = {None: program}
+        handlers: dict[_Origin, list[TaskView]] = defaultdict(list)
+        others: list[tuple[Runner | None, TaskView]] = []
+        running = {_origin(it) for runner in runners for it in runner.handlers.running}
+
+        for task in self._tasks:
+            actor = task.context.get(actor_var)
+            if actor is None:
+                others.append((None, task))
+            elif (
+                actor._origin
+                and (origin := (actor._origin[1].ref.id, actor._origin[0].id)) in running
+            ):
+                handlers[origin].append(task)
+            else:
+                others.append((actor._runner, task))
+
+        for runner in runners:
+            report = actors[runner] = _describe_actor(runner)
+            for letter in runner.handlers.running:
+                activity = self._describe(handlers[_origin(letter)], threads)
+                activity.request, activity.is_serial = (
+                    _origin(letter),
+                    runner.handlers.is_serial(letter),
+                )
+                if letter.request.method != VISIT:
+                    activity.handler = letter.request.method
+                    activity.age = time.monotonic() - letter.began
+                report.activities.append(activity)
+        for owner, task in others:
+            activity = self._describe([task], threads)
+            if owner in actors and activity.stack and (owner or self._concerns_us(task, activity)):
+                actors[owner].activities.append(activity)
+
+        return ProcessReport(
+            exchange.post.ref,
+            ProcessState.BUSY if is_blocked else ProcessState.RUNNING,
+            actors=list(actors.values()),
+            names=[name for name, mesh in list(self._names.meshes.items()) if mesh is not None],
+            unanswered=self._unanswered(),
+            wardens=exchange.board.wardens(),
+            siblings=self.siblings,
+        )
+
+    def _concerns_us(self, task: TaskView, activity: Activity) -> bool:
+        """A server's other tasks have nothing to do with this node."""
+        node = task.context.get(node_var)
+        return node._exchange is self._exchange if node else bool(activity.waits or task.is_running)
+
+    def _describe(self, tasks: list[TaskView], threads: dict[int, FrameType]) -> Activity:
+        """The stack is that of the task which has the most to tell."""
+        found: list[tuple[tuple[bool, bool, int], list[FrameType]]] = [((False, False, 0), [])]
+        waits: list[Waiting] = []
+        for task in tasks:
+            frames, waiting = task.frames, None
+            if task.is_running:
+                frames = thread_frames(threads.get(self._loop_thread))
+            elif thread := _thread_waited_for(frames):
+                frames = frames + thread_frames(threads.get(thread))
+            else:
+                waiting = _wait_of(frames)
+                waits += [waiting] if waiting else []
+            if depth := sum(is_users(frame.f_code.co_filename) for frame in frames):
+                found.append(((task.is_running, waiting is not None, depth), frames))
+        return Activity(
+            blocks_loop=any(task.is_running for task in tasks),
+            stack=describe_frames(max(found, key=lambda each: each[0])[1]),
+            waits=[each for each in waits if each.speaks_for_caller] or waits,
+        )
+
+    def _unanswered(self) -> list[tuple[str, int, int]]:
+        counts = Counter(
+            (contact.peer.ref.id, leg.channel.route.routes.spec.id)
+            for contact in self._exchange.contacts
+            for leg in list(contact.legs.values())
+            if leg.send.method != VISIT
+        )
+        return [(node, actor, count) for (node, actor), count in counts.items()]
+
+
+def _origin(letter: Letter) -> _Origin:
+    return letter.contact.peer.ref.id, letter.request.id
+
+
+def _describe_actor(runner: Runner) -> ActorReport:
+    spec, handlers = runner.spec, runner.handlers
+    if runner.fate is not None:
+        state = "stopping"
+    elif not runner.settled.is_set():
+        state = "starting"
+    else:
+        state = "handling" if handlers.running else "idle"
+    label, is_system = runner.sender.name, spec.keeper is None
+    return ActorReport(spec.id, runner.rank, spec.name, label, state, is_system, handlers.depth)
+
+
+def _wait_of(frames: list[FrameType]) -> Waiting | None:
+    """Only what the innermost of the user's frames is in counts."""
+    users = [at for at, frame in enumerate(frames) if is_users(frame.f_code.co_filename)]
+    if not users and any(map(is_background, frames)):
+        return None
+    return find_wait(frames[users[-1] + 1 :] if users else frames)
+
+
+def _thread_waited_for(frames: list[FrameType]) -> int | None:
+    waiting = (frame for frame in frames if frame.f_code is ActorThread.run.__code__)
+    return next((frame.f_locals["self"].ident for frame in waiting), None)

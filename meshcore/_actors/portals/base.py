@@ -1,0 +1,101 @@
+"""What the two kinds of portal have in common."""
+
+import contextlib
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterator,
+)
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar, cast, overload
+
+import anyio
+
+from meshcore._base.errors import InvalidType
+from meshcore._base.loop import Signal, call_either
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+ON_THE_LOOP = "a portal is for other threads; on the event loop, use await"
+
+
+class Cancelled(BaseException):
+    """Unwinds blocking code whose call was cancelled, or whose actor is stopping."""
+
+
+class BasePortal(ABC):
+    @overload
+    def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    def run(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `fn` on the loop, wait for it, and give its result."""
+        if not callable(fn):
+            raise InvalidType(f"run takes a function and its arguments, not {fn!r:.200}")
+        return self._run(functools.partial(call_either, fn, *args, **kwargs))
+
+    @abstractmethod
+    def wrap(self, manager: AbstractAsyncContextManager[T], /) -> AbstractContextManager[T]:
+        """Use an async context manager in a `with` statement. A task holds it open meanwhile."""
+
+    def iterate(self, iterable: AsyncIterable[T], /) -> Iterator[T]:
+        """Use an async iterable in a `for` statement."""
+        with self.wrap(_pulling(iterable)) as pull:
+            while (item := self.run(pull)) is not _END:
+                yield item
+
+    @abstractmethod
+    def _run(self, fn: Callable[[], Awaitable[Any]]) -> Any: ...
+
+
+# The portal whose own loop this is, if there is one.
+portal_var: ContextVar[BasePortal | None] = ContextVar("meshcore_portal", default=None)
+
+_END: Any = object()
+
+
+@contextlib.asynccontextmanager
+async def _pulling(iterable: AsyncIterable[T]) -> AsyncIterator[Callable[[], Awaitable[T]]]:
+    """Step `iterable` on demand, all in one task, as a generator with a cancel scope needs."""
+    changed, wanted = Signal(), False
+    outcomes: list[tuple[Any, Exception | None]] = []
+
+    async def step() -> None:
+        nonlocal wanted
+        iterator = aiter(iterable)
+        try:
+            while True:
+                while not wanted:
+                    await changed.wait()
+                wanted = False
+                outcomes.append((await call_either(anext, iterator, _END), None))
+                changed.notify()
+        except Exception as error:
+            outcomes.append((None, error))
+            changed.notify()
+        finally:
+            if isinstance(iterator, AsyncGenerator):
+                await iterator.aclose()
+
+    async def pull() -> T:
+        nonlocal wanted
+        wanted = True
+        changed.notify()
+        while not outcomes:
+            await changed.wait()
+        item, error = outcomes.pop()
+        if error is not None:
+            raise error
+        return cast(T, item)
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(step)
+        yield pull
+        group.cancel_scope.cancel()

@@ -1,0 +1,241 @@
+"""`Portal`: an event loop on a thread, for scripts and notebooks."""
+
+import atexit
+import contextlib
+import contextvars
+import functools
+import os
+import queue
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
+from types import TracebackType
+from typing import Any, Literal, Self, TypeVar
+
+import anyio
+
+from meshcore._actors.portals.base import ON_THE_LOOP, BasePortal, Cancelled, portal_var
+from meshcore._actors.portals.errands import Errand, Hold
+from meshcore._base.errors import InvalidType, InvalidValue, MeshError, UsageError, summarize
+from meshcore._base.loop import logger, name_the_loop, threadsafe_scheduler
+
+T = TypeVar("T")
+
+_CLOSED = "this portal has been closed"
+_PARTING = 1.0  # at exit: first for an orderly end, and then for a cancelled one
+
+
+class _Wrapped(threading.local):
+    def __init__(self) -> None:
+        self.holds: list[Hold] = []
+
+
+class Portal(BasePortal):
+    """Lets blocking code use meshcore, on a loop and a thread of the portal's own.
+
+    What it runs is as if written inside the blocks that are open: those from `enter`, and the
+    calling thread's from `wrap`. If one of those fails, the call in progress raises that error, or
+    else the next does. Ctrl-C cancels the call, waits for it to end, and leaves the blocks open.
+
+    Close it, or use it in a `with` statement. One that is open when Python exits has two seconds.
+    """
+
+    def __init__(self, *, backend: Literal["trio", "asyncio"] = "trio") -> None:
+        if backend not in ("trio", "asyncio"):
+            raise InvalidValue(f'backend must be "trio" or "asyncio", not {backend!r}')
+        self._entered: list[Hold] = []
+        self._wrapped = _Wrapped()
+        self._errands: set[Errand] = set()
+        self._is_closed = False
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        started: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        main = functools.partial(contextvars.Context().run, self._main, backend, started)
+        # A daemon, or Python would wait for it before it ran `_at_exit`.
+        self._thread = threading.Thread(target=main, name="meshcore portal", daemon=True)
+        self._thread.start()
+        if error := started.get():
+            raise error
+        atexit.register(self._at_exit)
+
+    def enter(self, manager: AbstractAsyncContextManager[T], /) -> T:
+        """Enter an async context manager, and stay inside until `close`, or until it fails."""
+        hold, value = self._hold(manager, list(self._entered))
+        self._entered.append(hold)
+        return value
+
+    @contextlib.contextmanager
+    def wrap(self, manager: AbstractAsyncContextManager[T], /) -> Iterator[T]:
+        """Use an async context manager in a `with` statement. A task holds it open meanwhile."""
+        hold, value = self._hold(manager, self._around())
+        (holds := self._wrapped.holds).append(hold)
+        with contextlib.ExitStack() as stack:
+            stack.push(functools.partial(self._leave, hold))
+            stack.callback(holds.remove, hold)
+            yield value
+
+    def close(self) -> None:
+        """Leave the blocks from `enter`, newest first, and cancel whatever else is running.
+
+        It raises a failure that nothing has raised yet. Closing again does nothing.
+        """
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._is_closed or self._pid != os.getpid():
+            return
+        self._check_usable()
+        stack = contextlib.ExitStack()
+        stack.callback(self._stop)
+        entered, self._entered = self._entered, []
+        for hold in entered:
+            stack.push(functools.partial(self._leave, hold))
+        stack.__exit__(kind, error, traceback)
+
+    def _run(self, fn: Callable[[], Awaitable[Any]]) -> Any:
+        errand = Errand(fn, self._around())
+        self._perform(errand)
+        return self._outcome(errand)
+
+    def _hold(self, manager: AbstractAsyncContextManager[T], around: list[Hold]) -> tuple[Hold, T]:
+        if not hasattr(manager, "__aenter__"):
+            raise InvalidType(
+                f"expected an async context manager, such as open_procs(4), not {manager!r:.200}"
+            )
+        self._perform(hold := Hold(manager, around))
+        if not hold.was_entered:
+            self._outcome(hold)
+        return hold, hold.value
+
+    def _around(self) -> list[Hold]:
+        return self._entered + self._wrapped.holds
+
+    def _check_usable(self) -> None:
+        if self._pid != os.getpid():
+            raise UsageError("this portal was made before a fork, and is of no use in the child")
+        if self._is_closed:
+            raise UsageError(_CLOSED)
+        if threading.current_thread() is self._thread:
+            raise UsageError(ON_THE_LOOP)
+
+    def _perform(self, errand: Errand) -> None:
+        self._check_usable()
+        with self._interruptible(errand):
+            with self._lock:
+                if self._is_closed:
+                    raise UsageError(_CLOSED)
+                self._errands.add(errand)
+                self._call_soon(lambda: self._context.run(self._start, errand))
+            errand.answered.wait()
+
+    @contextlib.contextmanager
+    def _interruptible(self, errand: Errand) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if errand in self._errands:
+                self._call_soon(errand.cancel)
+                errand.over.wait()  # a second Ctrl-C gives this up
+            raise
+
+    def _outcome(self, errand: Errand) -> Any:
+        error, errand.error = errand.error, None
+        if error is None:
+            return errand.result
+        failing = [hold for hold in errand.around if hold.is_failing]
+        for hold in failing:
+            hold.over.wait()
+        self._entered = [hold for hold in self._entered if hold not in failing]
+        error = next(filter(None, map(_failure_of, failing)), error)
+        if isinstance(error, Cancelled):
+            if self._is_closed:
+                raise UsageError(_CLOSED)
+            raise MeshError("this was cancelled, since a block that is open on its portal ended")
+        try:
+            raise error
+        finally:
+            del error
+
+    def _leave(self, hold: Hold, kind: object, error: BaseException | None, _: object) -> bool:
+        if self._pid != os.getpid():
+            return False
+        with self._interruptible(hold):
+            self._call_soon(functools.partial(hold.leave, error))
+            hold.over.wait()
+        if (failure := _failure_of(hold)) and failure is not error:
+            raise failure
+        return bool(hold.result)
+
+    def _stop(self) -> None:
+        atexit.unregister(self._at_exit)
+        self._cancel_all()
+        self._thread.join()
+
+    def _cancel_all(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        self._call_soon(self._group.cancel_scope.cancel)
+
+    def _at_exit(self) -> None:
+        """Workers end with this process in any case (G1), so it need not wait for a stuck one."""
+        if self._pid != os.getpid():
+            return
+        self._call_soon(lambda: self._context.run(self._group.start_soon, self._leave_all))
+        self._thread.join(_PARTING)
+        self._cancel_all()
+        self._thread.join(_PARTING)
+        for failure in filter(None, map(_failure_of, self._entered)):
+            logger.error("a portal's block had failed: %s", summarize(failure))
+
+    # On the loop's thread
+
+    def _main(self, backend: str, started: "queue.SimpleQueue[BaseException | None]") -> None:
+        try:
+            anyio.run(self._serve, started, backend=backend)
+        except BaseException as error:
+            started.put(error)
+            if hasattr(self, "_group"):
+                raise
+        finally:
+            with self._lock:
+                self._is_closed = True
+            for errand in list(self._errands):  # asked for as the loop was ending
+                errand.end()
+
+    async def _serve(self, started: "queue.SimpleQueue[BaseException | None]") -> None:
+        portal_var.set(self)
+        name_the_loop()
+        self._call_soon = threadsafe_scheduler()
+        self._context = contextvars.copy_context()
+        async with anyio.create_task_group() as self._group:
+            started.put(None)
+            await anyio.sleep_forever()
+
+    def _start(self, errand: Errand) -> None:
+        async def run() -> None:
+            try:
+                await errand.run()
+            finally:
+                self._errands.remove(errand)
+
+        if not self._group.cancel_scope.cancel_called:
+            self._group.start_soon(run, name="meshcore portal")
+
+    async def _leave_all(self) -> None:
+        for hold in reversed(self._entered):
+            hold.leave(None)
+            while not hold.over.is_set():
+                await hold.changed.wait()
+        self._group.cancel_scope.cancel()
+
+
+def _failure_of(hold: Hold) -> BaseException | None:
+    return None if isinstance(hold.error, Cancelled) else hold.error

@@ -1,0 +1,72 @@
+"""The tasks of an event loop, and where each is suspended. Any thread may look."""
+
+import contextvars
+import gc
+import sys
+from collections.abc import Iterator
+from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
+from typing import Any
+
+import msgspec
+
+from meshcore._base.loop import native
+
+
+class TaskView(msgspec.Struct, frozen=True):
+    context: contextvars.Context
+    frames: list[FrameType]  # outermost first
+    is_running: bool
+
+
+class Tasks:
+    """Those of the loop on which this was made."""
+
+    def __init__(self) -> None:
+        self._is_trio = native().name == "trio"
+        loop = sys.modules[native().name]
+        self._root = loop.lowlevel.current_root_task() if self._is_trio else loop.get_running_loop()
+
+    def __iter__(self) -> Iterator[TaskView]:
+        for coroutine, context in self._of_trio() if self._is_trio else self._of_asyncio():
+            is_running = getattr(coroutine, "cr_running", False)
+            yield TaskView(context, [] if is_running else _frames(coroutine), is_running)
+
+    def _of_trio(self) -> Iterator[tuple[Any, contextvars.Context]]:
+        tasks = [self._root]
+        for task in tasks:
+            tasks += [child for nursery in task.child_nurseries for child in nursery.child_tasks]
+            yield task.coro, task.context
+
+    def _of_asyncio(self) -> Iterator[tuple[Any, contextvars.Context]]:
+        for task in sys.modules["asyncio"].all_tasks(self._root):
+            # Task.get_context came with Python 3.12.
+            held = gc.get_referents(task) if sys.version_info < (3, 12) else [task.get_context()]
+            contexts = (each for each in held if isinstance(each, contextvars.Context))
+            yield task.get_coro(), next(contexts, contextvars.Context())
+
+
+def _frames(awaited: Any) -> list[FrameType]:
+    frames = []
+    while awaited is not None:
+        frame = None
+        if isinstance(awaited, CoroutineType):
+            frame, awaited = awaited.cr_frame, awaited.cr_await
+        elif isinstance(awaited, AsyncGeneratorType):
+            frame, awaited = awaited.ag_frame, awaited.ag_await
+        elif isinstance(awaited, GeneratorType):
+            frame, awaited = awaited.gi_frame, awaited.gi_yieldfrom
+        elif type(awaited).__name__ in _WRAPPERS:  # they have no attribute for what they step
+            awaited = gc.get_referents(awaited)[0]
+        else:
+            break
+        if frame is not None:
+            frames.append(frame)
+    return frames
+
+
+_WRAPPERS = {
+    "async_generator_asend",
+    "async_generator_athrow",
+    "anext_awaitable",
+    "coroutine_wrapper",
+}

@@ -1,0 +1,48 @@
+"""How a task says what it waits for. Any of meshcore's objects may have a `describe_wait`."""
+
+from collections.abc import Iterable, Sequence
+from types import FrameType
+
+import msgspec
+
+
+class Awaited(msgspec.Struct, frozen=True):
+    """An actor, by its node or by its rank. Actor 0 is a node's code outside any actor."""
+
+    actor: int
+    node: str | None = None
+    rank: int | None = None
+    request: int = 0  # of the waiter's, if it is that very message that has to be handled
+
+
+class Waiting(msgspec.Struct, frozen=True):
+    text: str  # reads on from the waiter's name, and begins with "waits"
+    on: Sequence[Awaited] = ()
+    speaks_for_caller: bool = False  # a library's handler says it, of whoever called that
+
+
+def find_wait(frames: Iterable[FrameType]) -> Waiting | None:
+    """What the first of these suspended frames that can say so waits for."""
+    for frame in frames:
+        is_method = frame.f_code.co_varnames[:1] == ("self",)
+        if is_method and frame.f_globals.get("__name__", "").startswith("meshcore."):
+            describe = getattr(frame.f_locals.get("self"), "describe_wait", None)
+            if waiting := describe and describe():
+                return waiting  # type: ignore[no-any-return]
+    return None
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Such as "rank 3", or "ranks 0 to 2, 5"."""
+    runs: list[list[int]] = []
+    for rank in (ordered := sorted(set(ranks))):
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    names = [
+        str(first) if first == last else f"{first}{', ' if last == first + 1 else ' to '}{last}"
+        for first, last in runs[:8]
+    ]
+    more = sum(last - first + 1 for first, last in runs[8:])
+    return f"rank{'s' * (len(ordered) != 1)} {', '.join(names)}{f' and {more} more' * bool(more)}"

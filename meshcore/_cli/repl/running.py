@@ -1,0 +1,83 @@
+"""Running statements, and interrupting them."""
+
+import ast
+import contextvars
+import inspect
+import itertools
+import linecache
+import sys
+import traceback
+from types import FrameType
+from typing import Any
+
+import trio
+
+from meshcore._lowlevel import actor_name, is_runtime, lone, thread_frames
+
+_FILE = "<stdin "
+_in_statement = contextvars.ContextVar("meshcore_in_statement", default=False)
+
+
+class Interpreter:
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._namespace = namespace
+        self._numbers = itertools.count(1)
+        self._scope: trio.CancelScope | None = None
+        self._token = trio.lowlevel.current_trio_token()
+
+    async def run(self, source: str) -> None:
+        """Only `SystemExit` and a cancellation from outside get out."""
+        name = f"{_FILE}{next(self._numbers)}>"
+        linecache.cache[name] = (len(source), None, f"{source}\n".splitlines(True), name)
+        token = _in_statement.set(True)
+        try:
+            with trio.CancelScope() as self._scope:
+                code = _compile(source, name)
+                result = eval(code, self._namespace)
+                if code.co_flags & inspect.CO_COROUTINE:
+                    await result
+            if self._scope.cancelled_caught:
+                raise KeyboardInterrupt
+        except BaseException as raised:
+            if isinstance(error := lone(raised), SystemExit | trio.Cancelled):
+                raise error from None
+            show_error(error)
+        finally:
+            self._scope = None
+            _in_statement.reset(token)
+
+    def on_sigint(self, _: int, frame: FrameType | None) -> None:
+        """Cancel the statement. Its own code may never reach an `await`, so break into that."""
+        if (scope := self._scope) is None:
+            return
+        self._token.run_sync_soon(scope.cancel)
+        if _in_statement.get() and not trio.lowlevel.currently_ki_protected():
+            files = [each.f_code.co_filename for each in thread_frames(frame)]
+            typed = [at for at, file in enumerate(files) if file.startswith(_FILE)]
+            if typed and not any(map(is_runtime, files[typed[-1] :])) and not _is_in_an_actor():
+                raise KeyboardInterrupt
+
+
+def _is_in_an_actor() -> bool:
+    return actor_name(contextvars.copy_context()) is not None
+
+
+def _compile(source: str, name: str) -> Any:
+    """As Python's prompt does, which shows the value of each expression."""
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    tree = compile(source, name, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
+    return compile(ast.Interactive(tree.body), name, "single", flags, dont_inherit=True)
+
+
+def show_error(error: BaseException) -> None:
+    sys.stdout.flush()
+    if isinstance(error, KeyboardInterrupt):
+        print("KeyboardInterrupt", file=sys.stderr)
+        return
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+    report = traceback.TracebackException.from_exception(error)
+    pending = [report]
+    for each in pending:
+        each.stack[:] = [frame for frame in each.stack if not is_runtime(frame.filename)]
+        pending += filter(None, [each.__cause__, each.__context__, *(each.exceptions or ())])
+    print("".join(report.format()), end="", file=sys.stderr)

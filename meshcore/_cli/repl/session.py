@@ -1,0 +1,141 @@
+"""A session: what is in its namespace, and its loop of reading and running."""
+
+import contextlib
+import keyword
+import os
+import select
+import signal
+import sys
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import trio
+
+import meshcore
+from meshcore._cli.jobs import PATIENCE, printable, reach, survey_jobs, with_whole_mailboxes
+from meshcore._cli.ps import print_tree
+from meshcore._cli.repl.display import display
+from meshcore._cli.repl.reading import Editor, open_terminal, read_statement
+from meshcore._cli.repl.running import Interpreter, show_error
+from meshcore._cli.why import explain
+from meshcore._lowlevel import (
+    HostReport,
+    InvalidValue,
+    Listing,
+    Terminal,
+    as_whole,
+    host_identity,
+    processes_in,
+    survey_own,
+    terminal_var,
+)
+
+
+class _Session:
+    def __init__(self, namespace: dict[str, Any], terminal: Terminal) -> None:
+        self.namespace = namespace
+        self.look: Callable[[], list[HostReport]] = list
+        self.interpreter = Interpreter(namespace)
+        self._terminal = terminal
+        namespace.update(ps=self.ps, why=self.why, kill=self.kill, exit=sys.exit, quit=sys.exit)
+
+    def ps(self) -> None:
+        """Show the hosts, processes and actors, and what each is doing."""
+        print_tree(self.look())
+
+    def why(self) -> None:
+        """Say what each waiting handler waits for."""
+        explain(self.look())
+
+    def kill(self, rank: int) -> None:
+        """Send SIGKILL to one worker, and wait until it has gone."""
+        owner = next(processes_in(self.look()))
+        workers = [process for host in owner.hosts for process in host.processes]
+        if not workers:
+            raise InvalidValue("this job has no workers that can be seen")
+        worker = workers[as_whole("rank", rank, 0, len(workers) - 1)]
+        if worker.detail or not worker.ref.pid:
+            raise InvalidValue(f"{worker.label} {worker.detail or 'has yet to start'}")
+        if not worker.ref.shares_machine(host_identity()):
+            raise InvalidValue(f"{worker.label} is on another machine: {worker.ref.place}")
+        with open(os.pidfd_open(worker.ref.pid)) as pidfd:
+            signal.pidfd_send_signal(pidfd.fileno(), signal.SIGKILL)
+            select.select([pidfd], [], [], PATIENCE)
+
+    async def interact(self, banner: str) -> None:
+        if isinstance(self._terminal, Editor):
+            print(
+                f"{banner}\nps(), why() and kill(rank) are at hand, and await works. Ctrl-D leaves."
+            )
+        handler = signal.getsignal(signal.SIGINT)
+        signal.signal(signal.SIGINT, self.interpreter.on_sigint)
+        try:
+            while (source := await self._read()) is not None:
+                await self.interpreter.run(source)
+        finally:
+            signal.signal(signal.SIGINT, handler)  # so that Ctrl-C can cut a slow end short
+
+    async def _read(self) -> str | None:
+        await trio.lowlevel.checkpoint()
+        async with self._terminal.turn:
+            return await read_statement(self._terminal)
+
+
+@contextlib.asynccontextmanager
+async def _open_session() -> AsyncIterator[_Session]:
+    namespace = {"__name__": "__main__", "meshcore": meshcore, "trio": trio}
+    sys.path.insert(0, "")
+    sys.displayhook = display
+    with open_terminal(namespace) as terminal:
+        terminal_var.set(terminal)
+        yield _Session(namespace, terminal)
+
+
+def _report(text: object) -> None:
+    print(printable(str(text)), file=sys.stderr, flush=True)
+
+
+async def with_procs(shape: int | dict[str, int]) -> None:
+    def on_failure(failure: meshcore.Failure) -> None:
+        _report(f"{failure.reason}\n`await procs.restart()` starts every rank afresh")
+
+    async with _open_session() as session:
+        while True:
+            procs = None
+            try:
+                async with meshcore.open_procs(
+                    shape, on_failure=on_failure, on_undeliverable=_report
+                ) as procs:
+                    session.namespace["procs"] = procs
+                    session.look = lambda node=procs.node: with_whole_mailboxes(
+                        survey_own(node, PATIENCE)
+                    )  # type: ignore[misc]
+                    await session.interact(f"procs is {procs!r}, at {procs.node.address}")
+                    procs = None
+                return
+            except meshcore.SupervisionError as error:  # of the kind that on_failure has no say in
+                if procs is None:
+                    raise
+                show_error(error)
+                _report("those processes have ended, and procs is now a new mesh")
+
+
+async def attached_to(job: Listing | str) -> None:
+    def look() -> list[HostReport]:
+        with meshcore.Portal() as portal:
+            return portal.run(survey_jobs, [job])[0].hosts
+
+    async def lookup(name: str) -> meshcore.ActorMesh[Any]:
+        """A mesh that the job has named, perhaps since."""
+        return await node.lookup(address, name, PATIENCE)
+
+    async with _open_session() as session, reach(job) as (node, ref):
+        address = job if isinstance(job, str) else str(ref.unix)
+        owners = [process for process in processes_in(look()) if process.ref.id == ref.id]
+        meshes = {name: await lookup(name) for owner in owners for name in owner.names}
+        usable = (name for name in meshes if name.isidentifier() and not keyword.iskeyword(name))
+        session.look = look
+        session.namespace.update(meshes=meshes, lookup=lookup)
+        for name in usable:
+            session.namespace.setdefault(name, meshes[name])
+        await session.interact(f"meshes has: {printable(', '.join(meshes)) or 'no named mesh yet'}")

@@ -1,0 +1,218 @@
+import json
+import os
+import pathlib
+import re
+import signal
+import stat
+
+import pytest
+
+from tests.cli.support import command, eventually, job, processes
+from tests.support import all_exit_within
+
+BACKENDS = pytest.mark.parametrize("backend", ["trio", "asyncio"])
+
+FIVE_STATES = """
+class Trainer(Actor):
+    @endpoint
+    async def step(self):
+        match current_actor().rank:
+            case 1: await anyio.sleep_forever()
+            case 2: time.sleep(1000)
+            case 3: ctypes.PyDLL(None).sleep(1000)
+            case 4: os.kill(os.getpid(), signal.SIGSTOP)
+
+async def main():
+    async with meshcore.open_procs(5, launcher=Local(2)) as procs:
+        trainers = await procs.spawn(Trainer)
+        for _ in range(4):
+            await trainers.cast(Trainer.step)
+        print(procs.node.address)
+        await anyio.sleep_forever()
+"""
+IDLE = """
+class Idle(Actor): pass
+
+async def main():
+    async with meshcore.open_procs({"dp": 1, "tp": 2}, on_failure=lambda _: None) as procs:
+        await procs.options(name="[bold]:smile:[/] \\\\[x]").spawn(Idle)
+        print(procs.node.address)
+        await anyio.sleep_forever()
+"""
+
+
+def runtime_files():
+    return list(pathlib.Path(os.environ["XDG_RUNTIME_DIR"], "meshcore").iterdir())
+
+
+@BACKENDS
+def test_it_answers_for_workers_that_are_idle_waiting_busy_silent_or_stopped(tmp_path, backend):
+    states = ["running", "running", "running", "busy", "holds the GIL", "stopped"]
+    with job(tmp_path, FIVE_STATES, backend) as owner:
+        found = eventually(processes, lambda it: [p["state"] for p in it.values()] == states)
+        table = command("ps")
+    assert found.pop("owner")["pid"] == owner.pid
+    for rank, process in enumerate(found.values()):
+        (actor,) = process["actors"]
+        assert process["name"] == f"worker[{rank}]" and 5e6 < process["memory"] < 5e8
+        assert (actor["name"], actor["mesh"], actor["rank"]) == (
+            f"Trainer[{rank}]",
+            "Trainer",
+            rank,
+        )
+        assert (actor["state"], actor["mailbox"]) == (("handling", 3) if rank else ("idle", 0))
+        assert [each["name"] for each in actor["handlers"]] == ["step"] * bool(rank)
+        assert all(0 < each["age"] < 60 for each in actor["handlers"])
+    assert re.search(rf"worker\[4\] +{process['pid']} +stopped +\d+ MB\n", table)
+    assert re.search(r"Trainer\[4\] +handling +step +[\d.]+ s +3\n", table)
+    assert len(re.findall(r"(?m)^    \S+/[01]$", table)) == 2
+
+
+@pytest.mark.parametrize("how", ["stopped", "holds the GIL", "busy"])
+def test_it_reaches_the_workers_of_an_owner_that_cannot_answer(tmp_path, how):  # G8
+    jam = {
+        "stopped": "os.kill(os.getpid(), signal.SIGSTOP)",
+        "holds the GIL": "ctypes.PyDLL(None).sleep(1000)",
+        "busy": "time.sleep(1000)",
+    }
+    with job(tmp_path, IDLE.replace("await anyio.sleep_forever()", jam[how])):
+        found = eventually(processes, lambda it: it["owner"]["state"] == how)
+    assert found["worker[dp=0, tp=1]"]["actors"][0]["state"] == "idle"
+
+
+def test_names_stay_text_and_a_dead_worker_is_shown_with_its_cause(tmp_path):
+    with job(tmp_path, IDLE):
+        os.kill(processes()["worker[dp=0, tp=0]"]["pid"], signal.SIGKILL)
+        table = eventually(lambda: command("ps"), lambda out: " dead" in out)
+    assert "[bold]:smile:[/] \\[x][dp=0, tp=1]" in table
+    assert "worker[dp=0, tp=0] was killed by SIGKILL" in table
+
+
+def test_nested_blocks_and_the_owners_own_actors_are_in_the_tree(tmp_path):
+    source = """
+    class Leaf(Actor): pass
+
+    class Branch(Actor):
+        @endpoint
+        async def grow(self):
+            async with meshcore.open_procs(1) as procs:
+                await procs.spawn(Leaf)
+                print("ready")
+                await anyio.sleep_forever()
+
+    async def main():
+        async with meshcore.open_procs(1) as procs:
+            for _ in range(40):
+                await procs.node.spawn(Leaf)
+            await (await procs.node.spawn(Leaf)).aclose()
+            await (await procs.spawn(Branch)).call(Branch.grow)
+    """
+    with job(tmp_path, source) as owner:
+        found = processes()
+        os.kill(owner.pid, signal.SIGSTOP)
+        stopped = eventually(processes, lambda it: it["owner"]["state"] == "stopped")
+    for each in (found, stopped):
+        actors = {name: [actor["name"] for actor in it["actors"]] for name, it in each.items()}
+        assert actors == {
+            "owner": ["Leaf[0]"] * 40,
+            "worker[0]": ["Branch[0]"],
+            "worker[0]/worker[0]": ["Leaf[0]"],
+        }
+
+
+def test_jobs_are_found_by_a_private_file_which_goes_with_them(tmp_path):  # G1, G10
+    assert "no meshcore job" in command("ps") and "no meshcore job" in command("why")
+    with job(tmp_path, IDLE) as one, job(tmp_path, IDLE) as two:
+        assert {stat.S_IMODE(path.stat().st_mode) for path in runtime_files()} == {0o600}
+        jobs = json.loads(command("ps", "--json"))["jobs"]
+        assert {each["address"] for each in jobs} == {one.said, two.said}
+        for given in (one.pid, one.said, f" {one.said.replace('unix', 'UNIX')}\r\n"):
+            assert processes(given)["owner"]["pid"] == one.pid
+        one.send_signal(signal.SIGINT)
+        one.wait()
+        assert len(runtime_files()) == 1
+        two.kill()
+        assert all_exit_within(5, [two.pid]) and len(runtime_files()) == 1
+    runtime_files()[0].with_name("1-rubbish.json").write_bytes(b"\xff{")
+    assert json.loads(command("ps", "--json")) == {"jobs": []}
+    assert runtime_files() == []
+
+
+def test_a_forked_child_does_not_keep_a_dead_job_listed(tmp_path):
+    source = """
+    async def main():
+        async with meshcore.open_node():
+            if not (child := os.fork()):
+                time.sleep(1000)
+            print(child)
+            os._exit(0)
+    """
+    with job(tmp_path, source) as owner:
+        try:
+            owner.wait()
+            assert "no meshcore job" in command("ps")
+        finally:
+            os.kill(int(owner.said), signal.SIGKILL)
+
+
+def test_a_folder_that_others_can_write_in_gets_no_key_and_the_job_runs(tmp_path):  # G10
+    (folder := pathlib.Path(os.environ["XDG_RUNTIME_DIR"], "meshcore")).mkdir()
+    folder.chmod(0o777)
+    with job(tmp_path, IDLE) as owner:
+        assert "only this user can write in" in owner.stderr.readline()
+        assert runtime_files() == []
+        assert processes(owner.said)["owner"]["pid"] == owner.pid  # by the shared key
+
+
+def test_an_address_with_no_file_needs_the_shared_key(tmp_path, monkeypatch):  # G10
+    source = """
+    async def main():
+        async with meshcore.open_node("127.0.0.1:0") as node, meshcore.open_procs(1):
+            print(node.address)
+            await anyio.sleep_forever()
+    """
+    monkeypatch.setenv("MESHCORE_KEY", "right")
+    with job(tmp_path, source) as owner:
+        monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
+        assert list(processes(owner.said)) == ["owner", "worker[0]"]
+        assert "different key" in command("ps", owner.said, code=1, env={"MESHCORE_KEY": "wrong"})
+
+
+@pytest.mark.parametrize(
+    ("address", "words"),
+    [
+        ("nonsense", "is not an address"),
+        ("", "is not an address"),
+        ("999999999", "no meshcore job of yours has the pid"),
+        ("unix:@meshcore-gone", "no connection to unix:@meshcore-gone within 3 s"),
+    ],
+)
+def test_a_bad_address_gets_a_line_that_says_so(address, words):
+    said = command("ps", address, code=1)
+    assert words in said and "Traceback" not in said
+
+
+def test_looking_disturbs_no_call_and_no_sleep(tmp_path):
+    source = """
+    class A(Actor):
+        @endpoint
+        async def echo(self, n): return n
+        @endpoint
+        async def nap(self): return ctypes.PyDLL(None).usleep(4_000_000)
+
+    async def main():
+        async with meshcore.open_procs(2) as procs, anyio.create_task_group() as group:
+            mesh = await procs.spawn(A)
+            async def chatter():
+                for n in range(10**9):
+                    assert await mesh[0].call_one(A.echo, n) == n
+            for _ in range(20):
+                group.start_soon(chatter)
+            print("ready")
+            print(await mesh[1].call_one(A.nap))
+            group.cancel_scope.cancel()
+    """
+    with job(tmp_path, source) as owner:
+        while owner.poll() is None:
+            command("why")
+        assert (owner.returncode, *owner.communicate()) == (0, "0\n", "")

@@ -1,0 +1,91 @@
+import re
+import sys
+
+import pexpect
+import pytest
+
+from tests.cli.support import script, terminal
+from tests.support import program
+
+SOURCE = """
+class A(Actor):
+    @endpoint
+    async def waits(self, x):
+        rank = current_actor().rank
+        breakpoint()
+        await anyio.sleep(0.01)
+        x += rank
+        return x
+
+    @endpoint
+    def blocks(self, x):
+        rank = current_actor().rank
+        breakpoint()
+        time.sleep(0.01)
+        x += rank
+        return x
+
+    @endpoint
+    async def nests(self, x):
+        async with meshcore.open_procs(1) as procs:
+            return await (await procs.spawn(A)).call_one(A.waits, x)
+
+async def main():
+    async with meshcore.open_procs(2, launcher=Local(2), on_failure=lambda _: None) as procs:
+        mesh = await procs.spawn(A)
+        print("results", list(await mesh.try_call(sys.argv[1], 10)))
+"""
+
+
+def say(child, line):
+    child.sendline(line)
+    child.expect_exact("(Pdb) ")
+    return child.before.replace("\r", "").partition("\n")[2]
+
+
+@pytest.mark.parametrize("backend", ["trio", "asyncio"])
+@pytest.mark.parametrize("method", ["waits", "blocks"])
+def test_ranks_take_turns_at_the_owners_terminal(tmp_path, backend, method):
+    (tmp_path / "job.py").write_text(script(SOURCE, backend))
+    with terminal(tmp_path, sys.executable, tmp_path / "job.py", method) as child:
+        child.expect(r"A\[(\d)\] on \S+ \(pid \d+\) is at a breakpoint")
+        first = child.match[1]
+        child.expect_exact("(Pdb) ")
+        assert say(child, "where").count("job.py") == 1
+        while "-> return x" not in (said := say(child, "next")):
+            assert "is at a breakpoint" not in said and "meshcore/" not in said
+        assert re.fullmatch(f"(.* waits at a breakpoint\n)?{first}\n", say(child, "p rank"))
+        say(child, "x += 100")
+        while "is at a breakpoint" not in say(child, "next"):  # off the end of the handler
+            pass
+        assert say(child, "p rank") == f"{1 - int(first)}\n"
+        child.sendline("continue")
+        child.expect(pexpect.EOF)
+    assert ("results [110, 11]" if first == "0" else "results [10, 111]") in child.before
+
+
+@pytest.mark.parametrize(
+    ("method", "typed", "results"),
+    [
+        ("nests", "x = 1\r\nc\r\nx = 1\nc\n", ["1", "1"]),
+        ("waits", "", ["10", "11"]),
+        ("blocks", "quit\nquit\n", ["BdbQuit", "BdbQuit"]),
+        ("waits", "!os._exit(1)\n!x = -rank\nc\n", ["0", "ActorDied"]),
+    ],
+    ids=["nested", "no input", "quit", "a death frees the terminal"],
+)
+def test_with_piped_input(tmp_path, method, typed, results):
+    source = script(SOURCE).replace("rank = current", "os.getpid(); rank = current")
+    source = source.replace("launcher=Local(2), ", "")
+    source = source.replace("list(await", "[repr(r).split('(')[0] for r in await").replace(
+        "10)))", "10)])"
+    )
+    with program(tmp_path, source, method) as process:
+        out, err = process.communicate(typed, timeout=40)
+    assert sorted(re.findall(r"'(\w+)'", out.rpartition("results")[2])) == results, out + err
+    assert ("there is no input for pdb" in out) == (not typed)
+
+
+def test_pythonbreakpoint_turns_it_off(tmp_path):
+    with program(tmp_path, script(SOURCE), "waits", env={"PYTHONBREAKPOINT": "0"}) as process:
+        assert process.communicate("", timeout=40) == ("results [10, 11]\n", "")
