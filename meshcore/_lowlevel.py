@@ -27,6 +27,7 @@ from meshcore._agent.survey.reports import (
     HostReport,
     ProcessReport,
     ProcessState,
+    Wish,
     processes_in,
 )
 from meshcore._agent.survey.stacks import is_runtime, thread_frames
@@ -135,6 +136,7 @@ __all__ = [
     "Tray",
     "Turn",
     "Waiting",
+    "Wish",
     "actor_name",
     "as_whole",
     "awaited",

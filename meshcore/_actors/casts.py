@@ -100,7 +100,7 @@ class Flush:
         self.interruption = error
         self.sender.changed.notify()
 
-    def describe_wait(self) -> Waiting:
+    def _describe_wait(self) -> Waiting:
         return describe_legs(self.legs) or Waiting("waits for on_undeliverable")
 
     async def run(self) -> None:

@@ -68,7 +68,7 @@ class Exchange:
             weakref.WeakValueDictionary()
         )
         self._endings: dict[int, tuple[str, Loss]] = {}
-        self._portal = portal_var.get()
+        self.portal = portal_var.get()
         self._pid = os.getpid()
         self._thread: int | None = threading.get_ident()  # None once it is of no use to any
         _exchanges[self] = None
@@ -99,7 +99,7 @@ class Exchange:
         """How the running thread gets to this node's loop, if it must and can."""
         if self._thread in (None, threading.get_ident()):
             return None
-        return context.portal if (context := actor_var.get()) else self._portal
+        return context.portal if (context := actor_var.get()) else self.portal
 
     def check_usable(self) -> None:
         if self._thread == threading.get_ident():

@@ -13,6 +13,7 @@ from meshcore._actors.recipes import Recipe
 from meshcore._actors.runner import BLOCK_ENDED, Runner
 from meshcore._base.errors import ActorDied
 from meshcore._base.loop import Signal
+from meshcore._base.waits import Awaited, Labelled, Waiting
 
 HOST: Final = 1
 
@@ -60,7 +61,9 @@ class Host(Actor):
         cls, args, kwargs = recipe.open(self._exchange)
         runner.launch(functools.partial(cls, *args, **kwargs))
         del args, kwargs
-        await runner.settled.wait()
+        on = [Awaited(id, self._exchange.post.ref.id)]
+        waiting = Waiting(f"waits for {runner.spec.name} to be made", on, speaks_for_caller=True)
+        await Labelled(waiting).wait(runner.settled.wait())
         if runner.startup_error is not None:
             raise runner.startup_error
 

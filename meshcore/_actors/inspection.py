@@ -11,6 +11,7 @@ from meshcore._actors.endpoints import VISIT
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.host import Names
 from meshcore._actors.letters import Letter
+from meshcore._actors.portals.errands import Errand
 from meshcore._actors.runner import Runner
 from meshcore._actors.tasks import Tasks, TaskView
 from meshcore._actors.threads import ActorThread
@@ -66,8 +67,12 @@ class Inspector:
                 report.activities.append(activity)
         for owner, task in others:
             activity = self._describe([task], threads)
-            if owner in actors and activity.stack and (owner or self._concerns_us(task, activity)):
+            is_users_task = activity.stack or (activity.waits and _is_a_public_call(task))
+            if owner in actors and is_users_task and (owner or self._concerns_us(task, activity)):
                 actors[owner].activities.append(activity)
+        if not program.activities and exchange.portal is not None:
+            main = thread_frames(threads.get(threading.main_thread().ident or 0))
+            program.activities.append(Activity(stack=describe_frames(main)))
 
         return ProcessReport(
             exchange.post.ref,
@@ -97,6 +102,7 @@ class Inspector:
             else:
                 waiting = _wait_of(frames)
                 waits += [waiting] if waiting else []
+                frames = thread_frames(threads.get(_caller_of(frames))) + frames
             if depth := sum(is_users(frame.f_code.co_filename) for frame in frames):
                 found.append(((task.is_running, waiting is not None, depth), frames))
         return Activity(
@@ -142,3 +148,15 @@ def _wait_of(frames: list[FrameType]) -> Waiting | None:
 def _thread_waited_for(frames: list[FrameType]) -> int | None:
     waiting = (frame for frame in frames if frame.f_code is ActorThread.run.__code__)
     return next((frame.f_locals["self"].ident for frame in waiting), None)
+
+
+def _caller_of(frames: list[FrameType]) -> int:
+    """The thread that waits for a portal's task, if this is one."""
+    errands = (frame.f_locals["self"] for frame in frames if frame.f_code is Errand.run.__code__)
+    return next((each.caller for each in errands if not each.answered.is_set()), 0)
+
+
+def _is_a_public_call(task: TaskView) -> bool:
+    """As in `start_soon(mesh.call, ...)`, which has no frame of the user's."""
+    ours = (it for it in task.frames if it.f_globals.get("__name__", "").startswith("meshcore."))
+    return not next((frame.f_code.co_name for frame in ours), "_").startswith("_")

@@ -14,6 +14,7 @@ from meshcore._actors.contact import Contact
 from meshcore._actors.messages import Loss, Mode, Request
 from meshcore._base.errors import SerializationError, TransferError
 from meshcore._base.loop import Signal
+from meshcore._base.waits import Awaited, Waiting
 from meshcore._codec.values import BadValue, Parcel
 from meshcore._delivery.bulk.arrival import Arrival
 from meshcore._protocol.frames import Bytes
@@ -161,6 +162,12 @@ class Letter:
         await anyio.lowlevel.checkpoint_if_cancelled()
         while len(self._ahead) >= STREAM_ITEMS or sum(self._ahead) >= STREAM_BYTES:
             await self._taken.wait()
+
+    def _describe_wait(self) -> Waiting | None:
+        if self.request.mode is not Mode.STREAM or not self._ahead:
+            return None
+        reader = Awaited(self.request.sender, self.contact.peer.ref.id)
+        return Waiting(f"waits for {self.request.sender_name} to read its stream", [reader])
 
     def item_taken(self) -> None:
         self._ahead.popleft()

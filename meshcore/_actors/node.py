@@ -227,16 +227,20 @@ async def _live(node: Node, plan: NodePlan, block: Block[Node]) -> None:
 
 @contextlib.contextmanager
 def _in_view(node: Node, plan: NodePlan) -> Iterator[None]:
-    """Let `meshcore ps` find it and examine it."""
+    """Let `meshcore ps` find it and examine it. If that cannot be, it runs all the same."""
     ref = node._exchange.post.ref
     with contextlib.ExitStack() as stack:
-        if plan.seams.is_real and not plan.is_bystander:
-            stack.enter_context(node._exchange.board.published(ref.id))
-            stack.enter_context(Lookout(plan.seams, node._inspector.inspect).posted(ref))
-            if plan.owner is None:
+        try:
+            if plan.seams.is_real and not plan.is_bystander:
+                stack.enter_context(node._exchange.board.published(ref.id))
                 stack.enter_context(
-                    listed(Listing(node.address, ref, plan.keyring, plan.config.tls))
+                    Lookout(plan.seams.threads, node._inspector.inspect).posted(ref)
                 )
+                if plan.owner is None:
+                    listing = Listing(node.address, ref, plan.keyring, plan.config.tls)
+                    stack.enter_context(listed(listing))
+        except (OSError, RuntimeError) as error:  # the second is for want of a thread
+            logger.warning("`meshcore ps` will not see this process: %s", error)
         yield
 
 

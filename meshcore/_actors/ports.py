@@ -163,7 +163,7 @@ class ReceivePort(ObjectReceiveStream[T]):
                 raise anyio.EndOfStream
             await buffer.changed.wait()
 
-    def describe_wait(self) -> Waiting:
+    def _describe_wait(self) -> Waiting:
         return Waiting("waits for an item on a port")
 
     async def aclose(self) -> None:
@@ -211,7 +211,7 @@ class SendPort(ObjectSendStream[T], Attached):
         self._lease = None
         await anyio.lowlevel.checkpoint()
 
-    def reduce_attached(self, classes: list[str], attachments: list[Any]) -> tuple[Any, ...]:
+    def _reduce_attached(self, classes: list[str], attachments: list[Any]) -> tuple[Any, ...]:
         attachments.append(self._held())
         return _arrive, (self._port(), len(attachments) - 1)
 

@@ -85,7 +85,7 @@ class Recipe(Attached):
         """A recipe that is only being kept must not hold a port open."""
         self.parcel.attachments = [Lease(lease.port) for lease in self.parcel.attachments]
 
-    def reduce_attached(self, classes: list[str], attachments: list[Any]) -> tuple[Any, ...]:
+    def _reduce_attached(self, classes: list[str], attachments: list[Any]) -> tuple[Any, ...]:
         start = len(attachments)
         classes += self.parcel.classes
         attachments += self.parcel.attachments

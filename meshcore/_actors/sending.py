@@ -290,7 +290,7 @@ class Send:
         self.interruption = error
         self.changed.notify()
 
-    def describe_wait(self) -> Waiting | None:
+    def _describe_wait(self) -> Waiting | None:
         if self.id:
             return describe_legs(self.legs)
         if not self.is_ready:

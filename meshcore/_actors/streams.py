@@ -121,8 +121,8 @@ class Stream(Generic[T]):
             raise send.errors[0] if self._bare else send.call_error(send.errors)
         raise StopAsyncIteration
 
-    def describe_wait(self) -> Waiting | None:
-        return self._send.describe_wait()
+    def _describe_wait(self) -> Waiting | None:
+        return self._send._describe_wait()
 
     def _check_open(self) -> None:
         if not self._open:

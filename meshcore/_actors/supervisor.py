@@ -18,6 +18,7 @@ from meshcore._actors.policies import Policy, Restart
 from meshcore._actors.recipes import Recipe
 from meshcore._actors.returns import ReturnDesk
 from meshcore._actors.runner import BLOCK_ENDED
+from meshcore._actors.sending import Leg, describe_legs
 from meshcore._base.block import Block
 from meshcore._base.config import Config
 from meshcore._base.errors import (
@@ -211,9 +212,8 @@ class Supervisor:
 
     async def _drain(self) -> None:
         """Wait for the block's own casts, however long they take, and then for its actors'."""
-        while casts := [
-            leg for leg in self._sender.casts if self._is_ours(leg.channel.route.routes.spec)
-        ]:
+        self._block.describe_leaving = lambda: describe_legs(self._own_casts())
+        while casts := self._own_casts():
             await self._sender.wait_for(casts)
             await self._desk.wait_until_handled()
         await self._desk.wait_until_handled()
@@ -230,6 +230,9 @@ class Supervisor:
                 if now == before and not any(total % 2 for total in now):
                     return
                 before = now
+
+    def _own_casts(self) -> list[Leg]:
+        return [leg for leg in self._sender.casts if self._is_ours(leg.channel.route.routes.spec)]
 
     def _is_ours(self, spec: MeshSpec) -> bool:
         """A node's own block answers for every cast that leaves the node's code."""

@@ -7,10 +7,13 @@ which passes them on to its own sink, and the last is a file.
 from __future__ import annotations
 
 import contextlib
+import errno
+import fcntl
+import os
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import anyio
 import msgspec
@@ -32,8 +35,18 @@ _END = b"\n]}\n"
 
 
 class Tracer:
-    def __init__(self, ref: NodeRef, name: str, path: str, sink: Callable[[Bytes], None]) -> None:
+    def __init__(
+        self,
+        ref: NodeRef,
+        name: str,
+        path: str,
+        sink: Callable[[Bytes], None],
+        close_sink: Callable[[], object],
+    ) -> None:
         """`sink` takes events as JSON, with commas between them."""
+        self.blocks = 0  # that want it
+        self._close_sink = close_sink
+        self._scope = anyio.CancelScope()
         self.path = path
         self.sink = sink
         self._ref = ref
@@ -64,11 +77,17 @@ class Tracer:
         )
 
     async def run(self) -> None:
-        while True:
-            while not self._events:
-                await self._changed.wait()
-            await anyio.sleep(_PERIOD)
-            self.flush()
+        with self._scope:
+            while True:
+                while not self._events:
+                    await self._changed.wait()
+                await anyio.sleep(_PERIOD)
+                self.flush()
+
+    def close(self) -> None:
+        self._scope.cancel()
+        self.flush()
+        self._close_sink()
 
     def flush(self) -> None:
         if self._events:
@@ -107,24 +126,22 @@ def tracing(exchange: Exchange, path: str | None, name: str, to: NodeRef | None)
     """Trace this node for the length of a block, into the file or by way of the node `to`."""
     if exchange.tracer is not None and path not in (None, exchange.tracer.path):
         raise InvalidValue(f"this node is already traced to {exchange.tracer.path}, not to {path}")
-    if exchange.tracer is not None or path is None:
+    if path is None:
         yield
         return
-    with _file(path) if to is None else _relay(exchange, to) as sink:
-        tracer = exchange.tracer = Tracer(exchange.post.ref, name, path, sink)
-        scope = anyio.CancelScope()
-
-        async def run() -> None:
-            with scope:
-                await tracer.run()
-
-        start_protected(exchange.post.group, run)
-        try:
-            yield
-        finally:
+    if (tracer := exchange.tracer) is None:
+        stack = contextlib.ExitStack()
+        sink = stack.enter_context(_file(path) if to is None else _relay(exchange, to))
+        tracer = exchange.tracer = Tracer(exchange.post.ref, name, path, sink, stack.close)
+        start_protected(exchange.post.group, tracer.run)
+    tracer.blocks += 1
+    try:
+        yield
+    finally:
+        tracer.blocks -= 1
+        if not tracer.blocks:
             exchange.tracer = None
-            scope.cancel()
-            tracer.flush()
+            tracer.close()
 
 
 @contextlib.contextmanager
@@ -143,12 +160,30 @@ def _file(path: str) -> Iterator[Callable[[Bytes], None]]:
                 separator = None
                 logger.warning("the trace in %s ends here: %s", path, error.strerror)
 
-    try:
-        file = open(path, "wb", buffering=0)  # noqa: SIM115
-    except OSError as error:
-        raise InvalidValue(f"cannot write Config.trace, {path}: {error.strerror}") from None
-    with file:
+    with contextlib.ExitStack() as stack:
+        try:
+            fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666)
+            file = stack.enter_context(open(fd, "wb", buffering=0))
+            _claim(file)
+        except OSError as error:
+            raise InvalidValue(f"cannot write Config.trace, {path}: {error.strerror}") from None
+        stack.callback(_quietly, fcntl.flock, file, fcntl.LOCK_UN)  # a forked child may share it
         yield write
+
+
+def _claim(file: BinaryIO) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise OSError(errno.EBUSY, "another node is tracing to it") from None
+    except OSError:  # some cluster file systems have no locks
+        pass
+    _quietly(file.truncate, 0)  # a device cannot be
+
+
+def _quietly(fn: Callable[..., object], *args: object) -> None:
+    with contextlib.suppress(OSError):
+        fn(*args)
 
 
 @contextlib.contextmanager

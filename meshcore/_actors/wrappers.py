@@ -30,7 +30,7 @@ class PackedError(Attached):
     def unpack(self) -> Exception:
         return unpack_exception(self._exchange.codec, self._body)
 
-    def reduce_attached(self, classes: list[str], attachments: list[Any]) -> tuple[Any, ...]:
+    def _reduce_attached(self, classes: list[str], attachments: list[Any]) -> tuple[Any, ...]:
         classes += self._classes
         return _arrive, (self._body, self._classes)
 

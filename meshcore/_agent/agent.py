@@ -12,9 +12,9 @@ from meshcore._agent import messages
 from meshcore._agent.liveness import Liveness
 from meshcore._agent.messages import Boot, tell
 from meshcore._agent.output import LineReader, describe_exit, watch
-from meshcore._agent.survey.lookout import examine
-from meshcore._agent.survey.reports import HostReport, ProcessReport, ProcessState
-from meshcore._agent.survey.surveyor import Question, Surveyor, gather
+from meshcore._agent.survey.examining import examine
+from meshcore._agent.survey.reports import HostReport, ProcessReport, ProcessState, Wish
+from meshcore._agent.survey.surveyor import Surveyor, gather
 from meshcore._base.address import NodeRef, TcpAddress
 from meshcore._base.loop import start_protected
 from meshcore._base.shape import Shape
@@ -145,22 +145,22 @@ class _Agent:
         member = Member(worker.rank, worker.incarnation, worker.ref, fate)
         publish(self._post.peer(self._enlisted.warden), Update([member]))
 
-    async def _survey(self, question: Question) -> list[HostReport]:
+    async def _survey(self, wish: Wish) -> list[HostReport]:
         """A warden answers for every host, and any other agent for its own."""
         me, enlisted = self._post.ref, self._enlisted
 
         async def survey_host(agent: NodeRef) -> list[HostReport]:
             if agent.id == me.id:
-                return [await self._survey_workers(question.patience)]
-            return await self._surveyor.ask(agent, question.patience)
+                return [await self._survey_workers(wish)]
+            return await self._surveyor.ask(agent, wish)
 
         agents = enlisted.layout.agents if enlisted.warden.id == me.id else [me]
         return [host for hosts in await gather(survey_host, agents) for host in hosts]
 
-    async def _survey_workers(self, patience: float) -> HostReport:
+    async def _survey_workers(self, wish: Wish) -> HostReport:
         async def survey(ref: NodeRef) -> ProcessReport:
-            report = await examine(self._post.seams, ref, patience)
-            return await self._surveyor.complete(report, patience)
+            report = await examine(self._post.seams.network, ref, wish)
+            return await self._surveyor.complete(report, wish)
 
         shape, workers = Shape(self._enlisted.sizes), self._workers.values()
         reports = self._dead | {

@@ -21,6 +21,7 @@ import anyio
 
 from meshcore._base.errors import MeshError, follows_from_a_death, lone, summarize
 from meshcore._base.loop import logger, start_protected
+from meshcore._base.waits import Waiting
 
 T = TypeVar("T")
 
@@ -31,6 +32,7 @@ class Block(Generic[T]):
     def __init__(self) -> None:
         self.is_aborted = False
         self.failure: BaseException | None = None
+        self.describe_leaving: Callable[[], Waiting | None] = lambda: None
         self._body = anyio.CancelScope()
         self._gentle = anyio.CancelScope()
         self._failures = 0
@@ -96,6 +98,11 @@ class Block(Generic[T]):
                 raise error
             finally:
                 del error
+
+    def _describe_wait(self) -> Waiting:
+        if self._left.is_set() or self.is_aborted:
+            return self.describe_leaving() or Waiting("waits for its block to end")
+        return Waiting("waits for its block to start")
 
     def _abort(self) -> None:
         self.is_aborted = True

@@ -1,6 +1,6 @@
-"""How a task says what it waits for. Any of meshcore's objects may have a `describe_wait`."""
+"""How a task says what it waits for. Any of meshcore's objects may have a `_describe_wait`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from types import FrameType
 
 import msgspec
@@ -21,12 +21,22 @@ class Waiting(msgspec.Struct, frozen=True):
     speaks_for_caller: bool = False  # a library's handler says it, of whoever called that
 
 
+class Labelled:
+    """For a wait that no object of its own stands for."""
+
+    def __init__(self, waiting: Waiting) -> None:
+        self._describe_wait = lambda: waiting
+
+    async def wait(self, awaitable: Awaitable[object]) -> None:
+        await awaitable
+
+
 def find_wait(frames: Iterable[FrameType]) -> Waiting | None:
     """What the first of these suspended frames that can say so waits for."""
     for frame in frames:
         is_method = frame.f_code.co_varnames[:1] == ("self",)
         if is_method and frame.f_globals.get("__name__", "").startswith("meshcore."):
-            describe = getattr(frame.f_locals.get("self"), "describe_wait", None)
+            describe = getattr(frame.f_locals.get("self"), "_describe_wait", None)
             if waiting := describe and describe():
                 return waiting  # type: ignore[no-any-return]
     return None

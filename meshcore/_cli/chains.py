@@ -92,11 +92,14 @@ class Chains:
     def _follow(self, link: Link) -> Iterator[tuple[str, list[Link]]]:
         """Each of its waits, and whom that is for."""
         for waiting in link.activity.waits if link.activity else ():
-            links = [it for each in waiting.on for it in self._resolve(each, link.process.ref.id)]
-            is_call = len(links) == 1 and waiting.on[0].request
-            if is_call and _speaks_for(links[0], (link.process.ref.id, waiting.on[0].request)):
-                yield from self._follow(links[0])
-            else:
+            node, links = link.process.ref.id, []
+            for awaited in waiting.on:
+                for each in self._resolve(awaited, node):
+                    if _speaks_for(each, (node, awaited.request)):
+                        yield from self._follow(each)
+                    else:
+                        links.append(each)
+            if links or not any(self._resolve(awaited, node) for awaited in waiting.on):
                 yield waiting.text, links
 
     def _resolve(self, awaited: Awaited, waiter: str) -> list[Link]:
@@ -132,7 +135,9 @@ class Chains:
 
 def _has_a_place(link: Link) -> bool:
     """A library's handlers have no stack, and nor has any in a process that is stopped."""
-    return link.activity is not None and (bool(link.activity.stack) or link.process.state in _MUTE)
+    activity = link.activity
+    is_stackless_call = activity and activity.waits and activity.request is None
+    return bool(activity and (activity.stack or is_stackless_call or link.process.state in _MUTE))
 
 
 def _speaks_for(link: Link, request: tuple[str, int]) -> bool:
@@ -147,7 +152,7 @@ def _is_of_interest(group: Group) -> bool:
         return False
     if link.process.state in _MUTE:
         return not link.actor.is_system or bool(link.activity.stack)
-    is_background = link.actor.id and not link.activity.handler and not link.activity.request
-    return bool(link.activity.stack) and not (
-        is_background and not group.waits and not link.activity.blocks_loop
+    is_background = link.actor.id and link.activity.request is None
+    return _has_a_place(link) and bool(
+        not is_background or group.waits or link.activity.blocks_loop
     )

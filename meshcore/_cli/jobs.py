@@ -15,6 +15,7 @@ from meshcore._lowlevel import (
     Listing,
     NodeRef,
     ProcessState,
+    Wish,
     find_jobs,
     lone,
     node_at,
@@ -24,7 +25,6 @@ from meshcore._lowlevel import (
     survey,
 )
 
-PATIENCE = 15.0
 _CONNECT_PATIENCE = 3.0
 
 ADDRESS_HELP = """
@@ -67,13 +67,13 @@ async def reach(job: Listing | str) -> AsyncIterator[tuple[Node, NodeRef]]:
             yield node, job.ref
 
 
-async def survey_jobs(chosen: Sequence[Listing | str]) -> list[Job]:
+async def survey_jobs(chosen: Sequence[Listing | str], wish: Wish) -> list[Job]:
     jobs: list[Job] = []
     seen: set[str] = set()  # each rank of a join has a file, and leads to all the others
     for each in chosen:
         if isinstance(each, str) or each.ref.id not in seen:
             async with reach(each) as (node, ref):
-                hosts = with_whole_mailboxes(await survey(node, ref, PATIENCE))
+                hosts = with_whole_mailboxes(await survey(node, ref, wish))
             seen.update(process.ref.id for process in processes_in(hosts))
             jobs.append(
                 Job(each, None, hosts)
@@ -83,9 +83,9 @@ async def survey_jobs(chosen: Sequence[Listing | str]) -> list[Job]:
     return jobs
 
 
-def look_at(address: str | None) -> list[Job]:
+def look_at(address: str | None, wish: Wish) -> list[Job]:
     with reporting_errors():
-        return trio.run(survey_jobs, choose(address))
+        return trio.run(survey_jobs, choose(address), wish)
 
 
 def with_whole_mailboxes(hosts: list[HostReport]) -> list[HostReport]:

@@ -8,7 +8,7 @@ import click
 
 from meshcore._cli.jobs import ADDRESS_HELP, NO_JOBS, Job, look_at, printable, seconds
 from meshcore._cli.tables import print_table
-from meshcore._lowlevel import Activity, ActorReport, HostReport, ProcessReport
+from meshcore._lowlevel import Activity, ActorReport, HostReport, ProcessReport, Wish
 
 _HEADS = ("NAME", "PID", "STATE", "HANDLER", "FOR", "MAILBOX", "MEMORY")
 
@@ -18,7 +18,7 @@ _HEADS = ("NAME", "PID", "STATE", "HANDLER", "FOR", "MAILBOX", "MEMORY")
 @click.option("--json", "as_json", is_flag=True, help="Print it as JSON.")
 def ps(address: str | None, as_json: bool) -> None:
     """Show a job's hosts, processes and actors, and what each is doing."""
-    jobs = look_at(address)
+    jobs = look_at(address, Wish())
     if as_json:
         click.echo(json.dumps({"jobs": list(map(_job_json, jobs))}, indent=2))
         return

@@ -7,7 +7,7 @@ import click
 
 from meshcore._cli.chains import Chains, Group
 from meshcore._cli.jobs import ADDRESS_HELP, NO_JOBS, look_at, printable, seconds
-from meshcore._lowlevel import Activity, HostReport, ProcessState, name_ranks, processes_in
+from meshcore._lowlevel import Activity, HostReport, ProcessState, Wish, name_ranks, processes_in
 
 _MOST_INDENTS, _MOST_WAITS = 12, 4
 _CONDITIONS = {
@@ -20,7 +20,7 @@ _CONDITIONS = {
 @click.argument("address", required=False)
 def why(address: str | None) -> None:
     """Say what a job is waiting for, down to the code at the end of each chain."""
-    jobs = look_at(address)
+    jobs = look_at(address, Wish(with_stacks=True))
     for number, job in enumerate(jobs):
         click.echo("\n" * bool(number) + printable(job.title))
         explain(job.hosts)
@@ -33,7 +33,8 @@ def explain(hosts: Sequence[HostReport]) -> None:
     for depth, group, is_cycle in Chains(hosts).walk():
         said = [f"{_subject(group)} again, which closes a cycle"] if is_cycle else _tell(group)
         lines += ["  " * min(depth, _MOST_INDENTS) + line for line in said]
-    lines = lines or ["nothing is waiting, and no handler is running"]
+    if not lines and any(process.actors for process in processes_in(hosts)):
+        lines = ["nothing is waiting, and no handler is running"]
     click.echo(printable("\n".join([*lines, *_troubles(hosts)])))
 
 
@@ -41,7 +42,7 @@ def _tell(group: Group) -> Iterator[str]:
     link = next(iter(group.links))
     activity, subject, is_one = link.activity, _subject(group), len(_ranks(group)) == 1
     condition = _CONDITIONS.get(link.process.state, "")
-    if activity is None or not (activity.stack or activity.handler):
+    if activity is None or not (activity.stack or activity.handler or group.waits):
         state = "idle" if link.actor.state == "handling" else link.actor.state
         yield f"{subject} {'is' if is_one else 'are'} {state}{condition}"
         return
@@ -51,11 +52,12 @@ def _tell(group: Group) -> Iterator[str]:
         where += f" ({count} {'handlers' if ages else 'tasks'})"
     if group.waits:
         waits = [text if is_one else text.replace("waits", "wait", 1) for text in group.waits]
+        is_placed = bool(activity.stack or activity.handler)
         more = f", and {len(waits) - _MOST_WAITS} more" * (len(waits) > _MOST_WAITS)
-        yield f"{subject} {', and '.join(waits[:_MOST_WAITS])}{more}; in {where}"
+        yield f"{subject} {', and '.join(waits[:_MOST_WAITS])}{more}{f'; in {where}' * is_placed}"
     else:
         verb = ("has been" if is_one else "have been") if ages else ("is" if is_one else "are")
-        condition = condition or ", and blocks its event loop" * activity.blocks_loop
+        condition = condition or ", blocking the event loop" * activity.blocks_loop
         yield f"{subject} {verb} in {where}{condition}"
     if not group.awaited:
         for frame in activity.stack:

@@ -45,7 +45,7 @@ class Attached:
 
     __slots__ = ()
 
-    def reduce_attached(self, classes: list[str], attachments: list[Any]) -> tuple[Any, ...]:
+    def _reduce_attached(self, classes: list[str], attachments: list[Any]) -> tuple[Any, ...]:
         """Like `__reduce__`, but it may add to what the `Parcel` lists."""
         raise NotImplementedError
 
@@ -86,7 +86,7 @@ class _Pickler(Pickler):
         if obj is small_array:
             return NotImplemented  # cloudpickle would take a while to decide the same
         if isinstance(obj, Attached):
-            return obj.reduce_attached(self.classes, self.attachments)
+            return obj._reduce_attached(self.classes, self.attachments)
         token = None
         if isinstance(obj, type):
             token = self.table.known_token(obj)

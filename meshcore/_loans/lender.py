@@ -86,7 +86,7 @@ class Lender(Actor):
         while self._users:
             await self._changed.wait()
 
-    def describe_wait(self) -> Waiting | None:
+    def _describe_wait(self) -> Waiting | None:
         if self._on_unused is None or not self._users:
             return None
         first, *others = dict.fromkeys(user.name for user in self._users)

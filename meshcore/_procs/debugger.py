@@ -60,7 +60,7 @@ class _Line(io.TextIOBase):
                 self._console = self._portal.enter(self._call_up())
             line = self._portal.run(self._console.converse, output + newline, prompt)
         if line is None:  # a batch job, say, should not fail over a breakpoint
-            self._output = "\nthere is no input for pdb, so the handler goes on\n"
+            self._output = "\npdb's input has ended, so the handler goes on\n"
             return "continue\n"
         return f"{line}\n"
 
@@ -95,9 +95,9 @@ class _Debugger(pdb.Pdb):
         return is_users(frame.f_code.co_filename) and super().stop_here(frame)
 
     def trace_dispatch(self, frame: FrameType, event: str, arg: Any) -> Any:
-        if frame is self._runtime and event == "line":
+        if frame is self._runtime and event in ("line", "exception"):  # not on each `await`
             self.set_continue()
-            self._leave()
+            return self._leave()
         return super().trace_dispatch(frame, event, arg)
 
     def set_continue(self) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 from meshcore._actors.meshes import ActorMesh
 from meshcore._actors.node import NO_NODE_HINT, Node, open_bystander
 from meshcore._actors.portals.standalone import Portal
-from meshcore._agent.survey.lookout import resident_memory
-from meshcore._agent.survey.reports import HostReport
+from meshcore._agent.survey.examining import resident_memory
+from meshcore._agent.survey.reports import HostReport, Wish
 from meshcore._base.address import NodeRef, parse_address
 from meshcore._base.config import Config
 from meshcore._procs.procs import ProcMesh
@@ -19,11 +19,11 @@ async def node_at(node: Node, address: str, timeout: float) -> NodeRef:
     return (await post.connect(parse_address(address), Deadline.after(timeout), NO_NODE_HINT)).ref
 
 
-async def survey(node: Node, job: NodeRef, patience: float) -> list[HostReport]:
-    return await node._surveyor.survey(job, patience)
+async def survey(node: Node, job: NodeRef, wish: Wish) -> list[HostReport]:
+    return await node._surveyor.survey(job, wish)
 
 
-def survey_own(node: Node, patience: float) -> list[HostReport]:
+def survey_own(node: Node, wish: Wish) -> list[HostReport]:
     """From a task on the node's loop, which this blocks, and which is left out."""
     post, report = node._exchange.post, node._inspector.inspect(False)
     report.memory = resident_memory(post.ref.pid)
@@ -31,7 +31,7 @@ def survey_own(node: Node, patience: float) -> list[HostReport]:
         actor.activities = [each for each in actor.activities if not each.blocks_loop]
     with Portal() as portal:
         bystander = portal.enter(open_bystander(post.keyring, Config()))
-        portal.run(bystander._surveyor.complete, report, patience)
+        portal.run(bystander._surveyor.complete, report, wish)
     return [HostReport(post.ref.hostname, [report])]
 
 

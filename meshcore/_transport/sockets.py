@@ -13,6 +13,7 @@ import anyio
 
 from meshcore._base.address import Address, TcpAddress, UnixAddress
 from meshcore._base.config import TLS
+from meshcore._base.errors import MeshError
 from meshcore._transport.tls import WOULD_BLOCK, Contexts
 from meshcore.abc import Connection, Listener, Network, Selector
 
@@ -33,8 +34,11 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 def host_identity() -> str:
     """Equal for processes that share abstract Unix sockets: one boot, one network namespace."""
-    with open("/proc/sys/kernel/random/boot_id") as boot_id:
-        return f"{boot_id.read(8)}-{os.stat('/proc/self/ns/net').st_ino:x}"
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as boot_id:
+            return f"{boot_id.read(8)}-{os.stat('/proc/self/ns/net').st_ino:x}"
+    except OSError as error:
+        raise MeshError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
 class SocketConnection(Connection):

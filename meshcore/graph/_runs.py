@@ -138,13 +138,13 @@ class Runs:
         while self._waiters:
             await self._all_gone.wait()
 
-    def describe_wait(self) -> Waiting:
+    def _describe_wait(self) -> Waiting:
         if not self._flying:
             return Waiting("waits to start a run of a graph")
         number, run = next(iter(self._flying.items()))
-        edge = next(edge for edge in self._results if edge.id not in run.outputs)
+        lacking = [f" lacks {edge.name}" for edge in self._results if edge.id not in run.outputs]
         actors = [each for one in self._model.actors for each in awaited(one, [0])]
-        return Waiting(f"waits for a graph, whose run {number} lacks {edge.name}", actors)
+        return Waiting(f"waits for a graph, whose run {number}{[*lacking, ' goes on'][0]}", actors)
 
     def _on_error(self, number: int, sealed: Sealed) -> None:
         """A run has one error, as a call to a mesh does."""

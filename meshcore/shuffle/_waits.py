@@ -64,7 +64,7 @@ class Waits:
                 self._waited += anyio.current_time() - self._waiting_since
             self.see_that_it_is_told()
 
-    def describe_wait(self) -> Waiting | None:
+    def _describe_wait(self) -> Waiting | None:
         for what, ranks in self._waits:
             text = f"waits in shuffle {self._circle.name!r} for {what} at {name_ranks(ranks())}"
             return Waiting(text, awaited(self._circle.mesh, ranks()))

@@ -63,7 +63,7 @@ class _Epoch:
         self.finished.add(rank)
         return items, self.failure or deal.dropped
 
-    def describe_wait(self) -> Waiting:
+    def _describe_wait(self) -> Waiting:
         if ranks := self.deal.laggards():
             text = f"waits in epoch {self.number} for {name_ranks(ranks)} to catch up"
             return Waiting(text, self._meeting.parties_at(ranks), True)

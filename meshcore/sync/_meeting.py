@@ -137,7 +137,7 @@ class Meeting:
         if self._round.arrived:
             self._decide(news)
 
-    def describe_wait(self) -> Waiting:
+    def _describe_wait(self) -> Waiting:
         missing = [rank for rank in range(self.size) if rank not in self._round.arrived]
         what = name_ranks(missing) if missing else self.action_name
         on = self.parties_at(missing) if missing else self.coordinator

@@ -1,6 +1,7 @@
 """`Portal` on its own."""
 
 import contextlib
+import gc
 import os
 import signal
 import threading
@@ -151,6 +152,22 @@ def test_threads_share_it_and_closing_ends_their_calls(portal):
         thread.join()
     assert sorted(outcomes[:8]) == [[number] * 50 for number in range(8)]
     assert outcomes[8:] == ["this portal has been closed"] * 8
+
+
+def test_an_iteration_that_is_collected_on_the_loops_thread_is_closed(portal):
+    closed = threading.Event()
+
+    async def numbers():
+        try:
+            yield 1
+        finally:
+            closed.set()
+
+    cycle = [portal.iterate(numbers())]
+    cycle += [cycle, next(cycle[0])]
+    del cycle
+    portal.run(gc.collect)
+    assert closed.wait(10)
 
 
 def test_misuse_is_named(portal):

@@ -4,6 +4,7 @@ import pathlib
 import re
 import signal
 import stat
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -216,3 +217,32 @@ def test_looking_disturbs_no_call_and_no_sleep(tmp_path):
         while owner.poll() is None:
             command("why")
         assert (owner.returncode, *owner.communicate()) == (0, "0\n", "")
+
+
+def test_many_threads_that_take_turns_at_the_gil_are_not_taken_for_one_that_keeps_it(
+    tmp_path,
+):  # G9
+    source = """
+    import threading
+
+    def churn(depth=0):
+        while not depth:
+            churn(30)
+        return depth == 1 or churn(depth - 1)
+
+    class A(Actor):
+        @endpoint
+        async def start(self):
+            for _ in range(40):
+                threading.Thread(target=churn, daemon=True).start()
+
+    async def main():
+        sys.argv.append(3)
+        async with meshcore.open_procs(1) as procs:
+            await (await procs.spawn(A)).cast(A.start)
+            print("ready")
+            await anyio.sleep_forever()
+    """
+    with job(tmp_path, source) as owner, ThreadPoolExecutor(3) as askers:
+        assert not any("GIL" in out for out in askers.map(command, ["why"] * 3))
+        assert owner.poll() is None

@@ -122,6 +122,13 @@ def test_a_breakpoint_uses_the_prompts_own_terminal(repl):
     assert enter(repl, "x += 1") == ""
     assert enter(repl, "c") == "42\n"
 
+    enter(repl, "def local():\n    breakpoint()\n    return 7\n\nlocal()")
+    assert enter(repl, "c") == "7\n"
+    repl.sendline("print('go' + 'ing'); await trio.sleep_forever()")
+    repl.expect("going")
+    repl.sendintr()
+    repl.expect("KeyboardInterrupt\r\n>>> ")
+
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGHUP])
 def test_being_killed_at_the_prompt_leaves_nothing(repl, how):  # G1

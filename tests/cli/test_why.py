@@ -32,8 +32,8 @@ async def main():
     [
         ("trio", 3, "await anyio.sleep_forever()", ""),
         ("asyncio", 0, "await anyio.sleep_forever()", ""),
-        ("trio", 0, "time.sleep(1000)", ", and blocks its event loop"),
-        ("asyncio", 3, "while True: pass", ", and blocks its event loop"),
+        ("trio", 0, "time.sleep(1000)", ", blocking the event loop"),
+        ("asyncio", 3, "while True: pass", ", blocking the event loop"),
         ("trio", 3, "ctypes.PyDLL(None).sleep(1000)", "; something in its process keeps the GIL"),
     ],
 )
@@ -209,6 +209,67 @@ def test_a_split_leads_to_its_slowest_consumer_or_its_source(
     with job(tmp_path, source) as owner:
         out = why(f"in epoch 0 for {words}", f"# {culprit}")
     assert re.search(rf"{words};.*\n    \S.* line {owner.line_of(culprit)}\b", out), out
+
+
+STALLING = """
+class A(Actor):
+    @endpoint
+    async def stall(self):
+        await anyio.sleep_forever()  # stalls
+    @endpoint
+    async def items(self):
+        while True:
+            yield 1
+
+class Unborn(Actor):
+    async def __aenter__(self):
+        await anyio.sleep_forever()  # enters
+    async def __aexit__(self, *_): pass
+
+async def main():
+    async with meshcore.open_procs(2) as procs, anyio.create_task_group() as group:
+        mesh = await procs.spawn(A)
+        print("ready")
+        BODY
+"""
+
+
+@pytest.mark.parametrize("backend", ["trio", "asyncio"])
+@pytest.mark.parametrize(
+    ("body", "words", "mark"),
+    [
+        ("group.start_soon(mesh.call, A.stall)", "A ranks 0, 1 to finish stall", "stalls"),
+        ("await mesh.cast(A.stall)", "A ranks 0, 1 to finish stall", "stalls"),
+        ("await procs.spawn(Unborn)", "Unborn to be made", "enters"),
+    ],
+    ids=["a task of meshcore's own method", "leaving the block", "a spawn"],
+)
+def test_the_program_is_joined_to_what_it_waits_for(tmp_path, backend, body, words, mark):
+    with job(tmp_path, STALLING.replace("BODY", body), backend) as owner:
+        out = why(words, f"# {mark}")
+    chain = rf"\nthe program waits for {words}.*\n  \w+ ranks 0, 1 .* line {owner.line_of(mark)}\b"
+    assert re.search(chain, out), out
+
+
+def test_calling_an_actor_while_reading_its_serial_stream_is_shown_as_a_cycle(tmp_path):
+    body = "async with mesh[0].stream_one(A.items): await mesh[0].call(A.stall)"
+    with job(tmp_path, STALLING.replace("BODY", body)):
+        assert "\n  A[0] waits for the program to read its stream; in A.items" in why("cycle")
+
+
+@pytest.mark.parametrize(
+    ("last", "words"),
+    [("portal.run(mesh.call, A.stall)", "waits for A[0] to finish stall;"), ("input()", "is")],
+)
+def test_a_scripts_own_line_is_shown_when_it_uses_a_portal(tmp_path, last, words):
+    source = f"""{STALLING}
+portal = meshcore.Portal()
+mesh = portal.run(portal.enter(meshcore.open_procs(1)).spawn, A)
+print("ready")
+{last}  # last
+"""
+    with job(tmp_path, source) as owner:
+        why(f"{words} in <module>, program0.py line {owner.line_of('last')}")
 
 
 def test_a_cycle_that_has_a_deadline_is_shown_as_one(tmp_path):

@@ -56,8 +56,8 @@ def test_ranks_take_turns_at_the_owners_terminal(tmp_path, backend, method):
             assert "is at a breakpoint" not in said and "meshcore/" not in said
         assert re.fullmatch(f"(.* waits at a breakpoint\n)?{first}\n", say(child, "p rank"))
         say(child, "x += 100")
-        while "is at a breakpoint" not in say(child, "next"):  # off the end of the handler
-            pass
+        while "is at a breakpoint" not in (said := say(child, "next")):  # off the handler's end
+            assert "meshcore/" not in said
         assert say(child, "p rank") == f"{1 - int(first)}\n"
         child.sendline("continue")
         child.expect(pexpect.EOF)
@@ -83,7 +83,7 @@ def test_with_piped_input(tmp_path, method, typed, results):
     with program(tmp_path, source, method) as process:
         out, err = process.communicate(typed, timeout=40)
     assert sorted(re.findall(r"'(\w+)'", out.rpartition("results")[2])) == results, out + err
-    assert ("there is no input for pdb" in out) == (not typed)
+    assert ("input has ended" in out) == (not typed)
 
 
 def test_pythonbreakpoint_turns_it_off(tmp_path):

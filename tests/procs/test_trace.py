@@ -116,3 +116,23 @@ async def test_a_full_disk_ends_the_trace_and_not_the_job(caplog):
 def test_what_is_no_path_is_refused(path):
     with pytest.raises(UsageError, match=r"Config\.trace must be the path of a file"):
         Config(trace=path)
+
+
+async def test_blocks_that_overlap_share_their_nodes_trace_and_another_node_is_refused(tmp_path):
+    config, opened, left = Config(trace=tmp_path / "t"), anyio.Event(), anyio.Event()
+
+    async def first(task_status):
+        async with meshcore.open_procs(1, config=config):
+            task_status.started()
+            await opened.wait()
+        left.set()
+
+    async with meshcore.open_node(), anyio.create_task_group() as group:
+        await group.start(first)
+        async with meshcore.open_procs(1, config=config) as procs:
+            opened.set()
+            await left.wait()
+            await (await procs.spawn(Worker)).call(Worker.echo, 1)
+            with pytest.raises(UsageError, match="another node is tracing to it"):
+                await meshcore.open_node(config=config).__aenter__()
+    assert sorted(it["name"] for it in read(tmp_path / "t")) == ["Worker.echo", "call Worker.echo"]

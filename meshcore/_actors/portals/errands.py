@@ -8,16 +8,18 @@ the innermost one's node, and when one of them fails it is cancelled, and ends b
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from meshcore._actors.context import contexts_var, node_var
-from meshcore._actors.node import Node
 from meshcore._actors.portals.base import Cancelled
 from meshcore._base.errors import lone
 from meshcore._base.loop import Signal, no_stray_cancellation
 from meshcore._memory.gpu import current_contexts
+
+if TYPE_CHECKING:
+    from meshcore._actors.node import Node
 
 
 class Errand:
@@ -29,6 +31,7 @@ class Errand:
         self.answered = self.over
         self.result: Any = None
         self.error: BaseException | None = Cancelled()  # until it has a better outcome
+        self.caller = threading.get_ident()
         self._fn = fn
         self._contexts = current_contexts()
         self._scope: anyio.CancelScope | None = None

@@ -59,7 +59,10 @@ class Portal(BasePortal):
         atexit.register(self._at_exit)
 
     def enter(self, manager: AbstractAsyncContextManager[T], /) -> T:
-        """Enter an async context manager, and stay inside until `close`, or until it fails."""
+        """Enter an async context manager, and stay inside until `close`, or until it fails.
+
+        Since it may outlast them, it is not inside any block from `wrap`.
+        """
         hold, value = self._hold(manager, list(self._entered))
         self._entered.append(hold)
         return value
@@ -166,6 +169,9 @@ class Portal(BasePortal):
 
     def _leave(self, hold: Hold, kind: object, error: BaseException | None, _: object) -> bool:
         if self._pid != os.getpid():
+            return False
+        if threading.current_thread() is self._thread:  # the collector has found a generator
+            self._call_soon(functools.partial(hold.leave, error))
             return False
         with self._interruptible(hold):
             self._call_soon(functools.partial(hold.leave, error))

@@ -17,7 +17,6 @@ import msgspec
 
 from meshcore._base.address import NodeRef
 from meshcore._base.config import TLS
-from meshcore._base.loop import logger
 from meshcore._transport.keys import Keyring
 
 
@@ -31,37 +30,28 @@ class Listing(msgspec.Struct, frozen=True):
 
 @contextlib.contextmanager
 def listed(job: Listing) -> Iterator[None]:
-    """A job that cannot be listed runs all the same."""
-    with contextlib.ExitStack() as stack:
-        try:
-            _write(job, stack)
-        except OSError as error:
-            logger.warning("`meshcore ps` will not find this job: %s", error)
-        yield
-
-
-def _write(job: Listing, stack: contextlib.ExitStack) -> None:
-    folder = _folders()[0]
+    """Raises `OSError`."""
+    folder, pid = _folders()[0], os.getpid()
     folder.mkdir(mode=0o700, exist_ok=True)
     _check_private(folder)
-    path = folder / f"{os.getpid()}-{job.ref.id}.json"
+    path = folder / f"{pid}-{job.ref.id}.json"
     draft = path.with_suffix(".draft")
-    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    stack.callback(os.close, fd)
-    try:
-        fcntl.lockf(fd, fcntl.LOCK_EX)  # of the kind that a forked child does not inherit
-        os.write(fd, msgspec.json.encode(job))
-        draft.rename(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    pid = os.getpid()
 
     def remove() -> None:
         if os.getpid() == pid:  # not in a forked child
+            draft.unlink(missing_ok=True)
             path.unlink(missing_ok=True)
 
-    stack.callback(remove)
-    stack.callback(atexit.unregister, atexit.register(remove))  # a portal may leave it open
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb", 0) as file:
+        atexit.register(remove)  # a portal may leave the node open
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX)  # of the kind that a forked child does not inherit
+            file.write(msgspec.json.encode(job))
+            draft.rename(path)
+            yield
+        finally:
+            atexit.unregister(remove)
+            remove()
 
 
 def find_jobs() -> list[Listing]:
@@ -102,5 +92,6 @@ def _check_private(folder: Path) -> None:
 
 
 def _command() -> str:
-    words = [os.path.basename(word) for word in sys.argv[:1]] + sys.argv[1:]
+    words = list(map(str, sys.argv))
+    words[:1] = map(os.path.basename, words[:1])
     return " ".join(words)[:200].encode(errors="backslashreplace").decode()

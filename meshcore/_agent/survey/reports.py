@@ -9,6 +9,12 @@ from meshcore._base.address import NodeRef
 from meshcore._base.waits import Waiting
 
 
+class Wish(msgspec.Struct, frozen=True):
+    patience: float = 15.0
+    with_stacks: bool = False  # even of a process in which one thread keeps the GIL
+    with_siblings: bool = True
+
+
 class Frame(msgspec.Struct, frozen=True):
     file: str
     line: int

@@ -1,25 +1,13 @@
-"""Stacks as a user wants to see them, and getting them out of a process that keeps the GIL."""
+"""Stacks as a user wants to see them."""
 
-import codecs
-import contextlib
-import ctypes
-import faulthandler
-import fcntl
 import functools
 import linecache
 import os
-import re
-import signal
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable
 from types import FrameType
-from typing import BinaryIO
 
-import anyio
-
-from meshcore._agent.survey.board import anonymous_files
 from meshcore._agent.survey.reports import Frame
 
 _RUNTIME = ("meshcore", "trio", "anyio", "outcome", "asyncio")
@@ -45,13 +33,13 @@ def is_users(file: str) -> bool:
 
 
 def describe_frames(frames: Iterable[FrameType]) -> list[Frame]:
-    return _describe(
+    return describe_places(
         (frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_qualname)
         for frame in frames
     )
 
 
-def _describe(places: Iterable[tuple[str, int, str]]) -> list[Frame]:
+def describe_places(places: Iterable[tuple[str, int, str]]) -> list[Frame]:
     """From the first that is the user's. A loop's thread has the code that began it before that."""
     kept: list[tuple[str, int, str]] = []
     for place in places:
@@ -86,75 +74,3 @@ def _folders() -> tuple[tuple[str, ...], tuple[str, ...]]:
     modules = [sys.modules[name] for name in _RUNTIME if name in sys.modules]
     runtime = tuple(os.path.join(module.__path__[0], "") for module in modules)
     return (*runtime, "<attrs generated"), (sysconfig.get_path("stdlib"), "<frozen ", "<string>")
-
-
-# faulthandler needs no GIL. The signal for it goes to the lookout's thread alone, so no system call
-# of the user's is interrupted; and only while that waits for the GIL, so no stack is changing.
-
-_SIGNAL = signal.SIGRTMAX - 3
-_DUMP = "meshcore.stacks"
-_PLACE = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_dumps: list[BinaryIO] = []  # one for each node, and faulthandler has the last
-
-
-@contextlib.contextmanager
-def dumping_on_request() -> Iterator[None]:
-    if signal.getsignal(_SIGNAL) is not signal.SIG_DFL:  # the program has a use for it
-        yield
-        return
-    with open(os.memfd_create(_DUMP), "wb") as file:
-        fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
-        _dumps.append(file)
-        faulthandler.register(_SIGNAL, file)
-        try:
-            yield
-        finally:
-            _dumps.remove(file)
-            if _dumps:
-                faulthandler.register(_SIGNAL, _dumps[-1])
-            else:
-                faulthandler.unregister(_SIGNAL)
-
-
-async def request_dump(pid: int, lookout: str) -> list[list[Frame]]:
-    """The stacks of a process, by way of its thread of that name, if they can be had."""
-    files = list(anonymous_files(pid, _DUMP))
-    for file in files:
-        os.truncate(file, 0)
-    for _ in range(10 * bool(files)):
-        if thread := _asleep_with_a_handler(pid, lookout):
-            ctypes.CDLL(None).tgkill(pid, thread, _SIGNAL)
-            break
-        await anyio.sleep(0.01)
-    await anyio.sleep(0.1)  # nothing says when it has been written
-    dump = b"".join(file.read_bytes() for file in files).decode(errors="replace")
-    return [
-        _describe(
-            (_unescape(file), int(line), _unescape(function))
-            for file, line, function in reversed(_PLACE.findall(stack))
-        )
-        for stack in dump.split("\n\n")
-    ]
-
-
-def _asleep_with_a_handler(pid: int, name: str) -> int | None:
-    for task in Path(f"/proc/{pid}/task").iterdir():
-        with contextlib.suppress(OSError):  # a thread has ended
-            status = read_status(task)
-            is_caught = int(status["SigCgt"], 16) >> (_SIGNAL - 1) & 1
-            if status["Name"] == name and status["State"][0] == "S" and is_caught:
-                return int(task.name)
-    return None
-
-
-def _unescape(text: str) -> str:
-    return re.sub(
-        r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})",
-        lambda match: codecs.decode(match[0], "unicode_escape"),
-        text,
-    )
-
-
-def read_status(folder: Path) -> dict[str, str]:
-    lines = (folder / "status").read_text(errors="replace").splitlines()
-    return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}

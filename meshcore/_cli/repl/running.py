@@ -5,6 +5,7 @@ import contextvars
 import inspect
 import itertools
 import linecache
+import pdb
 import sys
 import traceback
 from types import FrameType
@@ -44,6 +45,8 @@ class Interpreter:
             show_error(error)
         finally:
             self._scope = None
+            if isinstance(getattr(sys.gettrace(), "__self__", None), pdb.Pdb):
+                sys.settrace(None)
             _in_statement.reset(token)
 
     def on_sigint(self, _: int, frame: FrameType | None) -> None:
@@ -56,6 +59,12 @@ class Interpreter:
             typed = [at for at, file in enumerate(files) if file.startswith(_FILE)]
             if typed and not any(map(is_runtime, files[typed[-1] :])) and not _is_in_an_actor():
                 raise KeyboardInterrupt
+
+
+def set_trace() -> None:
+    """For `breakpoint()` in this process. pdb must not take Ctrl-C over, or step into the loop."""
+    ours = ["meshcore.*", "trio.*", "anyio.*", "outcome.*"]
+    pdb.Pdb(skip=ours, nosigint=True).set_trace(sys._getframe(1))
 
 
 def _is_in_an_actor() -> bool:

@@ -1,6 +1,7 @@
 """A session: what is in its namespace, and its loop of reading and running."""
 
 import contextlib
+import functools
 import keyword
 import os
 import select
@@ -12,17 +13,18 @@ from typing import Any
 import trio
 
 import meshcore
-from meshcore._cli.jobs import PATIENCE, printable, reach, survey_jobs, with_whole_mailboxes
+from meshcore._cli.jobs import printable, reach, survey_jobs, with_whole_mailboxes
 from meshcore._cli.ps import print_tree
 from meshcore._cli.repl.display import display
 from meshcore._cli.repl.reading import Editor, open_terminal, read_statement
-from meshcore._cli.repl.running import Interpreter, show_error
+from meshcore._cli.repl.running import Interpreter, set_trace, show_error
 from meshcore._cli.why import explain
 from meshcore._lowlevel import (
     HostReport,
     InvalidValue,
     Listing,
     Terminal,
+    Wish,
     as_whole,
     host_identity,
     processes_in,
@@ -30,26 +32,28 @@ from meshcore._lowlevel import (
     terminal_var,
 )
 
+_PATIENCE = 15.0
+
 
 class _Session:
     def __init__(self, namespace: dict[str, Any], terminal: Terminal) -> None:
         self.namespace = namespace
-        self.look: Callable[[], list[HostReport]] = list
+        self.look: Callable[[Wish], list[HostReport]] = lambda wish: []
         self.interpreter = Interpreter(namespace)
         self._terminal = terminal
         namespace.update(ps=self.ps, why=self.why, kill=self.kill, exit=sys.exit, quit=sys.exit)
 
     def ps(self) -> None:
         """Show the hosts, processes and actors, and what each is doing."""
-        print_tree(self.look())
+        print_tree(self.look(Wish()))
 
     def why(self) -> None:
         """Say what each waiting handler waits for."""
-        explain(self.look())
+        explain(self.look(Wish(with_stacks=True)))
 
     def kill(self, rank: int) -> None:
         """Send SIGKILL to one worker, and wait until it has gone."""
-        owner = next(processes_in(self.look()))
+        owner = next(processes_in(self.look(Wish())))
         workers = [process for host in owner.hosts for process in host.processes]
         if not workers:
             raise InvalidValue("this job has no workers that can be seen")
@@ -60,7 +64,8 @@ class _Session:
             raise InvalidValue(f"{worker.label} is on another machine: {worker.ref.place}")
         with open(os.pidfd_open(worker.ref.pid)) as pidfd:
             signal.pidfd_send_signal(pidfd.fileno(), signal.SIGKILL)
-            select.select([pidfd], [], [], PATIENCE)
+            (poll := select.poll()).register(pidfd, select.POLLIN)
+            poll.poll(_PATIENCE * 1000)
 
     async def interact(self, banner: str) -> None:
         if isinstance(self._terminal, Editor):
@@ -86,6 +91,8 @@ async def _open_session() -> AsyncIterator[_Session]:
     namespace = {"__name__": "__main__", "meshcore": meshcore, "trio": trio}
     sys.path.insert(0, "")
     sys.displayhook = display
+    if not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = set_trace
     with open_terminal(namespace) as terminal:
         terminal_var.set(terminal)
         yield _Session(namespace, terminal)
@@ -93,6 +100,10 @@ async def _open_session() -> AsyncIterator[_Session]:
 
 def _report(text: object) -> None:
     print(printable(str(text)), file=sys.stderr, flush=True)
+
+
+def _look_from(node: meshcore.Node, wish: Wish) -> list[HostReport]:
+    return with_whole_mailboxes(survey_own(node, wish))
 
 
 async def with_procs(shape: int | dict[str, int]) -> None:
@@ -107,9 +118,7 @@ async def with_procs(shape: int | dict[str, int]) -> None:
                     shape, on_failure=on_failure, on_undeliverable=_report
                 ) as procs:
                     session.namespace["procs"] = procs
-                    session.look = lambda node=procs.node: with_whole_mailboxes(
-                        survey_own(node, PATIENCE)
-                    )  # type: ignore[misc]
+                    session.look = functools.partial(_look_from, procs.node)
                     await session.interact(f"procs is {procs!r}, at {procs.node.address}")
                     procs = None
                 return
@@ -121,17 +130,17 @@ async def with_procs(shape: int | dict[str, int]) -> None:
 
 
 async def attached_to(job: Listing | str) -> None:
-    def look() -> list[HostReport]:
+    def look(wish: Wish) -> list[HostReport]:
         with meshcore.Portal() as portal:
-            return portal.run(survey_jobs, [job])[0].hosts
+            return portal.run(survey_jobs, [job], wish)[0].hosts
 
     async def lookup(name: str) -> meshcore.ActorMesh[Any]:
         """A mesh that the job has named, perhaps since."""
-        return await node.lookup(address, name, PATIENCE)
+        return await node.lookup(address, name, _PATIENCE)
 
     async with _open_session() as session, reach(job) as (node, ref):
         address = job if isinstance(job, str) else str(ref.unix)
-        owners = [process for process in processes_in(look()) if process.ref.id == ref.id]
+        owners = [process for process in processes_in(look(Wish())) if process.ref.id == ref.id]
         meshes = {name: await lookup(name) for owner in owners for name in owner.names}
         usable = (name for name in meshes if name.isidentifier() and not keyword.iskeyword(name))
         session.look = look

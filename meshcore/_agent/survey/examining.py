@@ -1,0 +1,101 @@
+"""Learning all that can be learnt of one process on this machine."""
+
+import contextlib
+import os
+from typing import cast
+
+import anyio
+import msgspec
+
+from meshcore._agent.survey import gil
+from meshcore._agent.survey.board import read_board
+from meshcore._agent.survey.lookout import lookout_address, user_of
+from meshcore._agent.survey.reports import (
+    Activity,
+    ActorReport,
+    Frame,
+    ProcessReport,
+    ProcessState,
+    Wish,
+)
+from meshcore._base.address import NodeRef
+from meshcore._base.errors import summarize
+from meshcore._transport.sockets import SocketConnection
+from meshcore.abc import Connection, Network
+
+
+async def examine(network: Network, ref: NodeRef, wish: Wish) -> ProcessReport:
+    report = ProcessReport(ref, ProcessState.UNKNOWN)
+    try:
+        if gil.read_status(ref.pid)["State"][0] in "Tt":
+            report.state = ProcessState.STOPPED
+            read_board(report)
+        else:
+            report = await _ask(network, report, wish)
+        report.memory = resident_memory(ref.pid)
+    except (FileNotFoundError, ProcessLookupError, ConnectionError):
+        report.detail = "is ending, or has ended"
+    except Exception as error:  # looking must never harm the job (G9)
+        report.detail = f"cannot be examined: {summarize(error)}"
+    return report
+
+
+def resident_memory(pid: int) -> int:
+    return int(gil.read_status(pid).get("VmRSS", "0").split()[0]) << 10
+
+
+async def _ask(network: Network, report: ProcessReport, wish: Wish) -> ProcessReport:
+    pid, lookout = report.ref.pid, None
+    found: ProcessReport | str = "it did not answer in time"
+    with (
+        anyio.move_on_after(wish.patience),
+        contextlib.closing(await network.connect(lookout_address(report.ref))) as connection,
+    ):
+        if os.geteuid() not in (0, user_of(cast(SocketConnection, connection).socket)):
+            raise PermissionError("it is another user's")
+        if (lookout := await _wait_for_a_word(connection, pid)) is None:
+            pieces = []
+            while piece := await connection.receive():
+                pieces.append(piece)
+            if not pieces:
+                raise ConnectionResetError
+            found = msgspec.msgpack.decode(b"".join(pieces)[1:], type=ProcessReport | str)
+    if isinstance(found, ProcessReport):
+        return found
+    stacks = await gil.request_dump(pid, lookout) if lookout and wish.with_stacks else []
+    read_board(report)
+    if lookout is None:
+        report.detail = f"could not describe itself: {found}"
+    else:
+        report.state = ProcessState.SILENT
+        _add_stacks(report, stacks)
+    return report
+
+
+async def _wait_for_a_word(connection: Connection, pid: int) -> int | None:
+    """If it turns out that the lookout cannot get the GIL to say one, this gives its thread."""
+
+    async def speaks_within(seconds: float) -> bool:
+        with anyio.move_on_after(seconds) as scope:
+            await connection.wait_readable()
+        return not scope.cancelled_caught
+
+    before, seconds = None, 0.05
+    while not await speaks_within(seconds):
+        after = gil.threads_of(pid)
+        if before and (lookout := gil.starved_lookout(before, after)):
+            return None if await speaks_within(0.001) else lookout  # we may have been slow to hear
+        before, seconds = after, gil.WINDOW
+    return None
+
+
+def _add_stacks(report: ProcessReport, stacks: list[list[Frame]]) -> None:
+    running = [activity for actor in report.actors for activity in actor.activities]
+    others = ActorReport(0, 0, "the program", "the program", "handling", is_system=True)
+    for stack in filter(None, stacks):
+        names = {frame.function for frame in stack}
+        if found := next((it for it in running if it.handler in names and not it.stack), None):
+            found.stack = stack
+        else:
+            others.activities.append(Activity(blocks_loop=True, stack=stack))
+    report.actors.append(others)
