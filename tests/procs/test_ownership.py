@@ -2,13 +2,16 @@
 
 import asyncio
 import os
+import re
 import signal
+import subprocess
+import sys
 
 import anyio
 import pytest
 
 import meshcore
-from tests.support import Worker, all_exit_within, hold_the_gil, marked_processes, program
+from tests.support import ROOT, Worker, all_exit_within, hold_the_gil, marked_processes, program
 
 STUBBORN = """
     import contextlib, ctypes, os, signal, subprocess, sys, time, anyio, meshcore
@@ -148,3 +151,18 @@ async def test_a_worker_that_ends_takes_its_own_children_along():
         child = [pid for pid, _ in marked_processes()][-1]
         await worker.try_call(Worker.run, lambda _: os._exit(1))
         assert all_exit_within(2, [child])
+
+
+@pytest.mark.parametrize(
+    ("kind", "spare", "outcome"),
+    [
+        ("descriptors", 0, "Too many open files"),
+        ("descriptors", 3, "Too many open files"),
+        ("descriptors of workers", 15, "Too many open files"),
+        ("memory", 2, "start new thread|no memory"),
+        ("memory", 10, "no memory"),
+    ],
+)
+def test_running_out_gives_a_clear_error_and_leaves_nothing(kind, spare, outcome):  # G1, G9
+    command = [sys.executable, ROOT / "tests/bench/limits.py", "--one", kind, str(spare)]
+    assert re.search(outcome, subprocess.check_output(command, text=True))

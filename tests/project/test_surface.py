@@ -1,0 +1,35 @@
+import importlib
+import re
+
+import meshcore
+from tests.project import surface
+from tests.support import ROOT
+
+
+def test_the_public_names_and_signatures_are_those_of_the_reference():
+    """The page is a promise: a change may add to it, and must keep the rest working."""
+    assert surface.render() == surface.PAGE.read_text()
+
+
+def test_each_public_error_has_its_row_of_advice():
+    modules = [importlib.import_module(f"meshcore{suffix}") for suffix in surface.MODULES]
+    things = [getattr(module, name) for module in modules for name in module.__all__]
+    errors = {
+        it.__name__ for it in things if isinstance(it, type) and issubclass(it, meshcore.MeshError)
+    }
+    assert (
+        set(re.findall(r"(?m)^\| `(?:\w+\.)?(\w+)`", (ROOT / "docs/errors.md").read_text()))
+        == errors
+    )
+
+
+def test_links_in_the_docs_lead_somewhere_and_the_readme_lists_each_page():
+    pages = sorted((ROOT / "docs").glob("*.md"))
+    assert [it for it in pages if f"(docs/{it.name})" not in (ROOT / "README.md").read_text()] == []
+    for page in [ROOT / "README.md", *pages]:
+        for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            text = (page.parent / path if path else page).read_text()
+            titles = [
+                re.sub(r"[^\w -]", "", it).lower() for it in re.findall(r"(?m)^#+ (.*)", text)
+            ]
+            assert not anchor or anchor in [it.replace(" ", "-") for it in titles], (page, anchor)
