@@ -38,7 +38,7 @@ fuzz: .venv/.test-all
 bench: .venv-bench/bin/python
 	.venv-bench/bin/python $(INSTALL) ".[bench]"
 	.venv-bench/bin/python $(INSTALL) --force-reinstall --no-deps .
-	.venv-bench/bin/python tests/bench/run.py
+	.venv-bench/bin/python tests/bench/run.py --save .venv-bench/results.json
 
 clean:
 	rm -rf .venv .venv-bench .venv-gpu

@@ -41,7 +41,8 @@ def assertions(declarations):
 
 def disagreements(declarations, header, include):
     """What the compiler says is wrong, which is nothing if all is well."""
-    source = f"#include <stddef.h>\n#include <stdio.h>\n#include <{header}>\n{assertions(declarations)}\n"
+    includes = "".join(f"#include <{each}>\n" for each in ("stddef.h", "stdio.h", header))
+    source = f"{includes}{assertions(declarations)}\n"
     command = ["cc", "-fsyntax-only", "-w", f"-I{include}", "-x", "c", "-"]
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     return done.stderr if done.returncode else ""

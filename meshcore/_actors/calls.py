@@ -25,7 +25,7 @@ class Call(Send):
         super().start()
 
     async def run(self, *, patient: bool = False) -> None:
-        await anyio.lowlevel.checkpoint_if_cancelled()
+        await self.target.exchange.checkpoint_if_cancelled()
         self.start(patient=patient)
         wait = self.sender.turn and self.target.exchange.deadlocks.watch(self)
         try:

@@ -16,7 +16,10 @@ class Cast(Send):
     __slots__ = ()
 
     async def run(self) -> None:
-        await self.checkpoint()
+        if self.target.exchange.post.seams.is_real and self.sender.is_in_stride():
+            await self.target.exchange.checkpoint_if_cancelled()
+        else:
+            await self.checkpoint()
         self.start()
         if not self.id:
             await self._wait_for_room()

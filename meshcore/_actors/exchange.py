@@ -27,6 +27,7 @@ from meshcore._agent.survey.board import Board
 from meshcore._base.address import NodeRef
 from meshcore._base.config import Bulk
 from meshcore._base.errors import UsageError
+from meshcore._base.loop import native
 from meshcore._codec.classes import Definition
 from meshcore._codec.exceptions import pack_exception, unpack_exception
 from meshcore._codec.values import BadValue, Codec, Parcel
@@ -57,6 +58,7 @@ class Exchange:
         self.on_failed: dict[int, Callable[[messages.Failed, Exception | None], None]] = {}
         self.on_port_count: dict[int, Callable[[Contact, int], None]] = {}
         self.next_id = itertools.count(1).__next__
+        self.checkpoint_if_cancelled = native().checkpoint_if_cancelled
         self.board = Board()
         self.tracer: Tracer | None = None
         self.closed = False

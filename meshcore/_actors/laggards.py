@@ -19,7 +19,10 @@ async def watch_for_a_laggard(runner: Runner) -> None:
     """Until nothing waits for its turn. The actor's owner logs each endpoint once."""
     handlers, keeper, suspect, seconds = runner.handlers, runner.spec.keeper, None, 0
     reported = set()
-    while keeper is not None and handlers.is_crowded:
+    while keeper is not None:
+        await anyio.sleep(1)
+        if not handlers.is_crowded:
+            return
         letter = next(filter(handlers.is_serial, handlers.running), None)
         seconds = seconds + 1 if letter is suspect else 0
         suspect = letter
@@ -33,5 +36,3 @@ async def watch_for_a_laggard(runner: Runner) -> None:
             )
             owner = target_of(runner.exchange, keeper, "the owner")
             Call(owner, "note_laggard", (runner.spec.id, method, text), {}).start()
-        del letter
-        await anyio.sleep(1)

@@ -80,7 +80,8 @@ class Runner:
     @property
     def thread(self) -> ActorThread:
         if self._thread is None:
-            self._thread = ActorThread(self.exchange.post.seams.threads, self.sender)
+            post = self.exchange.post
+            self._thread = ActorThread(post.seams.threads, post.pump, self.sender)
         return self._thread
 
     def accept(self, letter: Letter) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ from meshcore._memory.gpu import Contexts
 if TYPE_CHECKING:
     from meshcore._actors.deadlock import Wait
     from meshcore._actors.sending import Leg
+
+_STRIDE, _PAUSE = 16, 200e-6
 
 
 class Tally(msgspec.Struct, eq=False):
@@ -41,6 +44,7 @@ class Sender:
         self.turn: object = None  # the task that runs an actor's serial handlers
         self.wait: Wait | None = None  # what that task is waiting for
         self.contexts: Contexts = {}  # the current GPU and stream of an actor's own thread
+        self._streak, self._latest_cast = 0, 0.0
         self._tally = tally
         self._on_return = on_return
 
@@ -48,6 +52,16 @@ class Sender:
     def contexts_now(self) -> Contexts:
         """Those of the thread that the running code works for."""
         return contexts_var.get() or self.contexts
+
+    def is_in_stride(self) -> bool:
+        """Whether a cast may do without a turn of the loop, which costs as much as the rest of it.
+
+        In an unbroken run, each of the first `_STRIDE` takes one, and then one in every `_STRIDE`.
+        """
+        now = time.perf_counter()
+        self._streak = self._streak + 1 if now - self._latest_cast < _PAUSE else 0
+        self._latest_cast = now
+        return self._streak > _STRIDE and self._streak % _STRIDE != 0
 
     def is_at(self, route: Route) -> bool:
         return (self.id, self.rank) == (route.routes.spec.id, route.rank)

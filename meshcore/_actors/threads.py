@@ -14,6 +14,7 @@ from meshcore._actors.context import CARRIED
 from meshcore._actors.sender import Sender
 from meshcore._base.loop import Signal, threadsafe_scheduler
 from meshcore._memory.gpu import current_contexts
+from meshcore._transport.pump import Pump
 from meshcore.abc import Handoff, ThreadRunner
 
 T = TypeVar("T")
@@ -76,8 +77,8 @@ job_var: ContextVar[Job | None] = ContextVar("meshcore_job", default=None)
 
 
 class ActorThread:
-    def __init__(self, threads: ThreadRunner, sender: Sender) -> None:
-        self._threads = threads
+    def __init__(self, threads: ThreadRunner, pump: Pump, sender: Sender) -> None:
+        self._call_soon = pump.soon_from_thread
         self._sender = sender
         self._inbox = threads.handoff()
         self._changed = Signal()
@@ -137,14 +138,14 @@ class ActorThread:
                 var.set(value)
             job_var.set(job)
             if on_begin is not None:
-                self._threads.call_soon(on_begin)
+                self._call_soon(on_begin)
             try:
                 job.result = fn()
                 self._sender.contexts = current_contexts()
             except BaseException as error:
                 job.error = error
             del order, fn
-            self._threads.call_soon(functools.partial(self._finish, job))
+            self._call_soon(functools.partial(self._finish, job))
 
     def _finish(self, job: Job) -> None:
         job.done = True

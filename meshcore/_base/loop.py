@@ -27,6 +27,7 @@ class Native(NamedTuple):
     name: str
     new_event: Callable[[], Any]
     checkpoint: Callable[[], Awaitable[None]]
+    checkpoint_if_cancelled: Callable[[], Awaitable[None]]
     current_task: Callable[[], object]
 
 
@@ -34,8 +35,13 @@ class Native(NamedTuple):
 def _native(name: str) -> Native:
     loop = sys.modules[name]  # importing the other one would slow every program's start
     if name == "trio":
-        return Native(name, loop.Event, loop.lowlevel.checkpoint, loop.lowlevel.current_task)
-    return Native(name, loop.Event, functools.partial(loop.sleep, 0), loop.current_task)
+        low = loop.lowlevel
+        return Native(
+            name, loop.Event, low.checkpoint, low.checkpoint_if_cancelled, low.current_task
+        )
+    checkpoint = functools.partial(loop.sleep, 0)
+    if_cancelled = anyio.lowlevel.checkpoint_if_cancelled  # only anyio knows of its own scopes
+    return Native(name, loop.Event, checkpoint, if_cancelled, loop.current_task)
 
 
 def native() -> Native:

@@ -34,7 +34,7 @@ class Post:
         self.seams = seams
         self.config = config
         self.group = group
-        self.pump = Pump(seams.network.selector(), config.poll)
+        self.pump = Pump(seams.network.selector(), config.poll, seams.threads)
         self.handlers: dict[int, Handler] = {}  # by lane
         self.watch: Callable[[Peer], bool] = lambda peer: False  # true if a warden will judge it
         self.listeners: list[Listener] = []

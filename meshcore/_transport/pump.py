@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -9,7 +10,7 @@ import anyio
 from anyio.lowlevel import checkpoint
 
 from meshcore._base.loop import Signal, native, start_protected
-from meshcore.abc import Selector
+from meshcore.abc import Selector, ThreadRunner
 
 _POLLS_PER_TURN = 8  # about what one turn of the loop costs
 
@@ -21,7 +22,7 @@ class Pump:
     soon after the last.
     """
 
-    def __init__(self, selector: Selector, poll: float) -> None:
+    def __init__(self, selector: Selector, poll: float, threads: ThreadRunner) -> None:
         self.selector = selector
         self.bytes_sent = 0
         self.bytes_received = 0
@@ -30,6 +31,8 @@ class Pump:
         self._awake = False
         self._chores: list[Callable[[], object]] = []
         self._chore_added = Signal()
+        self._from_threads: deque[Callable[[], object]] = deque()
+        self._call_soon = threads.call_soon
 
     def soon(self, chore: Callable[[], object]) -> None:
         """Run `chore` on a coming turn of the loop, after those that were added before it."""
@@ -37,19 +40,28 @@ class Pump:
         if not self._awake:
             self._chore_added.notify()
 
+    def soon_from_thread(self, chore: Callable[[], object]) -> None:
+        """As `soon`, from any thread. While this polls, it saves waking the loop by a socket."""
+        self._from_threads.append(chore)
+        if not (self._awake and self._poll):
+            self._call_soon(self._do_chores_from_threads)
+
     async def run(self) -> None:
         async with anyio.create_task_group() as group:
             start_protected(group, self._do_chores_while_asleep)
             while True:
                 await self.selector.wait()
                 self._awake = True
-                await self._poll_until_quiet()
-                self._awake = False
+                try:
+                    await self._poll_until_quiet()
+                finally:
+                    self._awake = False
+                    self._do_chores_from_threads()
                 if self._chores:
                     self._chore_added.notify()
 
     async def _poll_until_quiet(self) -> None:
-        dispatch, now = self.selector.dispatch, time.perf_counter
+        dispatch, now, from_threads = self.selector.dispatch, time.perf_counter, self._from_threads
         dispatch()
         traffic, until = -1, 0.0
         while self._poll:
@@ -65,8 +77,15 @@ class Pump:
             else:  # the tasks that the last message woke have had their turn
                 for _ in range(_POLLS_PER_TURN):
                     os.sched_yield()  # whoever we wait for may need this very core
-                    if dispatch():
+                    if dispatch() or from_threads:
                         break
+            if from_threads:
+                self._do_chores_from_threads()
+                traffic = -1
+
+    def _do_chores_from_threads(self) -> None:
+        while self._from_threads:
+            self._from_threads.popleft()()
 
     async def _do_chores_while_asleep(self) -> NoReturn:
         while True:

@@ -161,11 +161,13 @@ def open_store_server(
 
 async def _serve(address: TcpAddress, max_bytes: int, block: Block[StoreServer]) -> None:
     config = Config()
-    network = current_seams(config).network
+    seams = current_seams(config)
+    network = seams.network
     with contextlib.ExitStack() as stack, block.gently():
         listener = listen(network, await resolve(network, address))
         stack.callback(listener.close)
-        pump = Pump(stack.enter_context(contextlib.closing(network.selector())), config.poll)
+        selector = stack.enter_context(contextlib.closing(network.selector()))
+        pump = Pump(selector, config.poll, seams.threads)
         async with anyio.create_task_group() as group:
             server = stack.enter_context(contextlib.closing(_Server(Table(max_bytes), pump, group)))
             start_protected(group, pump.run)

@@ -201,3 +201,27 @@ async def test_a_handle_says_when_it_is_used_in_the_wrong_place():
         await worker.call_one(Worker.pid)
     with pytest.raises(meshcore.UsageError, match="node="):
         meshcore.open_port(1)
+
+
+async def test_a_run_of_casts_lets_other_tasks_run_and_stops_when_cancelled():
+    turns = 0
+
+    async def count_turns():
+        nonlocal turns
+        while True:
+            turns += 1
+            await anyio.sleep(0)
+
+    config = meshcore.Config(window=10_000)
+    async with meshcore.open_procs(1, config=config) as procs, anyio.create_task_group() as group:
+        one = await procs.spawn(Worker)
+        group.start_soon(count_turns)
+        with anyio.CancelScope() as scope:
+            for number in range(2000):
+                await one.cast(Worker.note, number)
+                if number == 1000:
+                    scope.cancel()
+        group.cancel_scope.cancel()
+        assert turns >= 1000 // 16 - 1
+        with anyio.CancelScope(shield=True):
+            assert await one.call_one(Worker.read_log) == list(range(1001))

@@ -40,6 +40,9 @@ CONTENDERS = {
 PEERS = {"xoscar": "xoscar", "monarch": "torchmonarch", "ray": "ray"}
 JOBS = {  # the unit, and how many times better than the best peer meshcore is meant to be
     "one call": ("µs", 2.5),
+    "plain call": ("µs", 3),
+    "casts": ("casts/s", None),
+    "start 64": ("ms", None),
     "64 tasks": ("calls/s", 2.5),
     "call on 4": ("µs", 2),
     "start": ("ms", 2),
@@ -71,7 +74,10 @@ JOBS = {  # the unit, and how many times better than the best peer meshcore is m
     "shuffle 2 GiB": ("s", None),
 }
 SHARES = [  # for a job, the share of another's speed that a contender is meant to reach
-    ("array", "meshcore", "floor", 0.6),
+    ("one call", "meshcore", "floor", 1 / 1.5),
+    ("one call", "meshcore", "ray", 10),
+    ("one call", "meshcore", "monarch", 10),
+    ("array", "meshcore", "floor", 0.8),
     ("array between hosts", "meshcore/link", "plain TCP", 0.75),
     ("array between hosts", "meshcore/ucx", "plain TCP", 0.75),
     ("array", "meshcore", "ray", 1.5),
@@ -144,6 +150,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--save", type=pathlib.Path, help="write every round there, for chart.py")
     options = parser.parse_args()
     packages = ["trio", "anyio", *(PEERS[name] for name in options.only if name in PEERS)]
     versions = ", ".join(f"{each} {importlib.metadata.version(each)}" for each in packages)
@@ -154,6 +161,8 @@ def main():
         for name, runs in rounds.items():
             runs.append(run_once(name))
     report(rounds)
+    if options.save:
+        options.save.write_text(json.dumps(rounds))
 
 
 if __name__ == "__main__":

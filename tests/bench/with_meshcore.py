@@ -23,6 +23,12 @@ class Echo(meshcore.Actor):
         return os.getpid()
 
 
+class Plain(meshcore.Actor):
+    @meshcore.endpoint
+    def echo(self, value):
+        return value
+
+
 async def main():
     async with meshcore.open_procs(jobs.PROCS) as procs:
         mesh = await procs.spawn(Echo)
@@ -33,6 +39,20 @@ async def main():
 
         async def call_all():
             return list(await mesh.call(Echo.echo, 1))
+
+        async def plain_call():
+            plain = await procs[0].spawn(Plain)
+            each = await jobs.microseconds_each(lambda: plain.call_one(Plain.echo, 1))
+            await plain.aclose()
+            return each
+
+        async def casts():
+            count, start = 0, time.perf_counter()
+            while time.perf_counter() - start < jobs.SECONDS:
+                await one.cast(Echo.echo, 1)
+                count += 1
+            await one.flush()
+            return count / (time.perf_counter() - start)
 
         async def idle_cpu():
             pid = await one.call_one(Echo.pid)
@@ -52,7 +72,16 @@ async def main():
             cpu=idle_cpu,
             memory=idle_memory,
             kill=kill_to_error,
+            **{"plain call": plain_call, "casts": casts, "start 64": start_many},
         )
+
+
+async def start_many():
+    """Milliseconds from asking for 64 processes until each has replied."""
+    start = time.perf_counter()
+    async with meshcore.open_procs(64) as procs:
+        await (await procs.spawn(Echo)).call(Echo.echo, 1)
+        return (time.perf_counter() - start) * 1e3
 
 
 async def kill_to_error():

@@ -14,6 +14,12 @@ class Echo(Actor):
         return int(array[-1])
 
 
+class Plain(Actor):
+    @endpoint
+    def echo(self, value):
+        return value
+
+
 async def main():
     procs = this_host().spawn_procs(per_host={"rank": jobs.PROCS})
     mesh = procs.spawn("echo", Echo)
@@ -25,7 +31,17 @@ async def main():
     async def call_all():
         return list((await mesh.echo.call(1)).values())
 
-    await jobs.measure(call_one, call_all, jobs.on_asyncio, lambda array: one.last.call_one(array))
+    async def plain_call():
+        plain = procs.slice(rank=0).spawn("plain", Plain)
+        return await jobs.microseconds_each(lambda: plain.echo.call_one(1))
+
+    await jobs.measure(
+        call_one,
+        call_all,
+        jobs.on_asyncio,
+        lambda array: one.last.call_one(array),
+        **{"plain call": plain_call},
+    )
     await procs.stop()
 
 

@@ -13,6 +13,17 @@ class Echo:
         return int(array[-1])
 
 
+@ray.remote(num_cpus=0)
+class Plain:
+    def echo(self, value):
+        return value
+
+
+async def plain_call():
+    plain = Plain.remote()
+    return await jobs.microseconds_each(lambda: plain.echo.remote(1))
+
+
 async def main():
     actors = [Echo.remote() for _ in range(jobs.PROCS)]
 
@@ -23,7 +34,11 @@ async def main():
         return await asyncio.gather(*(actor.echo.remote(1) for actor in actors))
 
     await jobs.measure(
-        call_one, call_all, jobs.on_asyncio, lambda array: actors[0].last.remote(array)
+        call_one,
+        call_all,
+        jobs.on_asyncio,
+        lambda array: actors[0].last.remote(array),
+        **{"plain call": plain_call},
     )
 
 
