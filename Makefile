@@ -2,7 +2,7 @@ PYTHON ?= python3
 FUZZ_SECONDS ?= 60
 INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-all test-gpu lint fuzz bench bench-gpu clean
+.PHONY: demo test test-all test-gpu lint fuzz bench bench-gpu load clean
 
 demo: .venv/.meshcore
 	.venv/bin/python docs/examples/word_count.py
@@ -39,6 +39,12 @@ bench: .venv-bench/bin/python
 	.venv-bench/bin/python $(INSTALL) ".[bench]"
 	.venv-bench/bin/python $(INSTALL) --force-reinstall --no-deps .
 	.venv-bench/bin/python tests/bench/run.py --save .venv-bench/results.json
+
+# About 40 minutes.
+load: .venv/.test
+	.venv/bin/python tests/bench/limits.py
+	.venv/bin/python tests/bench/load.py
+	.venv/bin/python tests/bench/soak.py
 
 clean:
 	rm -rf .venv .venv-bench .venv-gpu

@@ -14,7 +14,7 @@ from meshcore._protocol.frames import Bytes
 
 if TYPE_CHECKING:
     from meshcore._actors.exchange import Exchange
-    from meshcore._actors.sending import Leg
+    from meshcore._actors.legs import Leg
 
 
 class Answers:

@@ -5,8 +5,9 @@ from typing import Any
 
 import anyio
 
+from meshcore._actors.legs import Leg
 from meshcore._actors.messages import Mode
-from meshcore._actors.sending import NOTHING, Leg, Send
+from meshcore._actors.sending import NOTHING, Send
 from meshcore._delivery.bulk.arrival import Arrival
 from meshcore._protocol.frames import Bytes
 

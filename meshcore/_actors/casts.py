@@ -2,9 +2,10 @@
 
 import anyio
 
+from meshcore._actors.legs import Leg, describe_legs
 from meshcore._actors.messages import Mode
 from meshcore._actors.sender import Sender
-from meshcore._actors.sending import Leg, Send, Target, describe_legs
+from meshcore._actors.sending import Send, Target
 from meshcore._base.errors import TransferError, Undeliverable
 from meshcore._base.waits import Waiting
 from meshcore._codec.values import BadValue

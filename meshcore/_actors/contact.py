@@ -10,8 +10,8 @@ from meshcore._protocol.frames import ACTORS, Bytes
 from meshcore._transport.pump import Pump
 
 if TYPE_CHECKING:
+    from meshcore._actors.legs import Leg
     from meshcore._actors.letters import Letter
-    from meshcore._actors.sending import Leg
 
 _NOTICES_AT_ONCE = 64
 

@@ -95,9 +95,10 @@ class Host(Actor):
             runner.winding_down = True
 
     @endpoint(concurrent=True)
-    async def dismiss(self, drain: bool, reason: str = BLOCK_ENDED) -> None:
+    async def dismiss(self, drain: bool, to_restart: bool = False) -> None:
         """Stop every actor. A worker then exits."""
-        loss = Loss.FOR_GOOD if reason == BLOCK_ENDED else Loss.UNTIL_RESTART
+        reason = "was stopped, to be restarted" if to_restart else BLOCK_ENDED
+        loss = Loss.UNTIL_RESTART if to_restart else Loss.FOR_GOOD
         await _stop_all(self.runners, reason, loss, drain)
         self.dismissed.set()
 

@@ -16,7 +16,7 @@ from meshcore._memory.gpu import Contexts
 
 if TYPE_CHECKING:
     from meshcore._actors.deadlock import Wait
-    from meshcore._actors.sending import Leg
+    from meshcore._actors.legs import Leg
 
 _STRIDE, _PAUSE = 16, 200e-6
 

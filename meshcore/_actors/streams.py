@@ -7,8 +7,9 @@ from typing import Any, Generic, Self, TypeVar, cast
 
 import anyio
 
+from meshcore._actors.legs import Leg
 from meshcore._actors.messages import Mode
-from meshcore._actors.sending import NOTHING, Leg, Send
+from meshcore._actors.sending import NOTHING, Send
 from meshcore._base.errors import UsageError
 from meshcore._base.waits import Waiting
 from meshcore._delivery.bulk.arrival import Arrival

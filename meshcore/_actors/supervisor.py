@@ -12,13 +12,13 @@ from meshcore._actors.endpoints import Actor, endpoint
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.failures import Judge
 from meshcore._actors.host import Names, start_system_actor
+from meshcore._actors.legs import Leg, describe_legs
 from meshcore._actors.meshes import ActorMesh
 from meshcore._actors.messages import Loss, MeshSpec, Ref
 from meshcore._actors.policies import Policy, Restart
 from meshcore._actors.recipes import Recipe
 from meshcore._actors.returns import ReturnDesk
 from meshcore._actors.runner import BLOCK_ENDED
-from meshcore._actors.sending import Leg, describe_legs
 from meshcore._base.block import Block
 from meshcore._base.config import Config
 from meshcore._base.errors import (

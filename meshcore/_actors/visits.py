@@ -5,8 +5,8 @@ from typing import Any
 
 from meshcore._actors.calls import Call
 from meshcore._actors.endpoints import VISIT
+from meshcore._actors.legs import Leg
 from meshcore._actors.meshes import ActorMesh, Method, only_result
-from meshcore._actors.sending import Leg
 from meshcore._base.errors import ActorDied, InvalidType, InvalidValue
 from meshcore._base.shape import Shape
 

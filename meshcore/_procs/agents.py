@@ -54,7 +54,7 @@ class Agents:
         fail: Callable[[BaseException], None],
     ) -> None:
         self._post = post
-        self._launcher = hosts
+        self._source = hosts
         self._shape = shape
         self._config = config
         self._group = group
@@ -73,7 +73,7 @@ class Agents:
             post.listen(TcpAddress("127.0.0.1", 0))
         for agent in self._all:
             start_protected(self._group, self._keep, agent)
-        with anyio.CancelScope(deadline=self._launcher.deadline):
+        with anyio.CancelScope(deadline=self._source.deadline):
             for agent in self._all:
                 while agent.peer is None:
                     await self._changed.wait()
@@ -89,7 +89,7 @@ class Agents:
             peer.watched = True  # by the warden, and by us, since we hold its process
             tell(peer, messages.Enlist(self.warden.ref, self.layout, agent.host, dict(self._shape)))
         self._enlisted = True
-        self._launcher.on_enlisted()
+        self._source.on_enlisted()
 
     def tell_host_of(self, rank: int, message: messages.Message) -> None:
         peer = self._hosts[self.layout.host_of(rank)].peer
@@ -135,7 +135,7 @@ class Agents:
     def _name(self, agent: _Agent) -> str:
         if len(self._all) == 1 or agent.host is None:
             return "the agent"
-        return f"the agent on {self._launcher.name(agent.host)}"
+        return f"the agent on {self._source.name(agent.host)}"
 
     async def _keep(self, agent: _Agent) -> None:
         name = self._name(agent)
@@ -165,7 +165,7 @@ class Agents:
             keyring=post.keyring,
             config=self._config,
             owner=post.ref,
-            tcp_host=self._launcher.address or post.tcp_host,
+            tcp_host=self._source.address or post.tcp_host,
             host=post.ref.host,
             hostname=post.ref.hostname,
         )
@@ -174,9 +174,7 @@ class Agents:
             boot.hostname += f"/{agent.host}"
         if agent.host is None:
             return await post.seams.starter.start(messages.encode(boot), {})
-        return await self._launcher.start_agent(
-            agent.host, messages.encode(boot), post.seams.starter
-        )
+        return await self._source.start_agent(agent.host, messages.encode(boot), post.seams.starter)
 
     def _on_stdout(self, agent: _Agent, lines: bytes) -> None:
         for line in lines.splitlines(keepends=True):

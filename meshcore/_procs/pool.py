@@ -7,7 +7,6 @@ import anyio
 from meshcore._actors.calls import Call
 from meshcore._actors.crew import hosts_spec
 from meshcore._actors.exchange import Exchange
-from meshcore._actors.runner import BLOCK_ENDED
 from meshcore._actors.sending import Target
 from meshcore._agent import messages
 from meshcore._base.config import Config
@@ -53,7 +52,7 @@ class ProcPool:
             return
         self.retire(procs)
         with anyio.move_on_after(self._config.grace):
-            await self._dismiss(procs, "was stopped, to be restarted", drain=False)
+            await self._dismiss(procs, drain=False, to_restart=True)
         await self._kill(procs)
         if as_a_mesh and callable(self._env):
             self._rendezvous = str(await self._agents.find_port() or self._rendezvous)
@@ -74,7 +73,7 @@ class ProcPool:
     async def dismiss(self, *, drain: bool) -> None:
         self._dismissed = True
         self._changed.notify()
-        await self._dismiss(range(self.shape.size), BLOCK_ENDED, drain=drain)
+        await self._dismiss(range(self.shape.size), drain=drain, to_restart=False)
 
     async def close(self) -> None:
         """Kill what is left, and let its last output through."""
@@ -83,7 +82,7 @@ class ProcPool:
         if late := [self.shape.label(rank) for rank in sorted(self._running - self._retired)]:
             shown = ", ".join(late[:8]) + (", ..." if len(late) > 8 else "")
             logger.warning(
-                "killing the workers whose actors have not stopped within Config.grace (%g s): %s",
+                "killing the workers that have not exited within Config.grace (%g s): %s",
                 self._config.grace,
                 shown,
             )
@@ -128,7 +127,7 @@ class ProcPool:
     def _is_starting(self, rank: int) -> bool:
         return rank in self._running and not self._has_reported(rank)
 
-    async def _dismiss(self, procs: Collection[int], reason: str, *, drain: bool) -> None:
+    async def _dismiss(self, procs: Collection[int], *, drain: bool, to_restart: bool) -> None:
         running = [rank for rank in procs if rank in self._running]
         unborn = [rank for rank in running if self._is_starting(rank)]
         self.retire(unborn)
@@ -136,7 +135,7 @@ class ProcPool:
             self._agents.tell_host_of(rank, messages.Kill(rank))
         if started := tuple(rank for rank in running if not self._is_starting(rank)):
             call = Call(
-                Target(self._exchange, self._hosts, started), "dismiss", (drain, reason), {}
+                Target(self._exchange, self._hosts, started), "dismiss", (drain, to_restart), {}
             )
             call.start(patient=True)
         await self._wait_until_gone(running)

@@ -27,6 +27,8 @@ class Ray(Remote):
         timeout: For the agents to start (G5). Waiting for resources does not count.
     """
 
+    _has_a_queue = True
+
     def __init__(
         self,
         hosts: int = 1,

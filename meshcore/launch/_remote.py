@@ -51,6 +51,7 @@ _PROBE_PATIENCE = 10.0
 
 class Remote(Launcher):
     _has_private_stdin = True  # or else the job's key must not be sent through it
+    _has_a_queue = False  # time in which `timeout` leaves out
 
     def __init__(
         self, hosts: int, python: PathLike | None, code: Iterable[PathLike], timeout: float | None
@@ -84,8 +85,11 @@ class Remote(Launcher):
             raise UsageError("in a simulation, the launcher is Local(hosts=...)")
         addresses = own_addresses(config.interface)
         code = await run_blocking(node, lambda: pack_code(self._code)) if self._code else b""
+        deadline = Deadline.after(self._timeout)  # G5
         async with self._start(node) as shells:
-            survey = _Survey(shells, config.interface, deadline := Deadline.after(self._timeout))
+            if self._has_a_queue:
+                deadline = Deadline.after(self._timeout)
+            survey = _Survey(shells, config.interface, deadline)
             address, ips = await survey.run(node, list(addresses))
             hosts = _RemoteHosts(address, shells, ips, code, self._has_private_stdin)
             hosts.deadline = deadline.at

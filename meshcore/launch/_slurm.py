@@ -34,6 +34,8 @@ class Slurm(Remote):
         timeout: For the agents to start (G5). Time in the queue does not count.
     """
 
+    _has_a_queue = True
+
     def __init__(
         self,
         nodes: int | None = None,

@@ -1,14 +1,17 @@
 """What needs no cluster."""
 
 import os
+import socket
 import subprocess
 import sys
 
+import anyio
 import pytest
 
 import meshcore
 from meshcore import Config, UsageError
 from meshcore.launch import SSH, Attach, Command, Local, Ray, Slurm, torch_env
+from meshcore.launch._attach import open_for_jobs
 from meshcore.launch._hostfile import parse_hosts
 from tests.support import Worker
 
@@ -48,6 +51,30 @@ async def test_one_host_that_fails_is_named_and_the_others_are_cleaned_up(script
     with pytest.raises(error, match=text):
         async with meshcore.open_procs(2, launcher=launcher, config=LOOPBACK):
             pass
+
+
+@pytest.mark.anyio
+async def test_attaching_has_one_deadline_for_finding_the_agents_and_starting_them(
+    tmp_path, monkeypatch
+):  # G5
+    monkeypatch.setenv("MESHCORE_KEY", "k")
+    (mute := tmp_path / "mute").write_text("#!/bin/sh\nexec cat >/dev/null\n")
+    mute.chmod(0o755)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+
+    async def come_late():
+        await anyio.sleep(3)
+        async with open_for_jobs(address, Config()):
+            await anyio.sleep_forever()
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(come_late)
+        launcher = Attach(address, python=mute, timeout=5)
+        with pytest.raises(meshcore.ConnectTimeout, match="5 s"), anyio.fail_after(7.9):
+            async with meshcore.open_procs(1, launcher=launcher, config=LOOPBACK):
+                pass
+        group.cancel_scope.cancel()
 
 
 @pytest.mark.anyio
