@@ -193,14 +193,15 @@ def test_python_exits_promptly_with_one_open_and_leaves_nothing(tmp_path, backen
         {last}
 
     portal = meshcore.Portal(backend={backend!r})
-    mesh = portal.run(portal.enter(meshcore.open_procs(2)).spawn, Worker)
+    procs = portal.enter(meshcore.open_procs(2, config=meshcore.Config(grace=1000)))
+    mesh = portal.run(procs.spawn, Worker)
     input()
     portal.run(mesh[0].cast, Worker.run, last)
     """
     with program(tmp_path, source, env={"PYTHONPATH": str(ROOT)}) as process:
         while len(pids := [pid for pid, _ in marked_processes()]) < 5:
             time.sleep(0.01)
-        out, err = process.communicate("\n", timeout=4.9)  # before Config.grace could run out
+        out, err = process.communicate("\n", timeout=30)
     assert (process.returncode, out) == (0, "[0] handled\n") and "Traceback" not in err
     assert (
         all_exit_within(5, pids) and os.listdir(f"{os.environ['XDG_RUNTIME_DIR']}/meshcore") == []

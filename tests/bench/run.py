@@ -1,7 +1,8 @@
 """Run meshcore, its peers and a bare floor side by side, and print the ratios. See `make bench`.
 
-The contenders take turns, round after round, so that a noisy minute falls on them all alike. Each
-runs in a network namespace that has only loopback, since Ray probes an outside address.
+The contenders take turns, round after round, so that a noisy minute falls on them all alike,
+and in a new order each time, since whichever follows a 2 GiB shuffle is slower for it. Each runs
+in a network namespace that has only loopback, since Ray probes an outside address.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import importlib.metadata
 import json
 import os
 import pathlib
+import random
 import statistics
 import subprocess
 import sys
@@ -158,8 +160,8 @@ def main():
     rounds = {name: [] for name in options.only}
     for number in range(options.rounds):
         print(f"round {number + 1} of {options.rounds}", file=sys.stderr)
-        for name, runs in rounds.items():
-            runs.append(run_once(name))
+        for name in random.Random(number).sample(options.only, len(options.only)):
+            rounds[name].append(run_once(name))
     report(rounds)
     if options.save:
         options.save.write_text(json.dumps(rounds))

@@ -1,11 +1,12 @@
 import os
+import pathlib
 import re
 import signal
 
 import pexpect
 import pytest
 
-from tests.cli.support import COMMAND, command, job, terminal
+from tests.cli.support import COMMAND, command, eventually, job, terminal
 from tests.support import all_exit_within, marked_processes
 
 CLASS = """\
@@ -83,6 +84,9 @@ def test_ctrl_c_cancels_the_statement_and_its_handlers_and_keeps_the_prompt(repl
     enter(repl, "if True:")
     repl.send("half a line")
     repl.expect("half a line")
+    (editor,) = (pid for pid, name in marked_processes() if "python" in name and pid != repl.pid)
+    # Python's readline notices a signal only while it waits for a key.
+    eventually(pathlib.Path(f"/proc/{editor}/status").read_text, lambda it: "sleeping" in it)
     repl.sendintr()
     repl.expect("KeyboardInterrupt\r\n>>> ")
     assert enter(repl, "await mesh[1].call_one(A.rank)") == "11\n"

@@ -50,11 +50,13 @@ def test_ranks_take_turns_at_the_owners_terminal(tmp_path, backend, method):
     with terminal(tmp_path, sys.executable, tmp_path / "job.py", method) as child:
         child.expect(r"A\[(\d)\] on \S+ \(pid \d+\) is at a breakpoint")
         first = child.match[1]
-        child.expect_exact("(Pdb) ")
+        child.expect("waits at a breakpoint")
+        child.sendline("p 'in' + 'step'")
+        child.expect(r"instep'\s+\(Pdb\) ")
         assert say(child, "where").count("job.py") == 1
         while "-> return x" not in (said := say(child, "next")):
             assert "is at a breakpoint" not in said and "meshcore/" not in said
-        assert re.fullmatch(f"(.* waits at a breakpoint\n)?{first}\n", say(child, "p rank"))
+        assert say(child, "p rank") == f"{first}\n"
         say(child, "x += 100")
         while "is at a breakpoint" not in (said := say(child, "next")):  # off the handler's end
             assert "meshcore/" not in said

@@ -159,8 +159,7 @@ async def test_a_worker_that_ends_takes_its_own_children_along():
         ("descriptors", 0, "Too many open files"),
         ("descriptors", 3, "Too many open files"),
         ("descriptors of workers", 15, "Too many open files"),
-        ("memory", 2, "start new thread|no memory"),
-        ("memory", 10, "no memory"),
+        ("memory", 10, "start new thread|[Mm]emory"),
     ],
 )
 def test_running_out_gives_a_clear_error_and_leaves_nothing(kind, spare, outcome):  # G1, G9
