@@ -153,9 +153,8 @@ class ProcessStarter(ABC):
 class Hosts(ABC):
     """Those that a launcher has got, for the length of one block."""
 
-    address: str | None = (
-        None  # this machine's, as they reach it; `None` if they are all played by it
-    )
+    # This machine's, as they reach it. `None` if they are all played by it.
+    address: str | None = None
 
     deadline = math.inf  # for their agents to be running
 

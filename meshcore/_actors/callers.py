@@ -32,6 +32,11 @@ class Caller(msgspec.Struct, frozen=True):
         """How its process ended, if that is known. It reads on from the caller's name."""
         return self.peer.fate.reason if self.peer.fate else None
 
+    def succeeds(self, other: "Caller") -> bool:
+        """Whether they are one actor, before and after its process was restarted."""
+        is_the_same_actor = self.id and (self.id, self.name) == (other.id, other.name)
+        return bool(is_the_same_actor) and self.peer is not other.peer
+
     async def wait_until_gone(self) -> str:
         """Wait for its process to die, or for the actor to stop or fail, and say how."""
         host = target_of(self.exchange, Ref(self.peer.ref, HOST), "the node")
@@ -47,3 +52,12 @@ def current_caller() -> Caller:
     assert context._origin is not None
     request, peer = context._origin
     return Caller(context._runner.exchange, peer, request.sender, request.sender_name)
+
+
+def current_callers_fate() -> str | None:
+    """If the caller cancelled this message because it is stopping, why it is."""
+    context = current_actor()
+    assert context._origin is not None
+    request, peer = context._origin
+    letter = context._runner.exchange.contact(peer.ref).letters.get(request.id)
+    return getattr(letter, "senders_fate", None)

@@ -281,6 +281,7 @@ class Exchange:
 
     def _on_cancel(self, contact: Contact, cancel: messages.Cancel, body: Bytes) -> None:
         if letter := contact.letters.get(cancel.id):
+            letter.senders_fate = cancel.fate
             self.recipients[letter.request.actor].withdraw(letter)
 
     def _on_notices(self, contact: Contact, notices: messages.Notices, body: Bytes) -> None:

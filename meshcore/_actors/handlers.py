@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
-import functools
-import inspect
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import anyio
 from anyio.abc import TaskGroup
@@ -16,6 +13,7 @@ from anyio.abc import TaskGroup
 from meshcore._actors.contact import Contact
 from meshcore._actors.context import ActorContext, actor_var, express
 from meshcore._actors.endpoints import SERIAL, UNLIMITED, VISIT, Actor, Endpoint
+from meshcore._actors.invoker import Invoker
 from meshcore._actors.laggards import watch_for_a_laggard
 from meshcore._actors.letters import Letter
 from meshcore._actors.mailbox import Gate, Mailbox
@@ -23,15 +21,12 @@ from meshcore._actors.messages import Loss, Mode, Probe
 from meshcore._actors.threads import ActorThread
 from meshcore._actors.turns import Turn
 from meshcore._base.errors import (
-    SerializationError,
     SupervisionError,
-    TransferError,
     Undeliverable,
     summarize,
 )
 from meshcore._base.loop import (
     Signal,
-    call_either,
     is_cancelled,
     native,
     split_cancellation,
@@ -45,7 +40,6 @@ if TYPE_CHECKING:
 # Handlers that never wait would starve the loop, and a checkpoint after each would halve their
 # speed. So there is one after this many, or this many seconds.
 _BURST, _BURST_TIME = 64, 0.001
-_END: Any = object()
 _VISIT = Endpoint(is_async=True, streams=False, limit=UNLIMITED)
 
 
@@ -62,8 +56,7 @@ class Return:
 
 
 class Handlers:
-    _actor: Actor
-    _thread: ActorThread | None
+    _invoker: Invoker
     _group: TaskGroup
 
     def __init__(self, runner: Runner) -> None:
@@ -76,7 +69,6 @@ class Handlers:
             for name, endpoint in self._endpoints.items()
             if endpoint.limit != SERIAL
         }
-        self._overlaps = len(self._gates) > 1  # a visit takes turns, so it overtakes nothing
         self._next: Letter | Return | None = None
         self._running: dict[Letter | Return, None] = {}
         self._shown: Letter | None = None  # on the board: the serial one, or else the oldest
@@ -114,7 +106,8 @@ class Handlers:
         self._mailbox.put(Return(message), self._serial, urgent=True)
 
     def new_turn(self, on_wanted: Callable[[], object]) -> Turn:
-        return Turn(self._actor, self._mailbox, self._serial, self._runner.sender, on_wanted)
+        actor, sender = self._invoker.actor, self._runner.sender
+        return Turn(actor, self._mailbox, self._serial, sender, on_wanted)
 
     def withdraw(self, letter: Letter) -> None:
         if letter.scope is not None:
@@ -153,12 +146,14 @@ class Handlers:
         self._running.clear()
 
     async def run(self, actor: Actor, thread: ActorThread | None) -> None:
-        self._actor, self._thread = actor, thread
+        name, sender = self._runner.spec.name, self._runner.sender
+        overlaps = len(self._gates) > 1  # a visit takes turns, so it overtakes nothing
+        self._invoker = Invoker(actor, thread, name, sender, self._endpoints, overlaps, self._begin)
         self._context = contextvars.copy_context()
         try:
             await self._run()
         finally:
-            del self._actor  # contexts that were copied from its tasks may keep us for long
+            del self._invoker  # contexts that were copied from its tasks may keep us for long
 
     async def _run(self) -> None:
         async with anyio.create_task_group() as self._group:
@@ -230,12 +225,13 @@ class Handlers:
     def _note_end(self, letter: Letter) -> None:
         runner = self._runner
         if letter is self._shown:
-            others = len(self._running) > 1 and (
-                each for each in self._running if isinstance(each, Letter) and each is not letter
-            )
-            self._show(next(filter(_is_users, others), None) if others else None)
+            self._show(self._oldest_beside(letter) if len(self._running) > 1 else None)
         if runner.exchange.tracer is not None and runner.spec.keeper and _is_users(letter):
             runner.exchange.tracer.handled(letter, runner.spec.name, runner.sender.name)
+
+    def _oldest_beside(self, letter: Letter) -> Letter | None:
+        others = (each for each in self._running if isinstance(each, Letter) and each is not letter)
+        return next(filter(_is_users, others), None)
 
     def _is_drained(self) -> bool:
         return (
@@ -263,9 +259,9 @@ class Handlers:
         try:
             if letter.request.express:
                 with express():
-                    await self._invoke(letter)
+                    await self._invoker.invoke(letter)
             else:
-                await self._invoke(letter)
+                await self._invoker.invoke(letter)
         except BaseException as raised:
             if letter.request.ports:
                 self._runner.exchange.leases.collect_soon()
@@ -288,52 +284,6 @@ class Handlers:
             self._on_error(letter, error)
         return isinstance(error, Exception)
 
-    async def _invoke(self, letter: Letter) -> None:
-        request, name = letter.request, self._runner.spec.name
-        endpoint = self._endpoints[request.method]
-        on_begin = None
-        try:
-            args, kwargs = letter.open(name)
-            method = getattr(self._actor, request.method)
-            # The sender's next message may overlap this one, but must not overtake it (G3).
-            if self._overlaps and not endpoint.is_async and not endpoint.streams:
-                on_begin = functools.partial(self._begin, letter)
-        except (SerializationError, TransferError) as error:
-            if request.mode is not Mode.CAST:
-                raise
-            return letter.refuse(f"found that {error}", Loss.NONE)
-        finally:
-            if on_begin is None:
-                self._begin(letter)
-
-        if endpoint.streams:
-            return await self._stream(letter, endpoint, functools.partial(method, *args, **kwargs))
-        if endpoint.is_async:
-            result = await method(*args, **kwargs)
-        else:
-            assert self._thread is not None
-            result = await self._thread.run(functools.partial(method, *args, **kwargs), on_begin)
-        if request.mode is Mode.CALL:
-            parcel = letter.pack(result, name)
-            if parcel.parts:  # before the next handler can change what was returned
-                await letter.stage(parcel, self._runner.sender)
-            letter.reply(parcel)
-
-    async def _stream(self, letter: Letter, endpoint: Endpoint, make: Callable[[], Any]) -> None:
-        name, thread = self._runner.spec.name, self._thread
-        if endpoint.is_async:
-            async with contextlib.aclosing(make()) as items:
-                async for item in items:
-                    await letter.send_item(item, self._runner.sender, name)
-            return
-        assert thread is not None
-        generator = await thread.run(make)
-        try:
-            while (item := await thread.run(lambda: next(generator, _END))) is not _END:
-                await letter.send_item(item, self._runner.sender, name)
-        finally:
-            await thread.run_to_the_end(generator.close)
-
     def _on_error(self, letter: Letter, error: Exception) -> None:
         runner, method = self._runner, letter.request.method
         if letter.request.mode is not Mode.CAST:
@@ -345,19 +295,15 @@ class Handlers:
     async def _handle_return(self, item: Return) -> None:
         if self._closed:
             return await anyio.lowlevel.checkpoint()
-        runner, handler = self._runner, self._actor.handle_undeliverable_message
+        runner = self._runner
         self._running[item] = None
         self._begin(item)
         actor_var.set(ActorContext(runner))
         try:
-            if self._thread is None or inspect.iscoroutinefunction(handler):
-                await call_either(handler, item.message)
-            else:
-                await self._thread.run(functools.partial(handler, item.message))
+            await self._invoker.give_back(item.message)
         except Exception as error:
-            if isinstance(error, SupervisionError) and str(error) == str(
-                item.message
-            ):  # the default
+            is_the_default = isinstance(error, SupervisionError) and str(error) == str(item.message)
+            if is_the_default:
                 runner.fail(f"failed: {item.message}", None, fatal=True)
             else:
                 reason = f"failed: its handle_undeliverable_message raised {summarize(error)}"

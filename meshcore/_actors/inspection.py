@@ -3,7 +3,8 @@
 import sys
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Iterator
 from types import FrameType
 
 from meshcore._actors.context import actor_var, node_var
@@ -37,43 +38,13 @@ class Inspector:
         runners = [each for each in list(exchange.recipients.values()) if isinstance(each, Runner)]
         program = ActorReport(0, 0, "the program", "the program", "handling", is_system=True)
         actors: dict[Runner | None, ActorReport] = {None: program}
-        handlers: dict[_Origin, list[TaskView]] = defaultdict(list)
-        others: list[tuple[Runner | None, TaskView]] = []
-        running = {_origin(it) for runner in runners for it in runner.handlers.running}
-
-        for task in self._tasks:
-            actor = task.context.get(actor_var)
-            if actor is None:
-                others.append((None, task))
-            elif (
-                actor._origin
-                and (origin := (actor._origin[1].ref.id, actor._origin[0].id)) in running
-            ):
-                handlers[origin].append(task)
-            else:
-                others.append((actor._runner, task))
-
-        for runner in runners:
-            report = actors[runner] = _describe_actor(runner)
-            for letter in runner.handlers.running:
-                activity = self._describe(handlers[_origin(letter)], threads)
-                activity.request, activity.is_serial = (
-                    _origin(letter),
-                    runner.handlers.is_serial(letter),
-                )
-                if letter.request.method != VISIT:
-                    activity.handler = letter.request.method
-                    activity.age = time.monotonic() - letter.began
-                report.activities.append(activity)
-        for owner, task in others:
-            activity = self._describe([task], threads)
-            is_users_task = activity.stack or (activity.waits and _is_a_public_call(task))
-            if owner in actors and is_users_task and (owner or self._concerns_us(task, activity)):
+        actors.update((runner, _describe_actor(runner)) for runner in runners)
+        for owner, activity in self._activities(runners, threads):
+            if owner in actors:
                 actors[owner].activities.append(activity)
         if not program.activities and exchange.portal is not None:
             main = thread_frames(threads.get(threading.main_thread().ident or 0))
             program.activities.append(Activity(stack=describe_frames(main)))
-
         return ProcessReport(
             exchange.post.ref,
             ProcessState.BUSY if is_blocked else ProcessState.RUNNING,
@@ -83,6 +54,30 @@ class Inspector:
             wardens=exchange.board.wardens(),
             siblings=self.siblings,
         )
+
+    def _activities(
+        self, runners: list[Runner], threads: dict[int, FrameType]
+    ) -> Iterator[tuple[Runner | None, Activity]]:
+        """One for each running handler with its tasks, and one for each other user's task."""
+        running = [(runner, letter) for runner in runners for letter in runner.handlers.running]
+        by_request: dict[_Origin | None, list[TaskView]] = {_origin(it): [] for _, it in running}
+        others: list[TaskView] = []
+        for task in self._tasks:
+            by_request.get(_origin_of_task(task), others).append(task)
+
+        for runner, letter in running:
+            activity = self._describe(by_request[_origin(letter)], threads)
+            activity.request = _origin(letter)
+            activity.is_serial = runner.handlers.is_serial(letter)
+            if letter.request.method != VISIT:
+                activity.handler = letter.request.method
+                activity.age = time.monotonic() - letter.began
+            yield runner, activity
+        for task in others:
+            actor, activity = task.context.get(actor_var), self._describe([task], threads)
+            is_users_task = activity.stack or (activity.waits and _is_a_public_call(task))
+            if is_users_task and (actor or self._concerns_us(task, activity)):
+                yield (actor._runner if actor else None), activity
 
     def _concerns_us(self, task: TaskView, activity: Activity) -> bool:
         """A server's other tasks have nothing to do with this node."""
@@ -123,6 +118,14 @@ class Inspector:
 
 def _origin(letter: Letter) -> _Origin:
     return letter.contact.peer.ref.id, letter.request.id
+
+
+def _origin_of_task(task: TaskView) -> _Origin | None:
+    actor = task.context.get(actor_var)
+    if actor is None or actor._origin is None:
+        return None
+    request, peer = actor._origin
+    return peer.ref.id, request.id
 
 
 def _describe_actor(runner: Runner) -> ActorReport:

@@ -63,10 +63,12 @@ class Letter:
         "request",
         "scope",
         "sender",
+        "senders_fate",
     )
 
     gate: Gate  # these two are the mailbox's
     order: int
+    senders_fate: str | None  # set when the sender cancels it
 
     def __init__(self, exchange: Exchange, contact: Contact, request: Request, body: Bytes) -> None:
         self._exchange = exchange

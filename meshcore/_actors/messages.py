@@ -98,6 +98,7 @@ class Refused(_Message, tag=4):
 
 class Cancel(_Message, tag=5):
     id: int
+    fate: str | None = None  # its sender's, if that is an actor that is stopping
 
 
 class Notices(_Message, tag=6):

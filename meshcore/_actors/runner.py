@@ -111,6 +111,7 @@ class Runner:
     def stop(self, reason: str, loss: Loss, *, drain: bool) -> None:
         """Refuse new messages. With `drain`, handle those that are queued first."""
         self.fate = self.fate or (reason, loss)
+        self.sender.fate = self.fate[0]
         self._stopping.set()
         if drain and self.settled.is_set():
             return self.handlers.drain()

@@ -35,6 +35,7 @@ class Sender:
         self.id = id
         self.name = name
         self.rank: int | None = None  # an actor's
+        self.fate: str | None = None  # why an actor is stopping
         self.ordinary = Lane(express=False)
         self.express = Lane(express=True)
         self.casts: dict[Leg, None] = {}  # those not yet handled or returned, oldest first

@@ -211,7 +211,7 @@ class Send:
                 channel.route.load -= self.LOAD
         for leg in self.legs:
             if leg.contact is not None and leg.is_open:
-                leg.contact.send(messages.Cancel(self.id))
+                leg.contact.send(messages.Cancel(self.id, self.sender.fate))
             leg.hand_over()
 
     def trace(self) -> None:

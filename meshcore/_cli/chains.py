@@ -4,10 +4,10 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import msgspec
 
-from meshcore._lowlevel import (
+from meshcore._lowlevel import Awaited
+from meshcore._lowlevel.looking import (
     Activity,
     ActorReport,
-    Awaited,
     HostReport,
     ProcessReport,
     ProcessState,

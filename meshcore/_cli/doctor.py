@@ -14,14 +14,13 @@ import trio
 
 import meshcore
 from meshcore._cli.jobs import printable
-from meshcore._lowlevel import (
-    RELEASE,
+from meshcore._lowlevel import lone, summarize
+from meshcore._lowlevel.hosting import RELEASE
+from meshcore._lowlevel.looking import (
     GpuProbe,
     Missing,
     describe_gpus,
     describe_ucx,
-    lone,
-    summarize,
     turn_over_on_gpu,
 )
 from meshcore.launch import Local

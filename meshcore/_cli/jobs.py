@@ -2,31 +2,30 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
 import click
 import msgspec
 import trio
 
 from meshcore import Config, MeshError, Node
-from meshcore._lowlevel import (
+from meshcore._lowlevel import lone, parse_address
+from meshcore._lowlevel.hosting import Keyring, NodeRef
+from meshcore._lowlevel.looking import (
     HostReport,
-    Keyring,
     Listing,
-    NodeRef,
     ProcessState,
     Wish,
     find_jobs,
-    lone,
     node_at,
     open_bystander,
-    parse_address,
     processes_in,
     survey,
 )
 
 _CONNECT_PATIENCE = 3.0
 
+NO_JOBS = "no meshcore job of yours is running on this machine"
 ADDRESS_HELP = """
     ADDRESS is a job's `node.address`, or the pid of its owner on this machine. With none, this is
     about all of your jobs on this machine.
@@ -88,6 +87,14 @@ def look_at(address: str | None, wish: Wish) -> list[Job]:
         return trio.run(survey_jobs, choose(address), wish)
 
 
+def print_each(jobs: list[Job], show: Callable[[list[HostReport]], None]) -> None:
+    for number, job in enumerate(jobs):
+        click.echo("\n" * bool(number) + printable(job.title))
+        show(job.hosts)
+    if not jobs:
+        click.echo(NO_JOBS)
+
+
 def with_whole_mailboxes(hosts: list[HostReport]) -> list[HostReport]:
     """A process that is not reading has messages of which only their senders know."""
     sent: Counter[tuple[str, int]] = Counter()
@@ -117,6 +124,3 @@ def printable(text: str) -> str:
 
 def seconds(age: float) -> str:
     return f"{age:.0f} s" if age >= 10 else f"{age:.1f} s"
-
-
-NO_JOBS = "no meshcore job of yours is running on this machine"

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from meshcore._cli.jobs import ADDRESS_HELP, NO_JOBS, Job, look_at, printable, seconds
+from meshcore._cli.jobs import ADDRESS_HELP, Job, look_at, print_each, printable, seconds
 from meshcore._cli.tables import print_table
-from meshcore._lowlevel import Activity, ActorReport, HostReport, ProcessReport, Wish
+from meshcore._lowlevel.looking import Activity, ActorReport, HostReport, ProcessReport, Wish
 
 _HEADS = ("NAME", "PID", "STATE", "HANDLER", "FOR", "MAILBOX", "MEMORY")
 
@@ -21,12 +21,8 @@ def ps(address: str | None, as_json: bool) -> None:
     jobs = look_at(address, Wish())
     if as_json:
         click.echo(json.dumps({"jobs": list(map(_job_json, jobs))}, indent=2))
-        return
-    for number, job in enumerate(jobs):
-        click.echo("\n" * bool(number) + printable(job.title))
-        print_tree(job.hosts)
-    if not jobs:
-        click.echo(NO_JOBS)
+    else:
+        print_each(jobs, print_tree)
 
 
 def print_tree(hosts: Sequence[HostReport]) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 import click
 
 from meshcore._cli.chains import Chains, Group
-from meshcore._cli.jobs import ADDRESS_HELP, NO_JOBS, look_at, printable, seconds
-from meshcore._lowlevel import Activity, HostReport, ProcessState, Wish, name_ranks, processes_in
+from meshcore._cli.jobs import ADDRESS_HELP, look_at, print_each, printable, seconds
+from meshcore._lowlevel import name_ranks
+from meshcore._lowlevel.looking import Activity, HostReport, ProcessState, Wish, processes_in
 
 _MOST_INDENTS, _MOST_WAITS = 12, 4
 _CONDITIONS = {
@@ -20,12 +21,7 @@ _CONDITIONS = {
 @click.argument("address", required=False)
 def why(address: str | None) -> None:
     """Say what a job is waiting for, down to the code at the end of each chain."""
-    jobs = look_at(address, Wish(with_stacks=True))
-    for number, job in enumerate(jobs):
-        click.echo("\n" * bool(number) + printable(job.title))
-        explain(job.hosts)
-    if not jobs:
-        click.echo(NO_JOBS)
+    print_each(look_at(address, Wish(with_stacks=True)), explain)
 
 
 def explain(hosts: Sequence[HostReport]) -> None:

@@ -125,13 +125,8 @@ class _Torch(Kind):
         return not (value.is_conj() or value.is_neg() or is_expanded)
 
     def identity(self, array: Any) -> Hashable:
-        return (
-            array.data_ptr(),
-            array.shape,
-            array.stride(),
-            array.dtype,
-            array.device,
-        )  # tied weights
+        """Tied weights have the same."""
+        return array.data_ptr(), array.shape, array.stride(), array.dtype, array.device
 
     def protect(self, array: Any) -> Any:
         return array.data  # which counts its own writes
@@ -219,9 +214,7 @@ class _CuPy(GpuKind):
     def current(self) -> tuple[int, Any] | None:
         cupy = sys.modules.get("cupy")
         with contextlib.suppress(AttributeError, RuntimeError):  # half imported, or CUDA not begun
-            if (
-                cupy is not None and cupy.cuda.driver.ctxGetCurrent()
-            ):  # the next line would begin it
+            if cupy is not None and cupy.cuda.driver.ctxGetCurrent():  # or this would begin it
                 return cupy.cuda.Device().id, cupy.cuda.get_current_stream()
         return None
 

@@ -160,8 +160,6 @@ class Stream:
 
     def __del__(self) -> None:
         if self._stream is not None:
-            with (
-                contextlib.suppress(TransferError),
-                self.device.current(),
-            ):  # as in a fork, or at exit
+            # It fails in a fork, or at exit.
+            with contextlib.suppress(TransferError), self.device.current():
                 _call("cuStreamDestroy_v2", self._stream)

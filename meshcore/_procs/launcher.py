@@ -10,8 +10,13 @@ from meshcore.abc import Hosts, Launcher, Process, ProcessStarter
 MAX_HOSTS = 1024
 
 
+class _ThisMachine(Hosts):
+    async def start_agent(self, index: int, boot: bytes, local: ProcessStarter) -> Process:
+        return await local.start(boot, {})
+
+
 @attrs.frozen
-class Local(Launcher, Hosts):
+class Local(Launcher):
     """Runs the processes on this machine.
 
     With `hosts` above 1 it starts that many agents, which treat one another as separate hosts:
@@ -24,7 +29,4 @@ class Local(Launcher, Hosts):
         check_number("hosts", self.hosts, 1, MAX_HOSTS, whole=True)
 
     def open(self, node: object, config: Config) -> contextlib.nullcontext[Hosts]:
-        return contextlib.nullcontext(self)
-
-    async def start_agent(self, index: int, boot: bytes, local: ProcessStarter) -> Process:
-        return await local.start(boot, {})
+        return contextlib.nullcontext(_ThisMachine())

@@ -17,7 +17,7 @@ import msgspec
 from meshcore._actors.node import current_seams
 from meshcore._agent import template
 from meshcore._agent.agent import run_agent
-from meshcore._agent.messages import Boot, decode_boot, encode
+from meshcore._agent.messages import Boot, decode_boot
 from meshcore._agent.processes import BOOTSTRAP, Order, WorkerStarter
 from meshcore._procs.worker import run_worker
 
@@ -28,43 +28,52 @@ _LAST_WORDS = 0.25  # for an agent on its owner's machine
 
 def main(fields: dict[str, Any]) -> None:
     order = Order(**fields)
-    is_template = decode_boot(order.boot).agent is None
-    _run(order, os.pidfd_open(order.parent) if is_template else None, lambda: None)
+    if (boot := decode_boot(order.boot)).agent is None:
+        _be_template(boot, order.backend, os.pidfd_open(order.parent), lambda: None, _LAST_WORDS)
+    else:
+        _get_ready(order.backend)
+        _be_worker(boot, order.backend)
 
 
 def run_template(boot: Boot, backend: str, lifeline: int, on_exit: Callable[[], object]) -> None:
     """For a process that a launcher started. It ends when `lifeline` becomes readable."""
-    _run(Order(encode(boot), {}, sys.path, backend, 0), lifeline, on_exit)
+    _be_template(boot, backend, lifeline, on_exit, 0)
 
 
-def _run(order: Order, owner: int | None, on_exit: Callable[[], object]) -> None:
+def _get_ready(backend: str) -> None:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
-    boot = decode_boot(order.boot)
-    anyio.run(_warm_up, backend=order.backend)
+    anyio.run(_warm_up, backend=backend)
     gc.freeze()  # or the first collection in each fork would copy every page
     gc.enable()
-    if owner is not None:
-        role = template.serve(owner, on_exit, _LAST_WORDS if order.parent else 0)
-        if isinstance(role, template.AsAgent):
-            template.name_process("meshcore-agent")
-            anyio.run(_agent, boot, role.orders, backend=order.backend)
-            return
-        with open(role.order_fd, "rb") as file:
-            order = Order(**marshal.load(file))
-        boot = decode_boot(order.boot)
-        os.environ.update(order.env)
-        if any(name.startswith(_NEEDS_EXEC) for name in order.env):
-            _exec(order)
 
+
+def _be_template(
+    boot: Boot, backend: str, owner: int, on_exit: Callable[[], object], linger: float
+) -> None:
+    """What follows `serve` runs in each of its forks."""
+    _get_ready(backend)
+    role = template.serve(owner, on_exit, linger)
+    if isinstance(role, template.AsAgent):
+        template.name_process("meshcore-agent")
+        return anyio.run(_agent, boot, role.orders, backend=backend)
+    with open(role.order_fd, "rb") as file:
+        order = Order(**marshal.load(file))
+    os.environ.update(order.env)
+    if any(name.startswith(_NEEDS_EXEC) for name in order.env):
+        _exec(order)
+    _be_worker(decode_boot(order.boot), order.backend)
+
+
+def _be_worker(boot: Boot, backend: str) -> None:
     template.name_process("meshcore-worker")
     faulthandler.enable(all_threads=False)  # so a crash leaves a traceback in the last output
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
         stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
     if not os.environ.get("PYTHONBREAKPOINT"):
-        sys.breakpointhook = functools.partial(_breakpoint, boot, order.backend)
-    anyio.run(_worker, boot, backend=order.backend)
+        sys.breakpointhook = functools.partial(_breakpoint, boot, backend)
+    anyio.run(_worker, boot, backend=backend)
 
 
 def _breakpoint(boot: Boot, backend: str, *, header: str | None = None) -> None:

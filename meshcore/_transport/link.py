@@ -9,13 +9,13 @@ import anyio
 from meshcore._base.errors import ProtocolError
 from meshcore._base.loop import Signal, logger
 from meshcore._protocol.frames import Frame, FrameDecoder, encode_front
+from meshcore._transport.backlog import Backlog, send_some
 from meshcore._transport.pump import Pump
 from meshcore.abc import Connection
 
 T = TypeVar("T")
 
 _COPY_LIMIT = 16 << 10  # a larger body is cheaper to write by itself than to copy
-_BYTES_PER_TURN = 1 << 20
 
 
 class Link:
@@ -33,8 +33,8 @@ class Link:
         self._on_frames = on_frames
         self._decoder = FrameDecoder()
         self._scope = anyio.CancelScope()
-        self._backlog: deque[bytes | memoryview] = deque()
-        self._queued = 0
+        self._backlog: Backlog = deque()
+        self._queued = 0  # bytes that have ever been in it
         self._dequeued = 0
         self._changed = Signal()
         self.closed = False
@@ -133,17 +133,10 @@ class Link:
             data = memoryview(data)[sent:]
             self._changed.notify()
         self._backlog.append(data)
-        self._queued += 1
+        self._queued += len(data)
 
     def _send_backlog(self) -> None:
-        backlog, budget = self._backlog, _BYTES_PER_TURN
-        while backlog and budget > 0:
-            sent = self._connection.send_nowait(backlog[0])
-            self._pump.bytes_sent += sent
-            budget -= sent
-            if sent < len(backlog[0]):
-                backlog[0] = memoryview(backlog[0])[sent:]
-                break
-            backlog.popleft()
-            self._dequeued += 1
+        sent = send_some(self._connection, self._backlog)
+        self._pump.bytes_sent += sent
+        self._dequeued += sent
         self._changed.notify()

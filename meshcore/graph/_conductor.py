@@ -7,7 +7,8 @@ from typing import Any
 import anyio
 
 from meshcore import ActorDied, SerializationError, UsageError
-from meshcore._lowlevel import Block, Sealed, Signal, is_current_actor, start_protected, visit
+from meshcore._lowlevel import Block, Signal, start_protected
+from meshcore._lowlevel.dataflow import Sealed, is_current_actor, visit
 from meshcore.graph._mail import HELLO, NOTHING, READY, STOP, Mail, Seat
 from meshcore.graph._model import CALLER, Model, Script, Step, Verb
 from meshcore.graph._performer import perform

@@ -8,7 +8,8 @@ from typing import Any, Literal, NoReturn
 import msgspec
 
 from meshcore import ActorMesh, DeadlockError
-from meshcore._lowlevel import InvalidType, InvalidValue, find_endpoint, identify
+from meshcore._lowlevel import InvalidType, InvalidValue
+from meshcore._lowlevel.dataflow import find_endpoint, identify
 from meshcore.graph._model import CALLER, Edge, Model, Task
 from meshcore.graph._nests import hollow
 from meshcore.graph._plan import Plan

@@ -14,7 +14,8 @@ from typing import Any, Final
 import msgspec
 
 from meshcore import ActorMesh
-from meshcore._lowlevel import (
+from meshcore._lowlevel import Signal, native
+from meshcore._lowlevel.dataflow import (
     Courier,
     Parcel,
     PipeName,
@@ -22,8 +23,6 @@ from meshcore._lowlevel import (
     PipeWriter,
     Ref,
     Sealed,
-    Signal,
-    native,
     open_tray,
 )
 

@@ -19,17 +19,8 @@ from typing import Any, Final, TypeAlias, TypeVar, TypeVarTuple
 import anyio
 
 from meshcore import TransferError
-from meshcore._lowlevel import (
-    Cancelled,
-    Job,
-    Parcel,
-    Sealed,
-    Turn,
-    is_cancelled,
-    pack_error,
-    split_cancellation,
-    stray_cancellation,
-)
+from meshcore._lowlevel import is_cancelled, pack_error, split_cancellation, stray_cancellation
+from meshcore._lowlevel.dataflow import Cancelled, Job, Parcel, Sealed, Turn
 from meshcore.graph import _torch
 from meshcore.graph._mail import NOTHING, Mail, news_tag
 from meshcore.graph._model import CALLER, Edge, Script, Task, Verb

@@ -8,7 +8,8 @@ from typing import NoReturn
 import anyio
 
 from meshcore import ActorDied, TransferError, UsageError, current_actor
-from meshcore._lowlevel import Courier, Sealed, Signal, lone, native, new_turn, run_on_own_thread
+from meshcore._lowlevel import Signal, lone, native, run_on_own_thread
+from meshcore._lowlevel.dataflow import Courier, Sealed, new_turn
 from meshcore.graph import _torch
 from meshcore.graph._mail import HELLO, LEFT, NOTHING, READY, STOP, Mail, Seat, news_tag
 from meshcore.graph._model import Script

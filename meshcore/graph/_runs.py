@@ -14,18 +14,8 @@ from typing import Any
 import anyio
 
 from meshcore import ActorDied
-from meshcore._lowlevel import (
-    InvalidType,
-    Parcel,
-    Sealed,
-    Signal,
-    Waiting,
-    awaited,
-    logger,
-    native,
-    visit,
-    with_casts_unstarted,
-)
+from meshcore._lowlevel import InvalidType, Signal, Waiting, awaited, logger, native
+from meshcore._lowlevel.dataflow import Parcel, Sealed, visit, with_casts_unstarted
 from meshcore.graph._mail import NOTHING, Mail, news_tag
 from meshcore.graph._model import CALLER, Edge, Model
 

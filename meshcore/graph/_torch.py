@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from meshcore import UsageError
-from meshcore._lowlevel import Contexts, current_contexts
+from meshcore._lowlevel.dataflow import Contexts, current_contexts
 from meshcore.graph._nests import fill, hollow
 
 _TAG = 0x6D657368  # gloo keeps these apart from the user's own sends

@@ -10,7 +10,8 @@ import functools
 import anyio
 
 from meshcore import TransferError
-from meshcore._lowlevel import Parcel, Sealed, summarize
+from meshcore._lowlevel import summarize
+from meshcore._lowlevel.dataflow import Parcel, Sealed
 from meshcore.graph import _torch
 from meshcore.graph._mail import LEFT, Mail
 from meshcore.graph._model import Script

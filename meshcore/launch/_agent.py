@@ -14,7 +14,13 @@ from typing import BinaryIO
 import msgspec
 
 from meshcore import MeshError
-from meshcore._lowlevel import Keyring, decode_boot, host_identity, own_addresses, run_template
+from meshcore._lowlevel.hosting import (
+    Keyring,
+    decode_boot,
+    host_identity,
+    own_addresses,
+    run_template,
+)
 from meshcore.launch._code import unpack_code
 from meshcore.launch._greeting import REPLY, VERSIONS, Go, Hello, Versioned, line
 

@@ -13,7 +13,8 @@ from typing import Final
 
 import msgspec
 
-from meshcore._lowlevel import RELEASE, TcpAddress
+from meshcore._lowlevel import TcpAddress
+from meshcore._lowlevel.hosting import RELEASE
 
 REPLY: Final = b"meshcore agent reaches "
 VERSIONS: Final = f"meshcore {RELEASE} on Python {sys.version_info.major}.{sys.version_info.minor}"

@@ -8,18 +8,8 @@ from contextlib import AbstractAsyncContextManager
 import anyio
 
 from meshcore import Config, ConnectTimeout, ProcMesh, UsageError
-from meshcore._lowlevel import (
-    MAX_RANKS,
-    Deadline,
-    NodeRef,
-    TcpAddress,
-    as_whole,
-    config_or,
-    current_seams,
-    open_joiner,
-    parse_tcp_address,
-    shared_key,
-)
+from meshcore._lowlevel import Deadline, TcpAddress, as_whole, current_seams, parse_tcp_address
+from meshcore._lowlevel.hosting import MAX_RANKS, NodeRef, config_or, open_joiner, shared_key
 from meshcore.launch._job import Job, find_address, find_rank
 from meshcore.launch._rendezvous import open_rendezvous
 

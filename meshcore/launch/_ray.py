@@ -9,7 +9,8 @@ from typing import Any
 import anyio
 
 from meshcore import MeshError, Node, UsageError
-from meshcore._lowlevel import InvalidType, logger, post_of, run_blocking, summarize
+from meshcore._lowlevel import InvalidType, logger, summarize
+from meshcore._lowlevel.hosting import post_of, run_blocking
 from meshcore.launch._remote import PathLike, Remote, Shells
 from meshcore.launch._shells import Relayed, relaying
 

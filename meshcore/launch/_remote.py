@@ -20,19 +20,21 @@ import msgspec
 
 from meshcore import Config, ConnectTimeout, MeshError, Node, UsageError
 from meshcore._lowlevel import (
-    MAX_HOSTS,
     Deadline,
     InvalidType,
     InvalidValue,
-    Keyring,
-    LineReader,
     TcpAddress,
     check_number,
-    decode_boot,
-    describe_exit,
     leaves,
     logger,
     native,
+)
+from meshcore._lowlevel.hosting import (
+    MAX_HOSTS,
+    Keyring,
+    LineReader,
+    decode_boot,
+    describe_exit,
     own_addresses,
     post_of,
     run_blocking,

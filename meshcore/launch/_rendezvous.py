@@ -20,12 +20,10 @@ from meshcore._lowlevel import (
     Deadline,
     Dialler,
     InvalidValue,
-    Seams,
-    SocketConnection,
     TcpAddress,
     barrier_timeout,
-    own_addresses,
 )
+from meshcore._lowlevel.hosting import Seams, SocketConnection, own_addresses
 from meshcore.abc import Connection
 from meshcore.launch._job import Job
 from meshcore.store import Store, StoreError, open_store, open_store_server

@@ -12,7 +12,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 import anyio
 
 from meshcore import MeshError
-from meshcore._lowlevel import MemoryPipe, OutputPipe, Signal, SocketConnection, kill_session
+from meshcore._lowlevel import Signal
+from meshcore._lowlevel.hosting import MemoryPipe, OutputPipe, SocketConnection, kill_session
 from meshcore.abc import Process
 
 _PATIENCE = 2.0  # for each of: the end of its stdin, SIGTERM and SIGKILL

@@ -21,17 +21,8 @@ import msgspec
 from anyio.abc import TaskGroup
 
 from meshcore import ActorDied, UsageError, current_actor
-from meshcore._lowlevel import (
-    Courier,
-    Ref,
-    Sealed,
-    Signal,
-    identify,
-    open_tray,
-    pack_error,
-    start_protected,
-    visit,
-)
+from meshcore._lowlevel import Signal, pack_error, start_protected
+from meshcore._lowlevel.dataflow import Courier, Ref, Sealed, identify, open_tray, visit
 from meshcore.shuffle._faults import Fault
 
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 import anyio
 
 from meshcore import TransferError
-from meshcore._lowlevel import Tray
+from meshcore._lowlevel.dataflow import Tray
 from meshcore.shuffle._records import decode
 from meshcore.shuffle._store import ON_DISK, ON_GPU, Store
 

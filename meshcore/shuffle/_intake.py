@@ -6,7 +6,8 @@ from collections import Counter, deque
 
 import msgspec
 
-from meshcore._lowlevel import Sealed, Signal, is_on_gpu, summarize
+from meshcore._lowlevel import Signal, summarize
+from meshcore._lowlevel.dataflow import Sealed, is_on_gpu
 from meshcore.shuffle._circle import Circle, Word
 from meshcore.shuffle._outbox import Batch
 from meshcore.shuffle._records import encode

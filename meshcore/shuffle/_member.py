@@ -15,13 +15,13 @@ import anyio
 from meshcore._lowlevel import (
     Block,
     Deadline,
-    Sealed,
     barrier_timeout,
     current_actors_fate,
     lone,
     start_protected,
     summarize,
 )
+from meshcore._lowlevel.dataflow import Sealed
 from meshcore.shuffle._circle import Circle, Word
 from meshcore.shuffle._faults import Fault, ShuffleBroken
 from meshcore.shuffle._intake import Intake

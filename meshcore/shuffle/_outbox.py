@@ -7,7 +7,7 @@ from typing import Any
 import anyio
 import msgspec
 
-from meshcore._lowlevel import Parcel
+from meshcore._lowlevel.dataflow import Parcel
 from meshcore.shuffle._circle import Circle, Word
 from meshcore.shuffle._records import ALIGNMENT, Record
 from meshcore.shuffle._waits import Waits

@@ -12,7 +12,8 @@ from typing import Any
 
 import msgspec
 
-from meshcore._lowlevel import InvalidType, Outline, Tray, flatten, is_array, rebuild, summarize
+from meshcore._lowlevel import InvalidType, summarize
+from meshcore._lowlevel.dataflow import Outline, Tray, flatten, is_array, rebuild
 
 ALIGNMENT = 16
 _HEADER = struct.Struct("<BIQ")  # the form, and the lengths of the outline and the payload

@@ -11,15 +11,8 @@ import anyio
 import attrs
 
 from meshcore import UsageError, current_actor
-from meshcore._lowlevel import (
-    Block,
-    Deadline,
-    InvalidType,
-    as_whole,
-    check_number,
-    is_on_gpu,
-    leaves,
-)
+from meshcore._lowlevel import Block, Deadline, InvalidType, as_whole, check_number, leaves
+from meshcore._lowlevel.dataflow import is_on_gpu
 from meshcore.shuffle._circle import Circle
 from meshcore.shuffle._extraction import Partitions
 from meshcore.shuffle._faults import ShuffleBroken

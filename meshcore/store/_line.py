@@ -14,7 +14,7 @@ from typing import Any
 import anyio
 
 from meshcore import MeshError, ProtocolError
-from meshcore._lowlevel import Signal
+from meshcore._lowlevel import Backlog, Signal, send_some
 from meshcore.abc import Connection
 from meshcore.store._wire import Parser, Reader
 
@@ -42,7 +42,7 @@ class Line:
         self.due: deque[Reply] = deque()
         self.failure: Exception | None = None
         self._connection = connection
-        self._output: deque[bytes | memoryview] = deque()
+        self._output: Backlog = deque()
         self._driver: anyio.CancelScope | None = None
         self._changed = Signal()
         # Polling is no use when the server is slow, or on this very loop. So a miss rests it.
@@ -112,13 +112,7 @@ class Line:
             self.close(error)
 
     def _write(self) -> None:
-        output = self._output
-        while output:
-            sent = self._connection.send_nowait(output[0])
-            if sent < len(output[0]):
-                output[0] = memoryview(output[0])[sent:]
-                return
-            output.popleft()
+        send_some(self._connection, self._output)
 
     def _read(self) -> None:
         if (data := self._connection.receive_nowait()) is None:

@@ -42,7 +42,7 @@ class Lines:
         return await self.finish(what, await self.start(data, parse))
 
     async def start(self, data: bytes, parse: Parse) -> Pending:
-        await self._have_a_free_line()
+        await self._have_a_line(self._free.__len__)
         line = self._free[0]
         return line, line.send(data, parse(line.reader))
 
@@ -54,7 +54,7 @@ class Lines:
 
     async def wait(self, what: str, data: bytes) -> None:
         """`data` ends with the request that waits."""
-        await self._have_a_free_line()
+        await self._have_a_line(self._can_spare_one)
         line, is_cancelled = self._free.pop(), False
 
         def parse() -> Parser[None]:
@@ -77,12 +77,16 @@ class Lines:
         while self._all:
             self._all.popitem()[0].close(self._ending)
 
-    async def _have_a_free_line(self) -> None:
+    def _can_spare_one(self) -> bool:
+        """Not the shared one while it is busy, or later requests might overtake what is on it."""
+        return len(self._free) > 1 or not all(line.due for line in self._free)
+
+    async def _have_a_line(self, is_enough: Callable[[], object]) -> None:
         if self._thread != threading.get_ident():
             raise UsageError("this store belongs to another thread's event loop")
         await anyio.lowlevel.checkpoint_if_cancelled()
-        while not self._free:  # there is none once this has closed
-            await self._add_a_line()
+        while not is_enough():  # there is none once this has closed
+            await self._add_a_line(is_enough)
 
     def _check(self) -> None:
         if self._ending is not None:
@@ -103,10 +107,10 @@ class Lines:
             del self._all[line]
             line.close(UsageError(_CLOSED))
 
-    async def _add_a_line(self) -> None:
+    async def _add_a_line(self, is_enough: Callable[[], object]) -> None:
         async with self._dialling:
             self._check()
-            if not self._free:
+            if not is_enough():
                 try:
                     with anyio.CancelScope() as self._dial_scope:
                         deadline = Deadline.after(self._timeout)

@@ -13,6 +13,8 @@ from anyio.abc import TaskGroup
 
 from meshcore import Config, ProtocolError
 from meshcore._lowlevel import (
+    BYTES_PER_TURN,
+    Backlog,
     Block,
     Pump,
     TcpAddress,
@@ -22,13 +24,11 @@ from meshcore._lowlevel import (
     logger,
     parse_tcp_address,
     resolve,
+    send_some,
     start_protected,
 )
 from meshcore.abc import Connection, Listener
 from meshcore.store._table import Session, Table
-
-_JOIN_LIMIT = 64 << 10
-_BYTES_PER_TURN = 1 << 20
 
 
 @attrs.frozen
@@ -45,7 +45,7 @@ class _Client:
         self._server = server
         self._connection = connection
         self._session = Session(server.table, self)
-        self._output: deque[bytes | memoryview] = deque()
+        self._output: Backlog = deque()
         self._written = 0  # in this turn
         self._is_handling = False
         self._is_flushing = False
@@ -80,19 +80,19 @@ class _Client:
         session = self._session
         self._is_handling, self._written = True, 0
         try:
-            while self._written < _BYTES_PER_TURN and session.step() and session.reader.buffer:
+            while self._written < BYTES_PER_TURN and session.step() and session.reader.buffer:
                 pass
         except ProtocolError as error:
             logger.warning("the store closed a connection: %s", error)
             with contextlib.suppress(OSError):
-                self._send()
+                send_some(self._connection, self._output)
             return self.close()
         self._is_handling = False
-        self._flush_soon(then_handle=self._written >= _BYTES_PER_TURN)
+        self._flush_soon(then_handle=self._written >= BYTES_PER_TURN)
 
     def _flush_soon(self, *, then_handle: bool = False) -> None:
         try:  # noqa: SIM105 - this is the hot path
-            self._send()
+            send_some(self._connection, self._output)
         except OSError:
             pass  # the task will meet it again
         if self._output or then_handle:
@@ -104,26 +104,12 @@ class _Client:
         try:
             while self._output:
                 await self._connection.wait_writable()
-                self._send()
+                send_some(self._connection, self._output)
         except OSError:
             return self.close()
         self._is_flushing = False
         self._server.pump.selector.register(self._connection, self._read)
         self._handle()
-
-    def _send(self) -> None:
-        output, budget = self._output, _BYTES_PER_TURN
-        while output and budget > 0:
-            some, size = [output.popleft()], 0
-            while output and (size := size + len(some[-1])) + len(output[0]) < _JOIN_LIMIT:
-                some.append(output.popleft())
-            output.appendleft(data := b"".join(some) if len(some) > 1 else some[0])
-            sent = self._connection.send_nowait(data)
-            budget -= sent
-            if sent < len(data):
-                output[0] = memoryview(data)[sent:]
-                return
-            output.popleft()
 
 
 class _Server:

@@ -16,12 +16,13 @@ from meshcore.sync._meeting import Break, Meeting, call_users
 class BarrierCoordinator(Coordinator):
     @endpoint
     async def set_up(self, action: Callable[[int], object] | None, parties: int) -> None:
-        self._meeting = Meeting(parties)
-        if action is not None:
-            self._meeting.action = lambda epoch, _: call_users(action, epoch)
+        self._meeting = Meeting(
+            parties, None if action is None else lambda epoch, _: call_users(action, epoch)
+        )
 
     @endpoint(concurrent=True)
     async def wait(self, rank: int, timeout: float) -> int | Break:
+        timeout = await self.meeting.outlast_predecessor(rank, timeout)
         return await self.meeting.wait(rank, timeout)
 
 

@@ -115,12 +115,18 @@ class SplitCoordinator(Coordinator):
     ) -> None:
         self._make_source = make_source
         self._make_deal = functools.partial(Deal, prefetch=prefetch, equal=equal)
-        meeting = self._meeting = Meeting(size, first)
-        meeting.action, meeting.action_name = self._begin, "make_source"
-        meeting.on_gone, meeting.counts_every_break = self._on_gone, False
+        self._meeting = Meeting(
+            size,
+            self._begin,
+            action_name="make_source",
+            epoch=first,
+            on_gone=self._on_gone,
+            counts_every_break=False,
+        )
 
     @endpoint(concurrent=True)
     async def wait(self, rank: int, timeout: float, ticket: object) -> tuple[int, Pulled] | Break:
+        timeout = await self.meeting.outlast_predecessor(rank, timeout)
         if (epoch := self._epoch) and rank in epoch.deal.tickets:
             raise UsageError(f"rank {rank} is still inside epoch {epoch.number}")
         if isinstance(number := await self.meeting.wait(rank, timeout, ticket), Break):
@@ -149,15 +155,10 @@ class SplitCoordinator(Coordinator):
         error: PackedError | None,
     ) -> None:
         if epoch := self._epoch_of(rank, ticket):
-            if epoch.deal.take_back(rank, used) and epoch.deal.tickets.keys() <= {
-                rank,
-                *epoch.finished,
-            }:
-                logger.warning(
-                    "rank %d left epoch %d with an item that nobody is left to take",
-                    rank,
-                    epoch.number,
-                )
+            is_the_last = epoch.deal.tickets.keys() <= {rank, *epoch.finished}
+            if epoch.deal.take_back(rank, used) and is_the_last:
+                text = "rank %d left epoch %d with an item that nobody is left to take"
+                logger.warning(text, rank, epoch.number)
             epoch.dealt.notify()
             self._leave(epoch, rank)
             if was_told:
@@ -210,9 +211,8 @@ class SplitCoordinator(Coordinator):
                     with epoch.drawing:
                         await epoch.draw_from(source)
                 finally:
-                    with anyio.move_on_after(
-                        _CLOSING_SECONDS, shield=True
-                    ):  # the block may be ending
+                    # Shielded, since the block may be ending.
+                    with anyio.move_on_after(_CLOSING_SECONDS, shield=True):
                         await _close(source)
         except (Exception, SystemExit) as error:
             if epoch.failure is None:  # the items that came before it are still dealt

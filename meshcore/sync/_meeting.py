@@ -5,7 +5,7 @@
    But until an epoch passes it is owed only one, deaths apart. Otherwise ranks that are retried
    together would take turns for ever: one leaving with old news, and the rest missing it.
 3. Whoever last waited at a rank is its party, and is watched. When it goes, that is a break for
-   the others (G6). Its successor is owed nothing.
+   the others (G6). Its successor is owed nothing, and may come before the news does.
 4. A party that has just caused a break, as it will on its way out, causes no second one by going.
 """
 
@@ -21,10 +21,12 @@ from meshcore._lowlevel import (
     Awaited,
     Caller,
     PackedError,
+    Signal,
     Waiting,
     awaited,
     barrier_timeout,
     current_caller,
+    current_callers_fate,
     name_ranks,
     no_stray_cancellation,
     pack_error,
@@ -68,15 +70,25 @@ class _Round:
 class Meeting:
     """It lives in an actor, whose concurrent handlers call `wait`."""
 
-    def __init__(self, size: int, epoch: int = 0) -> None:
+    def __init__(
+        self,
+        size: int,
+        action: Callable[[int, dict[int, object]], Awaitable[object]] | None,
+        *,
+        action_name: str = "its action",
+        epoch: int = 0,
+        on_gone: Callable[[int, str], Break | None] = lambda rank, why: None,
+        counts_every_break: bool = True,  # otherwise the action says when an epoch `is_used`
+    ) -> None:
         self.size = size
         self.epoch = epoch
-        self._owed: dict[int, Break] = {}
-        self.action: Callable[[int, dict[int, object]], Awaitable[object]] | None = None
-        self.action_name = "its action"
-        self.on_gone: Callable[[int, str], Break | None] = lambda rank, why: None
-        self.counts_every_break = True  # otherwise the action says when an epoch `is_used`
         self.is_used = False
+        self._action = action
+        self._action_name = action_name
+        self._on_gone = on_gone
+        self._counts_every_break = counts_every_break
+        self._owed: dict[int, Break] = {}
+        self._lost = Signal()
         self._told: set[int] = set()  # since an epoch last passed
         self._round = _Round()
         self._parties: dict[int, tuple[Caller, anyio.CancelScope]] = {}
@@ -85,6 +97,23 @@ class Meeting:
         self._acting = anyio.Lock(fast_acquire=True)
         self._nursery = current_actor().nursery
         self.coordinator = awaited(current_actor().mesh, [0])
+
+    async def outlast_predecessor(self, rank: int, timeout: float) -> float:
+        """If the caller has taken over from this rank's party, wait to hear how that one ended.
+
+        Gives what is left of `timeout`.
+        """
+        caller = current_caller()
+
+        def is_early() -> bool:
+            return rank in self._parties and caller.succeeds(self._parties[rank][0])
+
+        if not is_early():
+            return timeout
+        with anyio.move_on_after(timeout) as scope:
+            while is_early():
+                await self._lost.wait()
+        return max(scope.deadline - anyio.current_time(), 0)
 
     async def wait(self, rank: int, timeout: float, ticket: object = None) -> int | Break:
         if (task := self._round.tasks.get(rank)) and task.has_pending_cancellation():
@@ -99,12 +128,12 @@ class Meeting:
         if rank in self._owed:
             owed = self._owed[rank]
             self.note_told(rank)
-            if self.counts_every_break:
+            if self._counts_every_break:
                 self.epoch = max(self.epoch, owed.epoch + 1)
             return owed
         round.arrived[rank], round.tasks[rank] = ticket, anyio.get_current_task()
         if len(round.arrived) == self.size:
-            if self.action is None:
+            if self._action is None:
                 self._decide(self.epoch)
             else:
                 self._nursery.start_soon(self._act, round)
@@ -115,9 +144,8 @@ class Meeting:
             if caller.death is not None:
                 self._lose(caller, caller.death)
             elif round.outcome is None:
-                self.announce(
-                    Break.caused(self.epoch, f"rank {rank}, {caller}, was cancelled"), rank
-                )
+                how = current_callers_fate() or "was cancelled"
+                self.announce(Break.caused(self.epoch, f"rank {rank}, {caller}, {how}"), rank)
             raise
         if round.outcome is None:
             self.announce(self._timed_out(timeout))
@@ -139,7 +167,7 @@ class Meeting:
 
     def _describe_wait(self) -> Waiting:
         missing = [rank for rank in range(self.size) if rank not in self._round.arrived]
-        what = name_ranks(missing) if missing else self.action_name
+        what = name_ranks(missing) if missing else self._action_name
         on = self.parties_at(missing) if missing else self.coordinator
         return Waiting(f"waits at epoch {self.epoch} for {what}", on, speaks_for_caller=True)
 
@@ -159,21 +187,21 @@ class Meeting:
         round.outcome = outcome
         round.decided.set()
         round.action.cancel()
-        self.epoch += self.counts_every_break or self.is_used
+        self.epoch += self._counts_every_break or self.is_used
         self.is_used = False
         if not isinstance(outcome, Break):
             self._told.clear()
 
     async def _act(self, round: _Round) -> None:
-        assert self.action is not None
+        assert self._action is not None
         with round.action:
             async with self._acting:  # one that was broken off may still be running
                 try:
                     with no_stray_cancellation():
-                        await self.action(self.epoch, round.arrived)
+                        await self._action(self.epoch, round.arrived)
                 except (Exception, SystemExit) as error:
                     if round.outcome is None:
-                        why = f"{self.action_name} raised {summarize(error)}"
+                        why = f"{self._action_name} raised {summarize(error)}"
                         self.announce(Break.caused(self.epoch, why, error))
                 if round.outcome is None:
                     self._decide(self.epoch)
@@ -181,7 +209,7 @@ class Meeting:
     def _timed_out(self, timeout: float) -> Break:
         missing = [rank for rank in range(self.size) if rank not in self._round.arrived]
         if not missing:
-            text = f"epoch {self.epoch} has all its ranks, but {self.action_name} had not finished"
+            text = f"epoch {self.epoch} has all its ranks, but {self._action_name} had not finished"
             return Break(self.epoch, f"{text} after {timeout:g} s", missing=[])
         text = str(barrier_timeout(f"epoch {self.epoch}", self.size, missing, timeout))
         for rank in [rank for rank in missing if rank in self._gone][:1]:
@@ -211,8 +239,9 @@ class Meeting:
             why = self._gone[rank] = f"rank {rank}, {caller}, {how}"
             if rank not in self._has_broken:
                 news.append(
-                    self.on_gone(rank, why) or Break.caused(self.epoch, why, ActorDied(why))
+                    self._on_gone(rank, why) or Break.caused(self.epoch, why, ActorDied(why))
                 )
+        self._lost.notify()
         if news:
             self.announce(news[0], is_death=True)
 

@@ -16,6 +16,7 @@ from meshcore._lowlevel import (
     InvalidType,
     StartedCall,
     check_number,
+    current_actors_fate,
     pack_error,
     summarize,
 )
@@ -173,7 +174,7 @@ class Batches(Generic[T]):
             if isinstance(error, Exception):
                 why, packed = f"raised {summarize(error)}", pack_error(error, shard._coordinator)
             elif error is not None:
-                why = "was cancelled"
+                why = current_actors_fate() or "was cancelled"
             news = self._ticket, self._used, self._was_told, why, packed
             StartedCall(shard._coordinator, "leave", shard.rank, *news)
 

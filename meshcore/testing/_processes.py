@@ -11,14 +11,13 @@ from collections.abc import Callable, Mapping
 
 import trio
 
-from meshcore._lowlevel import (
+from meshcore._lowlevel import Signal, lone
+from meshcore._lowlevel.hosting import (
     Boot,
     Keyring,
     MemoryPipe,
     Seams,
-    Signal,
     decode_boot,
-    lone,
     run_agent,
     run_worker,
     seams_var,

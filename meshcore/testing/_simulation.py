@@ -18,7 +18,8 @@ import trio
 import trio.testing
 
 from meshcore import ActorMesh, ProcMesh, UsageError
-from meshcore._lowlevel import check_number, locate, logger
+from meshcore._lowlevel import check_number, logger
+from meshcore._lowlevel.hosting import locate
 from meshcore.testing import _stuck, _trio
 from meshcore.testing._faults import Faults
 from meshcore.testing._processes import Machine, SimProcess, process_var
@@ -145,9 +146,7 @@ class Simulation:
         while True:
             quiet = 4 * max(self._machine.longest_timeout, world.faults.longest_outage)
             await trio.sleep(quiet)
-            await (
-                trio.testing.wait_all_tasks_blocked()
-            )  # a deadline may have fallen at this instant
+            await trio.testing.wait_all_tasks_blocked()  # a deadline may have fallen just now
             since = max(world.last_progress, self._outages_end)
             if world.now() - since >= quiet and not _stuck.has_a_deadline(world):
                 verdicts.append(_stuck.describe(world))

@@ -14,7 +14,8 @@ from typing import NoReturn
 
 import trio
 
-from meshcore._lowlevel import TASK_PREFIX, Signal
+from meshcore._lowlevel import Signal
+from meshcore._lowlevel.looking import TASK_PREFIX
 from meshcore.testing._faults import Faults
 
 _RECORD = struct.Struct("<cqd")

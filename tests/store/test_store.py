@@ -369,3 +369,18 @@ async def test_replies_that_are_not_taken_hold_up_that_clients_later_requests():
             )
             await anyio.wait_readable(greedy)
             assert len(await store.get("big")) < (2 << 20) + 50
+
+
+@simulated
+@pytest.mark.parametrize("turns", [1, 2, 3])
+async def test_a_cancelled_set_cannot_land_after_a_later_one(turns):
+    async with open_both() as (_, store), trio.open_nursery() as nursery:
+        nursery.start_soon(store.wait, ["done"])  # which may take the connection that is in use
+        for _ in range(turns):
+            await trio.lowlevel.checkpoint()
+        with trio.move_on_after(0.004):
+            await store.set("k", bytes(8 << 20))
+        await store.multi_set({"k": "later"})
+        await trio.sleep(60)
+        await store.set("done", "")
+        assert len(await store.get("k")) == len("later")

@@ -138,10 +138,9 @@ async def test_a_partys_end_breaks_one_epoch_at_once_and_its_successor_joins(whe
         await trio.sleep(2 if when == "before anyone waits" else 0)
         for one in mesh[:2]:
             (error,) = await one.try_call(Worker.run, arrive, barrier, None)
-            assert type(
-                error
-            ) is BarrierBroken and "epoch 1 is broken: rank 2, Worker[2] on" in str(error)
-            assert "SIGKILL" in str(error) or how == "fails"
+            assert type(error) is BarrierBroken
+            assert "epoch 1 is broken: rank 2, Worker[2] on" in str(error)
+            assert ("SIGKILL" if how == "killed" else "ZeroDivisionError") in str(error)
         assert trio.current_time() < 3
         await trio.sleep(1)
         assert len(set(await mesh.call(Worker.run, arrive, barrier))) == 1

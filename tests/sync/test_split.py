@@ -140,7 +140,7 @@ async def test_an_error_from_the_source_reaches_every_consumer_once(equal, where
 @simulated
 @either_way
 @pytest.mark.parametrize("count", [6, 600], ids=["at the next start", "in this epoch"])
-@pytest.mark.parametrize("how", ["raises", "is killed", "is cancelled"])
+@pytest.mark.parametrize("how", ["raises", "is killed", "is cancelled", "fails"])
 async def test_a_consumer_that_fails_gives_each_other_one_error(equal, count, how):  # G6
     async def first(_, shards):
         with trio.move_on_after(1 if how == "is cancelled" else 99):
@@ -154,7 +154,10 @@ async def test_a_consumer_that_fails_gives_each_other_one_error(equal, count, ho
 
     async def kill():
         await trio.sleep(1)
-        current_simulation().kill(mesh[0])
+        if how == "fails":
+            await mesh[0].cast(Worker.beside, lambda _: {}["oops"])
+        elif how == "is killed":
+            current_simulation().kill(mesh[0])
 
     async with (
         meshcore.open_procs(3, on_failure=meshcore.Restart()) as procs,
@@ -163,11 +166,10 @@ async def test_a_consumer_that_fails_gives_each_other_one_error(equal, count, ho
         mesh = await procs.spawn(Worker)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(mesh[0].try_call, Worker.run, first, shards)
-            nursery.start_soon(kill) if how == "is killed" else None
+            nursery.start_soon(kill)
             errors = await mesh[1:].try_call(Worker.run, until_an_error, shards)
-        cause = {"raises": "ZeroDivisionError: bad batch", "is killed": "SIGKILL"}.get(
-            how, "cancelled"
-        )
+        causes = {"raises": "bad batch", "is killed": "SIGKILL", "fails": "KeyError: 'oops'"}
+        cause = causes.get(how, "cancelled")
         for error in errors:
             assert "epoch 0 is broken: rank 0, Worker[0]" in str(error) and cause in str(error)
         assert trio.current_time() < 3

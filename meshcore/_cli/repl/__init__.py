@@ -4,7 +4,7 @@ import click
 import trio
 
 from meshcore._cli.jobs import NO_JOBS, choose, reporting_errors
-from meshcore._lowlevel import Listing
+from meshcore._lowlevel.looking import Listing
 
 
 def _shape(_: object, __: object, text: str | None) -> int | dict[str, int] | None:

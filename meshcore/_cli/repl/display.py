@@ -7,7 +7,8 @@ from typing import Any
 
 from meshcore import ActorMesh, ProcMesh, ValueMesh
 from meshcore._cli.tables import print_table
-from meshcore._lowlevel import Shape, whereabouts
+from meshcore._lowlevel import Shape
+from meshcore._lowlevel.looking import whereabouts
 
 _FIRST, _LAST, _WIDEST = 12, 4, 120
 

@@ -20,7 +20,7 @@ from typing import Any
 
 import trio
 
-from meshcore._lowlevel import Terminal
+from meshcore._lowlevel.looking import Terminal
 
 _CONTINUES = re.compile(r"\s|#|(else|elif|except|finally)\b")
 

@@ -13,7 +13,8 @@ from typing import Any
 
 import trio
 
-from meshcore._lowlevel import actor_name, is_runtime, lone, thread_frames
+from meshcore._lowlevel import lone
+from meshcore._lowlevel.looking import actor_name, is_runtime, thread_frames
 
 _FILE = "<stdin "
 _in_statement = contextvars.ContextVar("meshcore_in_statement", default=False)

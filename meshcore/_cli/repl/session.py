@@ -19,14 +19,13 @@ from meshcore._cli.repl.display import display
 from meshcore._cli.repl.reading import Editor, open_terminal, read_statement
 from meshcore._cli.repl.running import Interpreter, set_trace, show_error
 from meshcore._cli.why import explain
-from meshcore._lowlevel import (
+from meshcore._lowlevel import InvalidValue, as_whole
+from meshcore._lowlevel.hosting import host_identity
+from meshcore._lowlevel.looking import (
     HostReport,
-    InvalidValue,
     Listing,
     Terminal,
     Wish,
-    as_whole,
-    host_identity,
     processes_in,
     survey_own,
     terminal_var,
