@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import threading
 import time
 import uuid
@@ -11,6 +12,9 @@ from tests.support import marked_processes
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# A shell's background job starts with this ignored, as would the processes that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["trio", "asyncio"])
