@@ -223,9 +223,12 @@ class Exchange:
         return dispatch
 
     def call_soon(self, callback: Callable[[], object]) -> None:
-        """For finalizers, which may run on any thread, in a fork, or after the node has closed."""
+        """It may be called, as a finalizer is, on any thread, in a fork, or after the node's end.
+
+        What an actor's thread asks for here is done before its job is seen to end.
+        """
         if self._thread is not None:
-            self.post.seams.threads.call_soon(lambda: self.closed or callback())
+            self.post.pump.soon_from_thread(lambda: self.closed or callback())
 
     def _release(self, port: Ref) -> None:
         self._count(port, self.post.ref, -1)

@@ -170,7 +170,7 @@ class Store:
                 request(Op.APPEND, roll, b"%d " % rank),
                 request(Op.BARRIER, counter, world_size),
             ]
-            return await self._lines.wait("a barrier", b"".join(arrival))
+            return await self._lines.wait("a barrier", b"".join(arrival), writes=True)
         with anyio.CancelScope(deadline=anyio.current_time() + LAST_WORD):
             if roll is not None:
                 arrived = set(map(int, (await self._ask(_string, Op.GET, roll)).split()))

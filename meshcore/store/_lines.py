@@ -29,6 +29,7 @@ class Lines:
         self._seams = current_seams(Config(host_timeout=240))
         self._free: list[Line] = []
         self._all: dict[Line, None] = {}
+        self._unsettled: list[Pending] = []  # cancelled writes, which nothing later may overtake
         self._dialling = anyio.Lock(fast_acquire=True)
         self._dial_scope = anyio.CancelScope()
         self._ending: Exception | None = None
@@ -52,7 +53,7 @@ class Lines:
             self._lose(f"during {what}", line.failure)
         return reply.value
 
-    async def wait(self, what: str, data: bytes) -> None:
+    async def wait(self, what: str, data: bytes, *, writes: bool = False) -> None:
         """`data` ends with the request that waits."""
         await self._have_a_line(self._can_spare_one)
         line, is_cancelled = self._free.pop(), False
@@ -68,7 +69,10 @@ class Lines:
             if not reply.is_here:
                 is_cancelled = True
                 line.tell(request(Op.CANCEL_WAIT))
-            self._give_back(line)
+            if is_cancelled and writes and self._free:  # or else this will be the shared one
+                self._unsettled.append((line, reply))
+            else:
+                self._give_back(line)
 
     def close(self, why: Exception | None = None) -> None:
         self._ending = self._ending or why or UsageError(_CLOSED)
@@ -85,6 +89,11 @@ class Lines:
         if self._thread != threading.get_ident():
             raise UsageError("this store belongs to another thread's event loop")
         await anyio.lowlevel.checkpoint_if_cancelled()
+        while self._unsettled:
+            await self.finish("a barrier", pending := self._unsettled[0])
+            if pending in self._unsettled:
+                self._unsettled.remove(pending)
+                self._give_back(pending[0])
         while not is_enough():  # there is none once this has closed
             await self._add_a_line(is_enough)
 

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from meshcore import ActorMesh, Node, ProcMesh, endpoint
-from meshcore._lowlevel import InvalidType, as_whole, check_number
+from meshcore._lowlevel import Deadline, InvalidType, as_whole, check_number
 from meshcore.sync._coordinator import MAX_PARTIES, Coordinator, check_place, meet, open_coordinator
 from meshcore.sync._meeting import Break, Meeting, call_users
 
@@ -22,8 +22,9 @@ class BarrierCoordinator(Coordinator):
 
     @endpoint(concurrent=True)
     async def wait(self, rank: int, timeout: float) -> int | Break:
-        timeout = await self.meeting.outlast_predecessor(rank, timeout)
-        return await self.meeting.wait(rank, timeout)
+        meeting, deadline = self.meeting, Deadline.after(timeout)
+        too_late = await meeting.outlast_predecessor(rank, deadline)
+        return too_late or await meeting.wait(rank, deadline)
 
 
 @attrs.frozen

@@ -16,6 +16,7 @@ import anyio
 
 from meshcore import ActorDied, UsageError, current_actor, endpoint
 from meshcore._lowlevel import (
+    Deadline,
     PackedError,
     Signal,
     Waiting,
@@ -126,10 +127,12 @@ class SplitCoordinator(Coordinator):
 
     @endpoint(concurrent=True)
     async def wait(self, rank: int, timeout: float, ticket: object) -> tuple[int, Pulled] | Break:
-        timeout = await self.meeting.outlast_predecessor(rank, timeout)
+        deadline = Deadline.after(timeout)
+        if too_late := await self.meeting.outlast_predecessor(rank, deadline):
+            return too_late
         if (epoch := self._epoch) and rank in epoch.deal.tickets:
             raise UsageError(f"rank {rank} is still inside epoch {epoch.number}")
-        if isinstance(number := await self.meeting.wait(rank, timeout, ticket), Break):
+        if isinstance(number := await self.meeting.wait(rank, deadline, ticket), Break):
             return number
         if (epoch := self._epoch_of(rank, ticket)) and epoch.deal.is_equal:
             with anyio.move_on_after(_MOMENT):  # a quick source saves each rank a round trip

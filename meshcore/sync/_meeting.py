@@ -20,6 +20,7 @@ from meshcore import ActorDied, BarrierBroken, BarrierTimeout, UsageError, curre
 from meshcore._lowlevel import (
     Awaited,
     Caller,
+    Deadline,
     PackedError,
     Signal,
     Waiting,
@@ -98,24 +99,22 @@ class Meeting:
         self._nursery = current_actor().nursery
         self.coordinator = awaited(current_actor().mesh, [0])
 
-    async def outlast_predecessor(self, rank: int, timeout: float) -> float:
-        """If the caller has taken over from this rank's party, wait to hear how that one ended.
-
-        Gives what is left of `timeout`.
-        """
+    async def outlast_predecessor(self, rank: int, deadline: Deadline) -> Break | None:
+        """If the caller has taken over from this rank's party, wait to hear how that one ended."""
         caller = current_caller()
 
         def is_early() -> bool:
             return rank in self._parties and caller.succeeds(self._parties[rank][0])
 
-        if not is_early():
-            return timeout
-        with anyio.move_on_after(timeout) as scope:
-            while is_early():
+        while is_early():
+            if anyio.current_time() >= deadline.at:  # the news will break it for the others
+                text = f"epoch {self.epoch} had not heard how rank {rank}'s predecessor ended"
+                return Break(self.epoch, f"{text} after {deadline.timeout:g} s", missing=[rank])
+            with anyio.CancelScope(deadline=deadline.at):
                 await self._lost.wait()
-        return max(scope.deadline - anyio.current_time(), 0)
+        return None
 
-    async def wait(self, rank: int, timeout: float, ticket: object = None) -> int | Break:
+    async def wait(self, rank: int, deadline: Deadline, ticket: object = None) -> int | Break:
         if (task := self._round.tasks.get(rank)) and task.has_pending_cancellation():
             await self._round.decided.wait()  # which that is about to bring about
         round, caller = self._round, current_caller()
@@ -138,7 +137,7 @@ class Meeting:
             else:
                 self._nursery.start_soon(self._act, round)
         try:
-            with anyio.move_on_after(timeout):
+            with anyio.CancelScope(deadline=deadline.at):
                 await round.decided.wait()
         except anyio.get_cancelled_exc_class():
             if caller.death is not None:
@@ -148,7 +147,7 @@ class Meeting:
                 self.announce(Break.caused(self.epoch, f"rank {rank}, {caller}, {how}"), rank)
             raise
         if round.outcome is None:
-            self.announce(self._timed_out(timeout))
+            self.announce(self._timed_out(deadline.timeout))
         assert round.outcome is not None
         return round.outcome
 

@@ -2,6 +2,7 @@ import dataclasses
 import os
 import pathlib
 import threading
+import time
 
 import anyio
 import numpy as np
@@ -280,3 +281,21 @@ async def test_an_open_graph_is_no_load_and_containers_are_taken_as_they_were():
         async with graph.compile(*outputs).open() as run:
             assert await run() == ([0], [0, 1])
             assert {stages.choose(), stages.choose()} == set(stages)
+
+
+@pytest.mark.anyio
+async def test_a_plain_tasks_result_leaves_before_the_next_task_blocks_the_loop(tmp_path):  # G8
+    def block_until_read(_, name):
+        give_up = time.monotonic() + 10
+        while not (tmp_path / name).exists() and time.monotonic() < give_up:
+            time.sleep(0.001)
+        return (tmp_path / name).exists()
+
+    async with meshcore.open_procs(2, launcher=Local(hosts=2)) as procs:
+        stages, graph = await procs.spawn(Stage), Graph()
+        name = graph.task(stages[0], Stage.plain, same, graph.input())
+        was_read = graph.task(stages[0], Stage.run, block_until_read, name)
+        graph.task(stages[1], Stage.run, lambda _, name: (tmp_path / name).touch(), name)
+        async with graph.compile(was_read).open() as run:
+            for number in range(100):
+                assert await run(str(number))

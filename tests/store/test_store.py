@@ -384,3 +384,19 @@ async def test_a_cancelled_set_cannot_land_after_a_later_one(turns):
         await trio.sleep(60)
         await store.set("done", "")
         assert len(await store.get("k")) == len("later")
+
+
+@pytest.mark.simulate(seeds=20, faults=Faults(delay=0.5, longest_delay=0.002))
+@pytest.mark.parametrize("patience", [0.0005, 0.002])
+async def test_a_cancelled_barriers_arrival_cannot_land_after_a_later_request(patience):
+    async with open_both() as (_, store):
+        async with trio.open_nursery() as nursery:  # this leaves it spare connections
+            for _ in range(2):
+                nursery.start_soon(store.wait, ["go"])
+            await trio.sleep(1)
+            await store.set("go", "")
+        with trio.move_on_after(patience):
+            await store.barrier("b", 0, 2)
+        keys = await store.list_keys()
+        await trio.sleep(5)
+        assert await store.list_keys() == keys
