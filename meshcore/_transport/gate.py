@@ -52,7 +52,8 @@ class Gate:
             wanted=wanted,
         )
         while True:
-            await connection.send_all(handshake.take_output())
+            if output := handshake.take_output():  # even an empty send fails if the peer closed
+                await connection.send_all(output)
             if handshake.peer is not None:
                 return Proved(handshake.peer, handshake.unread)
             if not (data := await connection.receive()):

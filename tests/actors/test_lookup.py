@@ -112,3 +112,11 @@ async def test_looking_up_again_and_again_keeps_one_link():
             await client.lookup(server.address, "w")
         await trio.sleep(1)
         assert (server.statistics().links, client.statistics().links) == (1, 1)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("listen", [None, "127.0.0.1:0", "localhost:0"])
+async def test_a_node_finds_its_own_meshes(listen):
+    async with meshcore.open_node(listen) as node, meshcore.open_procs(1) as procs:
+        mesh = await procs.options(name="mine").spawn(Worker)
+        assert await node.lookup(node.address, "mine", timeout=10) == mesh
