@@ -26,7 +26,7 @@ class Terminal:
     """Standard input, a line at a time. Nothing is read ahead, so the rest is the program's."""
 
     def __init__(self) -> None:
-        self.turn = anyio.Lock()
+        self.turn = anyio.Lock(fast_acquire=True)  # so whoever gets it is the first to say so
         self.hint = ""  # for when a breakpoint has to wait for `turn`
         self.unread: deque[str] = deque()
         self._line = bytearray()

@@ -5,11 +5,24 @@ import errno
 import socket
 import ssl
 from collections.abc import Iterator
+from typing import Any
 
 from meshcore._base.config import TLS
 from meshcore._base.errors import AuthenticationError
 
 WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class _Socket(ssl.SSLSocket):
+    def getpeername(self) -> Any:
+        """`wrap_socket` asks this first. Left to itself with a connection that has been reset, it
+        either leaks the descriptor or raises what looks like a refusal.
+        """
+        try:
+            return super().getpeername()
+        except OSError:
+            self.close()
+            raise _reset() from None
 
 
 class Contexts:
@@ -27,6 +40,7 @@ class Contexts:
 
 def _context(protocol: int, tls: TLS) -> ssl.SSLContext:
     context = ssl.SSLContext(protocol)
+    context.sslsocket_class = _Socket
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname = False
     context.verify_mode = ssl.CERT_REQUIRED
@@ -46,9 +60,13 @@ def refusals() -> Iterator[None]:
     try:
         yield
     except (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError):
-        raise ConnectionResetError(errno.ECONNRESET, "closed during the TLS handshake") from None
+        raise _reset() from None
     except ssl.SSLError as error:
         why = getattr(error, "verify_message", None) or str(error.reason).lower().replace("_", " ")
         raise AuthenticationError(
             f"TLS failed: {why}. Both ends need Config.tls, with certificates from one CA"
         ) from None
+
+
+def _reset() -> ConnectionResetError:
+    return ConnectionResetError(errno.ECONNRESET, "closed during the TLS handshake")

@@ -1,9 +1,11 @@
 import re
 import sys
 
+import anyio
 import pexpect
 import pytest
 
+from meshcore._procs.console import _Console
 from tests.cli.support import script, terminal
 from tests.support import program
 
@@ -64,6 +66,22 @@ def test_ranks_take_turns_at_the_owners_terminal(tmp_path, backend, method):
         child.sendline("continue")
         child.expect(pexpect.EOF)
     assert ("results [110, 11]" if first == "0" else "results [10, 111]") in child.before
+
+
+@pytest.mark.anyio
+async def test_of_two_that_come_together_the_one_with_the_terminal_is_named_first(capsys):
+    async def take_a_turn(who):
+        async for _ in console.turn(who):
+            pass
+
+    console = _Console(None, None)
+    async with anyio.create_task_group() as group:
+        for who in "AB":
+            group.start_soon(take_a_turn, who)
+        await anyio.wait_all_tasks_blocked()
+        group.cancel_scope.cancel()
+    said = [line[2:] for line in capsys.readouterr().out.splitlines()]
+    assert said == ["is at a breakpoint", "waits at a breakpoint"]
 
 
 @pytest.mark.parametrize(

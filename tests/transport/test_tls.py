@@ -1,3 +1,8 @@
+import os
+import select
+import socket
+import struct
+
 import anyio
 import numpy as np
 import pytest
@@ -5,6 +10,9 @@ import trustme
 
 import meshcore
 from meshcore import TLS, AuthenticationError, Config
+from meshcore._base.address import TcpAddress
+from meshcore._transport.sockets import SocketNetwork
+from meshcore._transport.tls import refusals
 from meshcore.launch import Local
 from tests.bulk.samples import MB, noise
 from tests.support import Worker
@@ -92,3 +100,23 @@ async def test_bad_files_and_settings_are_named_and_a_key_is_never_shown(tmp_pat
         with pytest.raises(meshcore.UsageError, match="same for these processes"):
             async with meshcore.open_procs(1, config=config):
                 pass
+
+
+@pytest.mark.parametrize("sent", [b"", b"hello"])
+@pytest.mark.parametrize("dialler", [False, True])
+async def test_a_reset_before_the_handshake_is_no_refusal_and_leaves_nothing(  # G1, G2
+    tmp_path, dialler, sent
+):
+    network = SocketNetwork(30, issue(tmp_path, "a", trustme.CA()).tls)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        connection = await network.connect(TcpAddress(*listener.getsockname()))
+        with listener.accept()[0] as far:
+            far.sendall(sent)
+            far.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    hang_up = select.poll()
+    hang_up.register(descriptor := connection.socket.fileno(), select.POLLHUP)
+    assert hang_up.poll(10_000)
+    with pytest.raises(ConnectionResetError) as caught, refusals():
+        await connection.secure(dialler=dialler)
+    connection.close()
+    assert not os.path.exists(f"/proc/self/fd/{descriptor}"), caught
