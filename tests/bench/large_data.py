@@ -1,7 +1,9 @@
 """One path for large data: its speed, and what a first transfer of 1 GiB does to other work."""
 
+import contextlib
 import os
 import statistics
+import subprocess
 import sys
 import time
 
@@ -11,6 +13,15 @@ import numpy
 
 import meshcore
 from meshcore.launch import Local
+
+BYSTANDER = """
+import select, time
+print(flush=True)
+longest, last = 0, time.perf_counter()
+while not select.select([0], [], [], 0.002)[0]:
+    longest, last = max(longest, (now := time.perf_counter()) - last), now
+print(longest * 1e3)
+"""
 
 
 class Receiver(meshcore.Actor):
@@ -54,6 +65,16 @@ async def longest_during(transfer, operation):
     return longest * 1e3
 
 
+@contextlib.contextmanager
+def bystander(results, job):
+    """A control: the longest that an idle process's nap of 2 ms takes meanwhile."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", BYSTANDER], **pipes) as process:
+        process.stdout.readline()
+        yield
+        results[job] = float(process.communicate()[0])
+
+
 async def main(path):
     os.environ["UCX_TLS"] = "tcp"
     launcher, results = Local(1 if path == "shm" else 2), {}
@@ -69,12 +90,13 @@ async def main(path):
 
         huge = numpy.ones(1 << 30, "u1")  # too large for the pool, so every page is fresh
         for job, operation in [
-            ("longest turn during 1 GiB", lambda: anyio.sleep(0.0002)),
-            ("longest call during 1 GiB", lambda: other.call_one(Receiver.last, [1])),
+            ("turn", lambda: anyio.sleep(0.0002)),
+            ("call", lambda: other.call_one(Receiver.last, [1])),
         ]:
-            results[job] = await longest_during(
-                lambda: one.call_one(Receiver.last, huge), operation
-            )
+            with bystander(results, f"longest nap beside that {job}"):
+                results[f"longest {job} during 1 GiB"] = await longest_during(
+                    lambda: one.call_one(Receiver.last, huge), operation
+                )
         assert procs.node.statistics().bytes_by_path[path] > 2 << 30
 
         for job, size in [("borrow 1 MiB", 1 << 20), ("borrow 1 GiB", 1 << 30)] * (path == "shm"):
