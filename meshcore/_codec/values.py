@@ -67,6 +67,7 @@ def _class_for(token: str) -> type:
 
 
 _PARTS = (Part, Staged)
+_NO_MODULE = " (install it where this arrived, or ship it with the launcher's code=)"
 
 
 class _Pickler(Pickler):
@@ -163,7 +164,8 @@ class Codec:
                     values.append(load())  # noqa: PERF401 - its length is the failure's index
             return values
         except Exception as error:
-            raise BadValue(len(values), summarize(error)) from error
+            hint = _NO_MODULE if isinstance(error, ModuleNotFoundError) else ""
+            raise BadValue(len(values), summarize(error) + hint) from error
         finally:
             _unpacking.reset(token)
 

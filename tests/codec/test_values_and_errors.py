@@ -1,6 +1,8 @@
 import dataclasses
 import enum
+import sys
 import threading
+import types
 
 import numpy
 import pytest
@@ -195,3 +197,12 @@ def test_a_script_needs_no_main_guard_and_its_workers_have_its_path_and_folder(t
         tmp_path,
     )
     assert out.splitlines() == ["main ran", "1 sibling True trio", "2 sibling True trio"]
+
+
+async def test_a_module_that_the_receiver_lacks_is_named_with_what_to_do(monkeypatch):
+    module = types.ModuleType("only_here")
+    exec("import meshcore\nclass A(meshcore.Actor): pass", vars(module))
+    monkeypatch.setitem(sys.modules, "only_here", module)
+    async with meshcore.open_procs(1) as procs:
+        with pytest.raises(meshcore.CallError, match=r"No module named 'only_here'.*code="):
+            await procs.spawn(module.A)
