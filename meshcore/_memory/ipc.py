@@ -9,7 +9,6 @@ import msgspec
 
 from meshcore._base.errors import TransferError
 from meshcore._memory.mover import Mover
-from meshcore._memory.pins import pin
 from meshcore._native.cuda import Device, devices
 
 
@@ -56,21 +55,24 @@ def allocate(mover: Mover, device: Device, size: int) -> Export:
 
 
 class Import:
-    """Another process's export. `claim` is held until the last mapping of it has been closed."""
+    """Another process's export, which is closed once nothing refers to this."""
 
-    def __init__(self, mover: Mover, name: IpcName, claim: object, *, is_lent: bool) -> None:
+    def __init__(
+        self, mover: Mover, name: IpcName, on_closed: Callable[[], object], *, is_lent: bool
+    ) -> None:
         """If it `is_lent`, the user's own kernels may touch it, on any stream."""
         self._mover = mover
         self._name = name
-        self._is_lent = is_lent
-        self._claim = claim
+        self._own: Export | None = None
         self._addresses: dict[Device, int] = {}
-        self._held: list[object] = []
+        self._opens: list[tuple[Device, int]] = []
+        # One finalizer does both, since a collection would run two in any order (G11).
+        self._undo = _Undo(mover, functools.partial(_close, self._opens, is_lent, on_closed))
 
     async def open(self, device: Device) -> int:
         """Its address for `device`, which raises `TransferError` if that cannot reach it."""
         if own := _exports.get(self._name.key):
-            self._held[:] = [own]
+            self._own = own
             return own.address
         if device not in self._addresses:
             await self._mover.run_blocking(functools.partial(self._open, device))
@@ -79,18 +81,16 @@ class Import:
     def _open(self, device: Device) -> None:
         # Two tasks may get here. The driver counts opens, and each has its close.
         address = self._addresses[device] = device.open(self._name.handle)
-        close = functools.partial(_close, device, address, self._claim, self._is_lent)
-        self._held.append(_Undo(self._mover, close))
+        self._opens.append((device, address))
 
 
-def _close(device: Device, address: int, claim: object, is_lent: bool) -> None:
-    try:
+def _close(opens: list[tuple[Device, int]], is_lent: bool, on_closed: Callable[[], object]) -> None:
+    """After an error it is still mapped, so its owner must not hear otherwise (G11)."""
+    for device, address in opens:
         if is_lent:
             device.synchronize()
         device.close(address)
-    except TransferError:
-        pin(claim)  # it is still mapped, so its owner must not hear otherwise (G11)
-        raise
+    on_closed()
 
 
 class _Undo:

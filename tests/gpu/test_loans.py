@@ -124,6 +124,35 @@ async def test_lent_memory_is_kept_until_the_borrower_has_let_go(ending, cancell
 
 
 @standin_only
+@pytest.mark.parametrize("how", ["in a cycle", "as its node leaves"])
+async def test_the_lender_hears_of_a_close_only_once_that_is_done(how, gpu):  # G11
+    async def start_to_leave(_):
+        for intake in meshcore.current_actor().node._exchange.freight._intakes.values():
+            intake.forget_mappings()
+
+    def let_go(worker):
+        garbage = [worker.log.pop()]
+        if how == "in a cycle":
+            garbage.append(garbage)
+        arrays.keep_busy(0.3)  # closing waits for this
+        del garbage
+        gc.collect()
+
+    async with meshcore.open_procs(1) as procs:
+        borrower, array = await procs.spawn(Worker), arrays.empty(MB)
+        allocation = weakref.ref(array._owner)
+        async with lend(array) as loan:
+            await borrower.call_one(Worker.run, keep, loan)
+            if how == "as its node leaves":
+                await borrower.call_one(Worker.run, start_to_leave)
+        del array
+        await borrower.call_one(Worker.pid)
+        await borrower.call_one(Worker.run, let_go)
+        await until(lambda: allocation() is None)
+        assert gpu.read_text() == ""
+
+
+@standin_only
 async def test_an_allocation_is_opened_once_for_a_loan_and_closed_after_it():
     async def borrow_twice(_, loan):
         addresses = []

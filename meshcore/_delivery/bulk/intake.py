@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections import Counter
 
 from meshcore._base.errors import ProtocolError, TransferError
 from meshcore._delivery.bulk.depot import Depot
@@ -32,6 +33,7 @@ class Intake:
         self._by_link: dict[int, Inbound] = {}
         self._segments: dict[tuple[bytes, bool], Mapping] = {}
         self._imports: dict[bytes, Import] = {}
+        self._unclosed: Counter[bytes] = Counter()  # imports, whether or not they are still kept
         self._receipts: Receipts | None = None
 
     def map_segment(self, inbound: Inbound, name: SegmentName) -> None:
@@ -69,9 +71,9 @@ class Intake:
     def import_of(self, name: IpcName, *, is_lent: bool) -> Import:
         """It is kept until the peer says `Forget`, and the peer is told when it has gone."""
         if name.key not in self._imports:
-            closed = functools.partial(self._note_closed, name.key)
-            claim = Claim(functools.partial(self._depot.call_soon, closed))
-            self._imports[name.key] = Import(self._depot.mover, name, claim, is_lent=is_lent)
+            on_closed = functools.partial(self._depot.call_soon, lambda: self._on_closed(name.key))
+            self._imports[name.key] = Import(self._depot.mover, name, on_closed, is_lent=is_lent)
+            self._unclosed[name.key] += 1
         return self._imports[name.key]
 
     def ask_for(self, inbound: Inbound) -> None:
@@ -112,8 +114,8 @@ class Intake:
     def on_forget(self, key: bytes) -> None:
         for shared in (False, True):
             self._segments.pop((key, shared), None)
-        if not self._imports.pop(key, None):
-            self._note_closed(key)
+        self._imports.pop(key, None)
+        self._report_if_closed(key)
 
     def forget_mappings(self) -> None:
         """Arrays that are still in use keep their own."""
@@ -139,8 +141,14 @@ class Intake:
     def _spoil(self, id: int) -> None:
         self._receipt().spoiled.append(id)
 
-    def _note_closed(self, key: bytes) -> None:
-        self._receipt().closed.append(key)
+    def _on_closed(self, key: bytes) -> None:
+        self._unclosed[key] -= 1
+        self._report_if_closed(key)
+
+    def _report_if_closed(self, key: bytes) -> None:
+        if not self._unclosed[key]:  # G11
+            del self._unclosed[key]
+            self._receipt().closed.append(key)
 
     def _receipt(self) -> Receipts:
         if self._receipts is None:
