@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -151,7 +152,11 @@ def test_ranks_with_different_keys_do_not_join(address, tmp_path):  # G10
             stack.enter_context(program(tmp_path, JOINED, env=env | {"RANK": n, "MESHCORE_KEY": n}))
             for n in "01"
         ]
-        assert all("holds a different key" in each.communicate()[1] for each in ranks)
+        errors = [each.communicate()[1] for each in ranks]
+    # The first to be refused may have gone before the other has dialled it.
+    assert any("holds a different key" in error for error in errors), errors
+    for other, error in zip((1, 0), errors, strict=True):
+        assert re.search(rf"SupervisionError: .*rank {other} ", error), error
 
 
 def test_what_is_missing_is_named(monkeypatch):
