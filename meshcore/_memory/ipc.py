@@ -64,7 +64,6 @@ class Import:
         self._mover = mover
         self._name = name
         self._own: Export | None = None
-        self._addresses: dict[Device, int] = {}
         self._opens: list[tuple[Device, int]] = []
         # One finalizer does both, since a collection would run two in any order (G11).
         self._undo = _Undo(mover, functools.partial(_close, self._opens, is_lent, on_closed))
@@ -74,14 +73,13 @@ class Import:
         if own := _exports.get(self._name.key):
             self._own = own
             return own.address
-        if device not in self._addresses:
+        if device not in dict(self._opens):
             await self._mover.run_blocking(functools.partial(self._open, device))
-        return self._addresses[device]
+        return dict(self._opens)[device]
 
     def _open(self, device: Device) -> None:
         # Two tasks may get here. The driver counts opens, and each has its close.
-        address = self._addresses[device] = device.open(self._name.handle)
-        self._opens.append((device, address))
+        self._opens.append((device, device.open(self._name.handle)))
 
 
 def _close(opens: list[tuple[Device, int]], is_lent: bool, on_closed: Callable[[], object]) -> None:
