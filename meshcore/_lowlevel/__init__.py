@@ -40,6 +40,7 @@ from meshcore._procs.launcher import Local
 from meshcore._transport.backlog import BYTES_PER_TURN, Backlog, send_some
 from meshcore._transport.dial import LAST_WORD, Deadline, Dialler
 from meshcore._transport.listening import listen, resolve
+from meshcore._transport.pump import Pump
 
 __all__ = [
     "BYTES_PER_TURN",
@@ -57,6 +58,7 @@ __all__ = [
     "InvalidValue",
     "Local",
     "PackedError",
+    "Pump",
     "Shape",
     "Signal",
     "StartedCall",

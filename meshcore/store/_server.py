@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import os
-import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
@@ -18,22 +16,19 @@ from meshcore._lowlevel import (
     BYTES_PER_TURN,
     Backlog,
     Block,
+    Pump,
     TcpAddress,
     check_number,
     current_seams,
     listen,
     logger,
-    native,
     parse_tcp_address,
     resolve,
     send_some,
     start_protected,
 )
-from meshcore.abc import Connection, Listener, Selector
+from meshcore.abc import Connection, Listener
 from meshcore.store._table import Session, Table
-
-_MISSES_PER_TURN = 16
-_LONGEST_TURN = 500e-6
 
 
 @attrs.frozen
@@ -54,7 +49,7 @@ class _Client:
         self._written = 0  # in this turn
         self._is_handling = False
         self._is_flushing = False
-        server.selector.register(connection, self._read)
+        server.pump.selector.register(connection, self._read)
 
     def write(self, pieces: Sequence[bytes]) -> None:
         self._output += pieces
@@ -66,7 +61,7 @@ class _Client:
         del self._server.clients[self]
         self._session.close()
         if not self._is_flushing:
-            self._server.selector.unregister(self._connection)
+            self._server.pump.selector.unregister(self._connection)
         self._connection.close()
 
     def _read(self) -> None:
@@ -75,6 +70,7 @@ class _Client:
         except OSError:
             data = b""
         if data:
+            self._server.pump.bytes_received += len(data)
             self._session.reader.buffer += data
             self._handle()
         elif data is not None:
@@ -101,7 +97,7 @@ class _Client:
             pass  # the task will meet it again
         if self._output or then_handle:
             self._is_flushing = True
-            self._server.selector.unregister(self._connection)
+            self._server.pump.selector.unregister(self._connection)
             start_protected(self._server.group, self._flush)
 
     async def _flush(self) -> None:
@@ -112,14 +108,14 @@ class _Client:
         except OSError:
             return self.close()
         self._is_flushing = False
-        self._server.selector.register(self._connection, self._read)
+        self._server.pump.selector.register(self._connection, self._read)
         self._handle()
 
 
 class _Server:
-    def __init__(self, table: Table, selector: Selector, group: TaskGroup) -> None:
+    def __init__(self, table: Table, pump: Pump, group: TaskGroup) -> None:
         self.table = table
-        self.selector = selector
+        self.pump = pump
         self.group = group
         self.clients: dict[_Client, None] = {}
 
@@ -131,33 +127,9 @@ class _Server:
                 logger.warning("the store cannot accept on %s: %s", listener.address, error)
                 await anyio.sleep(1)
 
-    async def read(self, poll: float) -> NoReturn:
-        """Like a node's pump, it polls for `poll` seconds after a request before it sleeps."""
-        checkpoint, now = native().checkpoint, time.perf_counter
-        while True:
-            await self.selector.wait()
-            self.selector.dispatch()
-            until = now() + poll
-            while now() < until:
-                await checkpoint()
-                if self._poll_for_a_turn():
-                    until = now() + poll
-
     def close(self) -> None:
         for client in list(self.clients):
             client.close()
-
-    def _poll_for_a_turn(self) -> bool:
-        """Whether anything came. An answer wakes no task, so the next need not wait for a turn."""
-        dispatch, now = self.selector.dispatch, time.perf_counter
-        anything_came, misses, until = False, 0, now() + _LONGEST_TURN
-        while misses < _MISSES_PER_TURN and now() < until:
-            if dispatch():
-                anything_came, misses = True, 0
-            else:
-                misses += 1
-                os.sched_yield()  # the client may need this very core
-        return anything_came
 
 
 def open_store_server(
@@ -175,15 +147,16 @@ def open_store_server(
 
 async def _serve(address: TcpAddress, max_bytes: int, block: Block[StoreServer]) -> None:
     config = Config()
-    network = current_seams(config).network
+    seams = current_seams(config)
+    network = seams.network
     with contextlib.ExitStack() as stack, block.gently():
         listener = listen(network, await resolve(network, address))
         stack.callback(listener.close)
         selector = stack.enter_context(contextlib.closing(network.selector()))
+        pump = Pump(selector, config.poll, seams.threads)
         async with anyio.create_task_group() as group:
-            server = _Server(Table(max_bytes), selector, group)
-            stack.callback(server.close)
-            start_protected(group, server.read, config.poll if selector.can_poll else 0)
+            server = stack.enter_context(contextlib.closing(_Server(Table(max_bytes), pump, group)))
+            start_protected(group, pump.run)
             start_protected(group, server.accept, listener)
             await block.serve(StoreServer(str(listener.address)))
             group.cancel_scope.cancel()
