@@ -94,7 +94,8 @@ class Borrow:
     async def _map_gpu_memory(self, share: GpuShare) -> Any:
         if (device := share.name.find_device()) is None:
             return None
-        imported = self._intake().import_of(share.name, is_lent=True)
+        if (imported := self._intake().import_of(share.name, is_lent=True)) is None:
+            return None
         try:
             address = await imported.open(device) + share.tensor.address
         except TransferError:

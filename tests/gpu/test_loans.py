@@ -26,6 +26,11 @@ async def keep(worker, loan):
         worker.log.append(view)
 
 
+async def start_to_leave(_):
+    for intake in meshcore.current_actor().node._exchange.freight._intakes.values():
+        intake.close_mappings()
+
+
 async def test_views_are_the_lenders_own_memory_after_its_queued_work():
     async def look(_, loan):
         async with loan.borrow() as (flat, part):
@@ -126,10 +131,6 @@ async def test_lent_memory_is_kept_until_the_borrower_has_let_go(ending, cancell
 @standin_only
 @pytest.mark.parametrize("how", ["in a cycle", "as its node leaves"])
 async def test_the_lender_hears_of_a_close_only_once_that_is_done(how, gpu):  # G11
-    async def start_to_leave(_):
-        for intake in meshcore.current_actor().node._exchange.freight._intakes.values():
-            intake.forget_mappings()
-
     def let_go(worker):
         garbage = [worker.log.pop()]
         if how == "in a cycle":
@@ -150,6 +151,23 @@ async def test_the_lender_hears_of_a_close_only_once_that_is_done(how, gpu):  # 
         await borrower.call_one(Worker.run, let_go)
         await until(lambda: allocation() is None)
         assert gpu.read_text() == ""
+
+
+@standin_only
+async def test_a_node_that_has_said_it_closed_an_allocation_does_not_map_it_again():  # G11
+    async with meshcore.open_procs(1) as procs:
+        borrower, array = await procs.spawn(Worker), arrays.empty(MB).fill(7)
+        allocation = weakref.ref(array._owner)
+        async with lend(array) as loan:
+            await borrower.call_one(Worker.run, keep, loan)
+            await borrower.call_one(Worker.run, lambda w: w.log.clear())
+            await borrower.call_one(Worker.run, start_to_leave)
+            await until(lambda: borrower.call_one(Worker.run, lambda _: not live()))
+            await borrower.call_one(Worker.run, keep, loan)
+        array.fill(8).numpy()
+        assert await borrower.call_one(Worker.run, lambda w: download(w, w.log[0])) == {7}
+        del array
+        await until(lambda: allocation() is None)
 
 
 @standin_only

@@ -96,7 +96,7 @@ class Freight:
             await self.shipping.drain()
         self.depot.pool.drop_idle()
         for intake in self._intakes.values():
-            intake.forget_mappings()
+            intake.close_mappings()
         with anyio.move_on_after(_LINGER):
             await self.shipping.wait_until_closed()
         with anyio.move_on_after(max(grace, _LINGER)):

@@ -34,6 +34,7 @@ class Intake:
         self._segments: dict[tuple[bytes, bool], Mapping] = {}
         self._imports: dict[bytes, Import] = {}
         self._unclosed: Counter[bytes] = Counter()  # imports, whether or not they are still kept
+        self._may_import = True
         self._receipts: Receipts | None = None
 
     def map_segment(self, inbound: Inbound, name: SegmentName) -> None:
@@ -49,7 +50,7 @@ class Intake:
         """For use by `device`. If that cannot be, the block comes through the host."""
         imported = self.import_of(name, is_lent=False)
         try:
-            address = await imported.open(device) if name.find_device() else None
+            address = await imported.open(device) if imported and name.find_device() else None
         except TransferError:
             address = None
         if inbound.is_over:
@@ -68,8 +69,10 @@ class Intake:
             self._segments[name.key, shared] = mapping
         return mapping
 
-    def import_of(self, name: IpcName, *, is_lent: bool) -> Import:
+    def import_of(self, name: IpcName, *, is_lent: bool) -> Import | None:
         """It is kept until the peer says `Forget`, and the peer is told when it has gone."""
+        if not self._may_import:  # G11: the peer may have been told already, and may free it
+            return None
         if name.key not in self._imports:
             on_closed = functools.partial(self._depot.call_soon, lambda: self._on_closed(name.key))
             self._imports[name.key] = Import(self._depot.mover, name, on_closed, is_lent=is_lent)
@@ -117,14 +120,15 @@ class Intake:
         self._imports.pop(key, None)
         self._report_if_closed(key)
 
-    def forget_mappings(self) -> None:
-        """Arrays that are still in use keep their own."""
+    def close_mappings(self) -> None:
+        """Arrays that are still in use keep their own. From now on, GPU memory is copied."""
+        self._may_import = False
         self._segments.clear()
         self._imports.clear()
 
     def close(self) -> None:
         self._by_link.clear()
-        self.forget_mappings()
+        self.close_mappings()
 
     def _take(self, inbound: Inbound, region: Region, path: str) -> None:
         self._receipt().mapped.append(inbound.offer.id)
