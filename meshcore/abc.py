@@ -1,7 +1,8 @@
 """The seams: everything that the runtime asks of the operating system.
 
 Nothing above the implementations of these classes touches a socket, a process or a thread, so
-replacing them runs the same runtime somewhere else.
+replacing them runs the same runtime somewhere else. The names are public for annotations. Their
+methods are not, so start agents in a way of your own with `meshcore.launch.Command`.
 """
 
 import math
@@ -13,19 +14,7 @@ from typing import Any, Protocol
 from meshcore._base.address import Address, TcpAddress
 from meshcore._base.config import Config
 
-__all__ = [
-    "Connection",
-    "Handoff",
-    "Hosts",
-    "Launcher",
-    "Listener",
-    "Network",
-    "Process",
-    "ProcessStarter",
-    "Readable",
-    "Selector",
-    "ThreadRunner",
-]
+__all__ = ["Launcher", "Network", "ProcessStarter", "ThreadRunner"]
 
 
 class Readable(ABC):
@@ -104,7 +93,7 @@ class Selector(ABC):
 
 
 class Network(ABC):
-    """Raises `OSError` as the socket module does."""
+    """Connects and listens. It raises `OSError` as the socket module does."""
 
     @abstractmethod
     async def resolve(self, address: TcpAddress) -> Sequence[TcpAddress]:
@@ -188,6 +177,8 @@ class Handoff(Protocol):
 
 
 class ThreadRunner(ABC):
+    """Starts threads, and lets them reach the loop."""
+
     @abstractmethod
     def start(self, fn: Callable[[], object], name: str, on_exit: Callable[[], object]) -> None:
         """Run `fn` on a new thread, and `on_exit` on the loop once that thread is gone."""

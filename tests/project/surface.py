@@ -7,6 +7,7 @@ import re
 
 import attrs
 
+import meshcore.abc
 from meshcore._actors.context import ActorContext
 from meshcore._actors.node import NodeStatistics
 from meshcore._actors.spawning import Spawner
@@ -17,18 +18,8 @@ MODULES = ["", ".store", ".sync", ".graph", ".shuffle", ".launch", ".testing", "
 UNNAMED = [ActorContext, Spawner, NodeStatistics]  # what public functions give
 GIVEN = {  # classes of which users get instances, and make none
     *("ActorMesh", "ProcMesh", "ValueMesh", "Node", "Loan", "ReceivePort", "SendPort", "Store"),
-    *(
-        "StoreServer",
-        "Barrier",
-        "Batches",
-        "Shard",
-        "Plan",
-        "Value",
-        "Shuffle",
-        "Simulation",
-        "Run",
-    ),
-    *("ShuffleStatistics", "Handoff", "ActorContext", "Spawner", "NodeStatistics"),
+    *("StoreServer", "Barrier", "Batches", "Shard", "Plan", "Value", "Shuffle", "Simulation"),
+    *("Run", "ShuffleStatistics", "ActorContext", "Spawner", "NodeStatistics"),
 }
 HEAD = """\
 # Reference
@@ -61,13 +52,18 @@ def prose(thing):
     )
 
 
+def is_seam(cls, name):
+    """Whether it is there for the runtime, and not for users."""
+    return any(name in vars(base) for base in cls.__mro__ if base.__module__ == "meshcore.abc")
+
+
 def members(cls):
     declared = inspect.get_annotations(cls).keys() - set(dir(cls))
     yield from ((name, "") for name in sorted(declared) if not name.startswith("_"))
     for name in sorted(name for name in dir(cls) if not name.startswith("_")):
         owner = next(base for base in cls.__mro__ if name in vars(base))
         member = vars(owner)[name]
-        if not owner.__module__.startswith("meshcore"):
+        if not owner.__module__.startswith("meshcore") or is_seam(cls, name):
             continue
         if inspect.isfunction(member):
             yield signature(name, member), prose(member)
@@ -98,6 +94,8 @@ def render():
     for module in (importlib.import_module(f"meshcore{suffix}") for suffix in MODULES):
         things = {name: getattr(module, name) for name in sorted(module.__all__, key=str.lower)}
         parts.append(f"## `{module.__name__}`")
+        if module is meshcore.abc:
+            parts.append(module.__doc__.strip())
         if again := [f"`{name}`" for name, it in things.items() if it in seen]:
             parts.append(f"It has {' and '.join(again)} too.")
         fresh = {
