@@ -2,6 +2,9 @@ PYTHON ?= python3
 FUZZ_SECONDS ?= 60
 INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
+# Without bytecode, each of the thousands of processes that tests start would compile meshcore.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all test-gpu lint fuzz bench bench-gpu load clean
 
 demo: .venv/.meshcore
