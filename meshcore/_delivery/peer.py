@@ -75,6 +75,7 @@ class Peer:
         self._wiring = wiring
         self._link: Link | None = None  # the newest, on which we write
         self._dialling: anyio.CancelScope | None = None
+        self._dialler: Dialler[Proved] | None = None
         self._changed = Signal()
 
     def send(self, lane: int, head: bytes, body: Bytes = b"") -> None:
@@ -151,7 +152,9 @@ class Peer:
         link = Link(connection, self._wiring.pump, self._on_frames)
         self.links.append(link)
         start_protected(self._wiring.group, self._keep, link)
-        self._stop_dialling()
+        # The peer may have written on ours already, and then blocked its loop (G8).
+        if not (self._dialler and self._dialler.has_connected):
+            self._stop_dialling()
         self._use(link)
         link.feed(unread)
 
@@ -231,16 +234,16 @@ class Peer:
     def _stop_dialling(self) -> None:
         if self._dialling is not None:
             self._dialling.cancel()
-            self._dialling = None
+            self._dialling = self._dialler = None
 
     async def _dial(self, scope: anyio.CancelScope) -> None:
         with scope:
             if self.address is None:
                 return await self._wait_to_be_dialled()
-            wiring = self._wiring
-            greet = functools.partial(wiring.gate.prove, dialler=True, wanted=self.ref.id)
-            dialler = Dialler(
-                wiring.seams.network, wiring.seams.random, self.address, greet, self._proves_death
+            await anyio.lowlevel.checkpoint_if_cancelled()  # or we might replace a later dialler
+            seams = self._wiring.seams
+            self._dialler = dialler = Dialler(
+                seams.network, seams.random, self.address, self._greet, self._proves_death
             )
             async with anyio.create_task_group() as group:
                 start_protected(group, self._lose_patience, dialler)
@@ -257,9 +260,18 @@ class Peer:
             self.bury(Fate(f"cannot be reached: {error}"))
         else:
             if self.fate is None:
+                self._stop_dialling()
                 self.attach(connection, proved.unread)
             else:
                 connection.close()
+
+    async def _greet(self, connection: Connection) -> Proved:
+        try:
+            return await self._wiring.gate.prove(connection, dialler=True, wanted=self.ref.id)
+        except OSError:
+            if self._link is not None:
+                self._stop_dialling()
+            raise
 
     def _proves_death(self, error: OSError) -> bool:
         # Over TCP, a refusal may be a firewall's.

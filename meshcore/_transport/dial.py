@@ -73,6 +73,10 @@ class Dialler(Generic[T]):
         last = "connected, but the peer said nothing" if self.greeting else self._last
         return f"{self._attempts} attempt{'' if self._attempts == 1 else 's'}, last: {last}"
 
+    @property
+    def has_connected(self) -> bool:
+        return bool(self.greeting) or self._won is not None
+
     async def dial(self, deadline: Deadline, hint: str = "") -> tuple[Connection, T]:
         """The connection and what `greet` gave. When cancelled it leaves nothing open."""
         try:
