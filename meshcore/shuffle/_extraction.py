@@ -63,6 +63,7 @@ class Chunks:
         except OSError as error:
             raise TransferError(f"what was spilled cannot be read back: {error}") from error
         self._piles += piles
+        piles.clear()  # the thread may be slow to let go of the list
         for _ in places:
             self._places.popleft()
 

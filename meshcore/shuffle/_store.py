@@ -19,6 +19,7 @@ from meshcore.shuffle._records import ALIGNMENT
 ON_DISK: Final = -1
 ON_GPU: Final = -2
 _BLOCK = 64 << 20
+_LONG = 4 << 20  # malloc would keep one of these for each thread that has read one
 
 
 class Place(NamedTuple):
@@ -52,7 +53,8 @@ class Store:
             self._file_size += size
             return Place(ON_DISK, self._file_size - size, size)
         if not self._blocks or self._used + taken > len(self._blocks[-1]):
-            self._add_block(int(max(taken, min(_BLOCK, self._room))))
+            self._blocks.append(_map(int(max(taken, min(_BLOCK, self._room)))))
+            self._used = 0
         self._room -= taken
         self._used += taken
         return Place(len(self._blocks) - 1, self._used - taken, size)
@@ -90,7 +92,7 @@ class Store:
     def read(self, places: Sequence[Place]) -> list[memoryview]:
         """It blocks."""
         assert self._file is not None
-        piles = [memoryview(bytearray(place.size)) for place in places]
+        piles = [memoryview(bytearray(size)) if size < _LONG else _map(size) for *_, size in places]
         for place, room in zip(places, piles, strict=True):
             while room:
                 done = os.preadv(self._file.fileno(), [room], place.start + place.size - len(room))
@@ -106,9 +108,9 @@ class Store:
         if self._file is not None:
             self._file.close()
 
-    def _add_block(self, size: int) -> None:
-        block = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with contextlib.suppress(OSError):  # touching fresh pages is most of a shuffle's time
-            block.madvise(mmap.MADV_HUGEPAGE)
-        self._blocks.append(memoryview(block))
-        self._used = 0
+
+def _map(size: int) -> memoryview:
+    block = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):  # touching fresh pages is most of a shuffle's time
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(block)

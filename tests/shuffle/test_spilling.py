@@ -11,6 +11,7 @@ import pytest
 
 import meshcore
 from meshcore.shuffle import ShuffleBroken, open_shuffle
+from tests.bulk.conftest import PATHS
 from tests.bulk.conftest import path as path
 from tests.bulk.samples import MB, noise
 from tests.shuffle.support import exchange, on_ranks
@@ -29,7 +30,11 @@ def resident(what):
 
 @pytest.mark.timeout(120)
 @pytest.mark.parametrize("anyio_backend", ["trio"])
-@pytest.mark.parametrize("kind", [2000, MB, 8 * MB, "table"])
+@pytest.mark.parametrize(
+    ("path", "kind"),
+    [*((path, 8 * MB) for path in PATHS), ("shm", 2000), ("shm", "table"), ("link", MB)],
+    indirect=["path"],
+)
 async def test_ten_times_the_limit_in_one_partition_grows_memory_by_under_half_more(path, kind):
     async def flood(_, limit, each):
         pathlib.Path("/proc/self/clear_refs").write_text("5")  # the peak starts again
