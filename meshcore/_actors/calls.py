@@ -34,10 +34,11 @@ class Call(Send):
                 await self.stage()
             if self.is_over():
                 await anyio.lowlevel.checkpoint()
+            await self.target.exchange.post.pump.stand_in(self.is_over)
             while not self.is_over():
-                await self.changed.wait()
                 if self.interruption:
                     raise self.interruption
+                await self.changed.wait()
         finally:
             if wait:
                 self.sender.wait = None

@@ -174,10 +174,12 @@ class Handlers:
                 await self._run_serial_in(scope)
 
     async def _run_serial_in(self, scope: anyio.CancelScope) -> None:
-        burst, burst_ends = 0, 0.0
+        burst, burst_ends, was_a_call = 0, 0.0, False
         while not scope.cancel_called:
             if self._next is None:
                 burst = 0
+                if was_a_call:  # casts are better left to gather, and be acknowledged together
+                    await self._runner.exchange.post.pump.stand_in(lambda: self._next)
                 while self._next is None:
                     await self._launched.wait()
             elif not burst:
@@ -185,6 +187,7 @@ class Handlers:
                 await anyio.lowlevel.checkpoint()
             letter, self._next = self._next, None
             if isinstance(letter, Letter):
+                was_a_call = letter.request.mode is Mode.CALL
                 await self._handle(letter, scope)
             else:
                 await self._handle_return(letter)

@@ -78,6 +78,7 @@ job_var: ContextVar[Job | None] = ContextVar("meshcore_job", default=None)
 
 class ActorThread:
     def __init__(self, threads: ThreadRunner, pump: Pump, sender: Sender) -> None:
+        self._pump = pump
         self._call_soon = pump.soon_from_thread
         self._sender = sender
         self._inbox = threads.handoff()
@@ -95,6 +96,7 @@ class ActorThread:
         self._inbox.put((job, fn, on_begin, [var.get() for var in CARRIED]))
         del fn
         try:
+            await self._pump.stand_in(lambda: job.done)
             await self._wait_for(job)
         except anyio.get_cancelled_exc_class():
             job.cancel()

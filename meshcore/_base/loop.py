@@ -145,13 +145,15 @@ def threadsafe_scheduler() -> Callable[[Callable[[], object]], None]:
     return call_soon
 
 
-def start_protected(group: TaskGroup, fn: Callable[[*Ts], Awaitable[object]], *args: *Ts) -> None:
-    """Start a task that Ctrl-C passes over, so that it is still there for the clean-up (G1).
-
-    trio raises `KeyboardInterrupt` in whichever task is running, unless that one is protected.
-    """
+def protect(fn: Callable[..., object]) -> None:
+    """trio raises `KeyboardInterrupt` in whatever code is running, unless that is protected."""
     if trio := sys.modules.get("trio"):  # importing it would slow asyncio programs down
-        trio.lowlevel.enable_ki_protection(_protected)
+        trio.lowlevel.enable_ki_protection(fn)
+
+
+def start_protected(group: TaskGroup, fn: Callable[[*Ts], Awaitable[object]], *args: *Ts) -> None:
+    """Start a task that Ctrl-C passes over, so that it is still there for the clean-up (G1)."""
+    protect(_protected)
     group.start_soon(_protected, fn, args, name=f"{TASK_PREFIX}{fn.__qualname__}")
 
 

@@ -1,5 +1,6 @@
 """The one task that reads all of a node's links."""
 
+import contextvars
 import os
 import time
 from collections import deque
@@ -9,7 +10,7 @@ from typing import NoReturn
 import anyio
 from anyio.lowlevel import checkpoint
 
-from meshcore._base.loop import Signal, native, start_protected
+from meshcore._base.loop import Signal, native, protect, start_protected
 from meshcore.abc import Selector, ThreadRunner
 
 _POLLS_PER_TURN = 8  # about what one turn of the loop costs
@@ -28,11 +29,15 @@ class Pump:
         self.bytes_received = 0
         self._poll = poll if selector.can_poll else 0
         self._checkpoint = native().checkpoint
+        self._context = contextvars.copy_context()  # a stand-in's own must not reach callbacks
         self._awake = False
+        self._has_stand_in = False
+        self._traffic, self._until = -1, 0.0
         self._chores: list[Callable[[], object]] = []
         self._chore_added = Signal()
         self._from_threads: deque[Callable[[], object]] = deque()
         self._call_soon = threads.call_soon
+        protect(Pump.stand_in)
 
     def soon(self, chore: Callable[[], object]) -> None:
         """Run `chore` on a coming turn of the loop, after those that were added before it."""
@@ -60,28 +65,51 @@ class Pump:
                 if self._chores:
                     self._chore_added.notify()
 
+    async def stand_in(self, is_done: Callable[[], object]) -> None:
+        """Poll in this task until `is_done()`, which saves the turn that would have woken it.
+
+        It gives up after `poll` seconds, or at once and with no checkpoint, so go on to wait.
+        """
+        if self._has_stand_in or not (self._awake and self._poll):
+            return
+        self._has_stand_in = True
+        try:
+            until = time.perf_counter() + self._poll
+            while not is_done() and time.perf_counter() < until:
+                await self._checkpoint()
+                if is_done() or not (self._awake and self._context.run(self._take_turn)):
+                    return
+        finally:
+            self._has_stand_in = False
+
     async def _poll_until_quiet(self) -> None:
-        dispatch, now, from_threads = self.selector.dispatch, time.perf_counter, self._from_threads
-        dispatch()
-        traffic, until = -1, 0.0
+        self.selector.dispatch()
+        self._traffic = -1
         while self._poll:
             await self._checkpoint()
-            if self._chores:
-                self._do_chores()
-            if traffic != self.bytes_sent + self.bytes_received:
-                traffic = self.bytes_sent + self.bytes_received
-                until = now() + self._poll
-                dispatch()
-            elif now() > until:
+            if not (self._has_stand_in or self._take_turn()):
                 return
-            else:  # the tasks that the last message woke have had their turn
-                for _ in range(_POLLS_PER_TURN):
-                    os.sched_yield()  # whoever we wait for may need this very core
-                    if dispatch() or from_threads:
-                        break
-            if from_threads:
-                self._do_chores_from_threads()
-                traffic = -1
+
+    def _take_turn(self) -> bool:
+        """False once it has been quiet for long enough."""
+        dispatch, from_threads = self.selector.dispatch, self._from_threads
+        if self._chores:
+            self._do_chores()
+        if self._traffic != self.bytes_sent + self.bytes_received:
+            self._traffic = self.bytes_sent + self.bytes_received
+            self._until = time.perf_counter() + self._poll
+            dispatch()
+        elif time.perf_counter() > self._until:
+            return False
+        else:  # the tasks that the last message woke have had their turn
+            for _ in range(_POLLS_PER_TURN):
+                os.sched_yield()  # whoever we wait for may need this very core
+                if dispatch() or from_threads:
+                    break
+        if from_threads:
+            self._do_chores_from_threads()
+            self._traffic = -1
+        return True
 
     def _do_chores_from_threads(self) -> None:
         while self._from_threads:
