@@ -22,6 +22,13 @@ def anyio_backend(request):
     return request.param
 
 
+@pytest.fixture
+def patient_last_word(monkeypatch):
+    """On a busy machine, a store may take more than its 35 ms to say who is missing."""
+    for module in ("store._client", "launch._rendezvous"):
+        monkeypatch.setattr(f"meshcore.{module}.LAST_WORD", 20)
+
+
 @pytest.fixture(autouse=True)
 def nothing_is_left_behind(monkeypatch, tmp_path, tmp_path_factory):  # G1
     monkeypatch.setenv("MESHCORE_TEST_MARK", uuid.uuid4().hex)

@@ -254,11 +254,14 @@ async def test_a_dead_senders_casts_are_handled_up_to_the_first_that_is_not_whol
         await to.cast(Worker.note, "first")
         await to.flush()
         os.kill(pid, signal.SIGSTOP)
-        with anyio.move_on_after(0.5):
-            await to.cast(Worker.note, noise(40 * MB))
-        with anyio.move_on_after(0.2):
-            await to.cast(Worker.note, "last")
-        os._exit(1)
+        casts = meshcore.current_actor()._runner.sender.casts
+        async with anyio.create_task_group() as group:
+            group.start_soon(to.cast, Worker.note, noise(40 * MB))
+            await until(lambda: len(casts) == 1)
+            group.start_soon(to.cast, Worker.note, "last")
+            await until(lambda: len(casts) == 2)
+            await anyio.sleep(0.1)  # for as much of them to leave as can
+            os._exit(1)
 
     config = meshcore.Config(window_bytes=100 * MB)
     async with path.open(2, config, on_failure=id) as procs:

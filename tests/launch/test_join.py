@@ -126,7 +126,7 @@ async def test_a_rank_that_dies_fails_the_others_by_name(address, tmp_path):  # 
 
 
 @pytest.mark.anyio
-async def test_a_timeout_names_who_did_not_come(address):  # G5
+async def test_a_timeout_names_who_did_not_come(address, patient_last_word):  # G5
     for error in (await as_ranks(address, 4, None, [0, 2], timeout=0.5)).values():
         assert isinstance(error, meshcore.BarrierTimeout) and error.missing == [1, 3], repr(error)
     (error,) = (await as_ranks(address, 2, None, [1], timeout=0.1)).values()

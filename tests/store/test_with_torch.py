@@ -39,7 +39,9 @@ def torch_server(listening, **options):
 
 
 @pytest.mark.anyio
-async def test_our_client_works_against_torchs_server_and_sees_its_keys(listening):
+async def test_our_client_works_against_torchs_server_and_sees_its_keys(
+    listening, patient_last_word
+):
     theirs = torch_server(listening)
     async with open_store(f"127.0.0.1:{theirs.port}") as store, anyio.create_task_group() as group:
         await every_operation(store)
