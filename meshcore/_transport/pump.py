@@ -77,7 +77,7 @@ class Pump:
             until = time.perf_counter() + self._poll
             while not is_done() and time.perf_counter() < until:
                 await self._checkpoint()
-                if is_done() or not (self._awake and self._context.run(self._take_turn)):
+                if is_done() or not self._awake or not self._context.run(self._take_turn):
                     return
         finally:
             self._has_stand_in = False

@@ -1,4 +1,4 @@
-"""Run the suite over and over, with more tests at once than there are cores. See `make load`.
+"""Run the suite over and over, with more tests at once than there are cores.
 
 It stops at the first run that fails. Other arguments go to pytest, as in `-m heavy`.
 """
@@ -23,7 +23,7 @@ def main():
     parser.add_argument("--runs", type=int, default=10)
     options, rest = parser.parse_known_args()
     at_once = 2 * len(os.sched_getaffinity(0))
-    command = [sys.executable, "-m", "pytest", "--quiet", f"--numprocesses={at_once}", *rest]
+    command = [sys.executable, "-m", "pytest", "-q", f"-n{at_once}", "--dist=worksteal", *rest]
     for number in range(1, options.runs + 1):
         began, (idle_before, all_before) = time.monotonic(), idle_and_all_ticks()
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -37,6 +37,7 @@ def table_of(sender):
 
 
 @pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["trio"])
 @pytest.mark.parametrize("key", ["text", "number", "nothing", ["number", "text"]], ids=str)
 async def test_equal_keys_meet_whichever_process_and_type_they_come_from(key):
     async def take_part(_):

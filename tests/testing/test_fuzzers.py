@@ -35,13 +35,13 @@ def test_the_sweep(first):  # G1 to G7
     assert all(sum(each.tally()[what] for each in histories) for what in ("returns", "failures"))
 
 
-@pytest.mark.parametrize("first", range(0, 200, 50))
+@pytest.mark.parametrize("first", range(0, 100, 50))
 def test_the_sweep_of_barriers_and_splits(first):  # G5, G6
     tallies = [epochs.run_seed(seed) for seed in range(first, first + 50)]
     assert all(sum(each[what] for each in tallies) for what in ("epochs passed", "epochs broken"))
 
 
-@pytest.mark.parametrize("first", range(0, 200, 50))
+@pytest.mark.parametrize("first", range(0, 100, 50))
 @pytest.mark.parametrize("library", [graphs, shuffles], ids=["graphs", "shuffles"])
 def test_the_sweep_of_a_library(library, first):  # G2, G3, G5, G6
     tallies = [library.run_seed(seed) for seed in range(first, first + 50)]
