@@ -32,6 +32,8 @@ class Pump:
         self._context = contextvars.copy_context()  # a stand-in's own must not reach callbacks
         self._awake = False
         self._has_stand_in = False
+        self._turns_skipped = 0
+        self._error: Exception | None = None
         self._traffic, self._until = -1, 0.0
         self._chores: list[Callable[[], object]] = []
         self._chore_added = Signal()
@@ -79,6 +81,8 @@ class Pump:
                 await self._checkpoint()
                 if is_done() or not self._awake or not self._context.run(self._take_turn):
                     return
+        except Exception as error:  # G9: it is the node's, and this task might swallow it
+            self._error = error
         finally:
             self._has_stand_in = False
 
@@ -87,12 +91,18 @@ class Pump:
         self._traffic = -1
         while self._poll:
             await self._checkpoint()
-            if not (self._has_stand_in or self._take_turn()):
+            if self._error is not None:
+                raise self._error
+            # One stand-in after another may be cancelled before it has had a turn.
+            if self._has_stand_in and self._turns_skipped < 2:
+                self._turns_skipped += 1
+            elif not self._take_turn():
                 return
 
     def _take_turn(self) -> bool:
         """False once it has been quiet for long enough."""
         dispatch, from_threads = self.selector.dispatch, self._from_threads
+        self._turns_skipped = 0
         if self._chores:
             self._do_chores()
         if self._traffic != self.bytes_sent + self.bytes_received:
