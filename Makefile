@@ -1,5 +1,6 @@
 PYTHON ?= python3
 FUZZ_SECONDS ?= 60
+TESTS_AT_ONCE ?= 3
 INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 # Without bytecode, each of the thousands of processes that tests start would compile meshcore.
@@ -11,7 +12,7 @@ demo: .venv/.meshcore
 	.venv/bin/python docs/examples/word_count.py
 
 test: .venv/.test
-	.venv/bin/python -m pytest
+	.venv/bin/python -m pytest -n $(TESTS_AT_ONCE) --dist worksteal
 
 # Adds the tests that need torch, Ray, atheris, root, much memory or the packages in .ci/run.
 test-all: test .venv/.test-all
