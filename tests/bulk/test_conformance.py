@@ -374,12 +374,12 @@ async def test_a_ports_items_keep_the_order_in_which_their_sends_began(path):  #
 @trio_only
 async def test_a_result_that_is_all_here_counts_though_its_sender_then_goes(path):  # G2
     async def serve(*, task_status):
-        async with meshcore.open_node(config=meshcore.Config(bulk=path.bulk)) as server:
+        async with meshcore.open_node(config=config) as server:
             await server.options(name="server").spawn(Worker)
             task_status.started(server.address)
             await until(lambda: moved(server))
 
-    config = meshcore.Config(bulk=path.bulk)
+    config = meshcore.Config(bulk=path.bulk, grace=1000)  # the result moves while the server leaves
     async with meshcore.open_node(config=config) as client, anyio.create_task_group() as group:
         one = await client.lookup(await group.start(serve), "server")
         assert len(await one.call_one("run", lambda _: bytes(200 * MB))) == 200 * MB
