@@ -15,6 +15,7 @@ import time
 import anyio
 
 import meshcore
+from meshcore._native.linux import pidfd_open
 
 ROOT = pathlib.Path(__file__).parent.parent
 
@@ -107,7 +108,7 @@ def all_exit_within(seconds, pids):
         fds = []
         for pid in pids:
             with contextlib.suppress(ProcessLookupError):
-                fds.append(os.pidfd_open(pid))
+                fds.append(pidfd_open(pid))
                 stack.callback(os.close, fds[-1])
         deadline = time.monotonic() + seconds
         return all(

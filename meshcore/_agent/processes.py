@@ -14,6 +14,7 @@ import msgspec
 
 from meshcore._agent.template import STATUS, SUSPENDED, kill_session
 from meshcore._base.loop import native
+from meshcore._native.linux import memfd_create, pidfd_open
 from meshcore.abc import Process, ProcessStarter, Readable
 
 # What a new interpreter runs. The owner's path may be the only one that has meshcore on it, and
@@ -43,7 +44,7 @@ class Order(msgspec.Struct, frozen=True):
 
     @contextlib.contextmanager
     def as_file(self) -> Iterator[int]:
-        with open(os.memfd_create("meshcore-order"), "w+b") as file:
+        with open(memfd_create("meshcore-order"), "w+b") as file:
             marshal.dump(msgspec.structs.asdict(self), file)
             file.seek(0)
             yield file.fileno()
@@ -82,7 +83,7 @@ class _Template(Process):
             )
             stack.callback(self._end)
             self.pid = self._popen.pid
-            self._pidfd = os.pidfd_open(self.pid)
+            self._pidfd = pidfd_open(self.pid)
             stack.callback(os.close, self._pidfd)
             self._stack = stack.pop_all()
 

@@ -22,6 +22,8 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
+from meshcore._native.linux import pidfd_open
+
 STATUS = struct.Struct("i")
 SUSPENDED = 1 << 16
 
@@ -104,7 +106,7 @@ class _Template:
         while self._reap():
             for fd, _ in self._poll.poll():
                 if fd == self._owner:
-                    select.select([os.pidfd_open(self._agent_pid)], [], [], linger)
+                    select.select([pidfd_open(self._agent_pid)], [], [], linger)
                     return None
                 if fd == self._signals:
                     if set(os.read(fd, 4096)) - {signal.SIGCHLD}:

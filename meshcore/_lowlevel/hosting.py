@@ -16,6 +16,7 @@ from meshcore._base.errors import InvalidType
 from meshcore._base.release import RELEASE
 from meshcore._base.shape import MAX_SIZE as MAX_RANKS
 from meshcore._delivery.post import Post
+from meshcore._native.linux import SYS_PIDFD_OPEN, pidfd_open, pidfd_send_signal
 from meshcore._procs.joined import open_joiner
 from meshcore._procs.launcher import MAX_HOSTS
 from meshcore._procs.main import run_template
@@ -30,6 +31,7 @@ __all__ = [
     "MAX_HOSTS",
     "MAX_RANKS",
     "RELEASE",
+    "SYS_PIDFD_OPEN",
     "Boot",
     "Keyring",
     "LineReader",
@@ -46,6 +48,8 @@ __all__ = [
     "locate",
     "open_joiner",
     "own_addresses",
+    "pidfd_open",
+    "pidfd_send_signal",
     "post_of",
     "run_agent",
     "run_blocking",

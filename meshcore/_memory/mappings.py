@@ -15,6 +15,7 @@ import msgspec
 from meshcore._memory.descriptors import open_theirs, place_of
 from meshcore._memory.mover import Mover
 from meshcore._native import address_of, ffi, libc
+from meshcore._native.linux import memfd_create
 
 _QUICK = 8 << 20  # unmapping this much takes a millisecond or two
 
@@ -71,7 +72,7 @@ class Segment(Mapping):
 
     def __init__(self, mover: Mover, size: int) -> None:
         key = os.urandom(12)
-        self._fd = os.memfd_create(_label(key))
+        self._fd = memfd_create(_label(key))
         os.ftruncate(self._fd, size)
         super().__init__(mover, size, self._fd, shared=True)
         self.name = SegmentName(key, size, place_of(self._fd))

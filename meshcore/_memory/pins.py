@@ -5,6 +5,8 @@ import select
 
 import anyio
 
+from meshcore._native.linux import pidfd_open
+
 _pinned: list[object] = []
 
 
@@ -16,7 +18,7 @@ def pin(memory: object) -> None:
 async def keep_until_exit(pid: int, memory: object) -> None:
     """If this is cancelled while that process lives, the memory is pinned."""
     try:
-        pidfd = os.pidfd_open(pid)
+        pidfd = pidfd_open(pid)
     except OSError as error:
         return None if isinstance(error, ProcessLookupError) else pin(memory)
     try:

@@ -19,6 +19,7 @@ from meshcore._agent import template
 from meshcore._agent.agent import run_agent
 from meshcore._agent.messages import Boot, decode_boot
 from meshcore._agent.processes import BOOTSTRAP, Order, WorkerStarter
+from meshcore._native.linux import pidfd_open
 from meshcore._procs.worker import run_worker
 
 # These are read as a process starts, so setting them in a fork would change nothing.
@@ -29,7 +30,7 @@ _LAST_WORDS = 0.25  # for an agent on its owner's machine
 def main(fields: dict[str, Any]) -> None:
     order = Order(**fields)
     if (boot := decode_boot(order.boot)).agent is None:
-        _be_template(boot, order.backend, os.pidfd_open(order.parent), lambda: None, _LAST_WORDS)
+        _be_template(boot, order.backend, pidfd_open(order.parent), lambda: None, _LAST_WORDS)
     else:
         _get_ready(order.backend)
         _be_worker(boot, order.backend)

@@ -13,7 +13,14 @@ import anyio
 
 from meshcore import MeshError
 from meshcore._lowlevel import Signal
-from meshcore._lowlevel.hosting import MemoryPipe, OutputPipe, SocketConnection, kill_session
+from meshcore._lowlevel.hosting import (
+    SYS_PIDFD_OPEN,
+    MemoryPipe,
+    OutputPipe,
+    SocketConnection,
+    kill_session,
+    pidfd_open,
+)
 from meshcore.abc import Process
 
 _PATIENCE = 2.0  # for each of: the end of its stdin, SIGTERM and SIGKILL
@@ -21,8 +28,13 @@ _PATIENCE = 2.0  # for each of: the end of its stdin, SIGTERM and SIGKILL
 # If the owner is killed, a command's stdin ends, which lets an agent clean up. One that waits in a
 # queue or for a dead host does not read that, so this parent ends it a little later (G1).
 _MINDER = f"""
-import os, select, signal, sys
-owner = os.pidfd_open(int(sys.argv[1]))
+import ctypes, os, select, signal, sys
+def pidfd_open(pid):
+    words = map(ctypes.c_long, ({SYS_PIDFD_OPEN}, pid, 0))
+    if (fd := ctypes.CDLL(None, use_errno=True).syscall(*words)) < 0:
+        sys.exit(f"cannot watch process {{pid}}: {{os.strerror(ctypes.get_errno())}}")
+    return fd
+owner = pidfd_open(int(sys.argv[1]))
 if not (pid := os.fork()):
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
@@ -31,7 +43,7 @@ if not (pid := os.fork()):
         sys.exit(f"cannot run {{sys.argv[2]!r}}: {{error.strerror}}")
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 os.close(0)
-child = os.pidfd_open(pid)
+child = pidfd_open(pid)
 select.select([owner, child], [], [])
 for number in (signal.SIGTERM, signal.SIGKILL):
     select.select([child], [], [], {_PATIENCE})[0] or os.killpg(0, number)
@@ -71,7 +83,7 @@ class Subprocess(Shell):
                 )
                 stack.callback(self._end)
                 self.pid = self._popen.pid
-                self._pidfd = os.pidfd_open(self.pid)
+                self._pidfd = pidfd_open(self.pid)
                 stack.callback(os.close, self._pidfd)
                 self._stack = stack.pop_all()
         except OSError as error:

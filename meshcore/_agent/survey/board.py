@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from meshcore._agent.survey.reports import Activity, ActorReport, ProcessReport
+from meshcore._native.linux import memfd_create
 
 _NOW = struct.Struct("d?87s")  # since when, whether it is serial, and which handler
 _WHO = struct.Struct("QqH270s")  # an id, a rank, how much of the label is the mesh's, the label
@@ -46,7 +47,7 @@ class Board:
     @contextlib.contextmanager
     def published(self, node_id: str) -> Iterator[None]:
         self._grow()
-        with open(os.memfd_create(_name(node_id)), "wb") as file:
+        with open(memfd_create(_name(node_id)), "wb") as file:
             file.write(self.memory)
             file.flush()
             self.memory = mapping = mmap.mmap(file.fileno(), 0)  # which keeps a descriptor

@@ -23,6 +23,7 @@ import msgspec
 from meshcore._agent.survey.board import anonymous_files
 from meshcore._agent.survey.reports import Frame
 from meshcore._agent.survey.stacks import describe_places
+from meshcore._native.linux import memfd_create
 
 WINDOW = 1.0
 IDLE_NAME = "meshcore-look"  # the lookout's thread has it until it has taken an asker in
@@ -67,7 +68,7 @@ def dumping_on_request() -> Iterator[None]:
     if signal.getsignal(_SIGNAL) is not signal.SIG_DFL:  # the program has a use for it
         yield
         return
-    with open(os.memfd_create(_DUMP), "wb") as file:
+    with open(memfd_create(_DUMP), "wb") as file:
         fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
         faulthandler.register(_SIGNAL, file)
         _dumps.append(file)

@@ -20,7 +20,7 @@ from meshcore._cli.repl.reading import Editor, open_terminal, read_statement
 from meshcore._cli.repl.running import Interpreter, set_trace, show_error
 from meshcore._cli.why import explain
 from meshcore._lowlevel import InvalidValue, as_whole
-from meshcore._lowlevel.hosting import host_identity
+from meshcore._lowlevel.hosting import host_identity, pidfd_open, pidfd_send_signal
 from meshcore._lowlevel.looking import (
     HostReport,
     Listing,
@@ -61,8 +61,8 @@ class _Session:
             raise InvalidValue(f"{worker.label} {worker.detail or 'has yet to start'}")
         if not worker.ref.shares_machine(host_identity()):
             raise InvalidValue(f"{worker.label} is on another machine: {worker.ref.place}")
-        with open(os.pidfd_open(worker.ref.pid)) as pidfd:
-            signal.pidfd_send_signal(pidfd.fileno(), signal.SIGKILL)
+        with open(pidfd_open(worker.ref.pid)) as pidfd:
+            pidfd_send_signal(pidfd.fileno(), signal.SIGKILL)
             (poll := select.poll()).register(pidfd, select.POLLIN)
             poll.poll(_PATIENCE * 1000)
 
