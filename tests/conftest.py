@@ -15,6 +15,10 @@ hypothesis.settings.load_profile("seeded")
 
 # A shell's background job starts with this ignored, as would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# So too with these, and with nohup. A handler that does nothing is not passed on to a new program.
+for inherited in (signal.SIGHUP, signal.SIGQUIT):
+    if signal.getsignal(inherited) is signal.SIG_IGN:
+        signal.signal(inherited, lambda *_: None)
 
 
 @pytest.fixture(params=["trio", "asyncio"])
