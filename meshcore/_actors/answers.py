@@ -25,27 +25,28 @@ class Answers:
         if reply.bulk:
             return self.on_item(contact, reply, body)
         leg = contact.legs.pop(reply.id)
-        leg.send.answered(leg, body, reply.ports and self._exchange.leases.take(reply.ports), None)
+        held = reply.attached and self._exchange.take(contact, reply.attached)
+        leg.send.answered(leg, body, held, None)
         leg.close()
 
     def on_item(self, contact: Contact, item: Item | Reply, body: Bytes) -> None:
         leg, arrival = contact.legs[item.id], None
-        leases = item.ports and self._exchange.leases.take(item.ports)
+        held = item.attached and self._exchange.take(contact, item.attached)
         if item.bulk:
             leg.release_room()
             arrival = self._exchange.freight.land(contact.peer, body, leg.send.sender.contexts)
             body = arrival.body
         hand_over = self._reply if isinstance(item, Reply) else leg.send.answered
-        leg.in_turn(functools.partial(hand_over, leg, body, leases, arrival), arrival)
+        leg.in_turn(functools.partial(hand_over, leg, body, held, arrival), arrival)
 
     def on_raised(self, contact: Contact, raised: Raised, body: Bytes) -> None:
-        def hand_over() -> None:
+        def hand_over(held: Sequence[object]) -> None:
             contact.legs.pop(raised.id, None)
             leg.send.raised(leg, unpack_exception(self._exchange.codec, body))
             leg.close()
 
         leg = contact.legs[raised.id]
-        leg.in_turn(hand_over)
+        leg.in_turn(functools.partial(hand_over, self._exchange.take(contact, raised.attached)))
 
     def on_refused(self, contact: Contact, refused: Refused, body: Bytes) -> None:
         def hand_over() -> None:
@@ -69,9 +70,9 @@ class Answers:
         leg.close()
 
     def _reply(
-        self, leg: Leg, body: Bytes, leases: Sequence[object], arrival: Arrival | None
+        self, leg: Leg, body: Bytes, held: Sequence[object], arrival: Arrival | None
     ) -> None:
         assert leg.contact is not None
         leg.contact.legs.pop(leg.send.id, None)
-        leg.send.answered(leg, body, leases, arrival)
+        leg.send.answered(leg, body, held, arrival)
         leg.close()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import TYPE_CHECKING
 
 from meshcore._actors.messages import Message, Notices, encode
+from meshcore._codec.script.definitions import Definition
 from meshcore._delivery.peer import Peer
 from meshcore._protocol.frames import ACTORS, Bytes
 from meshcore._transport.pump import Pump
@@ -16,6 +18,22 @@ if TYPE_CHECKING:
 _NOTICES_AT_ONCE = 64
 
 
+class Shared:
+    """The definitions that one peer and this node may name to each other."""
+
+    def __init__(self) -> None:
+        self.sent: dict[int, bytes] = {}
+        self.received: dict[int, bytes] = {}
+        self.forgetting: deque[tuple[int, bytes]] = deque()
+        self.kept: dict[int, Definition] = {}
+
+    def lacks(self, definition: Definition) -> bool:
+        return definition.id not in self.sent and definition.id not in self.received
+
+    def data_of(self, id: int) -> bytes:
+        return self.received.get(id) or self.sent.get(id) or dict(self.forgetting)[id]
+
+
 class Contact:
     __slots__ = (
         "_done",
@@ -23,17 +41,17 @@ class Contact:
         "_pump",
         "_started",
         "_taken",
-        "classes",
         "legs",
         "letters",
         "peer",
+        "shared",
     )
 
     def __init__(self, peer: Peer, pump: Pump) -> None:
         self.peer = peer
         self.legs: dict[int, Leg] = {}  # our requests that it has not finished
         self.letters: dict[int, Letter] = {}  # its requests that we have not finished
-        self.classes: set[str] = set()  # tokens of which it has a definition
+        self.shared = Shared()
         self._pump = pump
         self._started: dict[int, None] = {}
         self._done: list[int] = []

@@ -7,16 +7,20 @@ from typing import Protocol
 
 import msgspec
 
+from meshcore._actors.agreement import Agreement
 from meshcore._actors.calls import Call
+from meshcore._actors.contact import Contact
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.host import HOST
 from meshcore._actors.messages import MeshSpec
 from meshcore._actors.policies import Policy
 from meshcore._actors.recipes import Recipe
 from meshcore._actors.sending import Target
+from meshcore._actors.settings import Settings
 from meshcore._base.address import NodeRef
 from meshcore._base.config import Config
 from meshcore._base.shape import Shape
+from meshcore._codec.script.definitions import Definition
 from meshcore._delivery.roster import Phase, Standing, Update, publish
 
 
@@ -72,6 +76,7 @@ class Team(msgspec.Struct, eq=False):
     recipe: Recipe
     policy: Policy
     is_named: bool
+    agreement: Agreement
     slots: dict[int, "Slot"] = msgspec.field(default_factory=dict)  # by process
     laggards: set[str] = msgspec.field(default_factory=set)  # endpoints that have been logged
 
@@ -106,7 +111,27 @@ class Crew:
         self.teams: dict[int, Team] = {}  # in the order spawned
         self.hosts = exchange.routes(hosts_spec(pool.anchor, pool.shape, config))
         self.next_serial = itertools.count(1).__next__
+        self.settings: Settings | None = None  # the owner's, at the latest spawn
         self._exchange = exchange
+
+    def note_settings(self) -> None:
+        if self.pool.can_replace and self._exchange.post.seams.is_real:  # or they share ours
+            self.settings = Settings.here()
+
+    def keep_in_agreement(self, definition: Definition, contacts: list[Contact]) -> None:
+        """For when those have been sent `definition`."""
+        for team in self.teams.values():
+            is_changed = team.agreement.is_changed_by(definition)
+            if is_changed and not set(contacts).isdisjoint(self._contacts_of(team)):
+                self.update(team, definition)
+
+    def update(self, team: Team, definition: Definition) -> None:
+        team.agreement.update(definition)
+        self._exchange.sharing.apply(definition, self._contacts_of(team))
+
+    def _contacts_of(self, team: Team) -> list[Contact]:
+        live = (self.hosts[proc].contact for proc, slot in team.slots.items() if slot.is_live)
+        return [contact for contact in live if contact is not None]
 
     def slots(self, procs: Iterable[int]) -> Iterator[Slot]:
         for team in self.teams.values():

@@ -1,5 +1,6 @@
 """`Actor` and `endpoint`: what a user writes."""
 
+import contextlib
 import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, Final, TypeVar, overload
@@ -12,6 +13,7 @@ from meshcore._base.errors import Failure, InvalidType, SupervisionError, Undeli
 F = TypeVar("F", bound=Callable[..., Any])
 
 MARK: Final = "__meshcore_endpoint__"
+NAME: Final = "__meshcore_name__"
 VISIT: Final = "_meshcore_visit"
 SERIAL: Final = 0
 UNLIMITED: Final = 1 << 60
@@ -20,9 +22,13 @@ UNLIMITED: Final = 1 << 60
 class Actor:
     """The base of every actor class. Methods marked with `endpoint` can be sent messages.
 
-    An actor that defines `__aenter__` and `__aexit__` is entered after `__init__` and exited
+    An actor that is a context manager, async or plain, is entered after `__init__` and exited
     when it stops.
     """
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        _find_endpoints(cls)  # for a process that is sent a handle, and spawns nothing
 
     def handle_undeliverable_message(self, message: Undeliverable) -> Awaitable[None] | None:
         """Called, in its turn, with each of this actor's casts that comes back (G4).
@@ -63,36 +69,85 @@ def endpoint(method: F | None = None, /, *, concurrent: bool | int = False) -> F
         limit = concurrent
 
     def mark(method: F) -> F:
-        if not inspect.isfunction(method):
-            raise InvalidType(f"@endpoint goes on an ordinary method, not on {method!r}")
-        layers = (method, inspect.unwrap(method))  # a plain wrapper may hide what it wraps
-        is_async = any(
-            inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each) for each in layers
-        )
+        fn = _function_of(method)
+        if not (callable(fn) and hasattr(fn, "__get__") and hasattr(fn, "__dict__")):
+            raise InvalidType(f"@endpoint goes on a method, not on {method!r}")
+        layers = (fn, inspect.unwrap(fn))  # a plain wrapper may hide what it wraps
         streams = any(
             inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in layers
         )
+        is_async = any(map(_is_async, layers))
         if limit != SERIAL and not is_async:
-            raise InvalidType(
-                f"{method.__qualname__} cannot be concurrent: an actor has one thread for its "
-                "plain def endpoints. Make it async def"
-            )
-        setattr(method, MARK, (is_async, streams, limit))
+            is_async = any(map(inspect.iscoroutinefunction, _closed_over(fn)))
+            if not is_async:
+                raise InvalidType(
+                    f"{fn.__qualname__} cannot be concurrent: an actor has one thread for its "
+                    "plain def endpoints. Make it async def"
+                )
+        setattr(fn, MARK, (is_async, streams, limit))
         return method
 
     return mark if method is None else mark(method)
 
 
+def _is_async(fn: object) -> bool:
+    return inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn)
+
+
+def _function_of(member: Any) -> Any:
+    return member.__func__ if isinstance(member, staticmethod | classmethod) else member
+
+
+def _closed_over(fn: object) -> list[Any]:
+    """The functions behind one that a decorator made without `functools.wraps`."""
+    found = [fn]
+    for each in found:
+        for cell in getattr(each, "__closure__", None) or ():
+            with contextlib.suppress(ValueError):  # it is empty
+                if inspect.isfunction(cell.cell_contents) and cell.cell_contents not in found:
+                    found.append(cell.cell_contents)
+    return found[1:]
+
+
+def _find_endpoints(cls: type) -> dict[str, Endpoint]:
+    """It leaves on each its name in the class, which a decorator may have hidden."""
+    members: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        members.update(vars(base))
+    endpoints = {}
+    for name, member in members.items():
+        fn = _function_of(member)
+        if not (callable(fn) and hasattr(type(fn), "__get__") and hasattr(fn, "__dict__")):
+            continue
+        if not hasattr(fn, MARK):
+            hidden = (it for it in _closed_over(fn) if it.__name__ == name and hasattr(it, MARK))
+            # A function with the endpoint's own name is no wrapper, but an override.
+            if not (inner := next(hidden, None)) or getattr(fn, "__name__", name) == name:
+                continue
+            is_async, streams, limit = getattr(inner, MARK)
+            setattr(fn, MARK, (is_async or _is_async(fn), streams, limit))
+        endpoints[name] = Endpoint(*getattr(fn, MARK))
+        # `functools.wraps` copies the name of another endpoint along with its mark.
+        if _function_of(members.get(name_of(fn))) is not fn:
+            setattr(fn, NAME, name)
+    return endpoints
+
+
+def name_of(method: Any) -> Any:
+    """That of an endpoint in its class. Anything else is given back."""
+    if not hasattr(method, MARK):
+        return method
+    return getattr(method, NAME, None) or getattr(method, "__name__", "")
+
+
+def is_context_manager(cls: type) -> bool:
+    return hasattr(cls, "__aenter__") or hasattr(cls, "__enter__")
+
+
 def endpoints_of(cls: type) -> dict[str, Endpoint]:
     if not (isinstance(cls, type) and issubclass(cls, Actor)):
         raise InvalidType(f"only a subclass of meshcore.Actor can be spawned, not {cls!r}")
-    if hasattr(cls, "__aenter__") != hasattr(cls, "__aexit__"):
-        raise InvalidType(f"{cls.__name__} must define both __aenter__ and __aexit__, or neither")
-    members: dict[str, object] = {}
-    for base in reversed(cls.__mro__):
-        members.update(vars(base))
-    return {
-        name: Endpoint(*getattr(member, MARK))
-        for name, member in members.items()
-        if inspect.isfunction(member) and hasattr(member, MARK)
-    }
+    for enter, exit in [("__aenter__", "__aexit__"), ("__enter__", "__exit__")]:
+        if hasattr(cls, enter) != hasattr(cls, exit):
+            raise InvalidType(f"{cls.__name__} must define both {enter} and {exit}, or neither")
+    return _find_endpoints(cls)

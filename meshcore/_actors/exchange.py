@@ -16,11 +16,13 @@ from meshcore._actors.deadlock import Detector
 from meshcore._actors.endpoints import Endpoint
 from meshcore._actors.leases import Leases
 from meshcore._actors.letters import Letter, Recipient
+from meshcore._actors.logs import on_logged
 from meshcore._actors.messages import Loss, MeshSpec, Mode, Ref, Request
 from meshcore._actors.portals.base import BasePortal, portal_var
 from meshcore._actors.returns import Returns
 from meshcore._actors.routes import Routes
 from meshcore._actors.sender import Sender, Tally
+from meshcore._actors.sharing import Sharing
 from meshcore._actors.tracing import Tracer
 from meshcore._actors.trays import Tray, on_slip
 from meshcore._agent.survey.board import Board
@@ -28,8 +30,8 @@ from meshcore._base.address import NodeRef
 from meshcore._base.config import Bulk
 from meshcore._base.errors import UsageError
 from meshcore._base.loop import native
-from meshcore._codec.classes import Definition
 from meshcore._codec.exceptions import pack_exception, unpack_exception
+from meshcore._codec.script.definitions import Definitions
 from meshcore._codec.values import BadValue, Codec, Parcel
 from meshcore._delivery.bulk.freight import Freight
 from meshcore._delivery.peer import Fate, Peer
@@ -46,7 +48,10 @@ CLOSED = Fate("is out of reach, since the block that this handle belongs to has 
 class Exchange:
     def __init__(self, post: Post) -> None:
         self.post = post
-        self.codec = Codec(self)
+        self.codec = Codec(self, Definitions(post.ref.id))
+        self.sharing = Sharing(
+            self.codec, lambda: self.contacts, self.call_soon, forgets=post.seams.is_real
+        )
         self.rosters = Rosters(post)
         self.returns = Returns()
         self.tally = Tally()
@@ -82,7 +87,11 @@ class Exchange:
             messages.Refused: self._answers.on_refused,
             messages.Cancel: self._on_cancel,
             messages.Notices: self._on_notices,
-            messages.Define: self._on_define,
+            messages.Define: self.sharing.on_message,
+            messages.Forget: self.sharing.on_message,
+            messages.Forgotten: self.sharing.on_message,
+            messages.Apply: self.sharing.on_message,
+            messages.Logged: on_logged,
             messages.PortCount: self._on_port_count,
             messages.Failed: self._on_failed,
             messages.Probe: self.deadlocks.on_probe,
@@ -170,23 +179,22 @@ class Exchange:
             raise BadValue(len(values) - 1, f"brings the message past {MAX_PORTS} ports")
         return parcel
 
-    def pack_exception(self, contact: Contact, error: BaseException, where: str) -> bytes:
+    def pack_exception(
+        self, contact: Contact, error: BaseException, where: str
+    ) -> tuple[messages.Attached, bytes]:
         parcel = pack_exception(self.codec, error, where, self.post.config.max_message_size)
-        self.prepare(contact, Parcel(b"", parcel.classes))
-        return parcel.body
+        return self.prepare(contact, parcel), parcel.body
 
-    def prepare(self, contact: Contact, parcel: Parcel) -> Sequence[Ref]:
-        """Send ahead what `contact` needs for `parcel`, and say which ports are in it."""
-        for token in parcel.classes:
-            if token not in contact.classes:
-                definition = self.codec.classes.definitions[token]
-                contact.classes.update(definition.tokens)
-                contact.send(messages.Define(definition.tokens), definition.data)
-        if not parcel.attachments:
+    def prepare(self, contact: Contact, parcel: Parcel) -> messages.Attached:
+        """Send ahead what `contact` needs for `parcel`, and say what is attached to it."""
+        if not (parcel.definitions or parcel.attachments):
             return ()
+        definitions = dict.fromkeys(parcel.definitions)
+        for definition in definitions:
+            self.sharing.define(definition, [contact])
         for lease in parcel.attachments:
             self._count(lease.port, contact.peer.ref, +1)
-        return [lease.port for lease in parcel.attachments]
+        return [*(lease.port for lease in parcel.attachments), *(it.id for it in definitions)]
 
     def multicast(
         self,
@@ -197,15 +205,17 @@ class Exchange:
         bulk: Bulk,
     ) -> Dispatch:
         """Send the same request to the contacts at several ranks, by relay where that helps."""
-        for token in parcel.classes:
-            definition = self.codec.classes.definitions[token]
-            lacking = {rank: each for rank, each in contacts.items() if token not in each.classes}
-            for contact in lacking.values():
-                contact.classes.update(definition.tokens)
-            self._to_all(roster, lacking, messages.Define(definition.tokens), definition.data)
-        if parcel.attachments:
+
+        def to_some(some: list[Contact], message: messages.Message, body: bytes) -> None:
+            chosen = set(some)
+            by_rank = {rank: each for rank, each in contacts.items() if each in chosen}
+            self._to_all(roster, by_rank, message, body)
+
+        for definition in parcel.definitions:
+            self.sharing.define(definition, contacts.values(), to_some)
+        if parcel.definitions or parcel.attachments:
             for contact in contacts.values():
-                request.ports = self.prepare(contact, parcel)
+                request.attached = self.prepare(contact, parcel)
         if not parcel.parts:
             return self._to_all(roster, contacts, request, parcel.body)
         ranks = {contact.peer: rank for rank, contact in contacts.items()}
@@ -243,6 +253,12 @@ class Exchange:
         return self._relays.send(roster, peers, ACTORS, messages.encode(message), body)
 
     # Coming in
+
+    def take(self, contact: Contact, attached: messages.Attached) -> list[object]:
+        """What an arriving message must hold until it is opened."""
+        ports = [each for each in attached if isinstance(each, Ref)]
+        ids = [each for each in attached if isinstance(each, int)]
+        return [*self.leases.take(ports), *(self.sharing.take(contact, id) for id in ids)]
 
     def remove_recipient(self, id: int, reason: str, loss: Loss) -> None:
         """Later requests for it are refused with `reason`."""
@@ -296,16 +312,13 @@ class Exchange:
             if letter := contact.letters.get(id):
                 letter.item_taken()
 
-    def _on_define(self, contact: Contact, define: messages.Define, body: Bytes) -> None:
-        contact.classes.update(define.tokens)
-        self.codec.classes.learn(Definition(define.tokens, bytes(body)))
-
     def _on_port_count(self, contact: Contact, count: messages.PortCount, body: Bytes) -> None:
         if handler := self.on_port_count.get(count.port):
             handler(self.contact(count.holder), count.change)
 
     def _on_failed(self, contact: Contact, failed: messages.Failed, body: Bytes) -> None:
         if handler := self.on_failed.get(failed.keeper):
+            _held = self.take(contact, failed.attached)
             handler(failed, unpack_exception(self.codec, body) if body else None)
 
     def _on_traced(self, contact: Contact, traced: messages.Traced, body: Bytes) -> None:
@@ -315,6 +328,7 @@ class Exchange:
     def _on_death(self, peer: Peer) -> None:
         assert peer.fate is not None
         contact = self._contacts.pop(peer)
+        self.sharing.on_death(contact)
         legs, contact.legs = contact.legs, {}
         for route in dict.fromkeys(leg.channel.route for leg in legs.values()):
             route.refresh()

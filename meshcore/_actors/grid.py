@@ -41,6 +41,21 @@ class HandleGrid(Grid):
     def __iter__(self) -> Iterator[Self]:
         return (self[rank] for rank in range(len(self)))
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, HandleGrid):
+            return NotImplemented
+        return self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> tuple[object, ...]:
+        return self._identity(), self.shape, tuple(self._selection.ranks)
+
+    def _identity(self) -> object:
+        """What is equal for all handles on any part of one mesh."""
+        raise NotImplementedError
+
 
 class ValueMesh(Grid, Sequence[T_co]):
     """One value from each rank of a mesh: a sequence in rank order, that knows its shape."""

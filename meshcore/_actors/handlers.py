@@ -17,7 +17,7 @@ from meshcore._actors.invoker import Invoker
 from meshcore._actors.laggards import watch_for_a_laggard
 from meshcore._actors.letters import Letter
 from meshcore._actors.mailbox import Gate, Mailbox
-from meshcore._actors.messages import Loss, Mode, Probe
+from meshcore._actors.messages import Loss, Mode, Probe, Ref
 from meshcore._actors.threads import ActorThread
 from meshcore._actors.turns import Turn
 from meshcore._base.errors import (
@@ -27,6 +27,7 @@ from meshcore._base.errors import (
 )
 from meshcore._base.loop import (
     Signal,
+    has_changed,
     is_cancelled,
     native,
     split_cancellation,
@@ -75,6 +76,7 @@ class Handlers:
         self._is_watched = False
         self._launched = Signal()
         self._drained = Signal()
+        self._is_context_stale = False
         self._draining = False
         self._closed = False
 
@@ -166,16 +168,18 @@ class Handlers:
             self._group.cancel_scope.cancel()
 
     async def _run_serial(self) -> None:
-        self._runner.sender.turn = native().current_task()
-        while True:
+        """A task cannot have a new context, so it hands over once a handler has changed its own."""
+        self._runner.sender.turn, self._is_context_stale = native().current_task(), False
+        while not self._is_context_stale:
             # Entering a scope costs as much as the rest of a short call, so one serves for all
             # until a caller cancels.
             with anyio.CancelScope() as scope:
                 await self._run_serial_in(scope)
+        self._context.run(self._group.start_soon, self._run_serial)
 
     async def _run_serial_in(self, scope: anyio.CancelScope) -> None:
         burst, burst_ends, was_a_call = 0, 0.0, False
-        while not scope.cancel_called:
+        while not (scope.cancel_called or self._is_context_stale):
             if self._next is None:
                 burst = 0
                 if was_a_call:  # casts are better left to gather, and be acknowledged together
@@ -259,6 +263,7 @@ class Handlers:
         if letter.gate is self._serial or (self._shown is None and _is_users(letter)):
             self._show(letter)
         actor_var.set(ActorContext(self._runner, letter))
+        context = contextvars.copy_context()
         try:
             if letter.request.express:
                 with express():
@@ -266,12 +271,14 @@ class Handlers:
             else:
                 await self._invoker.invoke(letter)
         except BaseException as raised:
-            if letter.request.ports:
+            if any(isinstance(each, Ref) for each in letter.request.attached):
                 self._runner.exchange.leases.collect_soon()
             if not self._absorb(letter, raised, scope):
                 raise
         finally:
             self._note_end(letter)
+        if letter.gate is self._serial:
+            self._is_context_stale = has_changed(context)
         if not letter.answered:
             letter.done(more_to_come=letter.sender in self._mailbox.queues)
         self._finish(letter)
@@ -311,6 +318,7 @@ class Handlers:
             else:
                 reason = f"failed: its handle_undeliverable_message raised {summarize(error)}"
                 runner.fail(reason, error)
+        self._is_context_stale = True  # too rare to be worth a look
         self._finish(item)
 
     def _begin(self, letter: Letter | Return) -> None:

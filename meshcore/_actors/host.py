@@ -1,6 +1,7 @@
 """The system actor that every node has, through which others start and stop its actors."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import anyio
@@ -11,6 +12,7 @@ from meshcore._actors.meshes import ActorMesh
 from meshcore._actors.messages import Loss, MeshSpec, Ref
 from meshcore._actors.recipes import Recipe
 from meshcore._actors.runner import BLOCK_ENDED, Runner
+from meshcore._actors.settings import Settings
 from meshcore._base.errors import ActorDied
 from meshcore._base.loop import Signal
 from meshcore._base.waits import Awaited, Labelled, Waiting
@@ -40,6 +42,7 @@ class Host(Actor):
         self._exchange = exchange
         self._names = names
         self._rank = rank
+        self.follow: Callable[[Settings], object] = lambda settings: None  # only a worker does
 
     @property
     def runners(self) -> list[Runner]:
@@ -47,14 +50,17 @@ class Host(Actor):
         return [each for each in recipients if isinstance(each, Runner) and each.spec.keeper]
 
     @endpoint(concurrent=True)
-    async def prepare(self, spec: MeshSpec, born: int) -> None:
+    async def prepare(self, spec: MeshSpec, born: int, settings: Settings | None) -> None:
         """Give an actor its mailbox. Every rank has one before any constructor runs."""
+        if settings is not None:
+            self.follow(settings)
         await self.stop(spec.id, "is being restarted", Loss.UNTIL_RESTART, drain=False)
         proc = 0 if spec.anchor.id == self._exchange.post.ref.id else self._rank
         Runner(self._exchange, spec, spec.procs.index(proc), born)
 
     @endpoint(concurrent=True)
-    async def construct(self, id: int, recipe: Recipe) -> None:
+    async def construct(self, id: int, recipe: Recipe, updates: Sequence[object] = ()) -> None:
+        """`updates` took effect as they were unpickled."""
         runner = self._exchange.recipients.get(id)
         if not isinstance(runner, Runner):
             raise ActorDied(f"{recipe.outline.class_name} was stopped before it had been made")

@@ -14,7 +14,7 @@ from meshcore._actors.endpoints import Actor, Endpoint
 from meshcore._actors.letters import Letter
 from meshcore._actors.messages import Loss, Mode
 from meshcore._actors.sender import Sender
-from meshcore._actors.threads import ActorThread
+from meshcore._actors.threads import ActorThread, thread_context
 from meshcore._base.errors import SerializationError, TransferError, Undeliverable
 from meshcore._base.loop import call_either
 
@@ -55,7 +55,10 @@ class Invoker(msgspec.Struct, frozen=True):
             result = await method(*args, **kwargs)
         else:
             assert self.thread is not None
-            result = await self.thread.run(functools.partial(method, *args, **kwargs), on_begin)
+            call = functools.partial(method, *args, **kwargs)
+            result = await self.thread.run(call, thread_context(), on_begin)
+            if inspect.iscoroutine(result):  # an async method, behind a plain wrapper
+                result = await result
         if request.mode is Mode.CALL:
             parcel = letter.pack(result, self.name)
             if parcel.parts:  # before the next handler can change what was returned
@@ -67,7 +70,7 @@ class Invoker(msgspec.Struct, frozen=True):
         if self.thread is None or inspect.iscoroutinefunction(handler):
             await call_either(handler, message)
         else:
-            await self.thread.run(functools.partial(handler, message))
+            await self.thread.run(functools.partial(handler, message), thread_context())
 
     async def _stream(self, letter: Letter, endpoint: Endpoint, make: Callable[[], Any]) -> None:
         if endpoint.is_async:
@@ -76,9 +79,10 @@ class Invoker(msgspec.Struct, frozen=True):
                     await letter.send_item(item, self.sender, self.name)
             return
         assert self.thread is not None
-        generator = await self.thread.run(make)
+        generator = await self.thread.run(make, context := thread_context())
+        step = functools.partial(next, generator, _END)
         try:
-            while (item := await self.thread.run(lambda: next(generator, _END))) is not _END:
+            while (item := await self.thread.run(step, context)) is not _END:
                 await letter.send_item(item, self.sender, self.name)
         finally:
-            await self.thread.run_to_the_end(generator.close)
+            await self.thread.run_to_the_end(generator.close, context)

@@ -76,7 +76,9 @@ class Letter:
         self.request = request
         self.sender = (contact, request.sender)
         self._body = body
-        self._attachments: Sequence[object] = request.ports and exchange.leases.take(request.ports)
+        self._attachments: Sequence[object] = request.attached and exchange.take(
+            contact, request.attached
+        )
         self.answered = False
         self.arrival: Arrival | None = None
         self.is_ready = True
@@ -146,9 +148,9 @@ class Letter:
 
     def reply(self, parcel: Parcel) -> None:
         if self._answer():
-            ports = self._exchange.prepare(self.contact, parcel)
+            attached = self._exchange.prepare(self.contact, parcel)
             id, body = self.request.id, self._ship(parcel) if parcel.parts else parcel.body
-            self.contact.conclude(id, messages.Reply(id, ports, bool(parcel.parts)), body)
+            self.contact.conclude(id, messages.Reply(id, attached, bool(parcel.parts)), body)
 
     async def send_item(self, value: object, sender: Sender, owner: str) -> None:
         """Send one item of a stream, and wait until there is room for another (G7)."""
@@ -156,9 +158,9 @@ class Letter:
         if parcel.parts:
             await self.stage(parcel, sender)
         if not self.answered:
-            ports = self._exchange.prepare(self.contact, parcel)
+            attached = self._exchange.prepare(self.contact, parcel)
             body = self._ship(parcel) if parcel.parts else parcel.body
-            self.contact.send(messages.Item(self.request.id, ports, bool(parcel.parts)), body)
+            self.contact.send(messages.Item(self.request.id, attached, bool(parcel.parts)), body)
         self._ahead.append(parcel.size)
         del parcel, value
         await anyio.lowlevel.checkpoint_if_cancelled()
@@ -177,8 +179,8 @@ class Letter:
 
     def raise_(self, error: BaseException, where: str) -> None:
         if self._answer():
-            body = self._exchange.pack_exception(self.contact, error, where)
-            self.contact.conclude(self.request.id, messages.Raised(self.request.id), body)
+            attached, body = self._exchange.pack_exception(self.contact, error, where)
+            self.contact.conclude(self.request.id, messages.Raised(self.request.id, attached), body)
 
     def refuse(self, reason: str, loss: Loss, *, maybe_ran: bool = False) -> None:
         if self._answer():

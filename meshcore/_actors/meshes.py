@@ -18,7 +18,7 @@ import anyio
 from meshcore._actors.calls import Call
 from meshcore._actors.casts import Cast, Flush
 from meshcore._actors.context import node_var
-from meshcore._actors.endpoints import MARK
+from meshcore._actors.endpoints import name_of
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.grid import HandleGrid, ValueMesh
 from meshcore._actors.messages import MeshSpec, Ref
@@ -291,12 +291,6 @@ class ActorMesh(HandleGrid, Generic[A]):
             Call(keeper, "retire", (spec.id, target.ranks, False), {}).start()
             raise
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ActorMesh) and self._key() == other._key()
-
-    def __hash__(self) -> int:
-        return hash(self._key())
-
     def __repr__(self) -> str:
         return f"<ActorMesh of {self._spec.name}, shape {self.shape!r}>"
 
@@ -306,8 +300,8 @@ class ActorMesh(HandleGrid, Generic[A]):
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def _key(self) -> tuple[object, ...]:
-        return self._spec.id, self.shape, tuple(self._selection.ranks)
+    def _identity(self) -> object:
+        return self._spec.id
 
     def _select(self, selection: Selection) -> Self:
         return type(self)(self._exchange, self._spec, selection)
@@ -335,7 +329,7 @@ class ActorMesh(HandleGrid, Generic[A]):
         return self._target
 
     def _name(self, method: Method, *, streams: bool = False) -> str:
-        name = method.__name__ if hasattr(method, MARK) else method  # type: ignore[union-attr]
+        name = name_of(method)
         endpoint = self._spec.endpoints.get(name) if isinstance(name, str) else None
         if endpoint is None:
             known = ", ".join(sorted(self._spec.endpoints)) or "none"
@@ -348,7 +342,7 @@ class ActorMesh(HandleGrid, Generic[A]):
                 "a generator: use stream" if endpoint.streams else "no generator: use call or cast"
             )
             raise InvalidType(f"{self._spec.name}.{name} is {use}")
-        return name  # type: ignore[return-value]
+        return name  # type: ignore[no-any-return]
 
     async def _gather(self, call: Call) -> ValueMesh[Any]:
         await call.run()

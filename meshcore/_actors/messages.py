@@ -37,6 +37,10 @@ class Ref(msgspec.Struct, frozen=True, array_like=True):
     id: int
 
 
+# The ports in a message's values, and then the ids of the definitions that they name.
+Attached = Sequence[Ref | int]
+
+
 class MeshSpec(msgspec.Struct, frozen=True, array_like=True):
     """A mesh of actors as it was spawned. A handle is this, and a selection of its ranks."""
 
@@ -69,24 +73,25 @@ class Request(_Message, tag=0):
     sender_name: str
     version: int  # of the sender's roster, which says which incarnation it meant
     express: bool  # part of a restart, so it passes where other messages are held
-    ports: Sequence[Ref] = ()
+    attached: Attached = ()
     bulk: bool = False
 
 
 class Reply(_Message, tag=1):
     id: int
-    ports: Sequence[Ref] = ()
+    attached: Attached = ()
     bulk: bool = False
 
 
 class Item(_Message, tag=2):
     id: int
-    ports: Sequence[Ref] = ()
+    attached: Attached = ()
     bulk: bool = False
 
 
 class Raised(_Message, tag=3):
     id: int
+    attached: Attached = ()
 
 
 class Refused(_Message, tag=4):
@@ -110,7 +115,27 @@ class Notices(_Message, tag=6):
 
 
 class Define(_Message, tag=7):
-    tokens: tuple[str, ...]
+    """The body is a definition. `sharing` has the rules of this and the next three."""
+
+    id: int
+
+
+class Forget(_Message, tag=13):
+    id: int
+
+
+class Forgotten(_Message, tag=14):
+    pass
+
+
+class Apply(_Message, tag=15):
+    ids: list[int]
+
+
+class Logged(_Message, tag=16):
+    """The body is a worker's log record, for one of its owner's handlers."""
+
+    handler: int
 
 
 class PortCount(_Message, tag=8):
@@ -130,6 +155,7 @@ class Failed(_Message, tag=9):
     born: int
     reason: str
     fatal: bool  # whatever `on_failure` says
+    attached: Attached = ()
 
 
 class Slip(_Message, tag=11):
@@ -137,7 +163,7 @@ class Slip(_Message, tag=11):
 
     tray: int
     tag: int
-    ports: Sequence[Ref] = ()
+    attached: Attached = ()
     bulk: bool = False
 
 
@@ -173,6 +199,10 @@ Message = (
     | Cancel
     | Notices
     | Define
+    | Forget
+    | Forgotten
+    | Apply
+    | Logged
     | PortCount
     | Failed
     | Probe

@@ -211,7 +211,7 @@ class SendPort(ObjectSendStream[T], Attached):
         self._lease = None
         await anyio.lowlevel.checkpoint()
 
-    def _reduce_attached(self, classes: list[str], attachments: list[Any]) -> tuple[Any, ...]:
+    def _reduce_attached(self, definitions: list[Any], attachments: list[Any]) -> tuple[Any, ...]:
         attachments.append(self._held())
         return _arrive, (self._port(), len(attachments) - 1)
 

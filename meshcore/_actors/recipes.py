@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from meshcore._actors.endpoints import Actor, Endpoint, endpoints_of
+from meshcore._actors.endpoints import Actor, Endpoint, endpoints_of, is_context_manager
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.leases import Lease
 from meshcore._actors.messages import name_of_argument
@@ -41,16 +41,22 @@ class Recipe(Attached):
 
     @classmethod
     def write(
-        cls, exchange: Exchange, actor: type, args: Sequence[object], kwargs: Mapping[str, object]
+        cls,
+        exchange: Exchange,
+        actor: type,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        *,
+        as_owner: bool,
     ) -> "Recipe":
         exchange.check_usable()
         endpoints = endpoints_of(actor)
         outline = Outline(
-            actor.__name__, endpoints, hasattr(actor, "__aenter__"), len(args), tuple(kwargs)
+            actor.__name__, endpoints, is_context_manager(actor), len(args), tuple(kwargs)
         )
-        exchange.codec.classes.forget_definition(actor)  # new processes get it as it is now
         try:
-            return cls(outline, exchange.pack([actor, *args, *kwargs.values()]))
+            with exchange.codec.definitions.spawning(as_owner=as_owner):
+                return cls(outline, exchange.pack([actor, *args, *kwargs.values()]))
         except BadValue as bad:
             raise SerializationError(f"{outline.name_of(bad.index)} {bad.why}") from bad.__cause__
 
@@ -85,23 +91,24 @@ class Recipe(Attached):
         """A recipe that is only being kept must not hold a port open."""
         self.parcel.attachments = [Lease(lease.port) for lease in self.parcel.attachments]
 
-    def _reduce_attached(self, classes: list[str], attachments: list[Any]) -> tuple[Any, ...]:
+    def _reduce_attached(self, definitions: list[Any], attachments: list[Any]) -> tuple[Any, ...]:
         start = len(attachments)
-        classes += self.parcel.classes
+        definitions += self.parcel.definitions
         attachments += self.parcel.attachments
         span = slice(start, len(attachments))
         return _arrive, (
             self.outline,
             self.parcel.body,
-            self.parcel.classes,
+            [each.id for each in self.parcel.definitions],
             span,
             list(self.parcel.parts),
         )
 
 
 def _arrive(
-    outline: Outline, body: bytes, classes: Sequence[str], span: slice, buffers: list[Any]
+    outline: Outline, body: bytes, ids: Sequence[int], span: slice, buffers: list[Any]
 ) -> Recipe:
     unpacking = current_unpacking()
     assert unpacking is not None
-    return Recipe(outline, Parcel(body, classes, unpacking.attachments[span]), buffers)
+    definitions = [unpacking.definitions.alive[id] for id in ids]
+    return Recipe(outline, Parcel(body, definitions, unpacking.attachments[span]), buffers)

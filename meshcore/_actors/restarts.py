@@ -16,6 +16,7 @@ from meshcore._actors.crew import Crew, Slot, State, Team
 from meshcore._actors.policies import Restart
 from meshcore._base.errors import Failure, follows_from_a_death, summarize
 from meshcore._base.loop import call_either
+from meshcore._codec.values import Loaded
 from meshcore._delivery.roster import Phase
 
 
@@ -103,11 +104,12 @@ class Restarter:
     async def _remake(self, job: Job, born: int) -> bool:
         teams = [team for team in self._crew.teams.values() if _pending(job, team)]
         for team in teams:
-            if not await self._order(job, team, "prepare", team.spec, born):
+            if not await self._order(job, team, "prepare", team.spec, born, self._crew.settings):
                 return False
         self._crew.announce(_pending(job), Phase.HELD)
         for team in teams:
-            if not await self._order(job, team, "construct", team.spec.id, team.recipe):
+            updates = [Loaded(each) for each in team.agreement.updates]
+            if not await self._order(job, team, "construct", team.spec.id, team.recipe, updates):
                 return False
         return True
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,7 @@ from meshcore._actors.endpoints import Actor
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.handlers import Handlers
 from meshcore._actors.letters import Letter
+from meshcore._actors.lifetime import construct, entered
 from meshcore._actors.meshes import ActorMesh
 from meshcore._actors.messages import Loss, MeshSpec
 from meshcore._actors.portals.actors import ActorPortal
@@ -122,15 +122,18 @@ class Runner:
             self._end()
 
     def fail(self, reason: str, error: Exception | None, *, fatal: bool = False) -> None:
-        if self._failed or (self.fate and error and follows_from_a_death(error)):
+        if self._failed or (self.fate and error is not None and follows_from_a_death(error)):
             return
         self._failed = True
         # The report goes first, so that the owner knows the cause before its effects (G6).
         if keeper := self.spec.keeper:
             contact = self.exchange.contact(keeper.home)
-            body = self.exchange.pack_exception(contact, error, self.description) if error else b""
-            reason = reason[:10_000]
+            reason, body = reason[:10_000], b""
             failed = messages.Failed(keeper.id, self.spec.id, self.rank, self._born, reason, fatal)
+            if error is not None:
+                failed.attached, body = self.exchange.pack_exception(
+                    contact, error, self.description
+                )
             contact.send(failed, body)
         elif error is not None:
             raise error  # a system actor's, so a bug: let the node's block raise it (G9)
@@ -170,9 +173,11 @@ class Runner:
     async def _live(self, group: TaskGroup) -> None:
         nursery_ended = anyio.Event()
         await group.start(self._host_nursery, nursery_ended)
-        actor: Any = self._make() if self._thread is None else await self._thread.run(self._make)
+        actor = await construct(self._make, self._thread)
         del self._make
-        async with actor if hasattr(actor, "__aenter__") else contextlib.nullcontext():
+        async with entered(actor, self._thread):
+            if self._thread is not None:
+                self._thread.borrow_context()
             self.settled.set()
             try:
                 with self._serving:
@@ -211,7 +216,8 @@ class Runner:
     def _on_life_error(self, error: BaseException) -> None:
         assert isinstance(error, Exception)
         if not self.settled.is_set():
-            self.startup_error = self.startup_error or error
+            if self.startup_error is None:
+                self.startup_error = error
             self.stop(f"could not be made: {summarize(error)}", Loss.UNTIL_RESTART, drain=False)
         else:
             when = "as it stopped, " if self.fate else ""

@@ -257,8 +257,8 @@ class Send:
             for leg in legs:
                 assert leg.contact is not None
                 parcel = self.parcels[leg.index % len(self.parcels)]
-                if parcel.classes or parcel.attachments or request.ports:
-                    request.ports = exchange.prepare(leg.contact, parcel)
+                if parcel.definitions or parcel.attachments or request.attached:
+                    request.attached = exchange.prepare(leg.contact, parcel)
                 body, request.bulk = parcel.body, bool(parcel.parts)
                 if request.bulk:
                     body = self._ship(parcel, leg.contact, dispatch)

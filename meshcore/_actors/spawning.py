@@ -53,7 +53,8 @@ class Spawner:
         """
         self._exchange.check_usable()
         actor: Any = cls
-        recipe = Recipe.write(self._exchange, actor, args, kwargs)
+        as_owner = isinstance(self._owner, Supervisor)
+        recipe = Recipe.write(self._exchange, actor, args, kwargs, as_owner=as_owner)
         del args, kwargs
         if isinstance(self._owner, Supervisor):
             return await self._owner.spawn(recipe, self._procs, self._name, self._on_failure)

@@ -7,6 +7,7 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
+from meshcore._actors.agreement import Agreement
 from meshcore._actors.crew import Crew, Pool, Slot, State, Team
 from meshcore._actors.endpoints import Actor, endpoint
 from meshcore._actors.exchange import Exchange
@@ -72,6 +73,7 @@ class Supervisor:
         keeper = start_system_actor(exchange, self.id, "the owner", _Keeper(self))
         exchange.on_failed[self.id] = self.judge.actor_failed
         exchange.returns.desks[self.id] = self._desk
+        exchange.sharing.on_send.append(self._crew.keep_in_agreement)
         try:
             async with anyio.create_task_group() as self._group:
                 start_protected(self._group, self._desk.run)
@@ -90,17 +92,29 @@ class Supervisor:
                 self._group.cancel_scope.cancel()
         finally:
             self._close()
+            exchange.sharing.on_send.remove(self._crew.keep_in_agreement)
             del exchange.on_failed[self.id], exchange.returns.desks[self.id]
             for team in self._crew.teams.values():
                 self._forget_name(team)
             keeper.stop("has left its block", Loss.FOR_GOOD, drain=False)
 
     async def spawn(
-        self, recipe: Recipe, procs: Selection, name: str | None, policy: Policy
+        self,
+        recipe: Recipe,
+        procs: Selection,
+        name: str | None,
+        policy: Policy,
+        *,
+        is_relayed: bool = False,
     ) -> ActorMesh[Any]:
+        self._crew.note_settings()
         await recipe.stage(self._exchange, self._config.bulk)
         await self._crew.pool.wait_until_started(procs.ranks)
         team = self._enrol(recipe, procs, name, self._policy if policy is None else policy)
+        if is_relayed:  # from a worker, whose copy of the script may be older than some ranks'
+            for definition in list(self._exchange.codec.definitions.alive.values()):
+                if team.agreement.is_changed_by(definition):
+                    self._crew.update(team, definition)
         try:
             await self._make(team)
         except BaseException as error:
@@ -167,13 +181,17 @@ class Supervisor:
             restarts=isinstance(policy, Restart),
             bulk=config.bulk,
         )
-        team = self._crew.teams[spec.id] = Team(spec, recipe, policy, is_named=name is not None)
+        agreement = Agreement(recipe.parcel.definitions)
+        team = self._crew.teams[spec.id] = Team(spec, recipe, policy, name is not None, agreement)
         team.slots = {proc: Slot(team, rank, proc) for rank, proc in enumerate(procs.ranks)}
         return team
 
     async def _make(self, team: Team) -> None:
         spec = team.spec
-        for step in (("prepare", spec, 0), ("construct", spec.id, team.recipe)):
+        for step in (
+            ("prepare", spec, 0, self._crew.settings),
+            ("construct", spec.id, team.recipe),
+        ):
             call = self._crew.order(spec.procs, *step)
             await call.run()
             if call.errors:
@@ -290,7 +308,7 @@ class _Keeper(Actor):
 
     @endpoint(concurrent=True)
     async def spawn(self, recipe: Recipe, procs: Selection, name: str | None) -> ActorMesh[Any]:
-        return await self._supervisor.spawn(recipe, procs, name, None)
+        return await self._supervisor.spawn(recipe, procs, name, None, is_relayed=True)
 
     @endpoint(concurrent=True)
     async def retire(self, id: int, ranks: Sequence[int], drain: bool) -> None:

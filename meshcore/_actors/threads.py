@@ -9,15 +9,34 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import anyio
+import sniffio
 
 from meshcore._actors.context import CARRIED
 from meshcore._actors.sender import Sender
-from meshcore._base.loop import Signal, threadsafe_scheduler
+from meshcore._base.loop import Signal, cancellations, stray_cancellation, threadsafe_scheduler
 from meshcore._memory.gpu import current_contexts
 from meshcore._transport.pump import Pump
 from meshcore.abc import Handoff, ThreadRunner
 
 T = TypeVar("T")
+
+
+class _Daemon(threading.Thread):
+    """A daemon, so that one which is stuck for good cannot keep its process alive.
+
+    A thread is by default what its parent says that it is. This one denies it, so that those which
+    an actor starts are waited for, as they would be in a script.
+    """
+
+    _is_running = False
+
+    @property
+    def daemon(self) -> bool:  # type: ignore[override]
+        return not (self._is_running and self is threading.current_thread())
+
+    def run(self) -> None:
+        self._is_running = True
+        super().run()
 
 
 class RealThreads(ThreadRunner):
@@ -35,8 +54,7 @@ class RealThreads(ThreadRunner):
             thread.join()  # it has only to return
             on_exit()
 
-        # A daemon, so that one which is stuck for good cannot keep its process alive.
-        thread = threading.Thread(target=run, name=name, daemon=True)
+        thread = _Daemon(target=run, name=name, daemon=True)
         thread.start()
 
     def handoff(self) -> Handoff:
@@ -65,15 +83,37 @@ class Job:
 
     def run(self, fn: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, object]) -> T:
         """On the actor's thread, within a longer job but with a cancellation of its own."""
-        token = job_var.set(self)
+        context = contextvars.copy_context()
+        context.run(job_var.set, self)
         try:
-            return fn(*args, **kwargs)
+            return context.run(fn, *args, **kwargs)
         finally:
             self.done = True
-            job_var.reset(token)
 
 
 job_var: ContextVar[Job | None] = ContextVar("meshcore_job", default=None)
+
+_NOT_SHARED = (job_var, sniffio.current_async_library_cvar)  # between the loop and a thread
+_own = threading.local()
+
+
+def own_thread() -> "ActorThread | None":
+    """The one that is running, if it is an actor's."""
+    return getattr(_own, "thread", None)
+
+
+def thread_context() -> contextvars.Context:
+    """A copy of this task's context, for a thread."""
+    context = contextvars.copy_context()
+    if sniffio.current_async_library_cvar.get():
+        context.run(sniffio.current_async_library_cvar.set, None)
+    return context
+
+
+def _copy_into_current(context: contextvars.Context) -> None:
+    for var, value in context.items():
+        if var not in _NOT_SHARED:
+            var.set(value)
 
 
 class ActorThread:
@@ -86,14 +126,38 @@ class ActorThread:
         self._exited = False
         self._abandoned = False
         self.ident: int | None = None
-        # A context of its own, which lasts from one job to the next as thread-locals do.
-        work = functools.partial(contextvars.Context().run, self._work)
-        threads.start(work, sender.name, self._on_exit)
+        self._context = thread_context()  # the actor's own
+        self._is_busy = False
+        self._becoming_idle = threading.Lock()
+        threads.start(self._work, sender.name, self._on_exit)
 
-    async def run(self, fn: Callable[[], T], on_begin: Callable[[], object] | None = None) -> T:
-        """Run `fn` there. A thread cannot be interrupted, so when cancelled this still waits."""
-        job = Job()
-        self._inbox.put((job, fn, on_begin, [var.get() for var in CARRIED]))
+    def lend_context(self) -> None:
+        """Set in this task what the thread's jobs have set in the actor's context."""
+        _copy_into_current(self._context)
+
+    def borrow_context(self) -> None:
+        """The other way, while the thread is idle."""
+        self._context.run(_copy_into_current, contextvars.copy_context())
+
+    def while_busy(self, act: Callable[[int], object]) -> bool:
+        """Call `act` with the thread's identifier if it is in a job, which cannot end meanwhile."""
+        with self._becoming_idle:
+            if self._is_busy and self.ident is not None:
+                act(self.ident)
+            return self._is_busy
+
+    async def run(
+        self,
+        fn: Callable[[], T],
+        context: contextvars.Context | None = None,
+        on_begin: Callable[[], object] | None = None,
+    ) -> T:
+        """Run `fn` there. A thread cannot be interrupted, so when cancelled this still waits.
+
+        `context` is a handler's. The default is the actor's, which lasts from one job to the next.
+        """
+        job, carried = Job(), [(var, var.get()) for var in CARRIED] if context is None else ()
+        self._inbox.put((self._context if context is None else context, job, fn, on_begin, carried))
         del fn
         try:
             await self._pump.stand_in(lambda: job.done)
@@ -108,14 +172,15 @@ class ActorThread:
         if error is None:
             return result  # type: ignore[no-any-return]
         try:
-            raise error
+            # Nothing cancels a thread, so that came from a loop of the job's own.
+            raise stray_cancellation(error) if isinstance(error, cancellations()) else error
         finally:
             del error
 
-    async def run_to_the_end(self, fn: Callable[[], object]) -> None:
+    async def run_to_the_end(self, fn: Callable[[], object], context: contextvars.Context) -> None:
         """For clean-up, which may use the portal even though its handler was cancelled."""
         with anyio.CancelScope(shield=True):
-            await self.run(fn)
+            await self.run(fn, context)
 
     async def _wait_for(self, job: Job) -> None:
         while not job.done and not self._abandoned:
@@ -133,21 +198,35 @@ class ActorThread:
                 await self._changed.wait()
 
     def _work(self) -> None:
-        self.ident = threading.get_ident()
+        self.ident, _own.thread = threading.get_ident(), self
         while order := self._inbox.get():
-            job, fn, on_begin, values = order
-            for var, value in zip(CARRIED, values, strict=True):
-                var.set(value)
-            job_var.set(job)
-            if on_begin is not None:
-                self._call_soon(on_begin)
-            try:
-                job.result = fn()
-                self._sender.contexts = current_contexts()
-            except BaseException as error:
-                job.error = error
-            del order, fn
+            context, job = order[:2]
+            context.run(self._do, *order[1:])
+            del order, context
             self._call_soon(functools.partial(self._finish, job))
+
+    def _do(
+        self,
+        job: Job,
+        fn: Callable[[], object],
+        on_begin: Callable[[], object] | None,
+        carried: Sequence[tuple[ContextVar[Any], object]],
+    ) -> None:
+        for var, value in carried:
+            var.set(value)
+        job_var.set(job)
+        if on_begin is not None:
+            self._call_soon(on_begin)
+        try:
+            try:
+                self._is_busy = True
+                job.result = fn()
+            finally:
+                with self._becoming_idle:
+                    self._is_busy = False
+                self._sender.contexts = current_contexts()
+        except BaseException as error:  # or a signal handler's, at any point in the above
+            job.error, self._is_busy = error, False
 
     def _finish(self, job: Job) -> None:
         job.done = True

@@ -17,6 +17,7 @@ from meshcore._actors.contact import Contact
 from meshcore._actors.messages import Ref, Slip
 from meshcore._base.config import Bulk
 from meshcore._base.errors import SerializationError, TransferError
+from meshcore._codec.script.definitions import Definition
 from meshcore._codec.values import BadValue, Codec, Parcel
 from meshcore._delivery.bulk.arrival import Arrival
 from meshcore._delivery.bulk.shipment import Shipment
@@ -29,10 +30,10 @@ if TYPE_CHECKING:
 
 
 class Laden(msgspec.Struct, frozen=True):
-    """A pickle that has ports or large data with it."""
+    """A pickle that has ports, definitions or large data with it."""
 
     body: Bytes
-    leases: Sequence[object]
+    held: Sequence[object]
     arrival: Arrival | None
 
 
@@ -53,7 +54,7 @@ class Tray:
         self.bulk = self.config.bulk if bulk == "auto" else bulk
         self.mover = exchange.freight.depot.mover
         self._on_slip = on_slip
-        self._codec = Codec(exchange, exchange.codec.classes)
+        self._codec = Codec(exchange, exchange.codec.definitions)
         self._arriving: set[Arrival] = set()
         self._couriers: list[Courier] = []
         exchange.trays[self.ref.id] = self
@@ -83,7 +84,7 @@ class Tray:
             if type(sealed) is not Laden:
                 return self._codec.unpack(sealed, 1)[0]  # type: ignore[arg-type]
             buffers = sealed.arrival.take() if sealed.arrival else ()
-            return self._codec.unpack(sealed.body, 1, sealed.leases, buffers)[0]
+            return self._codec.unpack(sealed.body, 1, sealed.held, buffers)[0]
         except TransferError as error:
             raise TransferError(f"{what} did not arrive: {error}") from None
         except BadValue as bad:
@@ -116,12 +117,12 @@ class Tray:
 
 def on_slip(exchange: Exchange, contact: Contact, slip: Slip, body: Bytes) -> None:
     tray, arrival = exchange.trays.get(slip.tray), None
-    leases = slip.ports and exchange.leases.take(slip.ports)
+    held = slip.attached and exchange.take(contact, slip.attached)
     if slip.bulk:
         arrival = exchange.freight.land(contact.peer, body, tray.sender.contexts if tray else {})
         body = arrival.body
     if tray is not None:
-        tray.take(slip.tag, Laden(body, leases, arrival) if leases or arrival else body)
+        tray.take(slip.tag, Laden(body, held, arrival) if held or arrival else body)
     elif arrival is not None:
         arrival.cancel()
 
@@ -137,7 +138,7 @@ class Courier:
         self._peer = peer = self._contact.peer
         self._on_death = on_death
         self._shipments: list[Shipment] = []
-        self._defined: dict[str, int] = {}  # for each class, the frame after its definition
+        self._defined: dict[Definition, int] = {}  # and the frame after each
         self.is_near = exchange.freight.depot.is_near(peer)
         if peer.fate is None:
             peer.on_death.append(self._note_death)
@@ -155,13 +156,13 @@ class Courier:
     def send(self, tag: int, parcel: Parcel, *, is_only: bool = True) -> None:
         """It never waits. `is_only` says that nobody else is sent this parcel."""
         exchange, peer, body = self._exchange, self._peer, parcel.body
-        ports = exchange.prepare(self._contact, parcel)
+        attached = exchange.prepare(self._contact, parcel)
         if parcel.parts:
             body, self._shipments = exchange.freight.shipping.ship(
                 body, parcel.parts, [peer], bulk=self._bulk, may_write=is_only
             )
-        self._contact.send(Slip(self._to, tag, ports, bool(parcel.parts)), body)
-        if new := [token for token in parcel.classes if token not in self._defined]:
+        self._contact.send(Slip(self._to, tag, attached, bool(parcel.parts)), body)
+        if new := [each for each in parcel.definitions if each not in self._defined]:
             self._defined.update(dict.fromkeys(new, peer.session.sent))
             peer.signal(PING)
 
@@ -174,9 +175,9 @@ class Courier:
         """Whether that node could open `parcel.body`, were it to get there by some other way."""
         if parcel.parts or parcel.attachments:
             return False
-        return not parcel.classes or all(
-            self._defined.get(token, math.inf) <= self._peer.session.acked
-            for token in parcel.classes
+        return not parcel.definitions or all(
+            self._defined.get(each, math.inf) <= self._peer.session.acked
+            for each in parcel.definitions
         )
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.meshes import arriving_exchange
 from meshcore._codec.exceptions import pack_exception, unpack_exception
-from meshcore._codec.values import Attached
+from meshcore._codec.values import Attached, Parcel
 
 _MAX_ERROR_SIZE = 200 << 10  # so that it stays in the pickle
 
@@ -16,29 +16,27 @@ _MAX_ERROR_SIZE = 200 << 10  # so that it stays in the pickle
 class PackedError(Attached):
     """An exception, which arrives as a handler's would: with its traceback, whatever it holds."""
 
-    def __init__(self, exchange: Exchange, body: bytes, classes: Sequence[str]) -> None:
+    def __init__(self, exchange: Exchange, parcel: Parcel) -> None:
         self._exchange = exchange
-        self._body = body
-        self._classes = classes
+        self._parcel = parcel
 
     @classmethod
     def pack(cls, exchange: Exchange, error: BaseException, within: str = "") -> "PackedError":
         where = f"{exchange.current_sender().name} {exchange.post.ref.place}{within}"
-        parcel = pack_exception(exchange.codec, error, where, _MAX_ERROR_SIZE)
-        return cls(exchange, parcel.body, parcel.classes)
+        return cls(exchange, pack_exception(exchange.codec, error, where, _MAX_ERROR_SIZE))
 
     def unpack(self) -> Exception:
-        return unpack_exception(self._exchange.codec, self._body)
+        return unpack_exception(self._exchange.codec, self._parcel.body)
 
-    def _reduce_attached(self, classes: list[str], attachments: list[Any]) -> tuple[Any, ...]:
-        classes += self._classes
-        return _arrive, (self._body, self._classes)
+    def _reduce_attached(self, definitions: list[Any], attachments: list[Any]) -> tuple[Any, ...]:
+        definitions += self._parcel.definitions
+        return _arrive, (self._parcel.body, [each.id for each in self._parcel.definitions])
 
 
-def _arrive(body: bytes, classes: Sequence[str]) -> PackedError:
+def _arrive(body: bytes, ids: Sequence[int]) -> PackedError:
     exchange = arriving_exchange()
     assert exchange is not None
-    return PackedError(exchange, body, classes)
+    return PackedError(exchange, Parcel(body, [exchange.codec.definitions.alive[id] for id in ids]))
 
 
 class ByReference:

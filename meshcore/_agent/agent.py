@@ -9,6 +9,7 @@ import attrs
 import msgspec
 
 from meshcore._agent import messages
+from meshcore._agent.interpreter import thread_limits
 from meshcore._agent.liveness import Liveness
 from meshcore._agent.messages import Boot, tell
 from meshcore._agent.output import LineReader, describe_exit, watch
@@ -99,6 +100,7 @@ class _Agent:
         ref = msgspec.structs.replace(self._post.ref, id=name, pid=0, tcp=None, warden=warden)
         worker = self._workers[order.rank] = _Worker(order.rank, order.incarnation, ref)
         env = {os.fsdecode(key): os.fsdecode(value) for key, value in order.env.items()}
+        env |= thread_limits(env, order.neighbours)
         start_protected(self._post.group, self._keep, worker, env)
 
     def _greet(self, peer: Peer) -> None:
@@ -135,8 +137,12 @@ class _Agent:
         worker.ref = msgspec.structs.replace(worker.ref, pid=process.pid)
         if worker.doomed:
             process.kill()
-        stdout = LineReader(process.stdout, functools.partial(self._output, worker.rank, False))
-        stderr = LineReader(process.stderr, functools.partial(self._output, worker.rank, True))
+        stdout = LineReader(
+            process.stdout, functools.partial(self._output, worker.rank, False), shows_redraws=True
+        )
+        stderr = LineReader(
+            process.stderr, functools.partial(self._output, worker.rank, True), shows_redraws=True
+        )
         on_stop = functools.partial(tell, self._owner, messages.Suspended(worker.rank))
         code = await watch(process, stdout, stderr, on_stop, self._wait_for_room)
         return Fate(describe_exit(code, stderr.tail), clean=code == 0)

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from meshcore._agent.interpreter import Script
 from meshcore._base.address import NodeRef, TcpAddress
 from meshcore._base.config import Config
 from meshcore._delivery.peer import Peer
@@ -21,6 +22,7 @@ class Boot(msgspec.Struct):
     tcp_host: str | None
     host: str
     hostname: str
+    script: Script = Script()
     rank: int = 0  # these three are for a worker
     agent: NodeRef | None = None
     warden: NodeRef | None = None
@@ -46,6 +48,7 @@ class Start(_Message):
     rank: int
     incarnation: int
     env: dict[bytes, bytes]
+    neighbours: int  # how many of the block's workers share its machine, itself included
 
 
 class Kill(_Message):
@@ -67,7 +70,7 @@ class Flush(_Message):
 class Output(_Message):
     rank: int
     is_stderr: bool
-    lines: bytes
+    lines: bytes  # whole ones, but for one that is being redrawn
 
 
 class Suspended(_Message):

@@ -1,5 +1,6 @@
 """A child's output, in whole lines, and the words for how it ended."""
 
+import codecs
 import signal
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -33,9 +34,16 @@ class MemoryPipe(Readable):
 
 
 class LineReader:
-    """Passes on whole lines only. One past `MAX_LINE` is broken, and an unfinished one ended."""
+    """Passes on whole lines only. One past `MAX_LINE` is broken, and an unfinished one ended.
 
-    def __init__(self, pipe: Readable, on_lines: Callable[[bytes], object]) -> None:
+    With `shows_redraws`, a line that has a carriage return in it is passed on as it comes.
+    """
+
+    def __init__(
+        self, pipe: Readable, on_lines: Callable[[bytes], object], *, shows_redraws: bool = False
+    ) -> None:
+        self._shows_redraws = shows_redraws
+        self._is_redrawing = False
         self._pipe = pipe
         self._on_lines = on_lines
         self._partial = bytearray()
@@ -63,7 +71,7 @@ class LineReader:
             if not (data := self._pipe.receive_nowait()):
                 break
             self._take(data)
-        if self._partial:
+        if self._partial or self._is_redrawing:
             self._take(b"\n")
 
     def _take(self, data: bytes) -> None:
@@ -72,7 +80,14 @@ class LineReader:
         if newline:
             self._on_lines(bytes(self._partial) + lines + newline)
             self._partial.clear()
+            self._is_redrawing = False
         self._partial += rest
+        self._is_redrawing |= self._shows_redraws and b"\r" in rest
+        if self._is_redrawing:
+            _, whole = codecs.utf_8_decode(self._partial, "replace")  # not half of a character
+            if whole:
+                self._on_lines(bytes(self._partial[:whole]))
+                del self._partial[:whole]
         if len(self._partial) >= MAX_LINE:
             self._take(b"\n")
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 import anyio
 import msgspec
 
+from meshcore._agent.interpreter import interpreter_flags
 from meshcore._agent.template import STATUS, SUSPENDED, kill_session
 from meshcore._base.loop import native
 from meshcore._native.linux import memfd_create, pidfd_open
@@ -75,7 +76,7 @@ class _Template(Process):
             self.stdout = stdout = OutputPipe(stack, handover)
             self.stderr = stderr = OutputPipe(stack, handover)
             self._popen = subprocess.Popen(
-                [sys.executable, "-c", BOOTSTRAP],
+                [sys.executable, *interpreter_flags(), "-c", BOOTSTRAP],
                 stdin=handover.enter_context(order.as_file()),
                 stdout=stdout.write_end,
                 stderr=stderr.write_end,

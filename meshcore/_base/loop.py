@@ -5,6 +5,7 @@ import contextvars
 import functools
 import logging
 import math
+import operator
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from types import FrameType
@@ -82,13 +83,20 @@ def no_stray_cancellation() -> Iterator[None]:
     """Goes around the user's code, so that a `CancelledError` from nowhere is an error (G9).
 
     Under asyncio, awaiting a cancelled task raises one, which would end our task group in silence.
+    So may a loop of the code's own, whichever library ours is.
     """
     try:
         yield
-    except anyio.get_cancelled_exc_class() as error:
-        if is_cancelled():
+    except cancellations() as error:
+        if isinstance(error, anyio.get_cancelled_exc_class()) and is_cancelled():
             raise
         raise stray_cancellation(error) from error
+
+
+def cancellations() -> tuple[type[BaseException], ...]:
+    """What each library of event loops that has been imported cancels with."""
+    names = [("asyncio", "CancelledError"), ("trio", "Cancelled")]
+    return tuple(filter(None, (getattr(sys.modules.get(loop), name, None) for loop, name in names)))
 
 
 def stray_cancellation(cause: BaseException | None) -> RuntimeError:
@@ -99,7 +107,7 @@ def stray_cancellation(cause: BaseException | None) -> RuntimeError:
 
 def split_cancellation(error: BaseException) -> tuple[BaseException | None, BaseException | None]:
     """The part of `error` that is a cancellation, and the rest."""
-    cancelled = anyio.get_cancelled_exc_class()
+    cancelled = cancellations()
     if isinstance(error, BaseExceptionGroup) and not isinstance(error, Exception):
         return error.split(cancelled)
     return (error, None) if isinstance(error, cancelled) else (None, error)
@@ -116,6 +124,12 @@ def is_cancelled() -> bool:
     task: Any = native().current_task()
     by_asyncio = native().name == "asyncio" and task.cancelling()
     return bool(by_asyncio) or anyio.current_effective_deadline() == -math.inf
+
+
+def has_changed(before: contextvars.Context) -> bool:
+    """Whether this task has set a variable since it took that copy of its context."""
+    now = contextvars.copy_context()
+    return len(now) != len(before) or any(map(operator.is_not, now.values(), before.values()))
 
 
 def name_the_loop() -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from meshcore._codec.lifting import Lifter
+from meshcore._codec.pickler import reduce_swapped
 from meshcore._memory.kinds import Dress, HostKind, Kind, Shape
 from meshcore._memory.libraries import NUMPY, kind_of
 from meshcore._memory.parts import Part
@@ -45,6 +46,8 @@ def _reduce_small(array: Any) -> Any:
     dtype, is_plain = array.dtype, type(array) is sys.modules["numpy"].ndarray
     if is_plain and dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous:
         return small_array, (array.shape, dtype.char, array.tobytes())
+    if (swapped := reduce_swapped(array)) is not NotImplemented:
+        return swapped
     return array.__reduce__()  # by protocol 5, one that is read-only would arrive so
 
 

@@ -1,83 +1,194 @@
-"""Exceptions that cross from one process to another."""
+"""Exceptions that cross from one process to another.
+
+Pickle keeps neither an exception's cause nor its context, and calls a constructor that may take
+other arguments. So each exception that can be reached from the first is packed by itself, with the
+numbers of those that it links to. One that cannot be rebuilt is a `RemoteError` in its place.
+"""
 
 import contextlib
 import textwrap
 import traceback
-from types import TracebackType
+import types
+from typing import Any
 
-from meshcore._base.errors import RemoteError, summarize
+import msgspec
+
+from meshcore._base.errors import CallError, RemoteError, summarize
 from meshcore._codec.values import BadValue, Codec, Parcel
 from meshcore._protocol.frames import Bytes
 
 _NOTE = "Raised in "
 _OURS = ("meshcore._", "meshcore.graph.")
 _MAX_TRACEBACK = 64 << 10
+_MAX_CHAIN = 100  # causes and contexts past this depth are in the traceback alone
+
+
+class _Link(msgspec.Struct, array_like=True):
+    type_name: str
+    summary: str
+    cause: int | None
+    context: int | None
+    suppresses_context: bool
+    members: list[int] | None  # a group's
+    errors: dict[int, int]  # a `CallError`'s, by rank
+    body: bytes  # its parts and itself; or why there are none
+
+
+class _Packed(msgspec.Struct, array_like=True):
+    note: str
+    links: list[_Link]
 
 
 def pack_exception(codec: Codec, error: BaseException, where: str, limit: int) -> Parcel:
-    """The facts, which always unpickle; the exception's parts; and the exception itself."""
-    lines = traceback.format_exception(type(error), error, _from_user_code(error.__traceback__))
-    text = "".join(lines).rstrip()
+    errors, numbers = [(error, 0)], {id(error): 0}
+
+    def number(other: BaseException | None, depth: int) -> int | None:
+        if other is not None and id(other) not in numbers and depth <= _MAX_CHAIN:
+            numbers[id(other)] = len(errors)
+            errors.append((other, depth))
+        return numbers.get(id(other))
+
+    packed, definitions = _Packed(_note(error, where), []), list[Any]()
+    for each, depth in errors:
+        parcel = _pack_one(codec, each, limit)
+        limit -= len(parcel.body)
+        definitions += parcel.definitions
+        members = None
+        if isinstance(each, BaseExceptionGroup):
+            members = [number(member, depth) or 0 for member in each.exceptions]
+        by_rank = each.errors if isinstance(each, CallError) else {}
+        ranks = {rank: number(it, depth) or 0 for rank, it in by_rank.items()}
+        cause, context = number(each.__cause__, depth + 1), number(each.__context__, depth + 1)
+        name, suppresses = type(each).__name__, each.__suppress_context__
+        packed.links.append(
+            _Link(name, summarize(each), cause, context, suppresses, members, ranks, parcel.body)
+        )
+    return Parcel(msgspec.msgpack.encode(packed), definitions)
+
+
+def _note(error: BaseException, where: str) -> str:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_OURS):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     if len(text) > _MAX_TRACEBACK:
         text = f"{text[: _MAX_TRACEBACK // 2]}\n...\n{text[-_MAX_TRACEBACK // 2 :]}"
-    facts = (
-        type(error).__name__,
-        summarize(error),
-        f"{_NOTE}{where}:\n{textwrap.indent(text, '  ')}",
-    )
+    note = f"{_NOTE}{where}:\n{textwrap.indent(text, '  ')}"
+    return note.encode(errors="backslashreplace").decode()
+
+
+def _pack_one(codec: Codec, error: BaseException, limit: int) -> Parcel:
+    cls, fields = type(error), _fields_of(error)
+    attempts: list[list[object]]
+    if isinstance(error, BaseExceptionGroup):  # its own pickle would take its members along
+        message = (error.message,)
+        attempts = [[(cls, message, vars(error), fields), None], [(cls, message, {}, {}), None]]
+    else:
+        # An exception that pickles itself may well leave out an attribute that cannot be pickled.
+        attempts = [
+            [(cls, error.args, vars(error), fields), error],
+            [(None, error.args, {}, fields), error],
+            [(None, None, {}, {}), error],
+        ]
     why = "it is too large to send"
-    # An exception that pickles itself may well leave out an attribute that cannot be pickled.
-    for parts in [(type(error), error.args, vars(error)), (None, error.args, {}), (None, None, {})]:
+    for values in attempts:
         try:
-            parcel = codec.pack_whole([facts, parts, error])
+            parcel = codec.pack_whole(values)
         except BadValue as bad:
             why = f"it cannot be pickled: {bad.why}"
         else:
             if len(parcel.body) <= limit:
                 return parcel
-    return codec.pack_whole([facts, why, None])
+    return codec.pack_whole([why, None])
+
+
+def _fields_of(error: BaseException) -> dict[str, object]:
+    """What is in neither `args` nor `__dict__`: slots, and the likes of `errno` and `filename`."""
+    builtins = (BaseException, BaseExceptionGroup, AttributeError)  # the last has any object at all
+    return {
+        name: value
+        for cls in type(error).__mro__
+        if cls not in builtins
+        for name, member in vars(cls).items()
+        if isinstance(member, types.MemberDescriptorType)
+        and name != "__weakref__"
+        and (value := getattr(error, name, None)) is not None
+    }
 
 
 def unpack_exception(codec: Codec, body: Bytes) -> Exception:
     """The exception as its own type if that can be, and otherwise as a `RemoteError`."""
-    (type_name, summary, note), error = codec.unpack(body, 1)[0], _rebuild(codec, body)
-    if not isinstance(error, Exception):
-        why = error if isinstance(error, str) else "it is not an Exception"
-        error = RemoteError(f"{summary} [not rebuilt here, as {why}]", type_name)
+    packed = msgspec.msgpack.decode(body, type=_Packed)
+    errors: dict[int, BaseException] = {}
+
+    def build(number: int) -> BaseException:
+        if number not in errors:
+            link = packed.links[number]
+            members = None if link.members is None else [build(each) for each in link.members]
+            error = _rebuild(codec, link.body, members)
+            if not isinstance(error, BaseException if number else Exception):
+                why = error if isinstance(error, str) else "it is not an Exception"
+                error = RemoteError(f"{link.summary} [not rebuilt here, as {why}]", link.type_name)
+            errors[number] = error
+        return errors[number]
+
+    for number, link in enumerate(packed.links):
+        error = build(number)
+        _set(error, "__cause__", None if link.cause is None else build(link.cause))
+        _set(error, "__context__", None if link.context is None else build(link.context))
+        _set(error, "__suppress_context__", link.suppresses_context)
+        if isinstance(error, CallError):
+            error.errors = {rank: build(each) for rank, each in link.errors.items()}  # type: ignore[misc]
+    first: Any = errors[0]
+    errors.clear()  # `build` is in a cycle
     # A note from an earlier hop is in the new one's traceback already.
     with contextlib.suppress(Exception):  # its class can make anything of an attribute
-        notes = [old for old in getattr(error, "__notes__", ()) if not old.startswith(_NOTE)]
-        vars(error)["__notes__"] = [*notes, note]
-    return error
+        notes = [old for old in getattr(first, "__notes__", ()) if not old.startswith(_NOTE)]
+        vars(first)["__notes__"] = [*notes, packed.note]
+    return first  # type: ignore[no-any-return]
 
 
-def _rebuild(codec: Codec, body: Bytes) -> object:
+def _rebuild(codec: Codec, body: Bytes, members: list[BaseException] | None) -> Any:
     """The exception, or why there is none.
 
     Unpickling passes `args` to the constructor, which often takes other arguments, or makes other
     `args` of them. So they are put back afterwards, or the constructor is passed over.
     """
     try:
-        _, parts, error = codec.unpack(body, 3)
+        parts, error = codec.unpack(body, 2)
     except BadValue as bad:
-        parts, error = codec.unpack(body, 2)[1] if bad.index == 2 else (None,), None
+        parts, error = codec.unpack(body, 1)[0] if bad.index else (None,), None
         if parts[0] is None:
-            return f"it cannot be unpickled: {bad.why}"
+            return _group_or(f"it cannot be unpickled: {bad.why}", members)
     if isinstance(parts, str):
-        return parts
-    cls, args, attributes = parts
+        return _group_or(parts, members)
+    cls, args, attributes, fields = parts
     try:
-        if error is None:
-            error = cls.__new__(cls)
-            vars(error).update(attributes)
+        if members is not None:
+            args = (*args, members)
+            error = BaseExceptionGroup.__new__(cls, *args)
+        elif error is None or (isinstance(error, OSError) and cls is not None):
+            # An OSError's constructor may have made a wrong errno or filename of those `args`.
+            error = _native_base(cls).__new__(cls)
+        vars(error).update(attributes)
         if args is not None:
-            BaseException.__dict__["args"].__set__(error, args)  # even if it is frozen
+            _set(error, "args", args)
+        for name, value in fields.items():
+            getattr(type(error), name).__set__(error, value)
     except Exception as failure:
-        return f"it cannot be made: {summarize(failure)}"
+        return _group_or(f"it cannot be made: {summarize(failure)}", members)
     return error
 
 
-def _from_user_code(frames: TracebackType | None) -> TracebackType | None:
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_OURS):
-        frames = frames.tb_next
-    return frames
+def _group_or(why: str, members: list[BaseException] | None) -> object:
+    """A group's members matter more than its class, since `except*` goes by them."""
+    return BaseExceptionGroup(f"[not rebuilt here, as {why}]", members) if members else why
+
+
+def _native_base(cls: type[BaseException]) -> Any:
+    news = ((base, vars(base).get("__new__")) for base in cls.__mro__)
+    return next(base for base, new in news if isinstance(new, types.BuiltinFunctionType))
+
+
+def _set(error: BaseException, name: str, value: object) -> None:
+    vars(BaseException)[name].__set__(error, value)  # even if it is frozen

@@ -1,31 +1,114 @@
-"""cloudpickle, for code that comes from a script."""
+"""cloudpickle, with what it lacks for values from a script."""
 
 import functools
 import marshal
+import sys
 import types
+import typing
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
 
+from meshcore._codec.script.functions import reduce_cell
+from meshcore._codec.script.scopes import is_by_value, is_importable
+
 # For pickles that stay whole. By protocol 5, an array that is read-only would arrive so.
 IN_BAND = 4
-_Cached = type(functools.cache(len))
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Subclasses say what becomes of the classes and functions that travel by value."""
+
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
-        if kind is types.CodeType:
-            # cloudpickle drops the file name, which a remote traceback needs. Version 2 of marshal
-            # gives the same bytes whatever the reference counts are.
-            return marshal.loads, (marshal.dumps(obj, 2),)
-        if kind is _Cached and (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__):
-            return _cached, (obj.__wrapped__, obj.cache_parameters())
-        if kind is functools.cached_property:  # on Python 3.11 it holds a lock
-            return kind, (obj.func,), {"attrname": obj.attrname}
-        return super().reducer_override(obj)
+        if kind is types.FunctionType:
+            return self.reduce_function(obj) if is_by_value(obj) else NotImplemented
+        if issubclass(kind, type):
+            return self.reduce_class(obj) if is_by_value(obj) else _reduce_named_class(obj)
+        if reduce := _REDUCERS.get(id(kind)):
+            return reduce(obj)
+        if (numpy := sys.modules.get("numpy")) and issubclass(kind, getattr(numpy, "ndarray", ())):
+            return reduce_swapped(obj)
+        return NotImplemented
+
+    def reduce_function(self, fn: types.FunctionType) -> Any:
+        raise NotImplementedError
+
+    def reduce_class(self, cls: type) -> Any:
+        raise NotImplementedError
+
+
+_UNNAMED = {id(it): name for name, it in vars(types).items() if isinstance(it, type)}
+
+
+def _reduce_named_class(cls: type) -> Any:
+    """Some of Python's own classes, such as that of functions, have a name only in `types`."""
+    name = _UNNAMED.get(id(cls))
+    return (getattr, (types, name)) if name else NotImplemented
+
+
+def reduce_swapped(array: Any) -> Any:
+    """NumPy unpickles an array in this machine's byte order, whatever order it had."""
+    if array.dtype.byteorder in "=|":
+        return NotImplemented
+    return _view, (array.view(array.dtype.newbyteorder("=")), array.dtype)
+
+
+def _view(array: Any, dtype: object) -> Any:
+    return array.view(dtype)
+
+
+def _reduce_cached(fn: Any) -> Any:
+    return (_cached, (fn.__wrapped__, fn.cache_parameters())) if is_by_value(fn) else NotImplemented
 
 
 def _cached(fn: Callable[..., Any], parameters: dict[str, Any]) -> object:
     return functools.lru_cache(**parameters)(fn)
+
+
+def _reduce_forward_reference(ref: Any) -> Any:
+    """Without its compiled code, or the namespaces that Python 3.14 gives it."""
+    options = {"module": ref.__forward_module__, "is_class": ref.__forward_is_class__}
+    return functools.partial(typing.ForwardRef, **options), (ref.__forward_arg__,)
+
+
+def _reduce_typing(obj: Any) -> Any:
+    """These pickle as a global's name, which is of no use until that global has been bound."""
+    module, args, options = obj.__module__, [obj.__name__], {}
+    if is_importable(module) and getattr(sys.modules[module], obj.__name__, None) is obj:
+        return NotImplemented
+    if isinstance(obj, typing.NewType):
+        args.append(obj.__supertype__)
+    elif hasattr(obj, "__value__"):
+        args.append(obj.__value__)
+        options["type_params"] = obj.__type_params__
+    return _make_typing, (type(obj), module, args, options)
+
+
+def _make_typing(kind: Any, module: str, args: list[Any], options: dict[str, Any]) -> object:
+    # Each takes its module from the frame that calls it.
+    return eval("make()", {"__name__": module, "make": functools.partial(kind, *args, **options)})
+
+
+def _reduce_weak(mapping: Any) -> Any:
+    return type(mapping), (), None, None, iter(list(mapping.items()))
+
+
+_BY_TYPE: dict[Any, Callable[[Any], Any]] = {
+    # cloudpickle drops the file name, which a remote traceback needs.
+    types.CodeType: lambda code: (marshal.loads, (marshal.dumps(code),)),
+    types.CellType: reduce_cell,
+    type(functools.cache(len)): _reduce_cached,
+    # On Python 3.11 it holds a lock.
+    functools.cached_property: lambda it: (type(it), (it.func,), {"attrname": it.attrname}),
+    typing.ForwardRef: _reduce_forward_reference,
+    typing.NewType: _reduce_typing,
+    typing.ParamSpec: _reduce_typing,
+    typing.TypeVarTuple: _reduce_typing,
+    getattr(typing, "TypeAliasType", None): _reduce_typing,
+    weakref.WeakKeyDictionary: _reduce_weak,  # as in functools.singledispatch
+    weakref.WeakValueDictionary: _reduce_weak,
+}
+_REDUCERS = {id(kind): reduce for kind, reduce in _BY_TYPE.items()}  # a class may be unhashable

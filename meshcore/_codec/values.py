@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import types
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -10,9 +11,13 @@ import msgspec
 
 from meshcore._base.errors import summarize
 from meshcore._codec.arrays import reduce_array, small_array
-from meshcore._codec.classes import ClassTable, is_by_value
 from meshcore._codec.lifting import Lifter
 from meshcore._codec.pickler import IN_BAND, Pickler
+from meshcore._codec.script import functions
+from meshcore._codec.script.bindings import Untravelable
+from meshcore._codec.script.definitions import Definition, Definitions
+from meshcore._codec.script.scopes import known_scope
+from meshcore._codec.script.snapshots import Unloadable
 from meshcore._memory.parts import Part, Staged
 from meshcore._protocol.frames import Bytes
 
@@ -21,7 +26,7 @@ class Parcel(msgspec.Struct):
     """Pickled values, and what has to reach a peer along with them."""
 
     body: bytes
-    classes: Sequence[str] = ()  # tokens
+    definitions: Sequence[Definition] = ()
     attachments: Sequence[Any] = ()
     parts: Sequence[Any] = ()  # each a `Part` at first, and `Staged` by the time that it is sent
     size: int = 0  # of the body and the parts
@@ -45,13 +50,15 @@ class Attached:
 
     __slots__ = ()
 
-    def _reduce_attached(self, classes: list[str], attachments: list[Any]) -> tuple[Any, ...]:
+    def _reduce_attached(
+        self, definitions: list[Definition], attachments: list[Any]
+    ) -> tuple[Any, ...]:
         """Like `__reduce__`, but it may add to what the `Parcel` lists."""
         raise NotImplementedError
 
 
 class Unpacking(msgspec.Struct):
-    classes: ClassTable
+    definitions: Definitions
     receiver: Any  # what the handles in the message should bind to
     attachments: Sequence[Any]
 
@@ -60,10 +67,33 @@ _unpacking: ContextVar[Unpacking | None] = ContextVar("meshcore_unpacking", defa
 current_unpacking = _unpacking.get
 
 
-def _class_for(token: str) -> type:
+def arriving_definitions() -> Definitions:
     unpacking = _unpacking.get()
     assert unpacking is not None
-    return unpacking.classes.resolve(token)
+    return unpacking.definitions
+
+
+def _class_for(id: int, token: str) -> Any:
+    return arriving_definitions().resolve(id, token)
+
+
+def _refer(definition: Definition, token: str) -> tuple[Any, ...]:
+    return _class_for, (definition.id, token)
+
+
+class Loaded(Attached):
+    """Unpickling this binds what the receiver lacks of a definition."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+
+    def _reduce_attached(self, definitions: list[Definition], attachments: list[Any]) -> Any:
+        definitions += [*self._definition.needs, self._definition]
+        return _load, (self._definition.id,)
+
+
+def _load(id: int) -> object:
+    return arriving_definitions().load(id)
 
 
 _PARTS = (Part, Staged)
@@ -71,7 +101,7 @@ _NO_MODULE = " (install it where this arrived, or ship it with the launcher's co
 
 
 class _Pickler(Pickler):
-    def __init__(self, table: ClassTable, *, lifts: bool = True) -> None:
+    def __init__(self, table: Definitions, *, lifts: bool = True) -> None:
         self.lifter = Lifter()
         if lifts:
             super().__init__(self.lifter, 5, self.lifter.on_buffer)
@@ -80,28 +110,41 @@ class _Pickler(Pickler):
         self.lifts = lifts
         self.arrays: dict[Hashable, object] = {}
         self.table = table
-        self.classes: list[str] = []
+        self.definitions: list[Definition] = []
+        self.globals: dict[tuple[int, int], Definition | None] = {}  # by code and namespace
         self.attachments: list[Any] = []
 
     def reducer_override(self, obj: Any) -> Any:
         if obj is small_array:
             return NotImplemented  # cloudpickle would take a while to decide the same
         if isinstance(obj, Attached):
-            return obj._reduce_attached(self.classes, self.attachments)
-        token = None
+            return obj._reduce_attached(self.definitions, self.attachments)
         if isinstance(obj, type):
-            token = self.table.known_token(obj)
+            if known_scope(obj):
+                return self.reduce_class(obj)
         elif isinstance(obj, _PARTS):
             return self.lifter.reduce(obj)
         elif self.lifts and hasattr(type(obj), "__dlpack__"):
             return reduce_array(obj, self.lifter, self.arrays)
-        if token is None:
-            reduced = super().reducer_override(obj)
-            if not is_by_value(obj, reduced):
-                return reduced
-            token = self.table.define(obj)
-        self.classes.append(token)
-        return _class_for, (token,)
+        return super().reducer_override(obj)
+
+    def reduce_class(self, cls: type) -> Any:
+        definition, token = self.table.of_class(cls)
+        self.definitions.append(definition)
+        return _refer(definition, token)
+
+    def reduce_function(self, fn: types.FunctionType) -> Any:
+        key = id(fn.__code__), id(fn.__globals__)
+        if key not in self.globals:
+            self.globals[key] = self.table.of_function(fn, _refer)
+        definition, scope = self.globals[key], functions.scope_of(fn)
+        if definition is None or scope is None:
+            return functions.reduce_function(fn, self.globals_ref)
+        name = fn.__code__.co_qualname
+        version = (
+            definition.version_of(scope.token, name) if scope.members.get(name) is fn else None
+        )
+        return functions.reduce_function(fn, self.globals_ref, version, Loaded(definition))
 
 
 _dump = pickle.Pickler.dump  # cloudpickle's only rewords one error, at a cost on every call
@@ -110,10 +153,10 @@ _dump = pickle.Pickler.dump  # cloudpickle's only rewords one error, at a cost o
 class Codec:
     """Each value is a pickle of its own, so a failure has an index. They share one memo."""
 
-    def __init__(self, receiver: object, classes: ClassTable | None = None) -> None:
-        self.classes = classes or ClassTable()
-        self._plain = Unpacking(self.classes, receiver, ())
-        self._pickler = _Pickler(self.classes)
+    def __init__(self, receiver: object, definitions: Definitions | None = None) -> None:
+        self.definitions = definitions or Definitions()
+        self._plain = Unpacking(self.definitions, receiver, ())
+        self._pickler = _Pickler(self.definitions)
 
     def pack(self, values: Sequence[object]) -> Parcel:
         """Large buffers are left where they are, as the parcel's `parts`."""
@@ -127,22 +170,23 @@ class Codec:
             parcel = Parcel(body, parts=parts)
         if len(parcel.body) - lifter.kept > 512 or parcel.parts or pickler.arrays:
             # Clearing a memo takes as long as the largest that it has ever been.
-            self._pickler = _Pickler(self.classes)
+            self._pickler = _Pickler(self.definitions)
         else:
             pieces.clear()
             lifter.kept = 0
             pickler.clear_memo()
             pickler.globals_ref.clear()
-        if pickler.classes or pickler.attachments:
-            parcel.classes, pickler.classes = pickler.classes, []
+            pickler.globals.clear()
+        if pickler.definitions or pickler.attachments:
+            parcel.definitions, pickler.definitions = pickler.definitions, []
             parcel.attachments, pickler.attachments = pickler.attachments, []
         return parcel
 
     def pack_whole(self, values: Sequence[object]) -> Parcel:
         """With everything in the body, however large."""
-        pickler = _Pickler(self.classes, lifts=False)
+        pickler = _Pickler(self.definitions, lifts=False)
         self._dump_all(pickler, values)
-        return Parcel(b"".join(pickler.lifter.pieces), pickler.classes, pickler.attachments)
+        return Parcel(b"".join(pickler.lifter.pieces), pickler.definitions, pickler.attachments)
 
     def unpack(
         self, body: Bytes, count: int, attachments: Sequence[Any] = (), buffers: Sequence[Any] = ()
@@ -150,7 +194,7 @@ class Codec:
         """`buffers` are what became of the parcel's `parts`."""
         plain = self._plain
         token = _unpacking.set(
-            Unpacking(plain.classes, plain.receiver, attachments) if attachments else plain
+            Unpacking(plain.definitions, plain.receiver, attachments) if attachments else plain
         )
         values: list[Any] = []
         try:
@@ -164,8 +208,10 @@ class Codec:
                     values.append(load())  # noqa: PERF401 - its length is the failure's index
             return values
         except Exception as error:
-            hint = _NO_MODULE if isinstance(error, ModuleNotFoundError) else ""
-            raise BadValue(len(values), summarize(error) + hint) from error
+            cause = error.__cause__ if isinstance(error, Unloadable) else error
+            why = f"it needs {error}" if isinstance(error, Unloadable) else summarize(error)
+            hint = _NO_MODULE if isinstance(cause, ModuleNotFoundError) else ""
+            raise BadValue(len(values), why + hint) from cause
         finally:
             _unpacking.reset(token)
 
@@ -176,9 +222,11 @@ class Codec:
                 _dump(pickler, value)
                 index += 1
         except BaseException as error:
-            self._pickler = _Pickler(self.classes)
+            self._pickler = _Pickler(self.definitions)
             if not isinstance(error, Exception):
                 raise
+            if isinstance(error, Untravelable):
+                raise BadValue(index, f"it needs {error}") from error.__cause__
             raise BadValue(index, self._blame(values[index], error)) from error
 
     def _blame(self, value: object, error: Exception) -> str:
@@ -197,7 +245,7 @@ class Codec:
 
     def _can_pickle(self, value: object) -> bool:
         try:
-            _dump(_Pickler(self.classes), value)
+            _dump(_Pickler(self.definitions), value)
         except Exception:
             return False
         return True
@@ -210,6 +258,9 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
         parts = ((f"[{key!r:.40}]", part) for key, part in value.items())
     elif isinstance(value, list | tuple):
         parts = ((f"[{index}]", part) for index, part in enumerate(value))
+    elif isinstance(value, types.FunctionType):
+        closure = functions.closure_of(value)
+        parts = ((f"<{value.__name__}'s variable {name}>", it) for name, it in closure.items())
     else:
         members: Mapping[str, object] = getattr(value, "__dict__", {})
         parts = ((f".{name}", part) for name, part in members.items() if name[:2] != "__")

@@ -26,6 +26,8 @@ from meshcore._base.errors import (
 )
 from meshcore._base.loop import (
     Signal,
+    cancellations,
+    has_changed,
     is_cancelled,
     logger,
     native,
@@ -67,6 +69,7 @@ __all__ = [
     "as_whole",
     "awaited",
     "barrier_timeout",
+    "cancellations",
     "check_node",
     "check_number",
     "current_actors_fate",
@@ -75,6 +78,7 @@ __all__ = [
     "current_scheduler",
     "current_seams",
     "enclosing_node",
+    "has_changed",
     "is_cancelled",
     "leaves",
     "listen",

@@ -1,7 +1,6 @@
 """A block's agents, as its owner sees them: started, enlisted, heard from and ended."""
 
 import functools
-import sys
 from collections.abc import Callable
 
 import anyio
@@ -10,6 +9,7 @@ from anyio.abc import TaskGroup
 
 from meshcore._agent import messages
 from meshcore._agent.agent import ANNOUNCEMENT
+from meshcore._agent.interpreter import Script
 from meshcore._agent.liveness import host_lost
 from meshcore._agent.messages import Boot, tell
 from meshcore._agent.output import LineReader, describe_exit, watch
@@ -21,6 +21,8 @@ from meshcore._base.shape import Shape
 from meshcore._delivery.peer import Fate, Peer
 from meshcore._delivery.post import Post
 from meshcore._delivery.roster import Update, publish
+from meshcore._procs.printing import Printer
+from meshcore._procs.script import describe_script
 from meshcore._protocol.castplan import Layout
 from meshcore._protocol.frames import AGENT, Bytes
 from meshcore.abc import Hosts, Process
@@ -62,6 +64,8 @@ class Agents:
         self._hosts = [_Agent(host) for host in range(count)]
         is_alone = count == 1 and hosts.address is None
         self._all = self._hosts if is_alone else [_Agent(None), *self._hosts]
+        self._script = describe_script() if post.seams.is_real else Script()
+        self._printers = Printer("stdout"), Printer("stderr")
         self._changed = Signal()
         self._ports: list[TcpAddress] = []
         self._enlisted = False
@@ -95,6 +99,12 @@ class Agents:
         peer = self._hosts[self.layout.host_of(rank)].peer
         assert peer is not None
         tell(peer, message)
+
+    def neighbours(self, rank: int) -> int:
+        """How many workers its machine has."""
+        if self._source.address is None:
+            return self._shape.size
+        return len(self.layout.ranks_of(self.layout.host_of(rank)))
 
     async def find_port(self) -> TcpAddress | None:
         """A free address on the first host, unless that is lost."""
@@ -168,6 +178,7 @@ class Agents:
             tcp_host=self._source.address or post.tcp_host,
             host=post.ref.host,
             hostname=post.ref.hostname,
+            script=self._script,
         )
         if several and agent.host is not None:
             boot.host += f"/{boot.id}"
@@ -210,11 +221,7 @@ class Agents:
         self._changed.notify()
 
     def _print(self, prefix: str, is_stderr: bool, lines: bytes) -> None:
-        file = sys.stderr if is_stderr else sys.stdout
-        text = lines.decode(errors="replace").removesuffix("\n").replace("\n", f"\n{prefix} ")
-        encoding = getattr(file, "encoding", None) or "utf-8"
-        text = f"{prefix} {text}\n".encode(encoding, "backslashreplace").decode(encoding)
         try:
-            print(text, end="", file=file, flush=True)
+            self._printers[is_stderr].print(prefix, lines)
         except Exception as error:  # a closed pipe, say: the body's own print would raise it too
             self._fail(error)

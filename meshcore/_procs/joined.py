@@ -114,7 +114,8 @@ class Joiner(FixedPool):
                 await sender.wait_for(list(sender.casts))
                 await self._meet_at(_Stage.LEFT)
             except BaseException as error:
-                self._confess(self._block.failure or lone(error))
+                failure = self._block.failure
+                self._confess(lone(error) if failure is None else failure)
                 raise
 
     async def dismiss(self, *, drain: bool) -> None:
@@ -124,7 +125,7 @@ class Joiner(FixedPool):
 
     async def close(self) -> None:
         """The others may still be stopping actors of theirs in this process."""
-        if failure := self._block.failure:
+        if (failure := self._block.failure) is not None:
             self._confess(failure)
         if tracer := self._exchange.tracer:
             tracer.flush()  # while rank 0 is sure to be there

@@ -8,6 +8,8 @@ import marshal
 import os
 import socket
 import sys
+import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -15,11 +17,15 @@ import anyio
 import msgspec
 
 from meshcore._actors.node import current_seams
+from meshcore._actors.signals import let_actors_set_handlers
 from meshcore._agent import template
 from meshcore._agent.agent import run_agent
+from meshcore._agent.interpreter import interpreter_flags
 from meshcore._agent.messages import Boot, decode_boot
 from meshcore._agent.processes import BOOTSTRAP, Order, WorkerStarter
+from meshcore._base.errors import lone
 from meshcore._native.linux import pidfd_open
+from meshcore._procs.script import stand_in_for
 from meshcore._procs.worker import run_worker
 
 # These are read as a process starts, so setting them in a fork would change nothing.
@@ -61,8 +67,10 @@ def _be_template(
     with open(role.order_fd, "rb") as file:
         order = Order(**marshal.load(file))
     os.environ.update(order.env)
-    if any(name.startswith(_NEEDS_EXEC) for name in order.env):
-        _exec(order)
+    # A launcher starts the template with no flags.
+    lacks_flags = Counter(boot.script.flags) - Counter(interpreter_flags())
+    if lacks_flags or any(name.startswith(_NEEDS_EXEC) for name in order.env):
+        _exec(order, boot.script.flags)
     _be_worker(decode_boot(order.boot), order.backend)
 
 
@@ -74,7 +82,16 @@ def _be_worker(boot: Boot, backend: str) -> None:
         stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
     if not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = functools.partial(_breakpoint, boot, backend)
-    anyio.run(_worker, boot, backend=backend)
+    stand_in_for(boot.script)
+    try:
+        anyio.run(_worker, boot, backend=backend)
+    except BaseException as error:
+        # Its death has to be seen (G6), so an actor's threads cannot be waited for indefinitely.
+        code = getattr(lone(error), "code", 1)
+        timer = threading.Timer(boot.config.grace, os._exit, [code if isinstance(code, int) else 1])
+        timer.daemon = True
+        timer.start()
+        raise
 
 
 def _breakpoint(boot: Boot, backend: str, *, header: str | None = None) -> None:
@@ -96,11 +113,12 @@ async def _agent(boot: Boot, orders: socket.socket) -> None:
 
 
 async def _worker(boot: Boot) -> None:
+    let_actors_set_handlers()
     await run_worker(boot, current_seams(boot.config))
 
 
-def _exec(order: Order) -> NoReturn:
+def _exec(order: Order, flags: list[str]) -> NoReturn:
     extra = [entry for entry in order.env.get("PYTHONPATH", "").split(os.pathsep) if entry]
     with msgspec.structs.replace(order, path=extra + order.path).as_file() as file:
         os.dup2(file, 0)
-    os.execv(sys.executable, [sys.executable, "-c", BOOTSTRAP])
+    os.execv(sys.executable, [sys.executable, *flags, "-c", BOOTSTRAP])

@@ -61,7 +61,10 @@ class ProcPool:
             self._incarnations[rank] += 1
             self._running.add(rank)
             self._retired.discard(rank)
-            self._agents.tell_host_of(rank, messages.Start(rank, self._incarnations[rank], env))
+            start = messages.Start(
+                rank, self._incarnations[rank], env, self._agents.neighbours(rank)
+            )
+            self._agents.tell_host_of(rank, start)
         self.roster_changed(list(procs))  # its host may be lost already
         await self.wait_until_started(procs)
 

@@ -130,6 +130,9 @@ class ProcMesh(HandleGrid):
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
+    def _identity(self) -> object:
+        return self._anchor
+
     def _select(self, selection: Selection) -> Self:
         return type(self)(self._exchange, self._keeper, self._anchor, selection, self._ownership)
 

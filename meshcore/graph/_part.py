@@ -10,6 +10,7 @@ event loop, and a chain of async ones never meets a thread.
    actor that needs a skipped result. Reads and writes go on, with `NOTHING`, so no run is torn.
 """
 
+import contextvars
 import enum
 import functools
 import itertools
@@ -19,7 +20,14 @@ from typing import Any, Final, TypeAlias, TypeVar, TypeVarTuple
 import anyio
 
 from meshcore import TransferError
-from meshcore._lowlevel import is_cancelled, pack_error, split_cancellation, stray_cancellation
+from meshcore._lowlevel import (
+    cancellations,
+    has_changed,
+    is_cancelled,
+    pack_error,
+    split_cancellation,
+    stray_cancellation,
+)
 from meshcore._lowlevel.dataflow import Cancelled, Job, Parcel, Sealed, Turn
 from meshcore.graph import _torch
 from meshcore.graph._mail import NOTHING, Mail, news_tag
@@ -53,7 +61,7 @@ class Part:
         self._arrived = arrived
         self._turn = turn
         self._done = mail.tray.pack(None, "None")
-        self._stray = anyio.get_cancelled_exc_class()
+        self.has_changed_context = False  # that of the task which drives it
         self._may_block_the_loop = any(
             verb is Verb.COMPUTE and task.is_async for verb, task in script.steps
         )
@@ -161,7 +169,7 @@ class Part:
             return _outcome_of(job)
         try:
             return job.run(method, args, kwargs)
-        except self._stray as error:
+        except cancellations() as error:
             raise stray_cancellation(error) from error
         except Cancelled:
             if self._run in self._cancelled or self.is_stopped:
@@ -172,14 +180,17 @@ class Part:
         job.result, job.scopes[self.scope] = _SKIPPED, None
         if job.cancelled:
             self.scope.cancel()
+        context = contextvars.copy_context()
         try:
             job.result = await method(*args, **kwargs)
         except BaseException as raised:
             cancelled, job.error = split_cancellation(raised)
             if cancelled is not None and is_cancelled():
                 raise cancelled from None
-            job.error = job.error or stray_cancellation(cancelled)
+            if job.error is None:
+                job.error = stray_cancellation(cancelled)
         finally:
+            self.has_changed_context = has_changed(context)
             job.scopes.clear()
 
     def _have_turn(self, *, on_thread: bool) -> Steps[None]:

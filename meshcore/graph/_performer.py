@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import time
-from typing import NoReturn
 
 import anyio
 
@@ -93,10 +92,14 @@ class Performer:
         for courier in [self._meet(seat) for seat in tray.open(self._arrived.pop(HELLO), "seats")]:
             await courier.connect()
         to_caller.send(READY, NOTHING)
+        steps = self._part.steps()
         try:
-            await self._drive(self._part.steps())
-        except TransferError as error:
-            self._lose(error)
+            while self._loss is None:
+                async with anyio.create_task_group() as group:
+                    group.start_soon(self._drive, steps)
+        finally:
+            if not self._part.is_on_thread:  # or that is stuck, and has been abandoned
+                steps.close()
 
     def _meet(self, seat: Seat) -> Courier:
         me, other = (self._script.names[party] for party in (self._script.party, seat.party))
@@ -107,7 +110,8 @@ class Performer:
         return self._mail.meet(seat, on_death).courier
 
     def _lose(self, error: Exception) -> None:
-        self._loss = self._loss or error
+        if self._loss is None:
+            self._loss = error
         self._changed.notify()
         self._mail.nudge()
 
@@ -123,17 +127,20 @@ class Performer:
             if tag == STOP:
                 self._changed.notify()
 
-    async def _drive(self, steps: Steps[None]) -> NoReturn:
+    async def _drive(self, steps: Steps[None]) -> None:
+        """It returns when an endpoint has set a context variable, which the next must not see."""
         try:
-            while True:
+            while not self._part.has_changed_context:
                 # Entering a scope costs more than a short task, so one serves until a run is
                 # cancelled.
                 with anyio.CancelScope() as self._part.scope:
                     await self._drive_in(self._part.scope, steps)
                 await anyio.lowlevel.checkpoint()
-        finally:
-            if not self._part.is_on_thread:  # or that is stuck, and has been abandoned
-                steps.close()
+        except TransferError as error:
+            self._lose(error)
+        else:
+            self._part.has_changed_context = False
+            self._turn.release()
 
     async def _drive_in(self, scope: anyio.CancelScope, steps: Steps[None]) -> None:
         checkpoint, now, turn = native().checkpoint, time.perf_counter, self._turn
@@ -147,7 +154,7 @@ class Performer:
                     continue  # it may have come meanwhile
             if not isinstance(wish, Need):
                 await wish()
-                if scope.cancel_called:
+                if scope.cancel_called or self._part.has_changed_context:
                     return
             elif turn.is_wanted:
                 turn.release()

@@ -100,7 +100,7 @@ class Circle:
         """Break the shuffle. `what` reads on from that rank's name."""
         if self.fault is None:
             text = f"shuffle {self.name!r} is broken: rank {rank}, {self._who(rank)}, {what}"
-            self.fail(Fault(rank, text, pack_error(error) if error else None))
+            self.fail(Fault(rank, text, None if error is None else pack_error(error)))
 
     def mourn(self, rank: int, how: str) -> None:
         """As `blame`, for an actor or a process that has ended."""

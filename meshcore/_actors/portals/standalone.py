@@ -54,7 +54,7 @@ class Portal(BasePortal):
         # A daemon, or Python would wait for it before it ran `_at_exit`.
         self._thread = threading.Thread(target=main, name="meshcore portal", daemon=True)
         self._thread.start()
-        if error := started.get():
+        if (error := started.get()) is not None:
             raise error
         atexit.register(self._at_exit)
 
@@ -157,7 +157,7 @@ class Portal(BasePortal):
         for hold in failing:
             hold.over.wait()
         self._entered = [hold for hold in self._entered if hold not in failing]
-        error = next(filter(None, map(_failure_of, failing)), error)
+        error = next((each for each in map(_failure_of, failing) if each is not None), error)
         if isinstance(error, Cancelled):
             if self._is_closed:
                 raise UsageError(_CLOSED)
@@ -176,7 +176,7 @@ class Portal(BasePortal):
         with self._interruptible(hold):
             self._call_soon(functools.partial(hold.leave, error))
             hold.over.wait()
-        if (failure := _failure_of(hold)) and failure is not error:
+        if (failure := _failure_of(hold)) is not None and failure is not error:
             raise failure
         return bool(hold.result)
 

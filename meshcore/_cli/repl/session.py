@@ -7,6 +7,7 @@ import os
 import select
 import signal
 import sys
+import types
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -87,7 +88,8 @@ class _Session:
 
 @contextlib.asynccontextmanager
 async def _open_session() -> AsyncIterator[_Session]:
-    namespace = {"__name__": "__main__", "meshcore": meshcore, "trio": trio}
+    script = sys.modules["__main__"] = types.ModuleType("__main__")  # as at Python's own prompt
+    (namespace := vars(script)).update(meshcore=meshcore, trio=trio)
     sys.path.insert(0, "")
     sys.displayhook = display
     if not os.environ.get("PYTHONBREAKPOINT"):

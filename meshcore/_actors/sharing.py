@@ -1,0 +1,144 @@
+"""Which peers have which definitions, so that each is sent once and freed when nothing uses it.
+
+    Define     the sender may name it from now on, and so may the receiver
+    Forget     the sender has no more use for it
+    Forgotten  the receiver has named it for the last time
+
+- Both ends keep its bytes until `Forgotten`, so a message that crosses a `Forget` can name it.
+- A message holds the definitions that it names from its arrival, however long it stays unopened.
+- Only the first peer to send a node a definition keeps it alive there. Those peers form a tree, so
+  no two keep each other's.
+"""
+
+import functools
+import gc
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+
+from meshcore._actors import messages
+from meshcore._actors.contact import Contact, Shared
+from meshcore._base.loop import logger
+from meshcore._codec.script.definitions import Definition
+from meshcore._codec.values import BadValue, Codec, Loaded
+from meshcore._protocol.frames import Bytes
+
+# A class is always in a cycle, and the collector counts objects, not the bytes that they hold.
+_COLLECT_AFTER = 16 << 20
+
+
+class Sharing:
+    def __init__(
+        self,
+        codec: Codec,
+        contacts: Callable[[], list[Contact]],
+        call_soon: Callable[[Callable[[], object]], None],
+        *,
+        forgets: bool,
+    ) -> None:
+        """A simulation never `forgets`, since its course must not depend on the collector."""
+        self.owner: str | None = None  # the id of the node that started this process
+        self.on_send: list[Callable[[Definition, list[Contact]], object]] = []
+        self._codec = codec
+        self._table = codec.definitions
+        self._contacts = contacts
+        self._call_soon = call_soon
+        self._garbage = 0
+        self._all: list[Definition] = []
+        self._table.on_new = self._watch if forgets else self._all.append
+        self._table.on_class = lambda definition: self._may_have_garbage(len(definition.data))
+
+    def define(
+        self,
+        definition: Definition,
+        contacts: Iterable[Contact],
+        send: Callable[[list[Contact], messages.Define, bytes], object] | None = None,
+    ) -> None:
+        """See that they have it. `send` is for reaching several at once."""
+        if not (lacking := [each for each in contacts if each.shared.lacks(definition)]):
+            return
+        message = messages.Define(definition.id)
+        for contact in lacking:
+            contact.shared.sent[definition.id] = definition.data
+            if send is None:
+                contact.send(message, definition.data)
+        if send is not None:
+            send(lacking, message, definition.data)
+        for callback in self.on_send:
+            callback(definition, lacking)
+
+    def apply(self, definition: Definition, contacts: Sequence[Contact]) -> None:
+        """Have them bind it as soon as it arrives, and not when some message needs it."""
+        parcel = self._codec.pack_whole([Loaded(definition)])
+        for each in parcel.definitions:
+            self.define(each, contacts)
+        for contact in contacts:
+            contact.send(messages.Apply([each.id for each in parcel.definitions]), parcel.body)
+
+    def take(self, contact: Contact, id: int) -> Definition:
+        """One that an arriving message names."""
+        definition = self._table.alive.get(id) or self._table.add(contact.shared.data_of(id))
+        if not definition.overrides and self._may_override(contact, definition):
+            definition.overrides, definition.is_loaded = True, False
+        return definition
+
+    def on_message(self, contact: Contact, message: messages.Message, body: Bytes) -> None:
+        shared = contact.shared
+        match message:
+            case messages.Define(id):
+                known = self._table.alive.get(id)
+                shared.received[id] = known.data if known else bytes(body)
+                if known is None:
+                    shared.kept[id] = self.take(contact, id)
+                    shared.kept[id].kept = []
+            case messages.Forget(id):
+                size = len(shared.received.pop(id))
+                contact.send(messages.Forgotten())
+                if definition := shared.kept.pop(id, None):
+                    had_classes = any(isinstance(each, type) for each in definition.kept or ())
+                    definition.kept = None
+                    self._may_have_garbage(size if had_classes else 0)
+            case messages.Forgotten():
+                shared.forgetting.popleft()
+            case messages.Apply(ids):
+                try:
+                    self._codec.unpack(body, 1, [self.take(contact, id) for id in ids])
+                except BadValue as bad:
+                    logger.error("a change to the script's globals was not taken: %s", bad.why)
+
+    def on_death(self, contact: Contact) -> None:
+        for definition in contact.shared.kept.values():
+            definition.kept = None
+        contact.shared = Shared()
+
+    def _may_override(self, contact: Contact, definition: Definition) -> bool:
+        """A worker follows its owner, and the script itself. Its peers only fill in gaps."""
+        sender, snapshot = contact.peer.ref.id, definition.snapshot
+        is_from_home = all(len(entry.version) == 1 for entry in snapshot.entries)
+        return sender == self.owner or (sender == snapshot.maker and is_from_home)
+
+    def _watch(self, definition: Definition) -> None:
+        forget = functools.partial(_if_alive, weakref.WeakMethod(self._forget_soon), definition.id)
+        weakref.finalize(definition, forget).atexit = False
+
+    def _forget_soon(self, id: int) -> None:
+        self._call_soon(functools.partial(self._forget, id))
+
+    def _forget(self, id: int) -> None:
+        if id in self._table.alive:  # a message has named it meanwhile
+            return
+        for contact in self._contacts():
+            if data := contact.shared.sent.pop(id, None):
+                contact.shared.forgetting.append((id, data))
+                contact.send(messages.Forget(id))
+
+    def _may_have_garbage(self, size: int) -> None:
+        self._garbage += size
+        if self._garbage >= _COLLECT_AFTER:
+            self._garbage = 0
+            self._call_soon(gc.collect)
+
+
+def _if_alive(method: weakref.WeakMethod[Callable[[int], None]], id: int) -> None:
+    """A class may outlive the node by far, and must not keep it."""
+    if call := method():
+        call(id)

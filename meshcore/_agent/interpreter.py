@@ -1,0 +1,41 @@
+"""What a worker's interpreter must have from its start, to be like its owner's."""
+
+import os
+import sys
+from collections.abc import Mapping
+
+import msgspec
+
+_THREADS = "OMP_NUM_THREADS"  # torch, MKL, OpenBLAS, BLIS and Arrow all fall back on it
+_SHARE = "MESHCORE_CORES"  # what `_THREADS` was set to, if that was not the user's doing
+
+
+class Script(msgspec.Struct, frozen=True):
+    """The owner's main module and interpreter. Paths are bytes, since they need not be UTF-8."""
+
+    token: str = ""
+    file: bytes | None = None
+    package: str | None = None
+    is_guarded: bool = False  # by `if __name__ == "__main__"`, so that it is safe to import
+    flags: list[str] = []
+    path: list[bytes] = []
+
+
+def interpreter_flags() -> list[str]:
+    """The options that would start another interpreter like this one."""
+    flags = ["-O"] * sys.flags.optimize + ["-b"] * sys.flags.bytes_warning
+    flags += ["-B"] * sys.flags.dont_write_bytecode
+    flags += ["-u"] * getattr(sys.__stdout__, "write_through", False)
+    flags += [f"-W{option}" for option in sys.warnoptions]
+    flags += [f"-X{key}" if it is True else f"-X{key}={it}" for key, it in sys._xoptions.items()]
+    return flags
+
+
+def thread_limits(env: Mapping[str, str], workers: int) -> dict[str, str]:
+    """Variables that share this host's cores among that many workers, unless the user has."""
+    env = {**os.environ, **env}
+    given = env.get(_THREADS, "").strip()
+    if workers == 1 or (given and given != env.get(_SHARE)):
+        return {}
+    cores = int(given) if given else len(os.sched_getaffinity(0))  # a worker shares out its own
+    return dict.fromkeys((_THREADS, _SHARE), str(max(1, cores // workers)))
