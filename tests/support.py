@@ -136,9 +136,9 @@ def program(tmp_path, source, *args, env=None):
             process.kill()
 
 
-def run_program(tmp_path, source, *args, env=None):
+def run_program(tmp_path, source, *args, env=None, timeout=50):
     with program(tmp_path, source, *args, env=env) as process:
-        out, err = process.communicate(timeout=50)
+        out, err = process.communicate(timeout=timeout)
     assert process.returncode == 0, err
     return out, err
 

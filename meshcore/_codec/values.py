@@ -125,7 +125,8 @@ class _Pickler(Pickler):
         elif isinstance(obj, _PARTS):
             return self.lifter.reduce(obj)
         elif self.lifts and hasattr(type(obj), "__dlpack__"):
-            return reduce_array(obj, self.lifter, self.arrays)
+            if (reduced := reduce_array(obj, self.lifter, self.arrays)) is not NotImplemented:
+                return reduced
         return super().reducer_override(obj)
 
     def reduce_class(self, cls: type) -> Any:

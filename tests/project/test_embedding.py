@@ -99,6 +99,30 @@ def test_a_portal_lasts_across_a_notebooks_cells(kernel):
     assert len(pids) == 5 and all_exit_within(5, pids)
 
 
+@pytest.mark.timeout(120)
+def test_a_notebooks_tracebacks_have_source_and_autoreload_reaches_workers(kernel, tmp_path):
+    run, _ = kernel
+    module = (
+        "import meshcore\nclass M(meshcore.Actor):\n  @meshcore.endpoint\n  def get(s): return "
+    )
+    (file := tmp_path / "edited.py").write_text(f"{module}1")
+    start = (
+        "import meshcore; portal = meshcore.Portal(); procs = portal.enter(meshcore.open_procs(1))"
+    )
+    assert run(f"%load_ext autoreload\n%autoreload 2\nfrom edited import M\n{start}") == ""
+    use = "print(portal.run(portal.run(procs.spawn, M).call_one, M.get))"
+    assert run(use) == "1\n"
+    file.write_text(f"{module}22")
+    os.utime(file, (later := file.stat().st_mtime + 2, later))
+    assert run(use) == "22\n"
+
+    assert (
+        run("class B(meshcore.Actor):\n  @meshcore.endpoint\n  def get(s): return {}['odd']") == ""
+    )
+    failed = "portal.run(portal.run(procs.spawn, B).try_call, B.get)[0]"
+    assert "def get(s): return {}['odd']" in run(f"print({failed}.__notes__[0])")
+
+
 @pytest.fixture
 def service():
     command = [sys.executable, ROOT / "docs/examples/serve.py", "--port", "0"]

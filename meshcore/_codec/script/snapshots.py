@@ -66,13 +66,12 @@ class _Writer(BindingPickler):
     """It marks the value of a global wherever that occurs, since the receiver may have it."""
 
     def __init__(self, file: io.BytesIO, closure: Closure, bindings: Sequence[Binding]) -> None:
-        self._globals = {
-            id(each.value): each
-            for each in reversed(bindings)
-            if isinstance(each.scope, ModuleScope)
-            and has_identity(each.value)
-            and not issubclass(type(each.value), type | types.ModuleType)
-        }
+        self._globals: dict[int, list[tuple[Scope, str, Version]]] = {}
+        for each in bindings:
+            is_named = issubclass(type(each.value), type | types.ModuleType)
+            if isinstance(each.scope, ModuleScope) and has_identity(each.value) and not is_named:
+                names = self._globals.setdefault(id(each.value), [])
+                names.append((each.scope, each.name, each.version))
         self._marked: object = Absent
         super().__init__(file, closure)
 
@@ -81,19 +80,19 @@ class _Writer(BindingPickler):
         self.dump((scope.cls if isinstance(scope, ClassScope) else scope, binding.value))
 
     def persistent_id(self, obj: object) -> object:
-        binding = self._globals.get(id(obj))
-        if binding is None or obj is self._marked:  # the second is the copy within the mark
+        names = self._globals.get(id(obj))
+        if names is None or obj is self._marked:  # the second is the copy within the mark
             self._marked = Absent
             return None
         self._marked = obj
-        return obj, binding.scope, binding.name, binding.version
+        return obj, names
 
 
 class _Reader(pickle.Unpickler):
-    def persistent_load(self, mark: tuple[object, Scope, str, Version]) -> object:
-        copy, scope, name, version = mark
-        own = scope.own(name, version)
-        return own if type(own) is type(copy) else copy
+    def persistent_load(self, mark: tuple[object, list[tuple[Scope, str, Version]]]) -> object:
+        copy, names = mark
+        own = (scope.own(name, version) for scope, name, version in names)
+        return next((each for each in own if type(each) is type(copy)), copy)
 
 
 def is_wanted(snapshot: Snapshot, *, overrides: bool) -> bool:

@@ -48,7 +48,7 @@ class Statement(msgspec.Struct, frozen=True):
     name: str
     code: types.CodeType
     bases: tuple[Any, ...]
-    meta: type
+    meta: type | None  # if the statement names it
     reads: list[str]  # the globals that it needs at once, as its methods do not
 
     def reduce(self) -> tuple[Any, tuple[Any, ...]]:
@@ -63,7 +63,7 @@ def _run(
     name: str,
     code: types.CodeType,
     bases: tuple[Any, ...],
-    meta: type,
+    meta: type | None,
     values: dict[str, object],
     modules: list[str],
 ) -> Any:
@@ -149,7 +149,8 @@ def statement_of(cls: type) -> Statement | None:
     if getattr(node, "type_params", None):
         bases = bases[:-1]  # the statement adds Generic itself
     reads = sorted(set(_read_at_once(node)) & set(global_names(code)) - {node.name})
-    return Statement(scope, node.name, code, bases, type(cls), reads)
+    meta = type(cls) if "<metaclass>" in code.co_names else None
+    return Statement(scope, node.name, code, bases, meta, reads)
 
 
 class _Found(msgspec.Struct, frozen=True):
