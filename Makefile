@@ -1,12 +1,13 @@
 PYTHON ?= python3
 FUZZ_SECONDS ?= 60
 TESTS_AT_ONCE ?= 3
+RELEASE ?= b819977
 INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 # Without bytecode, each of the thousands of processes that tests start would compile meshcore.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-gpu lint fuzz bench bench-gpu load clean
+.PHONY: demo test test-all test-core test-gpu lint fuzz bench bench-release bench-gpu load clean
 
 demo: .venv/.meshcore
 	.venv/bin/python docs/examples/word_count.py
@@ -17,6 +18,13 @@ test: .venv/.test
 # Adds the tests that need torch, Ray, atheris, root, much memory or the packages in .ci/run.
 test-all: test .venv/.test-all
 	.venv/bin/python -m pytest -m heavy
+
+# The actors and the ways of their code, which differ most between versions of Python. Give PYTHON.
+test-core:
+	$(PYTHON) -m venv --clear .venv-core
+	.venv-core/bin/python $(INSTALL) --editable ".[test-core]"
+	.venv-core/bin/python -m pytest -n $(TESTS_AT_ONCE) --dist worksteal \
+		$(addprefix tests/,actors base codec ordinary procs protocol)
 
 # For a machine with a GPU. PYTHON must have torch and CuPy, built for that machine's CUDA.
 test-gpu: .venv-gpu/.test
@@ -39,10 +47,17 @@ fuzz: .venv/.test-all
 	.venv/bin/python -m fuzz.sweep --seconds $(FUZZ_SECONDS)
 
 # meshcore is installed as a user would have it, compiled like its peers, not from the checkout.
-bench: .venv-bench/bin/python
+bench: bench-release
 	.venv-bench/bin/python $(INSTALL) ".[bench]"
-	.venv-bench/bin/python $(INSTALL) --force-reinstall --no-deps .
 	.venv-bench/bin/python tests/bench/run.py --save .venv-bench/results.json
+
+bench-release: .venv-bench/bin/python
+	.venv-bench/bin/python $(INSTALL) .
+	.venv-bench/bin/python $(INSTALL) --force-reinstall --no-deps .
+	git archive --output .venv-bench/release.tar --prefix release/ $(RELEASE)
+	rm -rf .venv-bench/release
+	.venv-bench/bin/python $(INSTALL) --no-deps --target .venv-bench/release .venv-bench/release.tar
+	.venv-bench/bin/python tests/bench/against_release.py .venv-bench/release
 
 # About 40 minutes.
 load: .venv/.test
@@ -51,7 +66,7 @@ load: .venv/.test
 	.venv/bin/python tests/bench/soak.py
 
 clean:
-	rm -rf .venv .venv-bench .venv-gpu
+	rm -rf .venv .venv-bench .venv-core .venv-newest .venv-gpu
 
 .venv/bin/python .venv-bench/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)

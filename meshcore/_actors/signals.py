@@ -8,6 +8,7 @@ import concurrent.futures
 import ctypes
 import functools
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -24,7 +25,10 @@ def let_actors_set_handlers() -> None:
     @functools.wraps(install)
     def set_handler(signalnum: int, handler: Any) -> Any:
         thread = own_thread()
-        if thread is None or threading.current_thread() is threading.main_thread():  # as in a fork
+        is_main = threading.current_thread() is threading.main_thread()  # as in a fork
+        # A trio loop of the actor's own finds out by trying whether signals are its to take over.
+        is_trio = sys._getframe(1).f_globals.get("__name__", "").startswith("trio.")
+        if thread is None or is_main or is_trio:
             return _unwrapped(install(signalnum, handler))
         previous: concurrent.futures.Future[Any] = concurrent.futures.Future()
 

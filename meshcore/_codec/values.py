@@ -125,7 +125,8 @@ class _Pickler(Pickler):
         elif isinstance(obj, _PARTS):
             return self.lifter.reduce(obj)
         elif self.lifts and hasattr(type(obj), "__dlpack__"):
-            if (reduced := reduce_array(obj, self.lifter, self.arrays)) is not NotImplemented:
+            reduced = reduce_array(obj, self.lifter, self.arrays)
+            if reduced is not NotImplemented:
                 return reduced
         return super().reducer_override(obj)
 

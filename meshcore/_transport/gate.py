@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import logging
 import os
 from collections.abc import Callable
 from typing import NoReturn
@@ -104,7 +105,9 @@ class Gate:
             try:
                 proved = await self.prove(connection, dialler=False)
             except (AuthenticationError, ProtocolError, OSError) as error:
-                logger.info("turned away a connection to %s: %s", listener.address, error)
+                # An agent that is ended while it redials hangs up, and that is no news.
+                level = logging.DEBUG if isinstance(error, ConnectionError) else logging.INFO
+                logger.log(level, "turned away a connection to %s: %s", listener.address, error)
             finally:
                 self._unproved.pop(scope, None)
                 if proved is None:

@@ -86,7 +86,7 @@ def observe(cls, make):
         pickled=lambda: pickle.loads(pickle.dumps(it)).x,
         method=lambda: it.method(),
         extras=lambda: [attempt(lambda: getattr(it, n)) for n in ("doubled", "named", "cached")],
-        class_level=lambda: [attempt(getattr(cls, n, int)) for n in ("build", "static", "describe")],
+        on_class=lambda: [attempt(getattr(cls, n, int)) for n in ("build", "static", "describe")],
         hooks=lambda: [getattr(cls, n, None) for n in ("level", "key", "public", "late")],
         registered=lambda: HAS_STATEMENTS and library.REGISTRY[cls.key] is cls,
         abstract=lambda: (isinstance(it, Abstract), inspect.isabstract(cls)),

@@ -189,7 +189,7 @@ def test_a_module_that_the_script_reloads_is_reloaded_in_its_workers(tmp_path):
         tmp_path,
         """
         import importlib, pathlib
-        TEXT = "import meshcore\\nclass A(meshcore.Actor):\\n  @meshcore.endpoint\\n  def get(s): return "
+        TEXT = "from meshcore import *\\nclass A(Actor):\\n @endpoint\\n def get(self): return "
         file, procs = pathlib.Path(__file__).with_name("edited.py"), open_procs()
         file.write_text(TEXT + "1")
         import edited

@@ -147,7 +147,7 @@ def test_a_falsy_exception_comes_out_of_a_block_and_of_a_portal():
         raise Empty
 
     with pytest.raises(Empty), meshcore.Portal() as portal:
-        procs = portal.enter(meshcore.open_procs(1, on_failure=refuse))
+        procs = portal.enter(meshcore.open_procs(1, on_failure=refuse, on_undeliverable=repr))
         plain = portal.run(procs.spawn, Plain)
         portal.run(plain.cast, Plain.run, sys.exit)
         portal.run(anyio.sleep_forever)

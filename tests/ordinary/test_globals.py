@@ -32,7 +32,8 @@ def test_all_of_a_scripts_code_shares_one_set_of_globals_in_a_worker(tmp_path):
 
         runner = spawn(procs := open_procs())
         call(runner, Runner.run, load)
-        assert call(spawn(procs, Reader), Reader.read) == [("loaded", "loaded", {"key": 1}, True, True)]
+        seen = call(spawn(procs, Reader), Reader.read)
+        assert seen == [("loaded", "loaded", {"key": 1}, True, True)], seen
         assert call(runner, Runner.run, lambda: (model, CACHE)) == [("loaded", {"key": 1})]
         assert (model, CACHE) == (None, {})
         assert call(runner, Runner.run, lambda: lambda: model)[0]() is None

@@ -34,6 +34,8 @@ from meshcore._codec.script.statements import Statement, statement_of
 
 MAX_OPTIONAL = 16 << 20
 
+_LAZY_IMPORT = getattr(types, "LazyImportType", None)  # from Python 3.15
+
 Key = tuple[Scope, str]
 
 
@@ -257,6 +259,8 @@ class Closure:
 
     def _bind(self, scope: Scope, name: str, user: str, limit: float) -> Binding | None:
         value = self._attributes.get(scope, scope.members).get(name, Absent)
+        if type(value) is _LAZY_IMPORT:
+            value = value.resolve()
         if value is Absent and name not in scope.travelled:
             return None  # a builtin, or a global that only a worker will assign
         module = scope.name if isinstance(scope, ModuleScope) and scope.is_home else None

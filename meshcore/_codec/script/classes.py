@@ -71,7 +71,10 @@ def attributes_of(cls: type, *, runs_again: bool) -> Iterator[tuple[str, object]
 
 
 def _is_layout(member: object, cls: type) -> bool:
-    return isinstance(member, _LAYOUT) and member.__objclass__ is cls
+    if not isinstance(member, _LAYOUT):
+        return False
+    # From Python 3.15, all classes share the descriptors of these two.
+    return member.__objclass__ is cls or member.__name__ in ("__dict__", "__weakref__")
 
 
 def reduce_class(cls: type, statement: statements.Statement | None) -> tuple[Any, ...]:
