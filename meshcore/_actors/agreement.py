@@ -36,6 +36,8 @@ class Agreement:
             self._take(each)
 
     def _take(self, definition: Definition) -> None:
+        for key in definition.snapshot.unassigned:
+            self._versions.setdefault(key, ())
         for entry in definition.snapshot.entries:
             key = entry.token, entry.name
             if entry.version > self._versions.get(key, ()):

@@ -127,9 +127,9 @@ def _find_endpoints(cls: type) -> dict[str, Endpoint]:
             is_async, streams, limit = getattr(inner, MARK)
             setattr(fn, MARK, (is_async or _is_async(fn), streams, limit))
         endpoints[name] = Endpoint(*getattr(fn, MARK))
-        # `functools.wraps` copies the name of another endpoint along with its mark.
-        if _function_of(members.get(name_of(fn))) is not fn:
-            setattr(fn, NAME, name)
+        if NAME not in vars(fn):  # or this is an alias, which does not rename it
+            own = getattr(fn, "__name__", None)
+            setattr(fn, NAME, own if own in members else name)
     return endpoints
 
 

@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import logging
+import numbers
 import pickle
 import sys
 import weakref
@@ -45,11 +46,14 @@ class LoggingSetup(msgspec.Struct, frozen=True):
 
     @classmethod
     def here(cls) -> "LoggingSetup":
-        loggers = {
-            name: setup
-            for name, logger in [("root", logging.root), *logging.root.manager.loggerDict.items()]
-            if isinstance(logger, logging.Logger) and (setup := _describe(logger)) != _LoggerSetup()
-        }
+        known = [logging.root, *logging.root.manager.loggerDict.values()]
+        found = [each for each in known if isinstance(each, logging.Logger)]
+        # The script's code may add fields to records, which its formats then count on.
+        is_custom = logging.getLogRecordFactory() is not logging.LogRecord or any(
+            getattr(each, "__module__", None) == "__main__" for it in found for each in it.filters
+        )
+        setups = {logger.name: _describe(logger, is_custom) for logger in found}
+        loggers = {name: setup for name, setup in setups.items() if setup != _LoggerSetup()}
         return cls(loggers, logging.getLevelNamesMapping(), logging.root.manager.disable)
 
     def apply(self, before: "LoggingSetup", forward: Callable[[int, bytes], bool]) -> None:
@@ -64,16 +68,18 @@ class LoggingSetup(msgspec.Struct, frozen=True):
                 _configure(logging.getLogger(name), setup, forward)
 
 
-def _describe(logger: logging.Logger) -> _LoggerSetup:
+def _describe(logger: logging.Logger, is_custom: bool) -> _LoggerSetup:
     handlers = [
-        _describe_handler(it) for it in logger.handlers if type(it) is not logging.NullHandler
+        _describe_handler(it, is_custom)
+        for it in logger.handlers
+        if type(it) is not logging.NullHandler
     ]
     return _LoggerSetup(logger.level, bool(logger.propagate), bool(logger.disabled), handlers)
 
 
-def _describe_handler(handler: Any) -> _HandlerSetup:
+def _describe_handler(handler: Any, is_custom: bool) -> _HandlerSetup:
     kind = getattr(handler, "copy_of", type(handler).__name__)
-    is_plain = type(handler) is logging.StreamHandler and not _own_filters(handler)
+    is_plain = type(handler) is logging.StreamHandler and not (is_custom or _own_filters(handler))
     if is_plain and type(handler.formatter) in (logging.Formatter, type(None)):
         for name in ("stderr", "stdout"):
             if handler.stream in (getattr(sys, name), getattr(sys, f"__{name}__")):
@@ -147,6 +153,8 @@ def _flat(value: object) -> object:
     """`extra=` may be anything, and the owner's formatter is about to make text of it."""
     if type(value) in (list, tuple):
         return type(value)(map(_flat, value))  # type: ignore[call-arg,call-overload]
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
     if type(value) is dict:
         return {_flat(key): _flat(each) for key, each in value.items()}
     return value if type(value) in (type(None), bool, int, float, str, bytes) else str(value)
@@ -156,6 +164,7 @@ def on_logged(contact: Contact, logged: messages.Logged, body: Bytes) -> None:
     record = logging.makeLogRecord(pickle.loads(body))
     if handler := _handlers.get(logged.handler) or logging.lastResort:
         try:
-            handler.handle(record)
+            if logging.getLogger(record.name).filter(record):
+                handler.handle(record)
         except Exception:  # a filter's, which must not cost the link to that worker
             handler.handleError(record)

@@ -17,6 +17,8 @@ from typing import Any
 from meshcore._actors.threads import ActorThread, own_thread
 from meshcore._base.loop import threadsafe_scheduler
 
+_PATIENCE = 1.0  # after this, the handler is installed whenever the loop is free
+
 
 def let_actors_set_handlers() -> None:
     """On the main thread, with its loop running."""
@@ -39,8 +41,11 @@ def let_actors_set_handlers() -> None:
             except Exception as error:
                 previous.set_exception(error)
 
+        before = look_up(signalnum)
         call_soon(on_the_loop)
-        return _unwrapped(previous.result())
+        # The loop may be waiting for this thread, as for a module that it is importing (G6).
+        is_done = concurrent.futures.wait([previous], _PATIENCE).done
+        return _unwrapped(previous.result() if is_done else before)
 
     @functools.wraps(look_up)
     def get_handler(signalnum: int) -> Any:

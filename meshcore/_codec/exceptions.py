@@ -104,15 +104,22 @@ def _pack_one(codec: Codec, error: BaseException, limit: int) -> Parcel:
 
 def _fields_of(error: BaseException) -> dict[str, object]:
     """What is in neither `args` nor `__dict__`: slots, and the likes of `errno` and `filename`."""
+    fields = {}
+    for name, slot in _slots_of(type(error)).items():
+        with contextlib.suppress(AttributeError):
+            if (value := slot.__get__(error)) is not None or slot.__objclass__ is not OSError:
+                fields[name] = value  # an OSError tells a filename of None from none
+    return fields
+
+
+def _slots_of(cls: type) -> dict[str, Any]:
     builtins = (BaseException, BaseExceptionGroup, AttributeError)  # the last has any object at all
     return {
-        name: value
-        for cls in type(error).__mro__
-        if cls not in builtins
-        for name, member in vars(cls).items()
-        if isinstance(member, types.MemberDescriptorType)
-        and name != "__weakref__"
-        and (value := getattr(error, name, None)) is not None
+        name: member
+        for base in reversed(cls.__mro__)
+        if base not in builtins
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType) and name != "__weakref__"
     }
 
 
@@ -174,7 +181,7 @@ def _rebuild(codec: Codec, body: Bytes, members: list[BaseException] | None) -> 
         if args is not None:
             _set(error, "args", args)
         for name, value in fields.items():
-            getattr(type(error), name).__set__(error, value)
+            _slots_of(type(error))[name].__set__(error, value)
     except Exception as failure:
         return _group_or(f"it cannot be made: {summarize(failure)}", members)
     return error

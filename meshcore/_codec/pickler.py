@@ -1,7 +1,10 @@
 """cloudpickle, with what it lacks for values from a script."""
 
+import builtins
+import contextlib
 import functools
 import marshal
+import operator
 import sys
 import types
 import typing
@@ -10,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
+import msgspec
 
 from meshcore._codec.script.functions import reduce_cell
 from meshcore._codec.script.scopes import is_by_value, is_importable
@@ -26,6 +30,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is types.FunctionType:
             return self.reduce_function(obj) if is_by_value(obj) else NotImplemented
         if issubclass(kind, type):
+            if subscript := parametrized(obj):
+                return operator.getitem, subscript
             return self.reduce_class(obj) if is_by_value(obj) else _reduce_named_class(obj)
         if reduce := _REDUCERS.get(id(kind)):
             return reduce(obj)
@@ -38,6 +44,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reduce_class(self, cls: type) -> Any:
         raise NotImplementedError
+
+
+def parametrized(cls: type) -> tuple[type, Any] | None:
+    """pydantic makes a class of `Model[int]`, and must find the same one when it is asked again."""
+    facts = vars(cls).get("__pydantic_generic_metadata__")
+    return (facts["origin"], facts["args"]) if facts and facts["origin"] else None
 
 
 _UNNAMED = {id(it): name for name, it in vars(types).items() if isinstance(it, type)}
@@ -81,15 +93,53 @@ def _reduce_typing(obj: Any) -> Any:
         return NotImplemented
     if isinstance(obj, typing.NewType):
         args.append(obj.__supertype__)
-    elif hasattr(obj, "__value__"):
+    elif isinstance(obj, typing.TypeVar):
+        if not getattr(obj, "has_default", bool)():  # which is all that cloudpickle leaves out
+            return NotImplemented
+        args += obj.__constraints__
+        names = "bound", "covariant", "contravariant", "infer_variance", "default"
+        options = {name: getattr(obj, f"__{name}__") for name in names}
+    elif getattr(obj, "__type_params__", None):
         args.append(obj.__value__)
         options["type_params"] = obj.__type_params__
+    elif hasattr(obj, "__type_params__"):
+        return _reduce_alias(obj)
     return _make_typing, (type(obj), module, args, options)
 
 
 def _make_typing(kind: Any, module: str, args: list[Any], options: dict[str, Any]) -> object:
     # Each takes its module from the frame that calls it.
     return eval("make()", {"__name__": module, "make": functools.partial(kind, *args, **options)})
+
+
+def _reduce_alias(alias: Any) -> Any:
+    """That of a `type` statement is lazy, so it may mention itself, or what is never imported."""
+    scope, value = {"__name__": alias.__module__}, {}
+    with contextlib.suppress(NameError):
+        value["_value"] = alias.__value__
+    return _make_alias, (alias.__name__, scope), (scope, value), None, None, _fill_alias
+
+
+def _make_alias(name: str, scope: dict[str, Any]) -> object:
+    exec(f"type {name} = _value", scope)
+    return scope[name]
+
+
+def _fill_alias(alias: object, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    state[0].update(state[1])
+
+
+def _reduce_constraints(meta: msgspec.Meta) -> Any:
+    names = [name for name in dir(meta) if not name.startswith("_")]
+    return functools.partial(msgspec.Meta, **{name: getattr(meta, name) for name in names}), ()
+
+
+def _reduce_manager(manager: Any) -> Any:
+    """One from `contextmanager` that has not been entered, as when it is used as a decorator."""
+    is_fresh = hasattr(manager, "func")
+    return (
+        (type(manager), (manager.func, manager.args, manager.kwds)) if is_fresh else NotImplemented
+    )
 
 
 def _reduce_weak(mapping: Any) -> Any:
@@ -106,8 +156,13 @@ _BY_TYPE: dict[Any, Callable[[Any], Any]] = {
     typing.ForwardRef: _reduce_forward_reference,
     typing.NewType: _reduce_typing,
     typing.ParamSpec: _reduce_typing,
+    typing.TypeVar: _reduce_typing,
     typing.TypeVarTuple: _reduce_typing,
     getattr(typing, "TypeAliasType", None): _reduce_typing,
+    getattr(builtins, "sentinel", None): _reduce_typing,
+    msgspec.Meta: _reduce_constraints,
+    contextlib._GeneratorContextManager: _reduce_manager,
+    contextlib._AsyncGeneratorContextManager: _reduce_manager,
     weakref.WeakKeyDictionary: _reduce_weak,  # as in functools.singledispatch
     weakref.WeakValueDictionary: _reduce_weak,
 }

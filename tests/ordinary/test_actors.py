@@ -228,3 +228,17 @@ async def test_each_task_of_a_graph_has_a_fresh_copy_too():
             for _ in range(3):
                 assert await run() == (("constructor", "entered"),) * 3
                 assert await service.call_one(Service.serial, "bo") == ("constructor", "entered")
+
+
+async def test_an_alias_does_not_rename_the_endpoint():
+    class Sub(Maths):
+        original = Maths.wrapped
+
+        @meshcore.endpoint
+        def wrapped(self, x):
+            return "overridden"
+
+    async with meshcore.open_node() as node:
+        sub = await node.spawn(Sub)
+        assert await sub.call_one(Maths.wrapped, 1) == "overridden"
+        assert await sub.call_one("original", 1) == 4

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from tests.ordinary.support import run_script
@@ -271,5 +273,128 @@ def test_a_message_keeps_its_class_while_it_waits_though_the_script_has_dropped_
         portal.run(slow.flush)
         gc.collect()
         assert [each.number for each in call(slow, Slow.drain)[0]] == [0, 1, 2]
+        """,
+    )
+
+
+def test_generics_constraints_and_singletons_keep_their_meaning(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import collections.abc, contextlib, msgspec, pydantic, typing
+        T = typing.TypeVar("T")
+
+        class Box(pydantic.BaseModel, typing.Generic[T]):
+            item: T
+
+        class IntBox(Box[int]):
+            pass
+
+        class Crate(msgspec.Struct, typing.Generic[T]):
+            item: T
+            size: typing.Annotated[int, msgspec.Meta(gt=0)] = 1
+
+        class Single(type):
+            made = {}
+            def __call__(cls):
+                return Single.made.setdefault(cls, super().__call__())
+
+        class Settings(metaclass=Single):
+            pass
+
+        @collections.abc.Sequence.register
+        class Rows:
+            pass
+
+        @contextlib.contextmanager
+        def timed():
+            yield
+
+        @timed()
+        def look():
+            invalid = error_of(msgspec.convert, {"item": 1, "size": 0}, Crate[int])
+            kinds = isinstance(IntBox(item=1), Box[int]), type(BOX) is Box[int]
+            is_sequence = issubclass(Rows, collections.abc.Sequence)
+            return NAMES is globals(), str(invalid), kinds, Settings() is SETTINGS, is_sequence
+
+        BOX, SETTINGS, NAMES = Box[int](item=1), Settings(), globals()
+        assert there(lambda: look()) == look() and look()[2:] == ((True, True), True, True)
+        """,
+    )
+
+
+def test_a_statement_that_runs_again_ends_with_the_attributes_that_the_script_has(tmp_path):
+    (tmp_path / "hooks.py").write_text("class Base:\n def __init_subclass__(cls): cls.seen = True")
+    run_script(
+        tmp_path,
+        """
+        import collections, fractions, hooks, re
+        TEXT = brief = "a+"
+
+        class Rules(hooks.Base):
+            pattern, counts = re.compile(TEXT), collections.Counter()
+
+        class Other(hooks.Base):
+            text = brief
+
+        TEXT, Rules.share = "b+", fractions.Fraction(1, 3)
+        Rules.counts.update("aab")
+        del brief
+        look = lambda: (Rules.pattern, Rules.counts, Rules.share, Rules.seen, Other.text)
+        assert there(look) == look()
+        """,
+    )
+
+
+NEW_SYNTAX = {
+    (3, 12): """
+        import typing
+        type Json = int | list[Json]
+        type Batch = list[NeverImported]
+        class Pair[A, B]:
+            first: Json
+            def get(self, batch: Batch) -> A: ...
+        look = lambda: (repr(Json.__value__), typing.get_type_hints(Pair)["first"] is Json)
+        assert there(look) == look() and there(lambda: repr(Pair[int, str])) == repr(Pair[int, str])
+        """,
+    (3, 14): """
+        import dataclasses
+        @dataclasses.dataclass(slots=True)
+        class Job[A, B = int]:
+            data: NeverImported
+            def run(self, other: NeverImported) -> Job:
+                return self.data[1:]
+        assert there(lambda: (repr(Job[str]), Job("ab").run(0))) == (repr(Job[str]), "b")
+        """,
+    (3, 15): """
+        lazy import fractions, never_installed
+        UNSET = sentinel("UNSET")
+        def half(given=UNSET):
+            return fractions.Fraction(1, 2) if given is UNSET else never_installed.f()
+        assert there(half) == 0.5
+        """,
+}
+
+
+@pytest.mark.parametrize("version", [it for it in NEW_SYNTAX if it <= sys.version_info] or [None])
+def test_the_newest_syntax_that_this_python_has(tmp_path, version):
+    run_script(tmp_path, NEW_SYNTAX.get(version, "assert there(lambda: 'ab'[1:]) == 'b'"))
+
+
+def test_a_module_that_was_loaded_by_its_path_is_not_taken_for_a_reloaded_one(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import importlib.util, pathlib, sys
+
+        def load(file):
+            spec = importlib.util.spec_from_file_location("plugin", file)
+            sys.modules["plugin"] = importlib.util.module_from_spec(spec)
+
+        runner = spawn(procs := open_procs())
+        (file := pathlib.Path(__file__).with_name("some-plugin.py")).write_text("")
+        load(file)
+        call(runner, Runner.run, load, file)
+        assert call(spawn(procs), Runner.run, lambda: "plugin" in sys.modules) == [True]
         """,
     )

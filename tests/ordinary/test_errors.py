@@ -185,3 +185,19 @@ async def test_a_cancellation_from_a_handlers_own_loop_fails_that_call_alone(fn)
         ]:
             assert isinstance(error, RuntimeError) and "nobody cancelled it" in str(error)
         assert await plain.call_one(Plain.run, int) == await worker.call_one(Worker.echo, 0)
+
+
+class DiskFull(OSError):
+    errno = 28
+
+    @property
+    def filename(self):
+        return "the disk"
+
+
+async def test_an_exception_may_shadow_a_field_of_its_base():
+    def fail():
+        raise DiskFull(5, "full", "a")
+
+    error = await raised_by(fail)
+    assert (type(error), error.errno, str(error)) == (DiskFull, 28, str(DiskFull(5, "full", "a")))

@@ -170,3 +170,78 @@ def test_an_actors_own_children_run_the_script_only_if_it_has_a_guard(tmp_path):
     assert run_script(tmp_path, body + unguarded)[0] == "2\n"
     guarded = 'if __name__ == "__main__": print(there(in_a_pool, double))\n'
     assert run_script(tmp_path, body + guarded)[0] == "-4\n"
+
+
+def test_a_workers_state_lasts_whether_a_spawn_or_a_function_brings_the_global(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import enum
+
+        class Mode(enum.Enum):
+            ON = 1
+
+        class Stats:
+            count, mode = 0, Mode.ON
+
+        STATS = [Stats(), Mode.ON]
+
+        class Counter(meshcore.Actor):
+            @meshcore.endpoint
+            def add(self):
+                global SHARD
+                STATS[0].count += 1
+                SHARD = meshcore.current_actor().rank
+                return STATS[0].count
+            @meshcore.endpoint
+            def late(self):
+                return LATE
+
+        runners = spawn(procs := open_procs(2))
+        for count in (1, 2, 3):
+            assert call(counters := spawn(procs, Counter), Counter.add) == [count] * 2
+            assert call(runners, Runner.run, lambda: STATS[0].count) == [count] * 2
+
+        call(runners[0], Runner.run, lambda: lambda: SHARD)
+        assert "SHARD" not in globals() and call(runners, Runner.run, lambda: SHARD) == [0, 1]
+        LATE = "assigned after the spawn"
+        call(runners[0], Runner.run, lambda: LATE)
+        assert call(counters, Counter.late) == [LATE] * 2
+        """,
+    )
+
+
+def test_what_the_script_imported_from_a_library_is_the_workers_own(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import numpy, os, random
+        from numpy.random import rand
+        from os import environ
+        from random import random as draw
+
+        def work():
+            random.seed(0)
+            numpy.random.seed(0)
+            environ["SET_HERE"] = "1"
+            return draw(), rand(), os.getenv("SET_HERE")
+
+        assert there(work) == work()
+        """,
+    )
+
+
+def test_many_functions_that_use_one_large_global_do_not_each_keep_it(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import resource
+        DATA, peak = bytes([1]) * (20 << 20), lambda: resource.getrusage(0).ru_maxrss >> 10
+        marks = []
+        for number in range(16):
+            globals()[f"n{number}"] = number
+            assert there(eval(f"lambda: DATA[n{number}]")) == 1
+            marks.append((peak(), there(peak)))
+        assert all(last - early < 100 for early, last in zip(marks[3], marks[-1])), marks
+        """,
+    )

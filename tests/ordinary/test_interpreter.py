@@ -2,7 +2,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+import types
 
 import pytest
 
@@ -10,7 +12,7 @@ import meshcore
 from meshcore._procs.printing import Printer
 from meshcore.launch import Local
 from tests.ordinary.support import run_script, script
-from tests.support import Worker, program
+from tests.support import Worker, program, until
 
 pytestmark = pytest.mark.anyio
 
@@ -149,8 +151,6 @@ async def test_plain_code_installs_signal_handlers_and_gets_what_they_raise():
 
 async def test_a_thread_that_plain_code_starts_is_waited_for_but_hides_no_death(tmp_path):  # G6
     def start(then):
-        import threading
-
         def run():
             threading.main_thread().join()
             then()
@@ -190,7 +190,7 @@ async def test_torch_and_blas_start_their_share_of_threads(monkeypatch):
         import numpy
 
         numpy.ones((200, 200)) @ numpy.ones((200, 200))
-        return len(os.listdir("/proc/self/task")) - __import__("threading").active_count()
+        return len(os.listdir("/proc/self/task")) - threading.active_count()
 
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
@@ -199,3 +199,50 @@ async def test_torch_and_blas_start_their_share_of_threads(monkeypatch):
         plain = await procs.spawn(Plain)
         assert max(await plain.call("run", threads)) < half
         assert max(await plain.call("run", lambda: __import__("torch").get_num_threads())) <= half
+
+
+def test_fields_that_the_script_adds_to_records_reach_its_format(tmp_path):
+    _, err = run_script(
+        tmp_path,
+        """
+        import logging, numpy
+
+        def make_record(*args, **kwargs):
+            (record := logging.LogRecord(*args, **kwargs)).run = "r1"
+            return record
+
+        logging.setLogRecordFactory(make_record)
+        logging.basicConfig(format="%(run)s %(message)s %(loss).2f")
+        (log := logging.getLogger("job")).addFilter(lambda record: record.msg != "hidden")
+        there(lambda: [log.warning(it, extra={"loss": numpy.float32(1)}) for it in ("hidden", "a")])
+        """,
+    )
+    assert err == "r1 a 1.00\n"
+
+
+async def test_installing_a_handler_does_not_wait_for_a_loop_that_waits_for_the_thread():  # G6
+    def block_the_loop(_):
+        (thread := sys.modules["__main__"].thread).go.set()
+        thread.installed.wait()
+
+    def install():
+        thread = sys.modules["__main__"].thread
+        thread.go.wait()
+        signal.signal(signal.SIGUSR1, print)
+        thread.installed.set()
+
+    def prepare(_):
+        events = types.SimpleNamespace(go=threading.Event(), installed=threading.Event())
+        sys.modules["__main__"].thread = events
+
+    async with meshcore.open_procs(1) as procs:
+        plain, worker = await procs.spawn(Plain), await procs.spawn(Worker)
+        await worker.call("run", prepare)
+        await plain.cast("run", install)
+        await until(lambda: worker.call_one("run", lambda _: is_waiting()))
+        await worker.call("run", block_the_loop)
+        assert await plain.call_one("run", lambda: signal.getsignal(signal.SIGUSR1) is print)
+
+
+def is_waiting():
+    return any(frame.f_code.co_name == "wait" for frame in sys._current_frames().values())

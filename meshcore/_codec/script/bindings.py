@@ -4,9 +4,11 @@ Each is pickled alone, into a hash. That gives its version, the bindings that it
 a name to blame if it cannot be pickled.
 """
 
+import builtins
 import enum
 import hashlib
 import math
+import os
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +17,7 @@ from typing import Any
 import msgspec
 
 from meshcore._base.errors import summarize
-from meshcore._codec.pickler import IN_BAND, Pickler
+from meshcore._codec.pickler import IN_BAND, Pickler, parametrized
 from meshcore._codec.script import classes, functions
 from meshcore._codec.script.scopes import (
     Absent,
@@ -82,8 +84,8 @@ class BindingPickler(Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, enum.Enum) and self.closure.is_whole and is_by_value(type(obj)):
             return classes.reduce_member(obj)
-        if name := _name_of_sentinel(obj):
-            return Imported(type(obj).__module__, name).__reduce__()
+        if imported := _find_in_library(obj):
+            return imported.__reduce__()
         return super().reducer_override(obj)
 
     def reduce_function(self, fn: types.FunctionType) -> Any:
@@ -95,13 +97,25 @@ class BindingPickler(Pickler):
         return classes.reduce_class(cls, self.closure.statement(cls))
 
 
-def _name_of_sentinel(obj: object) -> str | None:
-    """Such as `dataclasses.MISSING`, which has no state and is compared by identity."""
+def _find_in_library(obj: Any) -> Imported | None:
+    """What a copy cannot stand for, as every process has its own.
+
+    That is a sentinel such as `dataclasses.MISSING`, `os.environ`, and a method of a module's own
+    object, as `random.seed` is.
+    """
     kind = type(obj)
-    if kind.__base__ is not object or getattr(obj, "__dict__", None) != {}:
+    if kind in (types.MethodType, types.BuiltinMethodType):
+        kind = type(obj.__self__)
+        if kind.__module__ == "builtins":  # a function of a module, or a class method
+            return None
+    elif obj is not os.environ and not (
+        kind.__base__ is object and getattr(obj, "__dict__", None) == {}
+    ):
         return None
     members = vars(sys.modules[kind.__module__]) if is_importable(kind.__module__) else {}
-    return next((name for name, value in members.items() if value is obj), None)
+    return next(
+        (Imported(kind.__module__, name) for name, it in members.items() if it is obj), None
+    )
 
 
 class _Hash:
@@ -118,17 +132,32 @@ class _Hash:
 
 
 class _Examiner(BindingPickler):
-    """It notes what one binding needs."""
+    """It notes what one binding needs.
+
+    A class counts in the hash only by its token, since its attributes have versions of their own.
+    What it is made of is put `aside`, to be looked through afterwards.
+    """
 
     def __init__(self, file: _Hash, closure: "Closure", binding: Binding) -> None:
         super().__init__(file, closure)
+        self.aside: list[object] = []
         self._binding = binding
+        namespace = main_scope().namespace
+        self.memo = {
+            id(namespace): (0, namespace)
+        }  # it stands for the replica's, and is not copied
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is types.CodeType:  # marshal's bytes vary with reference counts
             return tuple, ((obj.co_qualname, hash(obj), obj.co_filename),)
-        if not isinstance(obj, type) and self.closure.has(type(obj)):
+        if isinstance(obj, type):
+            if parametrized(obj):
+                self._binding.stage = Stage.RUNS_CODE
+        elif self.closure.has(type(obj)):
             self._binding.stage = Stage.RUNS_CODE
+            if isinstance(obj, enum.Enum):
+                self.aside += [vars(obj)] if self.closure.is_whole else []
+                return tuple, ((type(obj), obj._name_ or obj._value_),)
         return super().reducer_override(obj)
 
     def reduce_function(self, fn: types.FunctionType) -> Any:
@@ -136,9 +165,11 @@ class _Examiner(BindingPickler):
         return super().reduce_function(fn)
 
     def reduce_class(self, cls: type) -> Any:
+        reduced = super().reduce_class(cls)
         if self.closure.is_whole:
             self.closure.note_class(self._binding, cls)
-        return super().reduce_class(cls)
+            self.aside.append(reduced[1:3])
+        return str, (class_scope(cls).token,)
 
 
 def note_function(binding: Binding, fn: types.FunctionType) -> None:
@@ -177,6 +208,7 @@ class Closure:
         self.is_whole = refer is None
         self.root = Binding(main := main_scope(), "", None)
         self.bindings: dict[Key, Binding] = {}
+        self.unassigned: list[tuple[str, str]] = []  # globals that are used, and have no value yet
         self._classes: dict[int, tuple[type, Statement | None]] = {}
         self._attributes: dict[Scope, dict[str, object]] = {}
         self._names = _names_by_identity(main)
@@ -187,16 +219,17 @@ class Closure:
     def statement(self, cls: type) -> Statement | None:
         if id(cls) not in self._classes:
             self._classes[id(cls)] = cls, (statement := statement_of(cls))
-            attributes = classes.attributes_of(cls, runs_again=statement is not None)
+            attributes = classes.attributes_of(cls, statement)
             self._attributes[class_scope(cls)] = dict(attributes)
         return self._classes[id(cls)][1]
 
     def note_class(self, binding: Binding, cls: type) -> None:
         statement, scope, user = self.statement(cls), class_scope(cls), cls.__qualname__
-        stage = Stage.MENTIONS_CLASSES if statement is None else Stage.RUNS_CODE
-        binding.stage = max(binding.stage, stage)
+        if statement is not None:
+            binding.stage = Stage.RUNS_CODE
         if binding.scope is scope:
             return
+        binding.stage = max(binding.stage, Stage.MENTIONS_CLASSES)
         binding.needs |= {(scope, name): user for name in self._attributes[scope]}
         if statement is not None:
             _note_code(binding, statement.scope, statement.code, user)
@@ -215,13 +248,16 @@ class Closure:
         """Fill in what it needs, and give its digest."""
         examiner = _Examiner(file := _Hash(limit), self, binding)
         examiner.dump(binding.value)
+        digest = file.hash.digest()
+        if isinstance(binding.scope, ClassScope):
+            examiner.aside.append(binding.scope.cls)
+        while examiner.aside:
+            examiner.dump(examiner.aside.pop())
         binding.size = file.size
         # An object that is also the value of a global has to stay that global's value.
         met = examiner.memo.copy().keys() & self._names.keys()
         binding.may_need += [(main_scope(), name) for name in sorted(map(self._names.get, met))]  # type: ignore[type-var,misc]
-        if isinstance(binding.scope, ClassScope) and self.statement(binding.scope.cls):
-            binding.stage = Stage.RUNS_CODE
-        return file.hash.digest()
+        return digest
 
     def complete(self) -> list[Binding]:
         """Find all that `root` needs, and give it in the order in which it is to be bound."""
@@ -258,11 +294,16 @@ class Closure:
         return added
 
     def _bind(self, scope: Scope, name: str, user: str, limit: float) -> Binding | None:
-        value = self._attributes.get(scope, scope.members).get(name, Absent)
+        value: Any = self._attributes.get(scope, scope.members).get(name, Absent)
         if type(value) is _LAZY_IMPORT:
-            value = value.resolve()
+            try:
+                value = value.resolve()
+            except ImportError:  # the script can do without it, so the worker can
+                value = Absent
         if value is Absent and name not in scope.travelled:
-            return None  # a builtin, or a global that only a worker will assign
+            if not hasattr(builtins, name):
+                self.unassigned.append((scope.token, name))
+            return None
         module = scope.name if isinstance(scope, ModuleScope) and scope.is_home else None
         imported = Imported(module, name) if module and is_importable(module) else None
         binding = Binding(scope, name, imported if imported and type(value) is object else value)
@@ -271,6 +312,8 @@ class Closure:
         except Exception as error:
             if isinstance(error, Untravelable):
                 raise
+            if isinstance(scope, ClassScope) and self.statement(scope.cls):
+                return None  # the statement makes one
             if imported is None or isinstance(error, OverflowError):
                 raise Untravelable(f"{describe(scope, name, user)}: {summarize(error)}") from error
             digest = self.examine(binding := Binding(scope, name, imported))

@@ -54,7 +54,9 @@ _STRUCT_OPTIONS = (
 )
 
 
-def attributes_of(cls: type, *, runs_again: bool) -> Iterator[tuple[str, object]]:
+def attributes_of(
+    cls: type, statement: statements.Statement | None
+) -> Iterator[tuple[str, object]]:
     """What is bound to its replica."""
     members = dict(vars(cls))
     if sys.version_info >= (3, 14) and (annotations := annotations_of(cls)):
@@ -64,7 +66,7 @@ def attributes_of(cls: type, *, runs_again: bool) -> Iterator[tuple[str, object]
     for name, value in members.items():
         if name.startswith(_NOT_BOUND) or _is_layout(value, cls):
             continue
-        if not runs_again or statements.is_the_scripts(name, value):
+        if statement is None or statement.may_have_changed(name, value):
             yield name, value
     for name in sorted(class_scope(cls).travelled - members.keys()):
         yield name, Absent
@@ -85,6 +87,8 @@ def reduce_class(cls: type, statement: statements.Statement | None) -> tuple[Any
     if statement is not None:
         make, args = statement.reduce()
     elif issubclass(cls, msgspec.Struct):
+        if "__orig_bases__" in vars(cls):  # which Generic looks at
+            namespace["__orig_bases__"] = vars(cls)["__orig_bases__"]
         make, args = _make_struct, (*args, *_describe_struct(cls))
     else:
         if "__slots__" in vars(cls):

@@ -24,7 +24,7 @@ from meshcore._codec.script.scopes import (
     lock,
 )
 
-_FUNCTIONS_REMEMBERED = 64
+_FUNCTIONS, _FUNCTION_BYTES = 64, 32 << 20  # of those sent most lately, beyond the very last
 
 
 class Definition:
@@ -110,11 +110,18 @@ class Definitions:
             key += tuple(root.files)  # type: ignore[arg-type]
             if not key:
                 return None
-            definition = self._define(closure, self._of_functions.pop(key, None), needs)
+            definition = self._define(closure, known := self._of_functions.pop(key, None), needs)
             self._of_functions[key] = definition
-            if len(self._of_functions) > _FUNCTIONS_REMEMBERED:
-                del self._of_functions[next(iter(self._of_functions))]
+            if definition is not known:
+                self._forget_old_functions()
         return definition if definition.snapshot.entries or definition.snapshot.sources else None
+
+    def _forget_old_functions(self) -> None:
+        room = _FUNCTION_BYTES
+        for age, (key, definition) in enumerate(reversed(list(self._of_functions.items()))):
+            room -= sum(len(each.data) for each in [definition, *definition.needs])
+            if age and (room < 0 or age >= _FUNCTIONS):
+                del self._of_functions[key]
 
     def _define(self, closure: Closure, known: Definition | None, needs: Any) -> Definition:
         bindings = closure.complete()
@@ -134,7 +141,9 @@ class Definitions:
         with lock:
             holders: list[object] = []
             if snapshots.is_wanted(definition.snapshot, overrides=definition.overrides):
-                holders += snapshots.bind(definition.snapshot, overrides=definition.overrides)
+                holders += snapshots.bind(
+                    definition.snapshot, definition.data, overrides=definition.overrides
+                )
             for holder in holders:
                 if isinstance(holder, type):
                     self._pass_on_with(class_scope(holder), definition)

@@ -57,7 +57,11 @@ def finds_code_by_name(code: types.CodeType) -> bool:
     """Whether it may reach classes and functions of its module that it does not mention."""
     names = {name for part in nested_code(code) for name in part.co_names}
     unpickles = names & {"load", "loads"} and names & {"pickle", "torch", "joblib"}
-    return bool(unpickles or names & {"globals", "eval", "__subclasses__"})
+    return bool(
+        unpickles
+        or names >= {"modules", "__name__"}
+        or names & {"globals", "eval", "__subclasses__"}
+    )
 
 
 def annotations_of(obj: Any) -> dict[str, Any]:

@@ -4,11 +4,13 @@ import contextlib
 import importlib
 import os
 import sys
+import time
 import types
 
 import msgspec
 
 _AUTORELOAD = "IPython.extensions.autoreload"
+_STARTED = time.time_ns()  # a file that is older was imported here as it is now
 
 
 class Reloads(msgspec.Struct, frozen=True):
@@ -29,12 +31,16 @@ class Reloads(msgspec.Struct, frozen=True):
     def apply(self, before: "Reloads") -> None:
         for name, written in self.written.items():
             module = sys.modules.get(name)
-            # One that is new to the list may have been imported here before it was edited.
-            if module is not None and written != before.written.get(name):
-                old = dict(vars(module))
+            if module is None or written < _STARTED or written == before.written.get(name):
+                continue
+            old = dict(vars(module))
+            try:
                 importlib.reload(module)
-                if self.rebinds:
-                    _rebind(old, module)
+            except ModuleNotFoundError as error:
+                if error.name != name:  # or it was loaded by its path, and never reloaded
+                    raise
+            if self.rebinds:
+                _rebind(old, module)
 
 
 def _members(module: object) -> dict[str, object]:

@@ -3,7 +3,7 @@
 A scope is *at home* in the process that defined it, and a *replica* in any other.
 - A binding has a new version only when its value has changed at the sender, and a replica takes
   only a newer version than it has. So what a worker assigns stays until the script changes it.
-- Nothing that arrives overwrites a binding at home.
+- Nothing that arrives is bound at home.
 - The tables are the whole process's, and keep no class or replica alive.
 """
 
@@ -92,7 +92,7 @@ class Scope:
     def wants(self, name: str, version: Version, *, overrides: bool) -> bool:
         """Without `overrides`, the sender may only supply what is missing."""
         if self.is_home:
-            return len(version) > 1 and self._lacks(name)  # it was first assigned in a worker
+            return False
         if received := self._received.get(name):
             return overrides and version > received.version
         return overrides or self._lacks(name)
@@ -159,7 +159,7 @@ class ClassScope(Scope):
         return vars(self.cls)  # type: ignore[no-any-return]
 
     def _lacks(self, name: str) -> bool:
-        return not self.is_home
+        return True  # what it has is the empty class's
 
     def _bind(self, name: str, value: object) -> None:
         set_attribute(self.cls, name, value)

@@ -21,7 +21,10 @@ from meshcore._codec.script.scopes import (
     class_scope,
     find_scope,
     has_identity,
+    main_scope,
 )
+
+_LENGTH = 4
 
 
 class Entry(msgspec.Struct, frozen=True, array_like=True):
@@ -32,15 +35,19 @@ class Entry(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Snapshot(msgspec.Struct, frozen=True, array_like=True):
+    """In bytes: a pickle for each entry, all with one memo; then this; and then its length."""
+
     id: int
     maker: str  # the id of a node
     needs: list[int]  # the snapshots of classes that it only refers to
     entries: list[Entry]
     sources: dict[str, bytes]  # by file name: a worker cannot read a notebook's cells
-    data: memoryview  # a pickle for each entry, with one memo
+    unassigned: list[tuple[str, str]]
 
 
-decode = msgspec.msgpack.Decoder(Snapshot).decode
+def decode(data: bytes) -> Snapshot:
+    start = -_LENGTH - int.from_bytes(data[-_LENGTH:])
+    return msgspec.msgpack.decode(data[start:-_LENGTH], type=Snapshot)
 
 
 def entries_of(bindings: Sequence[Binding]) -> list[Entry]:
@@ -58,8 +65,9 @@ def write(closure: Closure, bindings: Sequence[Binding], maker: str, needs: list
         if name.isprintable() and (lines := linecache.getlines(name))
     }
     id = int.from_bytes(os.urandom(8)) >> 2 | 1 << 62
-    snapshot = Snapshot(id, maker, needs, entries_of(bindings), sources, file.getbuffer())
-    return msgspec.msgpack.encode(snapshot)
+    snapshot = Snapshot(id, maker, needs, entries_of(bindings), sources, closure.unassigned)
+    file.write(file.write(msgspec.msgpack.encode(snapshot)).to_bytes(_LENGTH))
+    return file.getvalue()
 
 
 class _Writer(BindingPickler):
@@ -73,6 +81,7 @@ class _Writer(BindingPickler):
                 names = self._globals.setdefault(id(each.value), [])
                 names.append((each.scope, each.name, each.version))
         self._marked: object = Absent
+        self._main = main_scope()
         super().__init__(file, closure)
 
     def write(self, binding: Binding) -> None:
@@ -80,6 +89,8 @@ class _Writer(BindingPickler):
         self.dump((scope.cls if isinstance(scope, ClassScope) else scope, binding.value))
 
     def persistent_id(self, obj: object) -> object:
+        if obj is self._main.namespace:
+            return self._main
         names = self._globals.get(id(obj))
         if names is None or obj is self._marked:  # the second is the copy within the mark
             self._marked = Absent
@@ -89,7 +100,9 @@ class _Writer(BindingPickler):
 
 
 class _Reader(pickle.Unpickler):
-    def persistent_load(self, mark: tuple[object, list[tuple[Scope, str, Version]]]) -> object:
+    def persistent_load(self, mark: Any) -> object:
+        if isinstance(mark, ModuleScope):
+            return mark.namespace
         copy, names = mark
         own = (scope.own(name, version) for scope, name, version in names)
         return next((each for each in own if type(each) is type(copy)), copy)
@@ -104,12 +117,12 @@ def is_wanted(snapshot: Snapshot, *, overrides: bool) -> bool:
     )
 
 
-def bind(snapshot: Snapshot, *, overrides: bool) -> Iterator[Any]:
+def bind(snapshot: Snapshot, data: bytes, *, overrides: bool) -> Iterator[Any]:
     """Take what this process lacks. It gives each class and scope, which nothing else may hold."""
     for name, source in snapshot.sources.items():
         if name not in linecache.cache or linecache.cache[name][1:2] == (None,):
             linecache.cache[name] = (len(source), None, source.decode().splitlines(True), name)
-    reader = _Reader(io.BytesIO(snapshot.data))
+    reader = _Reader(io.BytesIO(data))
     for entry in snapshot.entries:
         try:
             holder, value = reader.load()

@@ -9,9 +9,11 @@ loop, and uses no variable of a function around it.
 import __future__
 
 import ast
+import builtins
 import copy
 import functools
 import importlib
+import inspect
 import linecache
 import sys
 import types
@@ -40,6 +42,7 @@ _SELF_CONTAINED = {
 }
 # Every process needs one of these of its own, and only the statement can say how to make it.
 _PER_PROCESS = {"_contextvars", "_queue", "_thread", "queue", "threading"}
+_GIVEN = ("<bases>", "<metaclass>")  # no program can have variables of these names
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
@@ -50,6 +53,25 @@ class Statement(msgspec.Struct, frozen=True):
     bases: tuple[Any, ...]
     meta: type | None  # if the statement names it
     reads: list[str]  # the globals that it needs at once, as its methods do not
+    libraries: set[str]  # the packages that take part
+
+    def may_have_changed(self, name: str, value: object) -> bool:
+        """Whether an attribute is bound over what the statement gives. A library's own are not."""
+        is_special = name[0] == name[-1] == "_" and not any(functions_in(value))
+        return not is_special and self._is_the_scripts(value, 4)
+
+    def _is_the_scripts(self, value: Any, depth: int) -> bool:
+        if isinstance(value, list | tuple | set | frozenset | dict) and depth:
+            parts = [*value, *value.values()] if isinstance(value, dict) else value
+            if not all(self._is_the_scripts(part, depth - 1) for part in parts):
+                return False
+        if functions := list(functions_in(value)):
+            return not any(is_by_value(fn) and _is_a_wrapper(fn) for fn in functions)
+        if isinstance(value, type):
+            is_made_by_a_library = is_by_value(value) and has_library_hooks(value)
+            return not is_made_by_a_library and _package_of(value) not in self.libraries
+        is_foreign = _package_of(type(value)) in self.libraries | _PER_PROCESS
+        return not is_foreign and not hasattr(type(value), "__get__")
 
     def reduce(self) -> tuple[Any, tuple[Any, ...]]:
         members = self.scope.members
@@ -71,46 +93,35 @@ def _run(
         importlib.import_module(module)
     for key, value in values.items():
         scope.namespace.setdefault(key, value)
-    variables = {"<bases>": bases, "<metaclass>": meta}
+    variables = dict[str, Any](zip(_GIVEN, (bases, meta), strict=True))
     exec(code, scope.namespace, variables)
     return variables[name]
 
 
 def has_library_hooks(cls: type) -> bool:
     """Whether a library, other than those known to leave it at that, saw the class being made."""
-    hooks = [each for each in cls.__mro__[1:] if "__init_subclass__" in vars(each)]
-    return any(map(_is_a_librarys, [*type(cls).__mro__, *hooks]))
+    return any(map(_is_a_librarys, _hooks_of(cls)))
+
+
+def _hooks_of(cls: type) -> list[type]:
+    bases = [each for each in cls.__mro__[1:] if "__init_subclass__" in vars(each)]
+    return [*inspect.getmro(type(cls)), *bases]
+
+
+def _definition_of(hook: Any) -> Any:
+    """The class or function that says whose it is."""
+    hook = hook.__self__ if isinstance(hook, types.MethodType) else hook
+    return hook if isinstance(hook, type | types.FunctionType) else type(hook)
+
+
+def _package_of(obj: object) -> str:
+    return str(obj.__module__).partition(".")[0]
 
 
 def _is_a_librarys(hook: Any) -> bool:
-    if not isinstance(hook, type | types.FunctionType):
-        hook = getattr(hook, "__func__", type(hook))
-    package = str(hook.__module__).partition(".")[0]
-    return package not in _SELF_CONTAINED and not is_by_value(hook)
-
-
-def is_the_scripts(name: str, value: object) -> bool:
-    """Whether an attribute is bound over what the statement gives, since it may have changed."""
-    if name.startswith("__") and not any(functions_in(value)):
-        return False
-    return _is_plain(value, 4)
-
-
-def _is_plain(value: object, depth: int) -> bool:
-    if type(value) in (list, tuple, set, frozenset, dict):
-        parts = [*value, *value.values()] if isinstance(value, dict) else value
-        return depth > 0 and all(_is_plain(part, depth - 1) for part in parts)  # type: ignore[attr-defined]
-    if functions := list(functions_in(value)):
-        return all(is_by_value(fn) and not _is_a_wrapper(fn) for fn in functions)
-    if isinstance(value, type):
-        return is_by_value(value) and statement_of(value) is None and not has_library_hooks(value)
-    module = type(value).__module__.partition(".")[0]
-    if module in _PER_PROCESS or hasattr(type(value), "__get__"):
-        return False
-    return module in _DATA or is_by_value(type(value))
-
-
-_DATA = {"argparse", "builtins", "datetime", "decimal", "numpy", "pathlib", "torch", "uuid"}
+    registers = isinstance(hook, types.MethodType) and hook.__name__ == "register"  # as ABCs do
+    hook = _definition_of(hook)
+    return (registers or _package_of(hook) not in _SELF_CONTAINED) and not is_by_value(hook)
 
 
 def _is_a_wrapper(fn: types.FunctionType) -> bool:
@@ -126,9 +137,8 @@ def statement_of(cls: type) -> Statement | None:
     methods = [fn for fn in methods if fn.__code__.co_qualname.startswith(prefix)]
     module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
     scope = module_scope(methods[0].__globals__ if methods else module)
-    hooks = [each for each in cls.__mro__[1:] if "__init_subclass__" in vars(each)]
     # A hook of the script's would do again what is already in the script's globals.
-    if scope is None or any(map(is_by_value, [type(cls), *hooks])):
+    if scope is None or any(map(is_by_value, _hooks_of(cls))):
         return None
     found = _find(cls, scope, [fn.__code__ for fn in methods])
     if found is None:
@@ -136,11 +146,9 @@ def statement_of(cls: type) -> Statement | None:
     node = copy.copy(found.node)
     node.decorator_list = [it for it in node.decorator_list if not _is_scripts_decorator(it, scope)]
     decorators = [_resolve(each, scope) for each in node.decorator_list]
-    if not (
-        has_library_hooks(cls)
-        or any(each is not None and _is_a_librarys(each) for each in decorators)
-        or any(type(it).__module__ in _PER_PROCESS for it in vars(cls).values())
-    ):
+    hooks = filter(_is_a_librarys, [*_hooks_of(cls), *(it for it in decorators if it is not None)])
+    libraries = {_package_of(_definition_of(each)) for each in hooks}
+    if not libraries and not any(type(it).__module__ in _PER_PROCESS for it in vars(cls).values()):
         return None
     code = _compile(node, cls, found)
     if found.variables.intersection(global_names(code)):
@@ -148,9 +156,11 @@ def statement_of(cls: type) -> Statement | None:
     bases = vars(cls).get("__orig_bases__", cls.__bases__)
     if getattr(node, "type_params", None):
         bases = bases[:-1]  # the statement adds Generic itself
-    reads = sorted(set(_read_at_once(node)) & set(global_names(code)) - {node.name})
+    reads = sorted(set(_read_at_once(node)) & set(global_names(code)) - {node.name, *_GIVEN})
+    if {*reads} - {*scope.members, *vars(builtins), *_variables_of(node)}:
+        return None  # it read a global that has been deleted
     meta = type(cls) if "<metaclass>" in code.co_names else None
-    return Statement(scope, node.name, code, bases, meta, reads)
+    return Statement(scope, node.name, code, bases, meta, reads, libraries)
 
 
 class _Found(msgspec.Struct, frozen=True):
@@ -254,9 +264,7 @@ def _resolve(node: ast.expr, scope: ModuleScope) -> Any:
 
 def _is_scripts_decorator(node: ast.expr, scope: ModuleScope) -> bool:
     decorator = _resolve(node, scope)
-    decorator = getattr(decorator, "__func__", decorator)
-    is_code = isinstance(decorator, type | types.FunctionType)
-    return decorator is not None and is_by_value(decorator if is_code else type(decorator))
+    return decorator is not None and is_by_value(_definition_of(decorator))
 
 
 def _compile(node: ast.ClassDef, cls: type, found: _Found) -> types.CodeType:
