@@ -189,12 +189,16 @@ class Exchange:
         """Send ahead what `contact` needs for `parcel`, and say what is attached to it."""
         if not (parcel.definitions or parcel.attachments):
             return ()
-        definitions = dict.fromkeys(parcel.definitions)
-        for definition in definitions:
-            self.sharing.define(definition, [contact])
+        attached: list[Ref | int] = []
         for lease in parcel.attachments:
             self._count(lease.port, contact.peer.ref, +1)
-        return [*(lease.port for lease in parcel.attachments), *(it.id for it in definitions)]
+            attached.append(lease.port)
+        for definition in parcel.definitions:
+            if contact.shared.lacks(definition):
+                self.sharing.define(definition, [contact])
+            if definition.id not in attached:
+                attached.append(definition.id)
+        return attached
 
     def multicast(
         self,
@@ -256,9 +260,10 @@ class Exchange:
 
     def take(self, contact: Contact, attached: messages.Attached) -> list[object]:
         """What an arriving message must hold until it is opened."""
-        ports = [each for each in attached if isinstance(each, Ref)]
-        ids = [each for each in attached if isinstance(each, int)]
-        return [*self.leases.take(ports), *(self.sharing.take(contact, id) for id in ids)]
+        return [
+            self.sharing.take(contact, each) if isinstance(each, int) else self.leases.take(each)
+            for each in attached
+        ]
 
     def remove_recipient(self, id: int, reason: str, loss: Loss) -> None:
         """Later requests for it are refused with `reason`."""

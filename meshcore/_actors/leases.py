@@ -8,7 +8,7 @@ are never all zero while an end exists.
 
 import functools
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import anyio
 from anyio.abc import TaskGroup
@@ -46,9 +46,9 @@ class Leases:
         self._held = 0
         self._collecting = False
 
-    def take(self, ports: Sequence[Ref]) -> list[Lease]:
-        self._held += len(ports)
-        return [Lease(port, self._release_soon) for port in ports]
+    def take(self, port: Ref) -> Lease:
+        self._held += 1
+        return Lease(port, self._release_soon)
 
     def collect_soon(self) -> None:
         """For when a handler has raised or an actor has ended, which tends to leave cycles.

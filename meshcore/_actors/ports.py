@@ -255,5 +255,5 @@ class PortPair(tuple[SendPort[T], ReceivePort[T]], Generic[T]):
 def make_port(exchange: Exchange, capacity: float) -> PortPair[Any]:
     exchange.check_usable()
     buffer = _Buffer(exchange, capacity)
-    (lease,) = exchange.leases.take([buffer.ref])
+    lease = exchange.leases.take(buffer.ref)
     return PortPair((SendPort(exchange, lease), ReceivePort(exchange, buffer)))

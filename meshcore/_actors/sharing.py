@@ -113,8 +113,9 @@ class Sharing:
     def _may_override(self, contact: Contact, definition: Definition) -> bool:
         """A worker follows its owner, and the script itself. Its peers only fill in gaps."""
         sender, snapshot = contact.peer.ref.id, definition.snapshot
-        is_from_home = all(len(entry.version) == 1 for entry in snapshot.entries)
-        return sender == self.owner or (sender == snapshot.maker and is_from_home)
+        if sender == self.owner:
+            return True
+        return sender == snapshot.maker and all(len(it.version) == 1 for it in snapshot.entries)
 
     def _watch(self, definition: Definition) -> None:
         forget = functools.partial(_if_alive, weakref.WeakMethod(self._forget_soon), definition.id)

@@ -96,6 +96,7 @@ def _load(id: int) -> object:
     return arriving_definitions().load(id)
 
 
+_OURS = {each.__module__ for each in (small_array, _load, functions.scope_of, known_scope)}
 _PARTS = (Part, Staged)
 _NO_MODULE = " (install it where this arrived, or ship it with the launcher's code=)"
 
@@ -115,8 +116,10 @@ class _Pickler(Pickler):
         self.attachments: list[Any] = []
 
     def reducer_override(self, obj: Any) -> Any:
-        if obj is small_array:
-            return NotImplemented  # cloudpickle would take a while to decide the same
+        if type(obj) is types.FunctionType:
+            if obj.__module__ in _OURS:
+                return NotImplemented  # it would take a while to decide the same
+            return super().reducer_override(obj)
         if isinstance(obj, Attached):
             return obj._reduce_attached(self.definitions, self.attachments)
         if isinstance(obj, type):

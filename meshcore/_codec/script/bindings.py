@@ -6,9 +6,11 @@ a name to blame if it cannot be pickled.
 
 import builtins
 import enum
+import functools
 import hashlib
 import math
 import os
+import pickle
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -37,6 +39,8 @@ from meshcore._codec.script.statements import Statement, statement_of
 MAX_OPTIONAL = 16 << 20
 
 _LAZY_IMPORT = getattr(types, "LazyImportType", None)  # from Python 3.15
+
+_SCALARS = (type(None), bool, int, float)
 
 Key = tuple[Scope, str]
 
@@ -206,12 +210,15 @@ class Closure:
     def __init__(self, refer: Callable[[type], Any] | None = None) -> None:
         self.refer = refer
         self.is_whole = refer is None
-        self.root = Binding(main := main_scope(), "", None)
+        self.root = Binding(main_scope(), "", None)
         self.bindings: dict[Key, Binding] = {}
         self.unassigned: list[tuple[str, str]] = []  # globals that are used, and have no value yet
         self._classes: dict[int, tuple[type, Statement | None]] = {}
         self._attributes: dict[Scope, dict[str, object]] = {}
-        self._names = _names_by_identity(main)
+
+    @functools.cached_property
+    def _names(self) -> dict[int, str]:
+        return _names_by_identity(main_scope())
 
     def has(self, cls: type) -> bool:
         return id(cls) in self._classes or is_by_value(cls)
@@ -246,6 +253,8 @@ class Closure:
 
     def examine(self, binding: Binding, limit: float = math.inf) -> bytes:
         """Fill in what it needs, and give its digest."""
+        if type(binding.value) in _SCALARS and isinstance(binding.scope, ModuleScope):
+            return pickle.dumps(binding.value)  # the most usual, on the path of every send
         examiner = _Examiner(file := _Hash(limit), self, binding)
         examiner.dump(binding.value)
         digest = file.hash.digest()

@@ -131,7 +131,9 @@ class Definitions:
             ids,
         ):
             return known
-        return self.add(snapshots.write(closure, bindings, self._maker, ids))
+        definition = self.add(snapshots.write(closure, bindings, self._maker, ids))
+        definition.is_loaded = True
+        return definition
 
     def load(self, id: int) -> list[object]:
         """Bind what this process lacks of it. The result holds the classes that were made."""

@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import msgspec
+
 from meshcore._codec.script.scopes import Absent, ModuleScope, Version, module_scope
 
 _GLOBAL_OPERATIONS = {
@@ -31,22 +33,31 @@ _ATTRIBUTES = (
     *(["__type_params__"] if sys.version_info >= (3, 12) else []),
 )
 
-_global_names: weakref.WeakKeyDictionary[types.CodeType, list[str]] = weakref.WeakKeyDictionary()
+
+class _Names(msgspec.Struct, frozen=True):
+    globals: list[str]
+    all: frozenset[str]  # of attributes too
 
 
-def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from nested_code(constant)
+_names: weakref.WeakKeyDictionary[types.CodeType, _Names] = weakref.WeakKeyDictionary()
+
+
+def _names_in(code: types.CodeType) -> _Names:
+    if (names := _names.get(code)) is None:
+        parts = [code]
+        for part in parts:
+            parts += [each for each in part.co_consts if isinstance(each, types.CodeType)]
+        operations = (each for part in parts for each in dis.get_instructions(part))
+        used = {each.argval for each in operations if each.opname in _GLOBAL_OPERATIONS}
+        names = _names[code] = _Names(
+            sorted(name for name in used if not _is_the_modules_own(name)),
+            frozenset(name for part in parts for name in part.co_names),
+        )
+    return names
 
 
 def global_names(code: types.CodeType) -> list[str]:
-    if code not in _global_names:
-        operations = (each for part in nested_code(code) for each in dis.get_instructions(part))
-        names = {each.argval for each in operations if each.opname in _GLOBAL_OPERATIONS}
-        _global_names[code] = sorted(name for name in names if not _is_the_modules_own(name))
-    return _global_names[code]
+    return _names_in(code).globals
 
 
 def _is_the_modules_own(name: str) -> bool:
@@ -55,7 +66,7 @@ def _is_the_modules_own(name: str) -> bool:
 
 def finds_code_by_name(code: types.CodeType) -> bool:
     """Whether it may reach classes and functions of its module that it does not mention."""
-    names = {name for part in nested_code(code) for name in part.co_names}
+    names = _names_in(code).all
     unpickles = names & {"load", "loads"} and names & {"pickle", "torch", "joblib"}
     return bool(
         unpickles
@@ -164,8 +175,8 @@ def _submodules(fn: types.FunctionType) -> list[str]:
 def submodules_used(code: types.CodeType, values: Iterable[object]) -> list[str]:
     found = [value.__name__ for value in values if isinstance(value, types.ModuleType)]
     roots = len(found)
-    attributes = sorted({name for part in nested_code(code) for name in part.co_names})
     for package in found:
+        attributes = sorted(_names_in(code).all)
         found += [full for name in attributes if (full := f"{package}.{name}") in sys.modules]
     return found[roots:]
 

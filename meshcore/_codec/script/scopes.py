@@ -7,7 +7,6 @@ A scope is *at home* in the process that defined it, and a *replica* in any othe
 - The tables are the whole process's, and keep no class or replica alive.
 """
 
-import contextlib
 import inspect
 import os
 import sys
@@ -232,26 +231,19 @@ def _module_scope(token: str, facts: dict[str, Any]) -> Scope:
 
 
 def is_importable(module: object) -> bool:
-    return (
-        isinstance(module, str)
-        and module != "__main__"
-        and module in sys.modules
-        and not any(
-            f"{module}.".startswith(f"{package}.")
-            for package in cloudpickle.list_registry_pickle_by_value()
-        )
-    )
+    if not isinstance(module, str) or module == "__main__" or module not in sys.modules:
+        return False
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    return not (by_value and any(f"{module}.".startswith(f"{package}.") for package in by_value))
 
 
 def is_by_value(obj: Any) -> bool:
     """Whether a class or function is one that another process could not find by its name."""
     if isinstance(obj, type) and not obj.__flags__ & _HEAP_TYPE:
         return False
-    module = getattr(obj, "__module__", None)
-    if module is not None and is_importable(module):
-        with contextlib.suppress(AttributeError):
-            found = sys.modules[module]
-            for name in obj.__qualname__.split("."):
-                found = getattr(found, name)
-            return found is not obj
-    return True
+    if not is_importable(module := getattr(obj, "__module__", "")):
+        return True
+    found: object = sys.modules[module]
+    for name in obj.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is not obj
