@@ -245,3 +245,20 @@ def test_many_functions_that_use_one_large_global_do_not_each_keep_it(tmp_path):
         assert all(last - early < 100 for early, last in zip(marks[3], marks[-1])), marks
         """,
     )
+
+
+def test_code_that_may_want_any_class_is_not_sent_a_large_one(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        class Large:
+            data = bytes(20 << 20)
+
+        class Small:
+            pass
+
+        runner = spawn(procs := open_procs())
+        assert call(runner, Runner.run, lambda: globals()["Small"]) == [Small]
+        assert procs.node.statistics().bytes_sent < 1 << 20
+        """,
+    )

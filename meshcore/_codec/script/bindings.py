@@ -147,13 +147,11 @@ class _Examiner(BindingPickler):
         self.aside: list[object] = []
         self._binding = binding
         namespace = main_scope().namespace
-        self.memo = {
-            id(namespace): (0, namespace)
-        }  # it stands for the replica's, and is not copied
+        self.memo = {id(namespace): (0, namespace)}  # `globals()` is never copied
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is types.CodeType:  # marshal's bytes vary with reference counts
-            return tuple, ((obj.co_qualname, hash(obj), obj.co_filename),)
+            return tuple, ((hash(obj), repr(obj.co_consts), obj.co_filename),)
         if isinstance(obj, type):
             if parametrized(obj):
                 self._binding.stage = Stage.RUNS_CODE
@@ -213,6 +211,7 @@ class Closure:
         self.root = Binding(main_scope(), "", None)
         self.bindings: dict[Key, Binding] = {}
         self.unassigned: list[tuple[str, str]] = []  # globals that are used, and have no value yet
+        self.referred: dict[int, int] = {}  # the size of each snapshot that `refer` named, by id
         self._classes: dict[int, tuple[type, Statement | None]] = {}
         self._attributes: dict[Scope, dict[str, object]] = {}
 
@@ -265,7 +264,7 @@ class Closure:
         binding.size = file.size
         # An object that is also the value of a global has to stay that global's value.
         met = examiner.memo.copy().keys() & self._names.keys()
-        binding.may_need += [(main_scope(), name) for name in sorted(map(self._names.get, met))]  # type: ignore[type-var,misc]
+        binding.may_need += [(main_scope(), name) for name in sorted(self._names[it] for it in met)]
         return digest
 
     def complete(self) -> list[Binding]:
@@ -279,9 +278,11 @@ class Closure:
             if key in self.bindings or key in tried:
                 continue
             tried.add(key)
+            referred = dict(self.referred)
             try:
                 added = self._add({key: ""}, MAX_OPTIONAL)
             except Untravelable:
+                self.referred = referred
                 continue
             for binding in _in_order(added, [key]):
                 binding.is_optional = True
@@ -293,12 +294,15 @@ class Closure:
         """All that `keys` need, or none of it."""
         added: dict[Key, Binding] = {}
         pending = list(keys.items())
+        referred = sum(self.referred.values())
         for key, user in pending:
             is_new = key not in added and key not in self.bindings
             if is_new and (binding := self._bind(*key, user, limit)):
                 added[key] = binding
                 limit -= binding.size
                 pending += binding.needs.items()
+        if sum(self.referred.values()) - referred > limit:
+            raise Untravelable("its classes are too large")
         self.bindings |= added
         return added
 

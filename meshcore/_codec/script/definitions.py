@@ -85,7 +85,7 @@ class Definitions:
             closure = Closure()
             closure.root.value = cls
             closure.examine(closure.root)
-            definition = self._define(closure, known, [])
+            definition = self._define(closure, known)
             self._of_classes[scope] = definition, self._spawns
         if definition is not known:
             self.on_class(definition)
@@ -95,11 +95,10 @@ class Definitions:
         self, fn: types.FunctionType, refer: Callable[[Definition, str], Any]
     ) -> Definition | None:
         """Its globals, if it needs any. `refer` gives the `__reduce__()` of a class among them."""
-        needs: dict[Definition, None] = {}
 
         def refer_to(cls: type) -> Any:
             definition, token = self.of_class(cls)
-            needs[definition] = None
+            closure.referred[definition.id] = len(definition.data)
             return refer(definition, token)
 
         with lock:
@@ -110,7 +109,7 @@ class Definitions:
             key += tuple(root.files)  # type: ignore[arg-type]
             if not key:
                 return None
-            definition = self._define(closure, known := self._of_functions.pop(key, None), needs)
+            definition = self._define(closure, known := self._of_functions.pop(key, None))
             self._of_functions[key] = definition
             if definition is not known:
                 self._forget_old_functions()
@@ -123,9 +122,9 @@ class Definitions:
             if age and (room < 0 or age >= _FUNCTIONS):
                 del self._of_functions[key]
 
-    def _define(self, closure: Closure, known: Definition | None, needs: Any) -> Definition:
+    def _define(self, closure: Closure, known: Definition | None) -> Definition:
         bindings = closure.complete()
-        ids = [each.id for each in needs]
+        ids = list(closure.referred)
         if known and (known.snapshot.entries, known.snapshot.needs) == (
             snapshots.entries_of(bindings),
             ids,

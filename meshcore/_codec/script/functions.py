@@ -66,12 +66,12 @@ def _is_the_modules_own(name: str) -> bool:
 
 def finds_code_by_name(code: types.CodeType) -> bool:
     """Whether it may reach classes and functions of its module that it does not mention."""
-    names = _names_in(code).all
-    unpickles = names & {"load", "loads"} and names & {"pickle", "torch", "joblib"}
+    names = _names_in(code)
     return bool(
-        unpickles
-        or names >= {"modules", "__name__"}
-        or names & {"globals", "eval", "__subclasses__"}
+        {"globals", "eval"}.intersection(names.globals)
+        or "__subclasses__" in names.all
+        or names.all >= {"modules", "__name__"}
+        or (names.all & {"load", "loads"} and names.all & {"pickle", "torch", "joblib"})
     )
 
 
