@@ -1,6 +1,7 @@
 PYTHON ?= python3
 FUZZ_SECONDS ?= 60
 TESTS_AT_ONCE ?= 3
+CORE ?= actors base codec ordinary procs protocol
 RELEASE ?= b819977
 INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
@@ -23,8 +24,7 @@ test-all: test .venv/.test-all
 test-core:
 	$(PYTHON) -m venv --clear .venv-core
 	.venv-core/bin/python $(INSTALL) --editable ".[test-core]"
-	.venv-core/bin/python -m pytest -n $(TESTS_AT_ONCE) --dist worksteal \
-		$(addprefix tests/,actors base codec ordinary procs protocol)
+	.venv-core/bin/python -m pytest -n $(TESTS_AT_ONCE) --dist worksteal $(addprefix tests/,$(CORE))
 
 # For a machine with a GPU. PYTHON must have torch and CuPy, built for that machine's CUDA.
 test-gpu: .venv-gpu/.test

@@ -24,7 +24,7 @@ import msgspec
 Version = tuple[int, ...]
 
 _IMMUTABLE: Final = (type(None), bool, int, float, complex, str, bytes, tuple, frozenset, range)
-_HEAP_TYPE: Final = 1 << 9
+_IMMUTABLE_TYPE: Final = 1 << 8  # the flag of a class that is written in C
 _OWN_SCOPE: Final = "__meshcore_scope__"
 
 lock = threading.RLock()  # an actor's thread may pickle while its loop does
@@ -239,7 +239,7 @@ def is_importable(module: object) -> bool:
 
 def is_by_value(obj: Any) -> bool:
     """Whether a class or function is one that another process could not find by its name."""
-    if isinstance(obj, type) and not obj.__flags__ & _HEAP_TYPE:
+    if isinstance(obj, type) and obj.__flags__ & _IMMUTABLE_TYPE:
         return False
     if not is_importable(module := getattr(obj, "__module__", "")):
         return True
