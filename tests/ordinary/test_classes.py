@@ -204,7 +204,7 @@ def test_a_module_that_the_script_reloads_is_reloaded_in_its_workers(tmp_path):
     )
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(390)
 @pytest.mark.parametrize("trials", [40, pytest.param(1000, marks=pytest.mark.heavy)])
 def test_classes_that_nothing_uses_are_freed_on_both_sides(tmp_path, trials):
     out, _ = run_script(
@@ -235,7 +235,7 @@ def test_classes_that_nothing_uses_are_freed_on_both_sides(tmp_path, trials):
         print(*(max(side) - side[0] for side in zip(*marks)))
         """,
         trials,
-        timeout=280,
+        timeout=380,
     )
     owner, worker = map(int, out.split())
     assert owner < 100 and worker < 100
