@@ -7,6 +7,7 @@ from collections.abc import Callable
 import msgspec
 
 from meshcore._actors.logs import LoggingSetup
+from meshcore._agent.interpreter import search_path
 from meshcore._codec.script.reloading import Reloads
 
 
@@ -35,10 +36,6 @@ class Settings(msgspec.Struct, frozen=True):
         importlib.invalidate_caches()  # the owner may have written a module since
         self.logging.apply(before.logging, forward)
         self.reloads.apply(before.reloads)
-
-
-def search_path() -> list[str]:
-    return [str(entry) for entry in sys.path if isinstance(entry, str)]
 
 
 def _merge(ours: list[str], before: list[str], now: list[str]) -> list[str]:

@@ -21,6 +21,10 @@ class Script(msgspec.Struct, frozen=True):
     path: list[bytes] = []
 
 
+def search_path() -> list[str]:
+    return [str(entry) for entry in sys.path if isinstance(entry, str)]
+
+
 def interpreter_flags() -> list[str]:
     """The options that would start another interpreter like this one."""
     flags = ["-O"] * sys.flags.optimize + ["-b"] * sys.flags.bytes_warning

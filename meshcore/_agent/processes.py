@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 import anyio
 import msgspec
 
-from meshcore._agent.interpreter import interpreter_flags
+from meshcore._agent.interpreter import interpreter_flags, search_path
 from meshcore._agent.template import STATUS, SUSPENDED, kill_session
 from meshcore._base.loop import native
 from meshcore._native.linux import memfd_create, pidfd_open
@@ -40,8 +40,7 @@ class Order(msgspec.Struct, frozen=True):
 
     @classmethod
     def here(cls, boot: bytes, env: Mapping[str, str]) -> "Order":
-        path = [entry for entry in sys.path if isinstance(entry, str)]
-        return cls(boot, dict(env), list(map(str, path)), native().name, os.getpid())
+        return cls(boot, dict(env), search_path(), native().name, os.getpid())
 
     @contextlib.contextmanager
     def as_file(self) -> Iterator[int]:

@@ -5,8 +5,7 @@ import linecache
 import os
 import re
 
-from meshcore._actors.settings import search_path
-from meshcore._agent.interpreter import Script, interpreter_flags
+from meshcore._agent.interpreter import Script, interpreter_flags, search_path
 from meshcore._codec.script.scopes import main_scope, replicate_main
 
 _GUARD = re.compile(r"""^if\s*\(?__name__\s*==\s*["']__main__["']""")

@@ -28,11 +28,11 @@ _FUNCTIONS, _FUNCTION_BYTES = 64, 32 << 20  # of those sent most lately, beyond 
 
 
 class Definition:
-    def __init__(self, data: bytes, needs: Sequence["Definition"] = ()) -> None:
+    def __init__(self, data: bytes) -> None:
         self.data = data
         self.snapshot = snapshots.decode(data)
         self.id = self.snapshot.id
-        self.needs = needs
+        self.needs: Sequence[Definition] = ()
         self.overrides = False  # whether it may replace values that this process has
         self.is_loaded = False
         # While a peer is interested the replicas stay, with whatever has been assigned in them.
