@@ -50,6 +50,7 @@ fuzz: .venv/.test-all
 bench: bench-release
 	.venv-bench/bin/python $(INSTALL) ".[bench]"
 	.venv-bench/bin/python tests/bench/run.py --save .venv-bench/results.json
+	.venv-bench/bin/python tests/bench/encryption.py
 
 bench-release: .venv-bench/bin/python
 	.venv-bench/bin/python $(INSTALL) .

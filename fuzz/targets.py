@@ -45,7 +45,12 @@ def frame_decoder(data):
 def _end(dialler):
     me = NodeRef("me", "host", "host", 1)
     return handshake.Handshake(
-        me, dialler=dialler, tree=bytes(16), key_for=lambda tree: KEY, nonce=bytes(32)
+        me,
+        dialler=dialler,
+        tree=bytes(16),
+        key_for=lambda tree: KEY,
+        nonce=bytes(32),
+        binding=bytes(32),
     )
 
 
@@ -59,7 +64,7 @@ def handshake_(data):
         data = greeting + data
     elif help > 1:  # a peer that has the key, and signs whatever it likes
         claim = data[: handshake.MAX_CLAIM]
-        mac = hmac.digest(KEY, bytes([not dialler]) + greeting * 2 + claim, "sha256")
+        mac = hmac.digest(KEY, bytes([not dialler]) + bytes(32) + greeting * 2 + claim, "sha256")
         data = greeting + struct.pack("<H", len(claim)) + mac + claim
 
     def read(pieces):

@@ -37,6 +37,9 @@ class Readable(ABC):
 class Connection(Readable):
     """A byte stream in both directions."""
 
+    # While only part of a TLS record has come, a number that no other record has had. Otherwise 0.
+    unfinished_record = 0
+
     @abstractmethod
     def send_nowait(self, data: bytes | memoryview) -> int:
         """Hand over as much as there is room for, and say how much. May raise `OSError`."""
@@ -51,8 +54,12 @@ class Connection(Readable):
     @abstractmethod
     def close(self) -> None: ...
 
-    async def secure(self, *, dialler: bool) -> None:
-        """Begin TLS, if this connection is to have it. May raise `OSError`."""
+    async def secure(self, *, dialler: bool) -> bytes:
+        """Begin TLS, if this connection is to have it. May raise `OSError`.
+
+        It gives 32 bytes that the two ends have alike, unless somebody between them can read.
+        """
+        return bytes(32)
 
     async def send_all(self, data: bytes | memoryview) -> None:
         while data := data[self.send_nowait(data) :]:

@@ -50,7 +50,7 @@ from meshcore._transport.sockets import SocketNetwork, host_identity
 A = TypeVar("A", bound=Actor)
 P = ParamSpec("P")
 
-NO_NODE_HINT = "Is a meshcore node listening there? Does it need Config.tls?"
+NO_NODE_HINT = "Is a meshcore node listening there?"
 
 # Set by whatever stands in for the operating system.
 seams_var: ContextVar[Seams | None] = ContextVar("meshcore_seams", default=None)
@@ -58,7 +58,7 @@ seams_var: ContextVar[Seams | None] = ContextVar("meshcore_seams", default=None)
 
 def current_seams(config: Config) -> Seams:
     return seams_var.get() or Seams(
-        network=SocketNetwork(config.host_timeout / 4, config.tls),
+        network=SocketNetwork(config.host_timeout / 4, config.tls, encrypt=config.encrypt),
         starter=AgentStarter(),
         threads=RealThreads(),
         random=random.Random(),
@@ -237,7 +237,8 @@ def _in_view(node: Node, plan: NodePlan) -> Iterator[None]:
                     Lookout(plan.seams.threads, node._inspector.inspect).posted(ref)
                 )
                 if plan.owner is None:
-                    listing = Listing(node.address, ref, plan.keyring, plan.config.tls)
+                    links = plan.config.tls, plan.config.encrypt
+                    listing = Listing(node.address, ref, plan.keyring, *links)
                     stack.enter_context(listed(listing))
         except (OSError, RuntimeError) as error:  # the second is for want of a thread
             logger.warning("`meshcore ps` will not see this process: %s", error)

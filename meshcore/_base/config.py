@@ -46,6 +46,13 @@ def _check_bulk(_: object, field: object, value: object) -> None:
         raise InvalidValue(f'Config.bulk must be "auto", "ucx" or "link", not {value!r}')
 
 
+def _check_encrypt(config: "Config", field: object, value: object) -> None:
+    if not isinstance(value, bool):
+        raise InvalidType(f"Config.encrypt must be True or False, not {value!r:.80}")
+    if config.tls is not None and not value:
+        raise InvalidValue("Config has both tls= and encrypt=False; leave one out")
+
+
 def _path(value: "str | os.PathLike[str]") -> str:
     if not isinstance(value, str | os.PathLike):
         raise InvalidType(f"TLS takes the paths of PEM files, not {type(value).__name__}")
@@ -101,11 +108,14 @@ class Config:
         max_message_size: The largest message, arrays included, that this node will send.
         poll: How long to keep polling after traffic before going to sleep. 0 turns it off.
         bulk: How large data travels. "auto" is shared memory or CUDA IPC within a host, and the
-            link between hosts. "ucx" and "link" use that one path for everything.
+            link between hosts. "link" uses the link for everything. "ucx" uses UCX within a host,
+            and between hosts too if `encrypt` is off.
         pool_bytes: How much idle memory a node keeps, to reuse for large data.
         interface: The one for traffic between hosts: its name, such as "ib0", or its network,
             such as "10.1.0.0/16". The default is the first by which every host reaches the owner.
-        tls: Puts every TCP link under mutual TLS.
+        encrypt: Whether TCP links are under TLS. Turn it off, at both ends, only on a network
+            where nobody else can read or write. Only then does UCX go between hosts.
+        tls: Has both ends of each TCP link show a certificate from your own authority too.
         trace: A file to write every process's calls, casts and handlers to, for Perfetto.
     """
 
@@ -125,8 +135,17 @@ class Config:
         default=4 << 30, validator=_number(0, MAX_MESSAGE_SIZE, whole=True)
     )
     interface: str | None = attrs.field(default=None, validator=_optional(str))
+    encrypt: bool = attrs.field(default=True, validator=_check_encrypt)
     tls: TLS | None = attrs.field(default=None, validator=_optional(TLS))
     trace: str | None = attrs.field(default=None, converter=_trace_path)
+
+
+def check_same_links(config: Config, of_node: Config) -> None:
+    for name in ("encrypt", "tls"):
+        if getattr(config, name) != getattr(of_node, name):
+            raise InvalidValue(
+                f"Config.{name} must be the same for these processes as for their node"
+            )
 
 
 def config_or(config: Config | None, default: Config) -> Config:

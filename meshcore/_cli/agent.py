@@ -18,8 +18,13 @@ _FILE = click.Path(exists=True, dir_okay=False)
 @click.option("--tls-cert", type=_FILE, help="With --listen: this agent's certificate.")
 @click.option("--tls-key", type=_FILE, help="Its key, if that is in another file.")
 @click.option("--tls-ca", type=_FILE, help="The CA that signs the jobs' certificates.")
+@click.option("--no-encrypt", is_flag=True, help="For jobs that have Config(encrypt=False).")
 def agent(
-    listen: str | None, tls_cert: str | None, tls_key: str | None, tls_ca: str | None
+    listen: str | None,
+    no_encrypt: bool,
+    tls_cert: str | None,
+    tls_key: str | None,
+    tls_ca: str | None,
 ) -> None:
     """Run the workers of a job on this host.
 
@@ -35,7 +40,7 @@ def agent(
         if listen is None:
             return serve_one_job()
         logging.basicConfig(format="%(asctime)s %(message)s")
-        trio.run(_serve, listen, Config(tls=tls))
+        trio.run(_serve, listen, Config(tls=tls, encrypt=not no_encrypt))
     except MeshError as error:
         raise click.ClickException(str(error)) from error
 

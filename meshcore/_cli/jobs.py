@@ -62,7 +62,7 @@ async def reach(job: Listing | str) -> AsyncIterator[tuple[Node, NodeRef]]:
         async with open_bystander(Keyring.generate(), Config()) as node:
             yield node, await node_at(node, job, _CONNECT_PATIENCE)
     else:
-        async with open_bystander(job.keyring, Config(tls=job.tls)) as node:
+        async with open_bystander(job.keyring, Config(tls=job.tls, encrypt=job.encrypt)) as node:
             yield node, job.ref
 
 

@@ -149,7 +149,8 @@ class Peer:
 
     def attach(self, connection: Connection, unread: bytes) -> None:
         """Take over a proved connection. If both ends dialled, both links stay, harmlessly."""
-        link = Link(connection, self._wiring.pump, self._on_frames)
+        ping = functools.partial(self.signal, PING)
+        link = Link(connection, self._wiring.pump, self._on_frames, ping)
         self.links.append(link)
         start_protected(self._wiring.group, self._keep, link)
         # The peer may have written on ours already, and then blocked its loop (G8).
@@ -208,6 +209,9 @@ class Peer:
             if frame.number:
                 for message in session.receive(frame):
                     self._deliver(message.lane, message.head, message.body)
+            elif frame.lane == PING and frame.head:
+                for link in self.links:
+                    link.write(Frame(ACK, 0, frame.head, b""), session.take_ack())
             elif frame.lane == PING:
                 self.signal(ACK)
             elif frame.lane == BYE:

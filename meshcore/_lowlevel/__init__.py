@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from meshcore._actors.callers import Caller, current_caller, current_callers_fate
-from meshcore._actors.context import actor_var, current_actor
+from meshcore._actors.context import actor_var, current_actor, node_var
 from meshcore._actors.meshes import ActorMesh, StartedCall, enclosing_node
 from meshcore._actors.node import check_node, current_seams
 from meshcore._actors.wrappers import ByReference, PackedError
 from meshcore._base.address import Address, TcpAddress, parse_address, parse_tcp_address
 from meshcore._base.block import Block
-from meshcore._base.config import as_whole, check_number
+from meshcore._base.config import as_whole, check_number, config_or
 from meshcore._base.errors import (
     CausedError,
     InvalidType,
@@ -32,6 +32,7 @@ from meshcore._base.loop import (
     logger,
     native,
     no_stray_cancellation,
+    sleep_awake,
     split_cancellation,
     start_protected,
     stray_cancellation,
@@ -39,10 +40,14 @@ from meshcore._base.loop import (
 from meshcore._base.shape import Shape
 from meshcore._base.waits import Awaited, Waiting, name_ranks
 from meshcore._procs.launcher import Local
+from meshcore._protocol.handshake import Service
 from meshcore._transport.backlog import BYTES_PER_TURN, Backlog, send_some
 from meshcore._transport.dial import LAST_WORD, Deadline, Dialler
+from meshcore._transport.gate import Gate, Proved
+from meshcore._transport.keys import Keyring
 from meshcore._transport.listening import listen, resolve
 from meshcore._transport.pump import Pump
+from meshcore._transport.seams import Seams
 
 __all__ = [
     "BYTES_PER_TURN",
@@ -56,11 +61,15 @@ __all__ = [
     "CausedError",
     "Deadline",
     "Dialler",
+    "Gate",
     "InvalidType",
     "InvalidValue",
     "Local",
     "PackedError",
+    "Proved",
     "Pump",
+    "Seams",
+    "Service",
     "Shape",
     "Signal",
     "StartedCall",
@@ -72,9 +81,11 @@ __all__ = [
     "cancellations",
     "check_node",
     "check_number",
+    "config_or",
     "current_actors_fate",
     "current_caller",
     "current_callers_fate",
+    "current_keyring",
     "current_scheduler",
     "current_seams",
     "enclosing_node",
@@ -93,6 +104,7 @@ __all__ = [
     "resolve",
     "run_on_own_thread",
     "send_some",
+    "sleep_awake",
     "split_cancellation",
     "start_protected",
     "stray_cancellation",
@@ -113,6 +125,12 @@ def pack_error(
 async def run_on_own_thread(fn: Callable[[], T]) -> T:
     """On the current actor's thread, which it is given if it has none. Cancelling it waits."""
     return await current_actor()._runner.thread.run(fn)
+
+
+def current_keyring(seams: Seams) -> Keyring:
+    """The enclosing node's. Outside any, one that leaves only the key that programs share."""
+    node = node_var.get()
+    return node._exchange.post.keyring if node else seams.keyring or Keyring.generate()
 
 
 def current_scheduler() -> Callable[[Callable[[], object]], None]:

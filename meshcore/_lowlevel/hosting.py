@@ -22,17 +22,22 @@ from meshcore._procs.launcher import MAX_HOSTS
 from meshcore._procs.main import run_template
 from meshcore._procs.procs import ProcMesh
 from meshcore._procs.worker import run_worker
+from meshcore._protocol.handshake import VERSION as PROTOCOL
+from meshcore._transport.certificates import Certificates
 from meshcore._transport.interfaces import own_addresses
 from meshcore._transport.keys import Keyring, shared_key
 from meshcore._transport.seams import Seams
 from meshcore._transport.sockets import SocketConnection, host_identity
+from meshcore._transport.tls import TlsConnection
 
 __all__ = [
     "MAX_HOSTS",
     "MAX_RANKS",
+    "PROTOCOL",
     "RELEASE",
     "SYS_PIDFD_OPEN",
     "Boot",
+    "Certificates",
     "Keyring",
     "LineReader",
     "MemoryPipe",
@@ -40,6 +45,7 @@ __all__ = [
     "OutputPipe",
     "Seams",
     "SocketConnection",
+    "TlsConnection",
     "config_or",
     "decode_boot",
     "describe_exit",

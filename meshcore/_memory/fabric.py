@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, TypeAlias
 
 import anyio
 
@@ -16,6 +16,8 @@ from meshcore._memory.pins import pin
 from meshcore._memory.regions import Region
 from meshcore._native.ucx import Worker
 from meshcore._transport.interfaces import own_addresses
+
+Reach: TypeAlias = Literal["host", "network"]
 
 _TURN = 0.001
 _LONGEST_NAP = 0.02
@@ -35,9 +37,14 @@ class Request:
 
 
 class Fabric:
-    def __init__(self, tcp_host: str | None) -> None:
-        """It keeps to the interface that has `tcp_host`, or else to loopback (G10)."""
-        self._devices = _devices_for(tcp_host)
+    def __init__(self, tcp_host: str | None, *, in_clear: bool) -> None:
+        """UCX has no encryption, and its listener asks for no key (G10).
+
+        So it has no network at all unless that may be used `in_clear`. Then it keeps to the
+        interface that has `tcp_host`, or else to loopback.
+        """
+        self.reach: Reach = "network" if in_clear else "host"
+        self._devices = _devices_for(tcp_host) if in_clear else None
         self.worker = Worker(self._devices)
         self.on_jam: Callable[[str], object] = lambda why: None  # it must disconnect every endpoint
         self._may_jam_at = math.inf
@@ -78,6 +85,8 @@ class Fabric:
 
     def move_to(self, tcp_host: str | None) -> None:
         """The node has begun to listen there. Transfers that are under way fail."""
+        if self.reach == "host":
+            return
         before, self._devices = self._devices, _devices_for(tcp_host)
         self._has_moved |= before != self._devices
         self._wake()

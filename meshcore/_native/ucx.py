@@ -24,6 +24,8 @@ _SETTINGS = {
 # Endpoints that report errors leave out UCX's queues in shared memory, and rightly: a writer that
 # is killed or stopped can jam one for everybody. So they are only for whoever has ruled out TCP.
 _WITHOUT_TCP = {"UCX_POSIX_ERROR_HANDLING": "y", "UCX_SYSV_ERROR_HANDLING": "y"}
+# These outrank the environment: with no network device, UCX has no listener, and nothing leaves.
+_WITHIN_A_HOST = {"UCX_NET_DEVICES": "", "UCX_TLS": "all", **_WITHOUT_TCP}
 # Memory events patch mmap and brk. Only RDMA needs them, to keep its registrations cached.
 _WITHOUT_RDMA = {"UCX_MEM_EVENTS": "n", "UCX_MEMTYPE_CACHE": "n"}
 
@@ -33,21 +35,24 @@ def rdma_cards() -> list[str]:
 
 
 @contextlib.contextmanager
-def _settings(devices: str) -> Iterator[None]:
+def _settings(devices: str | None) -> Iterator[None]:
     """By the environment, since `ucp_config_modify` has other keys in each version."""
-    wanted = {**_SETTINGS, "UCX_NET_DEVICES": devices}
+    forced = _WITHIN_A_HOST if devices is None else {}
+    wanted = {**_SETTINGS, "UCX_NET_DEVICES": devices or ""}
     if not rdma_cards():
         wanted |= _WITHOUT_RDMA
     transports = os.environ.get("UCX_TLS", "all")
     if bool({"tcp", "all"} & {*transports.lstrip("^").split(",")}) == transports.startswith("^"):
         wanted |= _WITHOUT_TCP
-    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    added = {name: value for name, value in wanted.items() if name not in os.environ} | forced
+    hidden = {name: os.environ[name] for name in forced if name in os.environ}
     os.environ.update(added)
     try:
         yield
     finally:
         for name in added:
             del os.environ[name]
+        os.environ.update(hidden)
 
 
 @functools.cache
@@ -76,8 +81,8 @@ class Worker:
     Failures raise `TransferError`, with the function's name and UCX's status (G9).
     """
 
-    def __init__(self, devices: str) -> None:
-        """`devices` are the network devices that it may use and listen on."""
+    def __init__(self, devices: str | None) -> None:
+        """`devices` are the network devices that it may use and listen on, if any."""
         with _settings(devices), contextlib.ExitStack() as stack:
             ucp = self._ucp = _load()
             major, minor, release = (ffi.new("unsigned *") for _ in range(3))

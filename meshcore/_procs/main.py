@@ -27,6 +27,7 @@ from meshcore._base.errors import lone
 from meshcore._native.linux import pidfd_open
 from meshcore._procs.script import stand_in_for
 from meshcore._procs.worker import run_worker
+from meshcore._transport.certificates import own_identity
 
 # These are read as a process starts, so setting them in a fork would change nothing.
 _NEEDS_EXEC = ("LD_", "PYTHON", "MALLOC_", "GLIBC_", "LANG", "LC_", "TZ")
@@ -59,6 +60,8 @@ def _be_template(
     boot: Boot, backend: str, owner: int, on_exit: Callable[[], object], linger: float
 ) -> None:
     """What follows `serve` runs in each of its forks."""
+    if boot.tcp_host and boot.config.encrypt and not boot.config.tls:
+        own_identity()  # once, and not in each fork
     _get_ready(backend)
     role = template.serve(owner, on_exit, linger)
     if isinstance(role, template.AsAgent):

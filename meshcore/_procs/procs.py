@@ -22,7 +22,7 @@ from meshcore._actors.spawning import Spawner
 from meshcore._actors.supervisor import Supervisor
 from meshcore._actors.tracing import tracing
 from meshcore._base.block import Block
-from meshcore._base.config import Config, config_or
+from meshcore._base.config import Config, check_same_links, config_or
 from meshcore._base.errors import (
     Failure,
     InvalidType,
@@ -215,8 +215,7 @@ async def _open_procs(
     async with open_node(config=config) if node is None else contextlib.nullcontext(node) as node:
         node._exchange.check_usable()
         config = config or node._exchange.post.config
-        if config.tls != node._exchange.post.config.tls:
-            raise InvalidValue("Config.tls must be the same for these processes as for their node")
+        check_same_links(config, node._exchange.post.config)
         grace, tracer = min(config.grace, node._grace_limit), node._exchange.tracer
         trace = config.trace or (tracer.path if tracer else None)
         config = attrs.evolve(config, grace=grace, trace=trace)

@@ -17,7 +17,7 @@ from meshcore._base.errors import ProtocolError
 Bytes: TypeAlias = bytes | bytearray | memoryview
 
 ACK: Final = 0
-PING: Final = 1  # asks for an ACK
+PING: Final = 1  # asks for an ACK; if it has a head, for one with that head on every link
 BYE: Final = 2  # the session is over; a head says why, unless the sender is simply leaving
 PART: Final = 3
 ROSTER: Final = 4  # each lane from here on belongs to the part that it is named for

@@ -14,7 +14,7 @@ from anyio.abc import TaskGroup
 from meshcore._base.address import NodeRef
 from meshcore._base.errors import AuthenticationError, ProtocolError
 from meshcore._base.loop import logger, start_protected
-from meshcore._protocol.handshake import NONCE_SIZE, Handshake
+from meshcore._protocol.handshake import NONCE_SIZE, Handshake, Service
 from meshcore._transport.keys import Keyring
 from meshcore._transport.tls import refusals
 from meshcore.abc import Connection, Listener
@@ -30,7 +30,16 @@ class Proved(msgspec.Struct, frozen=True):
 
 
 class Gate:
-    def __init__(self, me: Callable[[], NodeRef], keyring: Keyring) -> None:
+    def __init__(
+        self,
+        me: Callable[[], NodeRef],
+        keyring: Keyring,
+        service: Service = Service.NODE,
+        warn_of: tuple[type[Exception], ...] = (),
+    ) -> None:
+        """`warn_of` are the reasons for turning a connection away that deserve a warning."""
+        self._warn_of = warn_of
+        self._service = service
         self._me = me
         self._keyring = keyring
         self._unproved: dict[anyio.CancelScope, None] = {}  # oldest first
@@ -40,16 +49,20 @@ class Gate:
     ) -> Proved:
         """Run the handshake. A connection that ends during it raises `OSError`."""
         with refusals():
-            await connection.secure(dialler=dialler)
-            return await self._prove(connection, dialler, wanted)
+            binding = await connection.secure(dialler=dialler)
+            return await self._prove(connection, dialler, binding, wanted)
 
-    async def _prove(self, connection: Connection, dialler: bool, wanted: str | None) -> Proved:
+    async def _prove(
+        self, connection: Connection, dialler: bool, binding: bytes, wanted: str | None
+    ) -> Proved:
         handshake = Handshake(
             self._me(),
             dialler=dialler,
             tree=self._keyring.tree,
             key_for=self._keyring.key_for,
             nonce=os.urandom(NONCE_SIZE),
+            binding=binding,
+            service=self._service,
             wanted=wanted,
         )
         while True:
@@ -107,6 +120,7 @@ class Gate:
             except (AuthenticationError, ProtocolError, OSError) as error:
                 # An agent that is ended while it redials hangs up, and that is no news.
                 level = logging.DEBUG if isinstance(error, ConnectionError) else logging.INFO
+                level = logging.WARNING if isinstance(error, self._warn_of) else level
                 logger.log(level, "turned away a connection to %s: %s", listener.address, error)
             finally:
                 self._unproved.pop(scope, None)

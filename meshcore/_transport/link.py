@@ -11,11 +11,13 @@ from meshcore._base.loop import Signal, logger
 from meshcore._protocol.frames import Frame, FrameDecoder, encode_front
 from meshcore._transport.backlog import Backlog, send_some
 from meshcore._transport.pump import Pump
+from meshcore._transport.tls import LONGEST_RECORD
 from meshcore.abc import Connection
 
 T = TypeVar("T")
 
 _COPY_LIMIT = 16 << 10  # a larger body is cheaper to write by itself than to copy
+_STALL = 0.25
 
 
 class Link:
@@ -23,14 +25,25 @@ class Link:
 
     The windows above bound that queue. A link that breaks just closes, because the session has
     kept whatever was on it.
+
+    A TLS record whose length was altered is found out only once that many bytes have come, and the
+    peer may have no more to say. Nor can a timer judge it, for the peer may be busy (G8). So when a
+    record stays unfinished, `ping` asks the peer for enough bytes to finish any.
     """
 
     def __init__(
-        self, connection: Connection, pump: Pump, on_frames: Callable[[list[Frame], int], None]
+        self,
+        connection: Connection,
+        pump: Pump,
+        on_frames: Callable[[list[Frame], int], None],
+        ping: Callable[[bytes], None],
     ) -> None:
         self._connection = connection
         self._pump = pump
         self._on_frames = on_frames
+        self._ping = ping
+        self._is_watching = False
+        self._pinged_for = 0
         self._decoder = FrameDecoder()
         self._scope = anyio.CancelScope()
         self._backlog: Backlog = deque()
@@ -62,8 +75,13 @@ class Link:
         """Take in what has arrived, and say whether there was anything."""
         if self.closed:
             return False
-        if self._decoder.room is not None:
-            return self._read_into(self._decoder.room)
+        room = self._decoder.room
+        has_read = self._read() if room is None else self._read_into(room)
+        if self._connection.unfinished_record and not self._is_watching:
+            self._changed.notify()
+        return has_read
+
+    def _read(self) -> bool:
         try:
             data = self._connection.receive_nowait()
         except OSError:
@@ -111,7 +129,10 @@ class Link:
             with self._scope:
                 while True:
                     while not self._backlog:
-                        await self._changed.wait()
+                        if self._connection.unfinished_record in (0, self._pinged_for):
+                            await self._changed.wait()
+                        else:
+                            await self._watch(self._connection.unfinished_record)
                     await self._connection.wait_writable()
                     self._send_backlog()
         except OSError:
@@ -120,6 +141,15 @@ class Link:
         finally:
             self.close()
             self._connection.close()
+
+    async def _watch(self, record: int) -> None:
+        self._is_watching = True
+        with anyio.move_on_after(_STALL) as scope:
+            await self._changed.wait()
+        self._is_watching = False
+        if scope.cancelled_caught and record == self._connection.unfinished_record:
+            self._pinged_for = record
+            self._ping(bytes(LONGEST_RECORD))
 
     def _write(self, data: bytes | memoryview) -> None:
         if not self._backlog:

@@ -4,7 +4,6 @@ import errno
 import os
 import select
 import socket
-import ssl
 import weakref
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -14,7 +13,8 @@ import anyio
 from meshcore._base.address import Address, TcpAddress, UnixAddress
 from meshcore._base.config import TLS
 from meshcore._base.errors import MeshError
-from meshcore._transport.tls import WOULD_BLOCK, Contexts
+from meshcore._transport.certificates import Certificates
+from meshcore._transport.tls import TlsConnection
 from meshcore.abc import Connection, Listener, Network, Selector
 
 _READ_SIZE = 120 << 10  # under malloc's threshold for mmap
@@ -42,9 +42,8 @@ def host_identity() -> str:
 
 
 class SocketConnection(Connection):
-    def __init__(self, sock: socket.socket, tls: Contexts | None = None) -> None:
+    def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
-        self._tls = tls if sock.family != socket.AF_UNIX else None
 
     @classmethod
     def adopt(cls, sock: socket.socket) -> "SocketConnection":
@@ -52,43 +51,22 @@ class SocketConnection(Connection):
         sock.setblocking(False)
         return cls(sock)
 
-    @property
-    def may_buffer(self) -> bool:
-        return isinstance(self.socket, ssl.SSLSocket)
-
-    def has_buffered(self) -> bool:
-        """Whether TLS holds bytes that epoll cannot see."""
-        return isinstance(self.socket, ssl.SSLSocket) and self.socket.pending() > 0
-
-    async def secure(self, *, dialler: bool) -> None:
-        if self._tls is None:
-            return
-        self.socket = secured = self._tls.wrap(self.socket, dialler=dialler)
-        _open_sockets.add(secured)
-        while True:
-            try:
-                return secured.do_handshake()
-            except ssl.SSLWantReadError:
-                await self.wait_readable()
-            except ssl.SSLWantWriteError:
-                await self.wait_writable()
-
     def receive_nowait(self) -> bytes | None:
         try:
             return self.socket.recv(_READ_SIZE)
-        except WOULD_BLOCK:
+        except BlockingIOError:
             return None
 
     def receive_into_nowait(self, room: memoryview) -> int | None:
         try:
             return self.socket.recv_into(room)
-        except WOULD_BLOCK:
+        except BlockingIOError:
             return None
 
     def send_nowait(self, data: bytes | memoryview) -> int:
         try:
-            return self.socket.send(data, 0 if self._tls else socket.MSG_NOSIGNAL)
-        except WOULD_BLOCK:
+            return self.socket.send(data, socket.MSG_NOSIGNAL)
+        except BlockingIOError:
             return 0
 
     async def wait_readable(self) -> None:
@@ -131,12 +109,12 @@ class _Epoll(Selector):
     def register(self, connection: Connection, on_readable: Callable[[], object]) -> None:
         def read_it_all() -> None:
             on_readable()
-            while fd in self._callbacks and real.has_buffered():
+            while fd in self._callbacks and real.has_buffered:
                 on_readable()
 
-        real = cast(SocketConnection, connection)
+        real = cast(TlsConnection, connection)
         self._epoll.register(fd := real.socket.fileno(), select.EPOLLIN)
-        self._callbacks[fd] = read_it_all if real.may_buffer else on_readable
+        self._callbacks[fd] = read_it_all if isinstance(connection, TlsConnection) else on_readable
 
     def unregister(self, connection: Connection) -> None:
         fd = cast(SocketConnection, connection).socket.fileno()
@@ -160,9 +138,9 @@ class _Epoll(Selector):
 class SocketNetwork(Network):
     """A TCP connection whose other end is silent for `patience` seconds is reset."""
 
-    def __init__(self, patience: float, tls: TLS | None = None) -> None:
+    def __init__(self, patience: float, tls: TLS | None = None, *, encrypt: bool = True) -> None:
         self._patience = patience
-        self._tls = Contexts(tls) if tls else None
+        self._certificates = Certificates(tls) if encrypt else None
 
     async def resolve(self, address: TcpAddress) -> Sequence[TcpAddress]:
         found = await anyio.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
@@ -190,10 +168,12 @@ class SocketNetwork(Network):
         except BaseException:
             sock.close()
             raise
-        return SocketConnection(sock, self._tls)
+        return self._wrap(sock)
 
     def listen(self, address: Address) -> Listener:
         family, target = _native(address)
+        if self._certificates and family != socket.AF_UNIX:
+            self._certificates.for_accepting()  # so that a failure is the caller's to hear of
         sock = socket.socket(family)
         try:
             self._tune(sock)
@@ -212,7 +192,12 @@ class SocketNetwork(Network):
 
     def _adopt(self, sock: socket.socket) -> Connection:
         self._tune(sock)
-        return SocketConnection(sock, self._tls)
+        return self._wrap(sock)
+
+    def _wrap(self, sock: socket.socket) -> Connection:
+        if self._certificates and sock.family != socket.AF_UNIX:
+            return TlsConnection(sock, self._certificates)
+        return SocketConnection(sock)
 
     def _tune(self, sock: socket.socket) -> None:
         _open_sockets.add(sock)

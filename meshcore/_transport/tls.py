@@ -1,57 +1,201 @@
-"""Mutual TLS on a non-blocking socket."""
+"""TLS 1.3 on a non-blocking socket.
+
+OpenSSL works on buffers here, and not on the socket. Left to itself it would make one system call
+to send each record of 16 KiB and two to receive it, which costs more than the cipher does.
+"""
 
 import contextlib
 import errno
+import hashlib
 import socket
 import ssl
 from collections.abc import Iterator
-from typing import Any
 
-from meshcore._base.config import TLS
+import anyio
+
 from meshcore._base.errors import AuthenticationError
+from meshcore._base.loop import logger
+from meshcore._protocol.handshake import ENCRYPTED_ONLY, explain_clear
+from meshcore._transport.certificates import Certificates
+from meshcore.abc import Connection
 
-WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+LONGEST_RECORD = (16 << 10) + 256  # RFC 8446, 5.2
+HANDSHAKE_STALL = 2.0
+
+_RECORD = 16 << 10
+_BATCH = 7 * _RECORD  # under malloc's threshold for mmap
+_READ_SIZE = 120 << 10
+_REFUSALS = ("CERTIFICATE", "UNKNOWN_CA", "DECRYPT_ERROR")  # no altered byte can cause these
 
 
-class _Socket(ssl.SSLSocket):
-    def getpeername(self) -> Any:
-        """`wrap_socket` asks this first. Left to itself with a connection that has been reset, it
-        either leaks the descriptor or raises what looks like a refusal.
-        """
+class TlsConnection(Connection):
+    """What `send_nowait` has not counted as sent must be the start of what it is given next."""
+
+    _tls: ssl.SSLObject
+
+    def __init__(self, sock: socket.socket, certificates: Certificates) -> None:
+        self.socket = sock
+        self.has_buffered = (
+            False  # bytes that epoll cannot see; only `receive_into_nowait` leaves any
+        )
+        self._certificates = certificates
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._unsent: bytes | memoryview = b""
+        self._unsent_size = 0  # before it was encrypted
+        self._reads = 0
+
+    async def secure(self, *, dialler: bool) -> bytes:
+        if dialler:
+            context, certificate = self._certificates.for_dialling(), None
+        else:
+            context, certificate = self._certificates.for_accepting()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=not dialler)
+        has_begun = False
+        while not await self._shake():
+            # An acceptor has a timer of its own, and a dialler may be busy between its turns.
+            data = await self._receive_raw(is_due=dialler and has_begun)
+            if not has_begun:
+                data += await self._receive_raw(is_due=True) if len(data) < 2 else b""
+                self._refuse_if_clear(data, dialler)
+            has_begun = True
+            self._incoming.write(data)
+        self.has_buffered = bool(self._incoming.pending)
+        return hashlib.sha256(certificate or self._tls.getpeercert(True) or b"").digest()
+
+    async def receive(self) -> bytes:
+        """For handshakes, whose connections can be dialled again at no cost."""
+        while (data := self.receive_nowait()) is None:
+            await self._wait_for_more(is_due=bool(self.unfinished_record))
+        return data
+
+    def receive_nowait(self) -> bytes | None:
+        if not self.has_buffered and not (size := self._fill()):
+            return None if size is None else b""
+        self.has_buffered = False
+        read, incoming, pieces = self._tls.read, self._incoming, []
         try:
-            return super().getpeername()
-        except OSError:
-            self.close()
-            raise _reset() from None
+            pieces.append(read(_RECORD))
+            while incoming.pending:
+                pieces.append(read(_RECORD))
+                if not pieces[-1]:
+                    break
+        except ssl.SSLError as error:
+            self._note(error, bool(pieces))
+            return b"".join(pieces) or None
+        self.unfinished_record = 0
+        return b"".join(pieces)
 
+    def receive_into_nowait(self, room: memoryview) -> int | None:
+        if not self.has_buffered and not (size := self._fill()):
+            return size
+        read, filled, size = self._tls.read, 0, len(room)
+        try:
+            while count := read(size - filled, room[filled:]):
+                filled += count  # type: ignore[operator]  # given a buffer, it gives a size
+                if filled == size or not self._incoming.pending:
+                    break
+        except ssl.SSLError as error:
+            self.has_buffered = False
+            self._note(error, bool(filled))
+            return filled or None
+        self.has_buffered = bool(self._incoming.pending or self._tls.pending())
+        self.unfinished_record = 0
+        return filled
 
-class Contexts:
-    """Any certificate that the CA has signed will do. Which node it is, the key's proof settles."""
+    def send_nowait(self, data: bytes | memoryview) -> int:
+        sent, size = 0, len(data)
+        while sent < size:
+            if not self._unsent:
+                if size <= _RECORD and not sent:
+                    self._unsent_size = self._tls.write(data)
+                else:
+                    self._unsent_size = self._encrypt(memoryview(data)[sent : sent + _BATCH])
+                self._unsent = self._outgoing.read()
+            try:
+                count = self.socket.send(self._unsent, socket.MSG_NOSIGNAL)
+            except OSError as error:
+                if sent or isinstance(error, BlockingIOError):  # what has gone must be counted
+                    break
+                raise
+            if count < len(self._unsent):
+                self._unsent = memoryview(self._unsent)[count:]
+                break
+            self._unsent = b""
+            sent += self._unsent_size
+        return sent
 
-    def __init__(self, tls: TLS) -> None:
-        self._dialler = _context(ssl.PROTOCOL_TLS_CLIENT, tls)
-        self._acceptor = _context(ssl.PROTOCOL_TLS_SERVER, tls)
-        self._acceptor.num_tickets = 0
+    async def wait_readable(self) -> None:
+        await anyio.wait_readable(self.socket)
 
-    def wrap(self, sock: socket.socket, *, dialler: bool) -> ssl.SSLSocket:
-        context = self._dialler if dialler else self._acceptor
-        return context.wrap_socket(sock, server_side=not dialler, do_handshake_on_connect=False)
+    async def wait_writable(self) -> None:
+        await anyio.wait_writable(self.socket)
 
+    def close(self) -> None:
+        self.socket.close()
 
-def _context(protocol: int, tls: TLS) -> ssl.SSLContext:
-    context = ssl.SSLContext(protocol)
-    context.sslsocket_class = _Socket
-    context.minimum_version = ssl.TLSVersion.TLSv1_3
-    context.check_hostname = False
-    context.verify_mode = ssl.CERT_REQUIRED
-    files = f"the CA {tls.ca!r}"
-    try:
-        context.load_verify_locations(tls.ca)
-        files = f"the certificate {tls.cert!r} and its key {tls.key or tls.cert!r}"
-        context.load_cert_chain(tls.cert, tls.key, password=b"")  # or OpenSSL would prompt for one
-    except OSError as error:
-        raise AuthenticationError(f"cannot use {files}: {error.strerror or error}") from None
-    return context
+    def _encrypt(self, batch: memoryview) -> int:
+        done = 0
+        while done < len(batch):
+            done += self._tls.write(batch[done:])
+        return done
+
+    def _fill(self) -> int | None:
+        try:
+            data = self.socket.recv(_READ_SIZE)
+        except BlockingIOError:
+            return None
+        return self._incoming.write(data)
+
+    def _note(self, error: ssl.SSLError, has_read: bool) -> None:
+        """Raise it, unless all it means is that the rest of a record is still to come."""
+        if not isinstance(error, ssl.SSLWantReadError):
+            if not _is_refusal(error):
+                logger.warning("dropped a connection whose bytes were altered: %s", _why(error))
+            raise error
+        if has_read or not self.unfinished_record:
+            self.unfinished_record = self._reads = self._reads + 1
+
+    async def _shake(self) -> bool:
+        """Go as far as what has arrived allows, and say whether that was to the end."""
+        try:
+            self._tls.do_handshake()
+            is_done = True
+        except ssl.SSLWantReadError:
+            is_done = False
+        except ssl.SSLError:
+            self._send_last_words(self._outgoing.read())
+            raise
+        output = self._outgoing.read()
+        while output:
+            await self.wait_writable()
+            output = output[self.socket.send(output, socket.MSG_NOSIGNAL) :]
+        return is_done
+
+    async def _receive_raw(self, *, is_due: bool) -> bytes:
+        await self._wait_for_more(is_due=is_due)
+        if data := self.socket.recv(_READ_SIZE):
+            return data
+        raise ConnectionResetError(errno.ECONNRESET, "closed during the TLS handshake")
+
+    async def _wait_for_more(self, *, is_due: bool) -> None:
+        """A record whose length was altered never ends, but the rest of a true one soon comes."""
+        with anyio.move_on_after(HANDSHAKE_STALL if is_due else None):
+            return await self.wait_readable()
+        try:
+            self.socket.recv(1, socket.MSG_PEEK)  # it may be this loop that was held up
+        except BlockingIOError:
+            raise TimeoutError(errno.ETIMEDOUT, "the TLS handshake stopped halfway") from None
+
+    def _refuse_if_clear(self, data: bytes, dialler: bool) -> None:
+        """It goes by two bytes, so that one which was altered is only a broken connection."""
+        if data[0] not in (21, 22) and data[1] != 3:
+            if not dialler:
+                self._send_last_words(ENCRYPTED_ONLY)
+            raise explain_clear(data)
+
+    def _send_last_words(self, data: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.send(data, socket.MSG_NOSIGNAL)
 
 
 @contextlib.contextmanager
@@ -59,14 +203,17 @@ def refusals() -> Iterator[None]:
     """Goes round a handshake, and tells a refusal, which is final, from a broken connection."""
     try:
         yield
-    except (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError):
-        raise _reset() from None
     except ssl.SSLError as error:
-        why = getattr(error, "verify_message", None) or str(error.reason).lower().replace("_", " ")
+        if not _is_refusal(error):
+            raise ConnectionResetError(errno.ECONNRESET, f"TLS failed: {_why(error)}") from None
         raise AuthenticationError(
-            f"TLS failed: {why}. Both ends need Config.tls, with certificates from one CA"
+            f"TLS failed: {_why(error)}. Both ends need Config.tls, with certificates from one CA"
         ) from None
 
 
-def _reset() -> ConnectionResetError:
-    return ConnectionResetError(errno.ECONNRESET, "closed during the TLS handshake")
+def _is_refusal(error: ssl.SSLError) -> bool:
+    return any(word in str(error.reason) for word in _REFUSALS)
+
+
+def _why(error: ssl.SSLError) -> str:
+    return getattr(error, "verify_message", None) or str(error.reason).lower().replace("_", " ")

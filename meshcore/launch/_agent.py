@@ -3,39 +3,55 @@
 import contextlib
 import functools
 import os
-import selectors
 import shutil
 import socket
 import sys
 import tempfile
-import time
 from typing import BinaryIO
 
+import anyio
 import msgspec
 
 from meshcore import MeshError
+from meshcore._lowlevel import TcpAddress
 from meshcore._lowlevel.hosting import (
+    Certificates,
     Keyring,
+    TlsConnection,
     decode_boot,
     host_identity,
     own_addresses,
     run_template,
 )
 from meshcore.launch._code import unpack_code
-from meshcore.launch._greeting import REPLY, VERSIONS, Go, Hello, Versioned, line
+from meshcore.launch._greeting import (
+    REPLY,
+    SIZE,
+    VERSIONS,
+    Go,
+    Hello,
+    Reply,
+    Versioned,
+    line,
+    proof,
+)
+from meshcore.launch._sealing import Recipient
 
 _STRAGGLERS = 0.3  # once one address has answered, how long the others get
+_ATTEMPTS = 3  # for an address that answers wrongly
 
 
 def serve_one_job() -> None:
     """It must be called with no loop and no thread. Like `os.fork`, it returns in each child."""
     stdin = sys.stdin.buffer
     hello = _read_hello(stdin)
-    os.write(1, b"\n" + REPLY + line(_try_addresses(hello)))
-    if not (said := stdin.readline()):
+    me, reached = Recipient(), anyio.run(_try_addresses, hello, backend=hello.backend)
+    os.write(1, b"\n" + REPLY + line(Reply(reached, me.public)))
+    if len(size := stdin.read(SIZE.size)) < SIZE.size:
         return  # another host has failed
-    go = msgspec.json.decode(said, type=Go)
-    boot = decode_boot(stdin.read(go.boot_size))
+    go = msgspec.msgpack.decode(me.unseal(stdin.read(*SIZE.unpack(size))), type=Go)
+    os.environb.update(go.env)
+    boot = decode_boot(go.boot)
     boot.host, boot.hostname, boot.tcp_host = f"{host_identity()}/{boot.id}", go.name, go.ip
     if not go.keeps_key:
         boot.keyring = Keyring.generate()
@@ -48,12 +64,13 @@ def serve_one_job() -> None:
     folder = tempfile.mkdtemp(prefix="meshcore-") if go.code_size else None
     clean_up = functools.partial(_remove, folder)
     try:
-        shipped = unpack_code(stdin.read(go.code_size), folder) if folder else []
+        unseal = Recipient(go.code_key).unseal
+        shipped = unpack_code(unseal(stdin.read(go.code_size)), folder) if folder else []
     except BaseException:
         clean_up()
         raise
     sys.path[:0] = [*shipped, *filter(os.path.exists, map(os.fsdecode, go.path))]
-    run_template(boot, go.backend, lifeline=os.dup(0), on_exit=clean_up)
+    run_template(boot, hello.backend, lifeline=os.dup(0), on_exit=clean_up)
 
 
 def _remove(folder: str | None) -> None:
@@ -80,39 +97,38 @@ def _read_hello(stdin: BinaryIO) -> Hello:
     return msgspec.json.decode(said, type=Hello)
 
 
-def _try_addresses(hello: Hello) -> dict[str, str]:
-    """All at once. The token shows that it is the owner, and not a bridge with the same address."""
+async def _try_addresses(hello: Hello) -> dict[str, str]:
+    """All at once. Only connecting has a timer, since the owner may be busy (G8)."""
     mine, reached = own_addresses(hello.interface), dict[str, str]()
-    with selectors.DefaultSelector() as selector, contextlib.ExitStack() as stack:
-        for address in hello.addresses:
-            with contextlib.suppress(OSError):
-                is_v6 = ":" in address.host
-                sock = stack.enter_context(
-                    socket.socket(socket.AF_INET6 if is_v6 else socket.AF_INET)
-                )
+
+    async def try_one(address: TcpAddress) -> None:
+        is_v6 = ":" in address.host
+        sources = [ip for ip in mine if (":" in ip) == is_v6] if hello.interface else [""]
+        for _ in range(_ATTEMPTS if sources else 0):
+            with (
+                contextlib.suppress(OSError, MeshError),
+                socket.socket(socket.AF_INET6 if is_v6 else socket.AF_INET) as sock,
+            ):
                 sock.setblocking(False)
-                if hello.interface is not None:
-                    if not (sources := [ip for ip in mine if (":" in ip) == is_v6]):
-                        continue
-                    sock.bind((sources[0], 0))
+                sock.bind((sources[0], 0))
                 sock.connect_ex((address.host, address.port))
-                selector.register(sock, selectors.EVENT_READ, (sock, address.host))
-        until = time.monotonic() + hello.patience
-        while waiting := [key.data[0] for key in selector.get_map().values()]:
-            if not (events := selector.select(until - time.monotonic())):
-                if reached or not any(map(_is_connected, waiting)):
-                    break
-                until += hello.patience  # the owner is busy (G8)
-            for sock, host in (key.data for key, _ in events):
-                selector.unregister(sock)
-                with contextlib.suppress(OSError):
-                    if sock.recv(100) == hello.token.encode():
-                        reached[host] = sock.getsockname()[0]
-                        until = min(until, time.monotonic() + _STRAGGLERS)
+                with anyio.move_on_after(hello.patience) as scope:
+                    await anyio.wait_writable(sock)
+                if scope.cancelled_caught:
+                    return
+                if await _is_the_owner(sock, hello.token):
+                    reached[address.host] = sock.getsockname()[0]
+                    until = anyio.current_time() + _STRAGGLERS
+                    group.cancel_scope.deadline = min(group.cancel_scope.deadline, until)
+                    return
+
+    async with anyio.create_task_group() as group:
+        for address in hello.addresses:
+            group.start_soon(try_one, address)
     return reached
 
 
-def _is_connected(sock: socket.socket) -> bool:
-    with contextlib.suppress(OSError):
-        return bool(sock.getpeername())
-    return False
+async def _is_the_owner(sock: socket.socket, token: str) -> bool:
+    connection = TlsConnection(sock, Certificates(None))
+    binding = await connection.secure(dialler=True)
+    return await connection.receive() == proof(token, binding)

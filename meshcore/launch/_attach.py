@@ -44,7 +44,7 @@ class Attach(Remote):
         timeout: For the agents to be there, and then again for them to start the job (G5).
     """
 
-    _has_private_stdin = False
+    _sends_key = False
 
     def __init__(
         self,

@@ -1,23 +1,30 @@
 """What an owner and `meshcore agent` say to each other, on the agent's stdin and stdout.
 
     owner   a line of JSON: `Hello`
-    agent   `REPLY`, and a line of JSON: for each address of the owner's that it reached, its own
-    owner   a line of JSON: `Go`; then the boot, which holds the key; then the code
+    agent   `REPLY`, and a line of JSON: `Reply`
+    owner   size u32, and `Go`, which holds the job's key, sealed for that agent; then the code
     agent   what any agent says
 
-After that the owner says nothing, and the end of stdin is the end of the job.
+After that the owner says nothing, and the end of stdin is the end of the job. The seals are there
+because srun and Ray carry stdin over the network in clear.
 """
 
+import hmac
+import struct
 import sys
 from typing import Final
 
 import msgspec
 
 from meshcore._lowlevel import TcpAddress
-from meshcore._lowlevel.hosting import RELEASE
+from meshcore._lowlevel.hosting import PROTOCOL, RELEASE
 
 REPLY: Final = b"meshcore agent reaches "
-VERSIONS: Final = f"meshcore {RELEASE} on Python {sys.version_info.major}.{sys.version_info.minor}"
+SIZE: Final = struct.Struct("<I")
+VERSIONS: Final = (
+    f"meshcore {RELEASE} (protocol {PROTOCOL}) "
+    f"on Python {sys.version_info.major}.{sys.version_info.minor}"
+)
 
 
 class Versioned(msgspec.Struct):
@@ -27,21 +34,33 @@ class Versioned(msgspec.Struct):
 
 
 class Hello(Versioned):
-    addresses: list[TcpAddress]  # each answers with the token
+    addresses: list[TcpAddress]  # each answers with `proof`, under TLS
     token: str
     interface: str | None
     patience: float
+    backend: str
+
+
+class Reply(msgspec.Struct):
+    reached: dict[str, str]  # for each address of the owner's that it reached, its own
+    public_key: bytes
 
 
 class Go(msgspec.Struct):
     name: str
     ip: str
-    backend: str
     path: list[bytes]  # those of the owner's entries that are not Python's own
     cwd: bytes
-    boot_size: int
+    boot: bytes
+    env: dict[bytes, bytes]
     code_size: int
+    code_key: bytes  # the code is sealed once, for all hosts
     keeps_key: bool  # otherwise it makes one for its host, and uses the shared key between hosts
+
+
+def proof(token: str, binding: bytes) -> bytes:
+    """It shows that the owner is at the other end, and not a bridge with the same address."""
+    return hmac.digest(token.encode(), binding, "sha256")
 
 
 def line(message: object) -> bytes:

@@ -11,6 +11,7 @@ from meshcore import Config, ConnectTimeout, ProcMesh, UsageError
 from meshcore._lowlevel import Deadline, TcpAddress, as_whole, current_seams, parse_tcp_address
 from meshcore._lowlevel.hosting import MAX_RANKS, NodeRef, config_or, open_joiner, shared_key
 from meshcore.launch._job import Job, find_address, find_rank
+from meshcore.launch._remote import warn_of_ucx
 from meshcore.launch._rendezvous import open_rendezvous
 
 
@@ -66,8 +67,10 @@ async def _join(
         raise ConnectTimeout(f"Slurm did not say where rank 0 is within {timeout:g} s")
     job = Job(rank, size, address, has_store)
     async with open_joiner(rank, size, seams, config) as joiner:
-        async with open_rendezvous(job, deadline, seams) as rendezvous:
+        async with open_rendezvous(job, deadline, config) as rendezvous:
             me = joiner.listen(await rendezvous.find_own_address(config.interface))
             refs = await rendezvous.swap("nodes", me, NodeRef, is_last=True)
+        if rank == 0 and any(ref.host != me.host for ref in refs):
+            warn_of_ucx(config)
         async with joiner.join(refs, deadline) as procs:
             yield procs

@@ -17,6 +17,7 @@ from typing import NoReturn, TypeAlias
 
 import anyio
 import msgspec
+from anyio.abc import TaskGroup
 
 from meshcore import Config, ConnectTimeout, MeshError, Node, UsageError
 from meshcore._lowlevel import (
@@ -25,9 +26,11 @@ from meshcore._lowlevel import (
     InvalidValue,
     TcpAddress,
     check_number,
+    current_seams,
     leaves,
     logger,
     native,
+    start_protected,
 )
 from meshcore._lowlevel.hosting import (
     MAX_HOSTS,
@@ -40,9 +43,10 @@ from meshcore._lowlevel.hosting import (
     run_blocking,
     watch,
 )
-from meshcore.abc import Hosts, Launcher, Listener, Process, ProcessStarter
+from meshcore.abc import Connection, Hosts, Launcher, Listener, Process, ProcessStarter
 from meshcore.launch._code import pack_code
-from meshcore.launch._greeting import REPLY, VERSIONS, Go, Hello, line
+from meshcore.launch._greeting import REPLY, SIZE, VERSIONS, Go, Hello, Reply, line, proof
+from meshcore.launch._sealing import Recipient, seal
 from meshcore.launch._shells import Shell
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -52,7 +56,7 @@ _PROBE_PATIENCE = 10.0
 
 
 class Remote(Launcher):
-    _has_private_stdin = True  # or else the job's key must not be sent through it
+    _sends_key = True  # or else its hosts hold the shared one, and use that
     _has_a_queue = False  # time in which `timeout` leaves out
 
     def __init__(
@@ -77,6 +81,11 @@ class Remote(Launcher):
     def _agent(self) -> list[str]:
         return [self._python or sys.executable, "-m", "meshcore", "agent"]
 
+    @property
+    def _env(self) -> dict[bytes, bytes]:
+        """For the agents, if the launcher's own way of passing it on would show it."""
+        return {}
+
     @abstractmethod
     def _start(self, node: Node) -> AbstractAsyncContextManager[Shells]:
         """Have `meshcore agent` running on each host, for the length of the block."""
@@ -85,17 +94,28 @@ class Remote(Launcher):
     async def open(self, node: Node, config: Config) -> AsyncIterator[Hosts]:
         if not post_of(node).seams.is_real:
             raise UsageError("in a simulation, the launcher is Local(hosts=...)")
+        warn_of_ucx(config)
         addresses = own_addresses(config.interface)
-        code = await run_blocking(node, lambda: pack_code(self._code)) if self._code else b""
+        code = await run_blocking(node, lambda: _Code.pack(self._code)) if self._code else _Code()
         deadline = Deadline.after(self._timeout)  # G5
         async with self._start(node) as shells:
             if self._has_a_queue:
                 deadline = Deadline.after(self._timeout)
             survey = _Survey(shells, config.interface, deadline)
-            address, ips = await survey.run(node, list(addresses))
-            hosts = _RemoteHosts(address, shells, ips, code, self._has_private_stdin)
+            address, replies = await survey.run(list(addresses))
+            hosts = _RemoteHosts(address, shells, replies, code, self._sends_key, self._env)
             hosts.deadline = deadline.at
             yield hosts
+
+
+class _Code(msgspec.Struct, frozen=True):
+    sealed: bytes = b""
+    key: bytes = b""
+
+    @classmethod
+    def pack(cls, folders: Sequence[Path]) -> "_Code":
+        packed, hosts = pack_code(folders), Recipient()
+        return cls(seal(packed, hosts.public), hosts.private) if packed else cls()
 
 
 class _Survey:
@@ -103,25 +123,27 @@ class _Survey:
         self._shells = shells
         self._interface = interface
         self._deadline = deadline
-        self._token = os.urandom(8).hex()
-        self._reached: dict[int, dict[str, str]] = {}
+        self._token = os.urandom(16).hex()
+        self._replies: dict[int, Reply] = {}
         self._stderr = [LineReader(shell.stderr, _log) for _, shell in shells]
 
-    async def run(self, node: Node, addresses: list[str]) -> tuple[str, list[str]]:
-        """The owner's address, and each host's."""
+    async def run(self, addresses: list[str]) -> tuple[str, list[Reply]]:
+        """The owner's address, and what each host said."""
+        network = current_seams(Config()).network  # an agent has not been told the job's Config yet
         with contextlib.ExitStack() as stack:
             listeners = []
             for ip in addresses:
                 with contextlib.suppress(OSError):  # it is not usable yet, or no longer
-                    listener = post_of(node).seams.network.listen(TcpAddress(ip, 0))
+                    listener = network.listen(TcpAddress(ip, 0))
                     listeners.append(stack.enter_context(contextlib.closing(listener)))
             with first_error_only():
                 await self._hear_from_all(listeners)
         for ip in addresses:
-            if all(ip in reached for reached in self._reached.values()):
-                return ip, [self._reached[at][ip] for at in range(len(self._shells))]
+            if all(ip in reply.reached for reply in self._replies.values()):
+                return ip, [self._replies[at] for at in range(len(self._shells))]
         found = {
-            ", ".join(some) or "none": self._shells[at][0] for at, some in self._reached.items()
+            ", ".join(reply.reached) or "none": self._shells[at][0]
+            for at, reply in self._replies.items()
         }
         raise MeshError(
             f"none of our addresses ({', '.join(addresses)}) is reached by every host: "
@@ -131,16 +153,18 @@ class _Survey:
 
     async def _hear_from_all(self, listeners: list[Listener]) -> None:
         addresses = [each.address for each in listeners if isinstance(each.address, TcpAddress)]
-        hello = line(Hello(VERSIONS, addresses, self._token, self._interface, _PROBE_PATIENCE))
+        hello = line(
+            Hello(VERSIONS, addresses, self._token, self._interface, _PROBE_PATIENCE, native().name)
+        )
         async with anyio.create_task_group() as answering:
             for listener in listeners:
-                answering.start_soon(self._answer, listener)
+                answering.start_soon(self._accept, listener, answering)
             with anyio.CancelScope(deadline=self._deadline.at):
                 async with anyio.create_task_group() as group:
                     for at in range(len(self._shells)):
                         group.start_soon(self._hear_from, at, hello)
             answering.cancel_scope.cancel()
-        if silent := [at for at in range(len(self._shells)) if at not in self._reached]:
+        if silent := [at for at in range(len(self._shells)) if at not in self._replies]:
             names = ", ".join(self._shells[at][0] for at in silent[:16])
             more = f" and {len(silent) - 16} more" if len(silent) > 16 else ""
             tail = self._stderr[silent[0]].tail
@@ -149,11 +173,21 @@ class _Survey:
                 + (f"; the launcher's last output: {tail}" if tail else "")
             )
 
-    async def _answer(self, listener: Listener) -> NoReturn:
+    async def _accept(self, listener: Listener, group: TaskGroup) -> NoReturn:
+        async def answer(connection: Connection) -> None:
+            with (
+                contextlib.closing(connection),
+                contextlib.suppress(OSError, MeshError),
+                anyio.move_on_after(_PROBE_PATIENCE),
+            ):
+                binding = await connection.secure(dialler=False)
+                await connection.send_all(proof(self._token, binding))
+
         while True:
-            connection = await listener.accept()
-            with contextlib.closing(connection), contextlib.suppress(OSError):
-                connection.send_nowait(self._token.encode())
+            try:
+                start_protected(group, answer, await listener.accept())
+            except OSError:  # out of descriptors, until some of those have been answered
+                await anyio.sleep(0.05)
 
     async def _hear_from(self, at: int, hello: bytes) -> None:
         (name, shell), stderr = self._shells[at], self._stderr[at]
@@ -161,7 +195,7 @@ class _Survey:
         def on_stdout(lines: bytes) -> None:
             for each in lines.splitlines():
                 if each.startswith(REPLY):
-                    self._reached[at] = msgspec.json.decode(each.removeprefix(REPLY))
+                    self._replies[at] = msgspec.json.decode(each.removeprefix(REPLY), type=Reply)
                     scope.cancel()
                 else:  # a login script's, say
                     _log(each)
@@ -184,18 +218,36 @@ def first_error_only() -> Iterator[None]:
         raise first from first.__cause__
 
 
+def warn_of_ucx(config: Config) -> None:
+    """For a job on several hosts."""
+    if config.bulk == "ucx" and config.encrypt:
+        logger.warning(
+            "UCX cannot encrypt, so large data takes the link between hosts. "
+            "On a network that you trust, Config(encrypt=False) lets it take UCX"
+        )
+
+
 def _log(lines: bytes) -> None:
     if text := lines.decode(errors="replace").strip():
         logger.info("a launcher says: %s", text)
 
 
 class _RemoteHosts(Hosts):
+    address: str
+
     def __init__(
-        self, address: str, shells: Shells, ips: list[str], code: bytes, sends_key: bool
+        self,
+        address: str,
+        shells: Shells,
+        replies: list[Reply],
+        code: _Code,
+        sends_key: bool,
+        env: dict[bytes, bytes],
     ) -> None:
         self.address = address
         self._shells = shells
-        self._ips = ips
+        self._replies = replies
+        self._env = env
         self._code = code
         self._sends_key = sends_key
         self._path = _users_path()
@@ -211,12 +263,13 @@ class _RemoteHosts(Hosts):
         if not self._sends_key:
             blank = msgspec.structs.replace(decode_boot(boot), keyring=Keyring(b"", b""))
             boot = msgspec.msgpack.encode(blank)
-        (name, shell), code = self._shells[index], self._code
-        place = native().name, self._path, os.getcwdb()
-        go = Go(name, self._ips[index], *place, len(boot), len(code), self._sends_key)
-        await shell.send(line(go) + boot)
-        if code:
-            await shell.send(code)
+        (name, shell), reply, code = self._shells[index], self._replies[index], self._code
+        place = reply.reached[self.address], self._path, os.getcwdb()
+        go = Go(name, *place, boot, self._env, len(code.sealed), code.key, self._sends_key)
+        sealed = seal(msgspec.msgpack.encode(go), reply.public_key)
+        await shell.send(SIZE.pack(len(sealed)) + sealed)
+        if code.sealed:
+            await shell.send(code.sealed)
         return shell
 
 

@@ -1,7 +1,7 @@
 """How the ranks of `join` tell one another their addresses, through a store.
 
-The store has no authentication, and so is trusted with nothing else. Each link to an address that
-was read from it still has to prove the key (G10).
+Rank 0's own store is encrypted, but torch's cannot be, and is trusted with nothing: each rank seals
+its card with the key. Each link to an address that was read there still has to prove the key (G10).
 """
 
 import contextlib
@@ -12,9 +12,10 @@ from collections.abc import AsyncIterator
 from typing import TypeVar, cast
 
 import anyio
+import attrs
 import msgspec
 
-from meshcore import ConnectTimeout, MeshError, ProtocolError
+from meshcore import AuthenticationError, Config, ConnectTimeout, MeshError, ProtocolError
 from meshcore._lowlevel import (
     LAST_WORD,
     Deadline,
@@ -22,11 +23,15 @@ from meshcore._lowlevel import (
     InvalidValue,
     TcpAddress,
     barrier_timeout,
+    current_seams,
 )
-from meshcore._lowlevel.hosting import Seams, SocketConnection, own_addresses
+from meshcore._lowlevel.hosting import SocketConnection, own_addresses, shared_key
 from meshcore.abc import Connection
 from meshcore.launch._job import Job
-from meshcore.store import Store, StoreError, open_store, open_store_server
+from meshcore.launch._sealing import seal_line, unseal_line
+from meshcore.store import Store, StoreError, open_store
+from meshcore.store._lines import ping
+from meshcore.store._server import open_server
 
 T = TypeVar("T")
 
@@ -64,7 +69,7 @@ class Rendezvous:
         with anyio.CancelScope(deadline=deadline.at + LAST_WORD):
             key = f"meshcore/join/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
             key += f"/{await store.add(f'{key}/uses/{job.rank}', 1)}"
-            line = msgspec.json.encode([job.rank, job.size, card]) + b"\n"
+            line = seal_line(msgspec.json.encode([job.rank, job.size, card]), shared_key()) + b"\n"
             await store.append(f"{key}/cards", line)
             agreed = await store.compare_set(f"{key}/size", b"", str(job.size))
             if await store.add(f"{key}/come", 1) < job.size == int(agreed):
@@ -72,7 +77,7 @@ class Rendezvous:
                     await store.wait([f"{key}/outcome"])
             if not await store.check([f"{key}/outcome"]):
                 await store.compare_set(f"{key}/outcome", b"", await store.get(f"{key}/cards"))
-            cards, sizes = _parse(await store.get(f"{key}/outcome"), kind)
+            cards, sizes, strangers = _parse(await store.get(f"{key}/outcome"), kind)
             await store.set(f"{key}/read/{job.rank}", b"")
             has_failed = len(cards) != job.size or len(sizes) > 1
             if job.rank == 0 and (is_last or has_failed):  # it may be about to close the store
@@ -80,6 +85,11 @@ class Rendezvous:
                     await store.wait([f"{key}/read/{rank}" for rank in cards])
         if cards is None:
             raise ConnectTimeout(f"the store at {job.address} did not answer join() in time")
+        if strangers:
+            raise AuthenticationError(
+                f"{strangers} rank(s) of join() hold a different key, or something else has "
+                f"written to the store at {job.address}; give all the same MESHCORE_KEY"
+            )
         if len(sizes := sizes | {job.size}) > 1:
             raise InvalidValue(f"the ranks of join() disagree on its size: {sorted(sizes)}")
         if missing := [rank for rank in range(job.size) if rank not in cards]:
@@ -87,12 +97,14 @@ class Rendezvous:
         return [cards[rank] for rank in range(job.size)]
 
 
-def _parse(lines: bytes, kind: type[T]) -> tuple[dict[int, T], set[int]]:
-    """The cards, and the sizes that their ranks gave."""
+def _parse(lines: bytes, kind: type[T]) -> tuple[dict[int, T], set[int], int]:
+    """The cards, the sizes that their ranks gave, and how many were not sealed with our key."""
+    key = shared_key()
+    unsealed = [unseal_line(line, key) for line in lines.splitlines()]
     try:
-        rows = [msgspec.json.decode(line) for line in lines.splitlines()]
+        rows = [msgspec.json.decode(line) for line in unsealed if line]
         cards = {int(rank): msgspec.convert(card, kind) for rank, _, card in rows}
-        return cards, {int(size) for _, size, _ in rows}
+        return cards, {int(size) for _, size, _ in rows}, unsealed.count(None)
     except (msgspec.MsgspecError, TypeError, ValueError) as error:
         raise ProtocolError(f"something else has written to join()'s keys: {error}") from None
 
@@ -102,33 +114,47 @@ def _is_loopback(ip: str) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def open_rendezvous(job: Job, deadline: Deadline, seams: Seams) -> AsyncIterator[Rendezvous]:
-    async def note_ends(connection: Connection) -> _Ends:
+async def open_rendezvous(
+    job: Job, deadline: Deadline, config: Config
+) -> AsyncIterator[Rendezvous]:
+    async def look(connection: Connection) -> tuple[_Ends, bool]:
+        """And whether the store is in clear."""
         sock = cast(SocketConnection, connection).socket
-        return _Ends(sock.getsockname()[0], sock.getpeername()[0])
+        ends = _Ends(sock.getsockname()[0], sock.getpeername()[0])
+        return ends, job.has_store or await ping(connection) is None
 
+    seams = current_seams(in_clear := attrs.evolve(config, encrypt=False, tls=None))
     async with contextlib.AsyncExitStack() as stack:
         if job.rank == 0 and not job.has_store:
-            await _serve_unless_served(job.address, stack)
-        dialler = Dialler(seams.network, seams.random, job.address, note_ends)
-        connection, ends = await dialler.dial(deadline, "Has rank 0 of join() started there?")
+            await _serve_unless_served(job.address, config, stack)
+        dialler = Dialler(seams.network, seams.random, job.address, look)
+        connection, (ends, is_clear) = await dialler.dial(
+            deadline, "Has rank 0 of join() started there?"
+        )
         connection.close()
         address, left = TcpAddress(ends.store, job.address.port), deadline.at - anyio.current_time()
         try:
-            store = await stack.enter_async_context(open_store(str(address), max(left, LAST_WORD)))
+            store = await stack.enter_async_context(
+                open_store(
+                    str(address), max(left, LAST_WORD), config=in_clear if is_clear else config
+                )
+            )
             yield Rendezvous(job, store, ends, deadline)
         except StoreError as error:
             host = "torchrun" if job.has_store else "rank 0"
             raise MeshError(f"{host} has died or given up during join(): {error}") from error
 
 
-async def _serve_unless_served(address: TcpAddress, stack: contextlib.AsyncExitStack) -> None:
+async def _serve_unless_served(
+    address: TcpAddress, config: Config, stack: contextlib.AsyncExitStack
+) -> None:
     """A name may mean loopback here and something else elsewhere, so it gets every interface."""
     if address.ip is None and address.host != "localhost":
         has_ipv6 = any(":" in ip for ip in own_addresses())
         address = TcpAddress("::" if has_ipv6 else "0.0.0.0", address.port)
     try:
-        await stack.enter_async_context(open_store_server(str(address)))
+        # Each rank first tries it in clear, so only a wrong key is news.
+        await stack.enter_async_context(open_server(address, config, (AuthenticationError,)))
     except MeshError as error:  # torch.distributed's own store will do as well
         if getattr(error.__cause__, "errno", None) != errno.EADDRINUSE:
             raise

@@ -17,6 +17,7 @@ _GRANTED = "meshcore has job"
 # The job lasts until its stdin ends, which it does however the owner ends (G1). If that is
 # sudden, the agents get a moment to clean up first.
 _HOLD = f'echo "{_GRANTED} $SLURM_JOB_ID $SLURM_JOB_NODELIST"; read _ || sleep 1'
+_SRUN = ["env", "-u", "MESHCORE_KEY", "srun"]  # it would send that to the nodes in clear
 _STEP = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--overlap", "--whole", "--mpi=none"]
 
 
@@ -64,6 +65,10 @@ class Slurm(Remote):
             if value is not None
         ]
 
+    @property
+    def _env(self) -> dict[bytes, bytes]:
+        return {name: value for name, value in os.environb.items() if name == b"MESHCORE_KEY"}
+
     @contextlib.asynccontextmanager
     async def _start(self, node: Node) -> AsyncIterator[Shells]:
         async with contextlib.AsyncExitStack() as stack:
@@ -75,7 +80,7 @@ class Slurm(Remote):
             if len(names) < self.hosts:
                 raise UsageError(f"Slurm job {job} has {len(names)} node(s), not {self.hosts}")
             commands = {
-                name: ["srun", f"--jobid={job}", f"--nodelist={name}", *step, *self._agent]
+                name: [*_SRUN, f"--jobid={job}", f"--nodelist={name}", *step, *self._agent]
                 for name in names[: self.hosts]
             }
             yield await stack.enter_async_context(run_commands(commands))

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import anyio
 
-from meshcore import BarrierTimeout
+from meshcore import BarrierTimeout, Config
 from meshcore._lowlevel import (
     LAST_WORD,
     Deadline,
@@ -20,6 +20,7 @@ from meshcore._lowlevel import (
     as_whole,
     barrier_timeout,
     check_number,
+    config_or,
     logger,
     parse_tcp_address,
 )
@@ -299,22 +300,23 @@ def _value(value: object) -> bytes:
 
 
 def open_store(
-    address: str, timeout: float | None = 60, *, worker: bool = False
+    address: str, timeout: float | None = 60, *, worker: bool = False, config: Config | None = None
 ) -> AbstractAsyncContextManager[Store]:
     """Connect to a store: meshcore's or torch's. It needs no node.
 
     The server may start later. `timeout` covers every attempt, and ends in `ConnectTimeout` (G5).
     With `worker=True` this client is counted by a torch master that waits for its `world_size`.
+    `config` has `encrypt` and `tls`, as the server does. torch's needs `Config(encrypt=False)`.
     """
     check_number("timeout", 0 if timeout is None else timeout, 0)
-    return _open_store(parse_tcp_address(address), timeout, worker)
+    return _open_store(parse_tcp_address(address), timeout, worker, config_or(config, Config()))
 
 
 @contextlib.asynccontextmanager
 async def _open_store(
-    address: TcpAddress, timeout: float | None, worker: bool
+    address: TcpAddress, timeout: float | None, worker: bool, config: Config
 ) -> AsyncIterator[Store]:
-    with contextlib.closing(Lines(address, timeout)) as lines:
+    with contextlib.closing(Lines(address, timeout, config)) as lines:
         await lines.open(Deadline.after(timeout))
         if worker:
             await lines.ask("add", request(Op.ADD, b"init/", 1), _integer)

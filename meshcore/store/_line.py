@@ -16,6 +16,7 @@ import anyio
 from meshcore import MeshError, ProtocolError
 from meshcore._lowlevel import Backlog, Signal, send_some
 from meshcore.abc import Connection
+from meshcore.store._gate import has_stalled
 from meshcore.store._wire import Parser, Reader
 
 _POLL = 150e-6  # most of a round trip would otherwise go in waking this process
@@ -94,6 +95,8 @@ class Line:
             with anyio.CancelScope() as self._driver:
                 if self._output:  # the server may not read until we have
                     await _first(connection.wait_readable, connection.wait_writable)
+                elif connection.unfinished_record:
+                    await _first(connection.wait_readable, self._give_up_if_stalled)
                 else:
                     await connection.wait_readable()
                 self._exchange(self._write)
@@ -103,6 +106,10 @@ class Line:
             self._changed.notify()
             if self.failure is not None:
                 connection.close()
+
+    async def _give_up_if_stalled(self) -> None:
+        if await has_stalled(self._connection):
+            self.close(TimeoutError("a reply stopped halfway"))
 
     def _exchange(self, step: Callable[[], None]) -> None:
         try:

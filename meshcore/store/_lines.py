@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import anyio
+import attrs
 
 from meshcore import Config, ConnectTimeout, ProtocolError, UsageError
 from meshcore._lowlevel import Deadline, Dialler, TcpAddress, current_seams
 from meshcore.abc import Connection
+from meshcore.store._gate import gate_for
 from meshcore.store._line import Line, Reply, StoreError
 from meshcore.store._wire import DONE, MAGIC, Op, Parser, Reader, request
 
@@ -18,15 +20,17 @@ Pending: TypeAlias = tuple[Line, Reply]
 
 _NONCE = 0x6D657368
 _SPARE = 4
+_MAY_BE_CLEAR = " One of torch's, or any other in clear, needs config=Config(encrypt=False)."
 _CLOSED = "this store was used after its block had ended"
 
 
 class Lines:
-    def __init__(self, address: TcpAddress, timeout: float | None) -> None:
+    def __init__(self, address: TcpAddress, timeout: float | None, config: Config) -> None:
         self._address = address
         self._timeout = timeout
         # The kernel gives up on a silent server after a quarter of this: a minute.
-        self._seams = current_seams(Config(host_timeout=240))
+        self._seams = current_seams(attrs.evolve(config, host_timeout=240))
+        self._gate = gate_for(config, self._seams)
         self._free: list[Line] = []
         self._all: dict[Line, None] = {}
         self._unsettled: list[Pending] = []  # cancelled writes, which nothing later may overtake
@@ -135,19 +139,35 @@ class Lines:
     async def _dial(self, deadline: Deadline, is_final: Callable[[OSError], bool]) -> Line:
         seams = self._seams
         dialler = Dialler(seams.network, seams.random, self._address, self._greet, is_final)
-        connection, _ = await dialler.dial(deadline, "Is the store running there?")
+        hint = "Is the store running there?" + (_MAY_BE_CLEAR if self._gate else "")
+        connection, _ = await dialler.dial(deadline, hint)
         self._all[line := Line(connection, can_poll=seams.is_real)] = None
         return line
 
     async def _greet(self, connection: Connection) -> None:
         """A reset in here is only a failed attempt, so it is tried again."""
-        ping, answer = request(Op.PING, _NONCE), b""
-        await connection.send_all(request(Op.VALIDATE, MAGIC) + ping)
-        while answer != ping[1:]:
-            if not (data := await connection.receive()):
-                raise ConnectionResetError(errno.ECONNRESET, "closed before it answered")
-            if not ping[1:].startswith(answer := answer + data):
-                raise ProtocolError(f"what listens at {self._address} is not a TCPStore")
+        if self._gate is not None:
+            await self._gate.prove(connection, dialler=True)
+        if (answer := await ping(connection)) is None:
+            return
+        if answer.startswith(b"m"):  # the start of meshcore's own handshake
+            raise ProtocolError(
+                f"what listens at {self._address} encrypts, and this client has "
+                "Config(encrypt=False); that must be the same at both ends"
+            )
+        raise ProtocolError(f"what listens at {self._address} is not a TCPStore")
+
+
+async def ping(connection: Connection) -> bytes | None:
+    """Open TCPStore's protocol. It gives the answer only if that is the wrong one."""
+    data, answer = request(Op.PING, _NONCE), b""
+    await connection.send_all(request(Op.VALIDATE, MAGIC) + data)
+    while answer != data[1:]:
+        if not (more := await connection.receive()):
+            raise ConnectionResetError(errno.ECONNRESET, "closed before it answered")
+        if not data[1:].startswith(answer := answer + more):
+            return answer
+    return None
 
 
 def _is_refusal(error: OSError) -> bool:

@@ -11,14 +11,16 @@ import anyio
 import attrs
 from anyio.abc import TaskGroup
 
-from meshcore import Config, ProtocolError
+from meshcore import AuthenticationError, Config, ProtocolError
 from meshcore._lowlevel import (
     BYTES_PER_TURN,
     Backlog,
     Block,
+    Proved,
     Pump,
     TcpAddress,
     check_number,
+    config_or,
     current_seams,
     listen,
     logger,
@@ -28,6 +30,7 @@ from meshcore._lowlevel import (
     start_protected,
 )
 from meshcore.abc import Connection, Listener
+from meshcore.store._gate import Errors, gate_for, has_stalled
 from meshcore.store._table import Session, Table
 
 
@@ -49,6 +52,7 @@ class _Client:
         self._written = 0  # in this turn
         self._is_handling = False
         self._is_flushing = False
+        self._is_watching = False
         server.pump.selector.register(connection, self._read)
 
     def write(self, pieces: Sequence[bytes]) -> None:
@@ -75,6 +79,17 @@ class _Client:
             self._handle()
         elif data is not None:
             self.close()
+        if self._connection.unfinished_record and not self._is_watching:
+            self._is_watching = True
+            start_protected(self._server.group, self._watch)
+
+    async def _watch(self) -> None:
+        clients, connection = self._server.clients, self._connection
+        while connection.unfinished_record and self in clients:
+            if await has_stalled(connection) and not self._is_flushing and self in clients:
+                logger.warning("the store closed a connection: a request stopped halfway")
+                self.close()
+        self._is_watching = False
 
     def _handle(self) -> None:
         session = self._session
@@ -127,26 +142,39 @@ class _Server:
                 logger.warning("the store cannot accept on %s: %s", listener.address, error)
                 await anyio.sleep(1)
 
+    def adopt(self, connection: Connection, proved: Proved) -> None:
+        """A client says nothing more until it has our proof, so nothing is unread."""
+        self.clients[_Client(self, connection)] = None
+
     def close(self) -> None:
         for client in list(self.clients):
             client.close()
 
 
 def open_store_server(
-    address: str = "127.0.0.1:0", *, max_bytes: int = 1 << 30
+    address: str = "127.0.0.1:0", *, max_bytes: int = 1 << 30, config: Config | None = None
 ) -> AbstractAsyncContextManager[StoreServer]:
     """Serve a store on exactly `address`, for the length of a block. It needs no node.
 
-    The protocol has no authentication, so anyone who can reach the address can read and write. A
-    client that sends garbage, or would take the store past `max_bytes`, loses its connection.
+    Connections are encrypted, and a client must hold the key (G10). torch's clients can do neither,
+    so for them give `config=Config(encrypt=False)`; then anyone who can reach the address can read
+    and write. A client that sends garbage, or would pass `max_bytes`, loses its connection.
     """
     check_number("max_bytes", max_bytes, 1, whole=True)
+    warn_of = AuthenticationError, ProtocolError  # a client of torch's cannot say why it failed
+    return open_server(parse_tcp_address(address), config_or(config, Config()), warn_of, max_bytes)
+
+
+def open_server(
+    address: TcpAddress, config: Config, warn_of: Errors, max_bytes: int = 1 << 30
+) -> AbstractAsyncContextManager[StoreServer]:
     block: Block[StoreServer] = Block()
-    return block.open(functools.partial(_serve, parse_tcp_address(address), max_bytes, block))
+    return block.open(functools.partial(_serve, address, config, warn_of, max_bytes, block))
 
 
-async def _serve(address: TcpAddress, max_bytes: int, block: Block[StoreServer]) -> None:
-    config = Config()
+async def _serve(
+    address: TcpAddress, config: Config, warn_of: Errors, max_bytes: int, block: Block[StoreServer]
+) -> None:
     seams = current_seams(config)
     network = seams.network
     with contextlib.ExitStack() as stack, block.gently():
@@ -157,6 +185,9 @@ async def _serve(address: TcpAddress, max_bytes: int, block: Block[StoreServer])
         async with anyio.create_task_group() as group:
             server = stack.enter_context(contextlib.closing(_Server(Table(max_bytes), pump, group)))
             start_protected(group, pump.run)
-            start_protected(group, server.accept, listener)
+            if gate := gate_for(config, seams, warn_of):
+                start_protected(group, gate.admit, listener, group, server.adopt)
+            else:
+                start_protected(group, server.accept, listener)
             await block.serve(StoreServer(str(listener.address)))
             group.cancel_scope.cancel()

@@ -78,7 +78,9 @@ def bystander(results, job):
 async def main(path):
     os.environ["UCX_TLS"] = "tcp"
     launcher, results = Local(1 if path == "shm" else 2), {}
-    config = meshcore.Config(bulk="ucx" if path == "ucx" else "auto", pool_bytes=256 << 20)
+    # In clear, like the plain TCP that it is set against. encryption.py has what TLS costs.
+    bulk = "ucx" if path == "ucx" else "auto"
+    config = meshcore.Config(bulk=bulk, pool_bytes=256 << 20, encrypt=False)
     async with meshcore.open_procs(2, launcher=launcher, config=config) as procs:
         one, other = [(await procs.spawn(Receiver))[0] for _ in range(2)]
         job, method = (

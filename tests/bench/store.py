@@ -20,6 +20,7 @@ from meshcore.sync import open_barrier
 
 PORT, CLIENTS = 29500, 1000
 ADDRESS = f"127.0.0.1:{PORT}"
+CONFIG = meshcore.Config(encrypt=False)  # as torch's is
 
 
 async def serve(whose):
@@ -32,7 +33,7 @@ async def serve(whose):
         _server = TCPStore("127.0.0.1", PORT, is_master=True, wait_for_workers=False)
         sys.stdin.read()
     else:
-        async with open_store_server(ADDRESS):
+        async with open_store_server(ADDRESS, config=CONFIG):
             await anyio.wait_readable(sys.stdin.fileno())
 
 
@@ -40,7 +41,7 @@ async def crowd(name, before=None):
     """Milliseconds from the end of `before` until every client has passed a barrier."""
 
     async def client(rank):
-        async with open_store(ADDRESS) as store:
+        async with open_store(ADDRESS, config=CONFIG) as store:
             await store.barrier(name, rank, CLIENTS)
 
     async with anyio.create_task_group() as group:
@@ -77,7 +78,7 @@ async def overshoot():
         sock.bind(("127.0.0.1", 0))
         sock.listen()
     async with (
-        open_store(ADDRESS) as store,
+        open_store(ADDRESS, config=CONFIG) as store,
         meshcore.open_procs(1) as procs,
         open_barrier(2, proc=procs) as barrier,
         anyio.create_task_group() as background,
@@ -107,7 +108,7 @@ async def main(whose):
 
         results["1,000 clients, early"] = await crowd("early", start_the_server)
         results["1,000 clients, late"] = await crowd("late")
-        async with open_store(ADDRESS) as store:
+        async with open_store(ADDRESS, config=CONFIG) as store:
             add, get = store.add, store.get
             if whose == "torch":
                 from torch.distributed import TCPStore

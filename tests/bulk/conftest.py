@@ -15,7 +15,9 @@ class Path:
     transports: str | None = None
 
     def open(self, size=1, config=None, **options):
-        config = attrs.evolve(config or meshcore.Config(), bulk=self.bulk)
+        config = attrs.evolve(
+            config or meshcore.Config(), bulk=self.bulk, encrypt=not self.transports
+        )
         if self.apart:  # it takes two hosts for the owner to be on another
             size = max(size, 2)
             options["launcher"] = Local(size)
@@ -27,7 +29,7 @@ PATHS = {
     "link": Path("link", "link"),
     "link between hosts": Path("link", apart=True),
     "ucx over tcp": Path("ucx", "ucx", transports="tcp,self"),
-    "ucx over shared memory": Path("ucx", "ucx", transports="sm,self"),
+    "ucx over shared memory": Path("ucx", "ucx"),
 }
 
 

@@ -13,11 +13,12 @@ import pytest
 
 import meshcore
 from meshcore._transport import sockets
+from meshcore.launch import Local
 from tests.bulk.samples import MB, assert_same, noise
 from tests.bulk.test_conformance import midway
 from tests.support import Worker, hold_the_gil, moved, run_program
 
-UCX = meshcore.Config(bulk="ucx")
+UCX = meshcore.Config(bulk="ucx", encrypt=False)
 OVER_TCP = pytest.mark.parametrize("path", ["ucx over tcp"], indirect=True)
 
 
@@ -114,8 +115,26 @@ async def test_it_listens_on_loopback_only_and_leaves_the_environment_alone(path
 
 
 @pytest.mark.anyio
-async def test_a_node_that_did_not_ask_for_ucx_is_sent_its_data_by_the_link():  # G10
-    async with meshcore.open_node() as server, meshcore.open_node(config=UCX) as client:
+async def test_by_default_it_has_no_network_whatever_the_environment_says(monkeypatch):  # G10
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.setenv("UCX_NET_DEVICES", "all")
+    before, config = dict(os.environ), meshcore.Config(bulk="ucx")
+    async with meshcore.open_procs(2, launcher=Local(2), config=config) as procs:
+        near, far = await procs.node.spawn(Worker), await procs.spawn(Worker)
+        assert_same(list(await far.call(Worker.echo, noise(MB))), [noise(MB)] * 2)
+        assert set(await far[1].call_one(Worker.run, lambda _: moved())) == {"link"}
+        for mesh in (near, far):
+            assert not any(await mesh.call(Worker.run, lambda _: len([*ucx_sockets()])))
+        assert dict(os.environ) == before
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("bulk", ["auto", "ucx"])
+async def test_a_node_that_did_not_ask_for_ucx_in_clear_is_sent_its_data_by_the_link(bulk):  # G10
+    async with (
+        meshcore.open_node(config=meshcore.Config(bulk=bulk)) as server,
+        meshcore.open_node(config=UCX) as client,
+    ):
         await server.options(name="plain").spawn(Worker)
         plain = await client.lookup(server.address, "plain")
         assert (
@@ -126,7 +145,8 @@ async def test_a_node_that_did_not_ask_for_ucx_is_sent_its_data_by_the_link():  
 
 @pytest.mark.anyio
 async def test_procs_can_ask_for_it_inside_a_node_that_did_not():
-    async with meshcore.open_node() as node, meshcore.open_procs(1, config=UCX) as procs:
+    config = meshcore.Config(bulk="ucx")
+    async with meshcore.open_node() as node, meshcore.open_procs(1, config=config) as procs:
         await (await procs.spawn(Worker)).call_one(Worker.echo, noise(MB))
         assert moved(node) == {"ucx": 2 * MB}
 
@@ -148,7 +168,8 @@ ECHO = """
             return value
 
     async def main():
-        config, env = meshcore.Config(bulk="ucx"), {"MESHCORE_UCX_LIBRARY": sys.argv[1]}
+        config = meshcore.Config(bulk="ucx", encrypt=False)
+        env = {"MESHCORE_UCX_LIBRARY": sys.argv[1]}
         async with meshcore.open_procs(1, config=config, env=env) as procs:
             echo = await procs.spawn(Echo)
             assert await echo.call_one(Echo.echo, b"x" * 30_000_000) == b"x" * 30_000_000

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.anyio
 ROUTES = {
     "cuda_ipc": {},
     "link": {"launcher": Local(2)},
-    "ucx": {"config": meshcore.Config(bulk="ucx")},
+    "ucx": {"config": meshcore.Config(bulk="ucx", encrypt=False)},
 }
 
 

@@ -11,9 +11,12 @@ import pytest
 import meshcore
 from meshcore import SupervisionError, UsageError
 from meshcore.launch import join
+from meshcore.store import open_store, open_store_server
 from tests.launch.clusters import cluster, output_of
 from tests.launch.network import network
+from tests.store.test_store import CLEAR, command
 from tests.support import Worker, program, run_program, until
+from tests.transport.relay import relay_to
 
 JOINED = """
 import os, sys, trio, meshcore
@@ -144,19 +147,39 @@ async def test_ranks_that_disagree_on_the_size_are_told(address):
         group.start_soon(run, 0)
 
 
-def test_ranks_with_different_keys_do_not_join(address, tmp_path):  # G10
+@pytest.mark.parametrize("whose", ["rank 0's", "another's, in clear"])
+def test_ranks_with_different_keys_do_not_join(address, tmp_path, whose):  # G10
     host, port = address.split(":")
     env = {"MASTER_ADDR": host, "MASTER_PORT": port, "WORLD_SIZE": "2"}
     with contextlib.ExitStack() as stack:
-        ranks = [
+        if whose != "rank 0's":
+            stack.enter_context(command(address, "--no-encrypt"))
+        for rank in [
             stack.enter_context(program(tmp_path, JOINED, env=env | {"RANK": n, "MESHCORE_KEY": n}))
             for n in "01"
-        ]
-        errors = [each.communicate()[1] for each in ranks]
-    # The first to be refused may have gone before the other has dialled it.
-    assert any("holds a different key" in error for error in errors), errors
-    for other, error in zip((1, 0), errors, strict=True):
-        assert re.search(rf"SupervisionError: .*rank {other} ", error), error
+        ]:
+            # Rank 0's own store lets no stranger end its wait, so that is only a warning.
+            assert any(re.search("holds? a different key", line) for line in rank.stderr)
+        assert rank.wait() == 1 and "rank" not in rank.stdout.read()
+
+
+@pytest.mark.anyio
+async def test_a_store_in_clear_learns_no_address_and_rank_0s_own_takes_no_stranger(
+    address, caplog
+):  # G10
+    async def body(procs):
+        return procs.rank
+
+    async with open_store_server(config=CLEAR) as server, relay_to(server.address) as relay:
+        assert await as_ranks(relay.address, 2, body) == {0: 0, 1: 1}
+    assert relay.shows(b"meshcore/join") and not relay.shows(b"127.0.0.1")
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(as_ranks, address, 2, body, [0])
+        with pytest.raises(meshcore.ProtocolError, match="encrypts"):
+            await open_store(address, config=CLEAR).__aenter__()
+        assert await as_ranks(address, 2, body, [1]) == {1: 1}
+    assert not caplog.text
 
 
 def test_what_is_missing_is_named(monkeypatch):

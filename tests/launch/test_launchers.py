@@ -13,7 +13,7 @@ from meshcore import Config, UsageError
 from meshcore.launch import SSH, Attach, Command, Local, Ray, Slurm, torch_env
 from meshcore.launch._attach import open_for_jobs
 from meshcore.launch._hostfile import parse_hosts
-from tests.support import Worker
+from tests.support import Worker, moved
 
 LOOPBACK = Config(interface="lo")
 WITH_A_TERMINAL = "import os, sys; os.dup2(os.openpty()[0], 0); os.execv(sys.argv[1], sys.argv[1:])"
@@ -32,6 +32,29 @@ async def test_a_wrapper_gets_names_as_they_are_and_may_chatter(tmp_path):
             Worker.run, lambda _: (os.environ["NAME"], __import__("carried").WORD)
         )
         assert list(got) == [(name, 1) for name in names]
+
+
+@pytest.mark.anyio
+async def test_what_carries_an_agents_stdin_sees_neither_the_key_nor_the_code(tmp_path):  # G10
+    (tmp_path / "loose").mkdir()
+    (tmp_path / "loose/carried.py").write_text("WORD = 'a secret'")
+    wrapper = ["sh", "-c", 'tee "$0" | "$@"', tmp_path / "seen"]
+    launcher = Command(wrapper, ["a"], code=tmp_path / "loose")
+    async with meshcore.open_procs(1, launcher=launcher, config=LOOPBACK) as procs:
+        mesh = await procs.spawn(Worker)
+        assert await mesh.call_one(Worker.run, lambda _: __import__("carried").WORD) == "a secret"
+        key = procs.node._exchange.post.keyring.tree_key
+    seen = (tmp_path / "seen").read_bytes()
+    assert b"versions" in seen and key not in seen and b"a secret" not in seen
+
+
+@pytest.mark.anyio
+async def test_a_job_is_told_when_ucx_cannot_go_between_its_hosts(caplog):
+    config = Config(interface="lo", bulk="ucx")
+    async with meshcore.open_procs(1, launcher=Command("env", ["a"]), config=config) as procs:
+        await (await procs.spawn(Worker)).call_one(Worker.echo, bytes(1 << 20))
+        assert moved(procs.node) == {"link": 2 << 20}
+    assert "UCX cannot encrypt" in caplog.text
 
 
 @pytest.mark.anyio

@@ -61,7 +61,7 @@ class Echo(meshcore.Actor):
 
 async def main():
     launcher = meshcore.launch.Command("ip netns exec {{host}}", [{hosts[1]!r}])
-    config = meshcore.Config(bulk="ucx")
+    config = meshcore.Config(bulk="ucx", encrypt=False)
     async with meshcore.open_procs(1, launcher=launcher, config=config) as procs:
         await (await procs.spawn(Echo)).call_one("echo", bytes(10**6))
         print(procs.node.statistics().bytes_by_path["ucx"])

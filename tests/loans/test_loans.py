@@ -33,7 +33,7 @@ async def setting(request, anyio_backend):
 
 
 def open_borrower(where, **options):
-    config = meshcore.Config(bulk="ucx" if where == "ucx" else "auto")
+    config = meshcore.Config(bulk="ucx", encrypt=False) if where == "ucx" else None
     hosts = 2 if where in ("other host", "ucx") else 1
     return meshcore.open_procs(hosts, launcher=Local(hosts), config=config, **options)
 

@@ -10,6 +10,7 @@ from meshcore._protocol.handshake import Handshake, WrongNode
 
 def end(name, key=b"key", **options):
     me = NodeRef(name, "host", "host", 1)
+    options.setdefault("binding", bytes(32))
     options.update(tree=bytes(16), key_for=lambda tree: key, nonce=os.urandom(32))
     return Handshake(me, dialler=name == "dialler", **options)
 
@@ -56,6 +57,11 @@ def test_a_diallers_own_proof_cannot_be_reflected_back():  # G10
         dialler.feed(dialler.take_output())
 
 
+def test_a_proof_holds_only_on_the_tls_connection_that_it_was_made_for():  # G10
+    errors, _ = shake(end("dialler", binding=b"a" * 32), end("acceptor", binding=b"b" * 32))
+    assert [type(error) for error in errors] == [AuthenticationError] * 2
+
+
 def test_a_changed_claim_is_refused():  # G10
     errors, _ = shake(end("dialler"), end("acceptor"), lambda data: data.replace(b"dial", b"mial"))
     assert isinstance(errors[1], AuthenticationError)
@@ -67,7 +73,7 @@ def test_another_version_is_named_by_both_ends(monkeypatch):
         patch.setattr(handshake, "VERSION", 9)
         dialler = end("dialler")
     errors, _ = shake(dialler, acceptor)
-    assert "speaks protocol version 9 and this process 1" in str(errors[1])
+    assert "speaks protocol version 9 and this process 2" in str(errors[1])
 
 
 def test_a_dialler_that_wants_another_node_gets_no_link():

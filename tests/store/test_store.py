@@ -18,6 +18,7 @@ from meshcore.store._wire import MAGIC, Op, request
 from meshcore.testing import Faults
 
 HELLO = request(Op.VALIDATE, MAGIC)
+CLEAR = meshcore.Config(encrypt=False)
 on_sockets = pytest.mark.anyio
 simulated = pytest.mark.simulate(
     seeds=10, faults=Faults(delay=0.3, split_read=0.3, longest_delay=0.002)
@@ -25,8 +26,11 @@ simulated = pytest.mark.simulate(
 
 
 @contextlib.asynccontextmanager
-async def open_both(**options):
-    async with open_store_server(**options) as server, open_store(server.address) as store:
+async def open_both(config=None, **options):
+    async with (
+        open_store_server(config=config, **options) as server,
+        open_store(server.address, config=config) as store,
+    ):
         yield server, store
 
 
@@ -250,10 +254,13 @@ async def test_a_connect_ends_at_its_deadline_and_says_what_was_tried(kind, last
 
 
 @on_sockets
-async def test_a_server_of_another_kind_is_named_at_once():
+@pytest.mark.parametrize(
+    ("config", "text"), [(CLEAR, "is not a TCPStore"), (None, "not speak TLS")]
+)
+async def test_a_server_of_another_kind_is_named_at_once(config, text):
     async with bad_server("speaks HTTP") as address:
-        with pytest.raises(meshcore.ProtocolError, match="is not a TCPStore"):
-            async with open_store(address, timeout=None):
+        with pytest.raises(meshcore.ProtocolError, match=text):
+            async with open_store(address, timeout=None, config=config):
                 pass
 
 
@@ -274,7 +281,7 @@ async def test_a_server_of_another_kind_is_named_at_once():
     ids=range(9),
 )
 async def test_garbage_closes_that_connection_only(garbage):
-    async with open_both(max_bytes=100_000) as (server, store):
+    async with open_both(CLEAR, max_bytes=100_000) as (server, store):
         await store.set("text", "abc")
         async with await anyio.connect_tcp(*host_and_port(server.address)) as stream:
             with pytest.raises((anyio.EndOfStream, anyio.BrokenResourceError)):
@@ -297,7 +304,7 @@ async def test_a_full_store_refuses_more_and_can_be_emptied():
 
 @on_sockets
 async def test_a_client_that_never_reads_holds_up_no_other():  # G7
-    async with open_both() as (server, store):
+    async with open_both(CLEAR) as (server, store):
         await store.set("big", bytes(8 << 20))
         with socket.create_connection(host_and_port(server.address)) as greedy:
             greedy.sendall(HELLO + request(Op.GET, b"/big") * 5000)
@@ -361,7 +368,7 @@ async def test_asyncios_own_cancellation_loses_no_value_and_no_barriers_count():
 
 @on_sockets
 async def test_replies_that_are_not_taken_hold_up_that_clients_later_requests():  # G7
-    async with open_both() as (server, store):
+    async with open_both(CLEAR) as (server, store):
         await store.set("big", bytes(2 << 20))
         with socket.create_connection(host_and_port(server.address)) as greedy:
             greedy.sendall(

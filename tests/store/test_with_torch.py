@@ -11,7 +11,7 @@ import pytest
 import meshcore
 from meshcore.store import open_store, open_store_server
 from meshcore.store._wire import Op, Reader, request
-from tests.store.test_store import HELLO, command, every_operation, host_and_port
+from tests.store.test_store import CLEAR, HELLO, command, every_operation, host_and_port
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(180)]
 SECONDS = datetime.timedelta(seconds=20)
@@ -43,7 +43,10 @@ async def test_our_client_works_against_torchs_server_and_sees_its_keys(
     listening, patient_last_word
 ):
     theirs = torch_server(listening)
-    async with open_store(f"127.0.0.1:{theirs.port}") as store, anyio.create_task_group() as group:
+    async with (
+        open_store(f"127.0.0.1:{theirs.port}", config=CLEAR) as store,
+        anyio.create_task_group() as group,
+    ):
         await every_operation(store)
         assert sorted(theirs.list_keys()) == await store.list_keys()
         assert (theirs.get("k"), theirs.queue_pop("q")) == ("é!".encode(), b"b")
@@ -67,7 +70,7 @@ async def test_a_torch_master_counts_our_client_as_a_worker(listening):
     masters = []
     async with anyio.create_task_group() as group:
         group.start_soon(master)
-        async with open_store(f"127.0.0.1:{listening[0]}", worker=True) as store:
+        async with open_store(f"127.0.0.1:{listening[0]}", worker=True, config=CLEAR) as store:
             await store.set("k", "v")
     assert masters.pop().get("k") == b"v"
 
@@ -75,7 +78,7 @@ async def test_a_torch_master_counts_our_client_as_a_worker(listening):
 def test_torchs_client_works_against_our_server():
     import torch.distributed as dist
 
-    with command("127.0.0.1:0") as (_, address):
+    with command("127.0.0.1:0", "--no-encrypt") as (_, address):
         store = dist.TCPStore(*host_and_port(address), world_size=1, timeout=SECONDS)
         store.multi_set(["a", "b"], ["1", "2"])
         store.append("a", "0")
@@ -107,7 +110,7 @@ class Rank(meshcore.Actor):
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 async def test_gloo_meets_at_our_server_and_all_reduces():
     env = {"GLOO_SOCKET_IFNAME": "lo"}
-    async with open_store_server() as server, meshcore.open_procs(3, env=env) as procs:
+    async with open_store_server(config=CLEAR) as server, meshcore.open_procs(3, env=env) as procs:
         ranks = await procs.spawn(Rank)
         assert list(await ranks.call(Rank.all_reduce, server.address)) == [6] * 3
 
@@ -170,7 +173,7 @@ def exchange(sock, data):
 @pytest.mark.parametrize("seed", range(3))
 def test_both_servers_give_the_same_bytes_for_the_same_requests(listening, seed):
     theirs = torch_server(listening)
-    with command("127.0.0.1:0") as (_, address), contextlib.ExitStack() as stack:
+    with command("127.0.0.1:0", "--no-encrypt") as (_, address), contextlib.ExitStack() as stack:
         places = [host_and_port(address), ("127.0.0.1", theirs.port)]
         socks = [stack.enter_context(socket.create_connection(each, timeout=20)) for each in places]
         for sock in socks:

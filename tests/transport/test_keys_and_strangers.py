@@ -12,6 +12,7 @@ import pytest
 import meshcore
 from meshcore._protocol import frames
 from meshcore._transport import gate
+from meshcore._transport.certificates import Certificates
 from meshcore._transport.keys import shared_key
 from tests.support import Worker, marked_processes
 
@@ -89,11 +90,17 @@ async def until_closed(stream):
 
 
 @pytest.mark.anyio
-async def test_strangers_cost_only_their_own_connections(tmp_path, monkeypatch):
+@pytest.mark.parametrize("how", ["in clear", "in clear, where TLS is due", "under TLS"])
+async def test_strangers_cost_only_their_own_connections(tmp_path, monkeypatch, how):
     monkeypatch.setattr(gate, "HANDSHAKE_TIMEOUT", 0.3)
-    greeting = b"meshcore\x01\x00" + bytes(os.sys.version_info[:2]) + bytes(48)
+    greeting = b"meshcore\x02\x00" + bytes([*os.sys.version_info[:2], 1]) + bytes(48)
+    config = meshcore.Config(encrypt=how != "in clear")
+    context = Certificates(None).for_dialling() if how == "under TLS" else None
     bomb = pickle.dumps(Bomb(str(tmp_path / "boom")))
-    async with meshcore.open_node("127.0.0.1:0") as server, meshcore.open_node() as client:
+    async with (
+        meshcore.open_node("127.0.0.1:0", config) as server,
+        meshcore.open_node(config=config) as client,
+    ):
         await server.options(name="w").spawn(Worker)
         host, port = server.address.split(":")
         for data in [
@@ -103,7 +110,9 @@ async def test_strangers_cost_only_their_own_connections(tmp_path, monkeypatch):
             greeting + b"\xff\xff",
             greeting + bomb * 99,
         ]:
-            async with await anyio.connect_tcp(host, int(port)) as stranger:
+            async with await anyio.connect_tcp(
+                host, int(port), ssl_context=context, tls_standard_compatible=False
+            ) as stranger:
                 if data:
                     await stranger.send(data)
                 worker = await client.lookup(server.address, "w")

@@ -3,7 +3,6 @@ import select
 import socket
 import struct
 
-import anyio
 import numpy as np
 import pytest
 import trustme
@@ -16,6 +15,7 @@ from meshcore._transport.tls import refusals
 from meshcore.launch import Local
 from tests.bulk.samples import MB, noise
 from tests.support import Worker
+from tests.transport.relay import relay_to
 
 pytestmark = pytest.mark.anyio
 
@@ -38,31 +38,16 @@ async def test_a_mesh_on_several_hosts_works_under_tls_with_data_of_any_size(tmp
 
 @pytest.mark.parametrize("has_tls", [False, True])
 async def test_whoever_is_on_the_way_reads_messages_only_without_it(tmp_path, has_tls):
-    async def pour(source, sink):
-        async for data in source:
-            seen.extend(data)
-            await sink.send(data)
-
-    async def tap(near):
-        async with near, await anyio.connect_tcp(*server.address.split(":")) as far:
-            async with anyio.create_task_group() as group:
-                group.start_soon(pour, near, far)
-                group.start_soon(pour, far, near)
-
-    seen, config = bytearray(), issue(tmp_path, "a", trustme.CA()) if has_tls else None
+    config = issue(tmp_path, "a", trustme.CA()) if has_tls else Config(encrypt=False)
     async with (
         meshcore.open_node("127.0.0.1:0", config) as server,
         meshcore.open_node(config=config) as client,
-        await anyio.create_tcp_listener(local_host="127.0.0.1") as listener,
-        anyio.create_task_group() as group,
+        relay_to(server.address) as relay,
     ):
         await server.options(name="w").spawn(Worker)
-        group.start_soon(listener.serve, tap)
-        port = listener.extra(anyio.abc.SocketAttribute.local_port)
-        worker = await client.lookup(f"127.0.0.1:{port}", "w")
+        worker = await client.lookup(relay.address, "w")
         assert await worker.call_one("echo", "a secret") == "a secret"
-        group.cancel_scope.cancel()
-    assert seen and (b"a secret" in seen) != has_tls
+    assert relay.shows(b"a secret") != has_tls
 
 
 @pytest.mark.parametrize("who", ["untrusted client", "untrusted server", "no tls at the server"])
@@ -85,7 +70,7 @@ async def test_a_client_without_tls_is_told_that_it_may_need_it(tmp_path):
         meshcore.open_node() as client,
     ):
         with pytest.raises(meshcore.MeshError, match=r"Config\.tls"):
-            await client.lookup(server.address, "w", timeout=1)
+            await client.lookup(server.address, "w", timeout=20)
 
 
 async def test_bad_files_and_settings_are_named_and_a_key_is_never_shown(tmp_path):
@@ -102,7 +87,7 @@ async def test_bad_files_and_settings_are_named_and_a_key_is_never_shown(tmp_pat
                 pass
 
 
-@pytest.mark.parametrize("sent", [b"", b"hello"])
+@pytest.mark.parametrize("sent", [b"", b"\x16\x03\x03"])
 @pytest.mark.parametrize("dialler", [False, True])
 async def test_a_reset_before_the_handshake_is_no_refusal_and_leaves_nothing(  # G1, G2
     tmp_path, dialler, sent

@@ -25,6 +25,7 @@ class Listing(msgspec.Struct, frozen=True):
     ref: NodeRef
     keyring: Keyring
     tls: TLS | None
+    encrypt: bool = True
     command: str = msgspec.field(default_factory=lambda: _command())
 
 

@@ -38,7 +38,7 @@ class Freight:
         """Start UCX if `bulk` asks for it. In a simulation the link stands for it."""
         depot, post = self.depot, self.depot.post
         if bulk == "ucx" and depot.fabric is None and post.seams.is_real:
-            depot.fabric = Fabric(post.tcp_host)
+            depot.fabric = Fabric(post.tcp_host, in_clear=not post.config.encrypt)
             depot.fabric.on_jam = self._fail_every_line
             start_protected(post.group, depot.fabric.run)
 
@@ -80,7 +80,9 @@ class Freight:
 
     def land(self, peer: Peer, manifest: Bytes, contexts: Contexts) -> Arrival:
         decoded = messages.decode_manifest(manifest)
-        line = self._line(peer) if any(offer.by_ucx for offer in decoded.offers) else None
+        fabric = self.depot.fabric
+        by_ucx = fabric and any(offer.by_ucx == fabric.reach for offer in decoded.offers)
+        line = self._line(peer) if by_ucx else None
         return Arrival(self.depot, self.intake(peer), line, decoded, contexts)
 
     def intake(self, peer: Peer) -> Intake:

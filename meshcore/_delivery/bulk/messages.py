@@ -5,6 +5,7 @@ from typing import Final
 import msgspec
 
 from meshcore._delivery.peer import Peer
+from meshcore._memory.fabric import Reach
 from meshcore._memory.ipc import IpcName
 from meshcore._memory.mappings import SegmentName
 from meshcore._memory.parts import Form
@@ -22,13 +23,13 @@ class Offer(msgspec.Struct, array_like=True):
     id: int
     size: int
     name: SegmentName | IpcName | None
-    by_ucx: bool
+    by_ucx: Reach | None
     may_write: bool
     from_gpu: bool  # its sender's UCX could be given the GPU pointer
 
     def path(self, *, is_near: bool) -> str:
         """Both ends work this out alike, so that one manifest can go to all."""
-        if self.by_ucx:
+        if self.by_ucx == "network" or (self.by_ucx and is_near):
             return UCX
         if self.name is None or not is_near:
             return LINK

@@ -144,7 +144,7 @@ class Shipping:
 
     def _offer(self, hold: Hold, bulk: Bulk, may_write: bool) -> Offer:
         name = hold.block.name if bulk == "auto" else None
-        by_ucx = bulk == "ucx" and self._depot.fabric is not None
+        by_ucx = self._depot.fabric.reach if bulk == "ucx" and self._depot.fabric else None
         from_gpu = hold.region.device is not None and self._depot.ucx_has_cuda
         return Offer(self._next_id(), hold.region.size, name, by_ucx, may_write, from_gpu)
 
