@@ -41,7 +41,7 @@ async def test_resets_and_stops_lose_nothing(hosts):  # G2, G3
 
         async def wreak_havoc():
             while True:
-                await anyio.sleep(chance.uniform(0, 0.02))
+                await anyio.sleep(chance.uniform(0, 0.02 * hosts))  # TLS takes longer to redial
                 break_connections()
                 await chance.choice(list(workers)).cast(Worker.beside, break_connections)
                 os.kill(pid := chance.choice(pids), signal.SIGSTOP)
