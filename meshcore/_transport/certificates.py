@@ -67,7 +67,6 @@ class Certificates:
 def _context(protocol: int, verify_mode: ssl.VerifyMode) -> ssl.SSLContext:
     context = ssl.SSLContext(protocol)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
-    context.set_ecdh_curve("prime256v1")  # the default group can make a handshake 5x as slow
     context.check_hostname = False
     context.verify_mode = verify_mode
     if protocol == ssl.PROTOCOL_TLS_SERVER:

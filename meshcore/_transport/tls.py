@@ -1,7 +1,7 @@
 """TLS 1.3 on a non-blocking socket.
 
-OpenSSL works on buffers here, and not on the socket. Left to itself it would make one system call
-to send each record of 16 KiB and two to receive it, which costs more than the cipher does.
+OpenSSL works on buffers here, and not on the socket. So this can tell a peer that is in clear from
+a damaged one, knows when a record is unfinished, and moves several records in one system call.
 """
 
 import contextlib
@@ -86,30 +86,19 @@ class TlsConnection(Connection):
         return b"".join(pieces)
 
     def receive_into_nowait(self, room: memoryview) -> int | None:
-        if not self.has_buffered and not (size := self._fill()):
-            return size
-        read, filled, size = self._tls.read, 0, len(room)
-        try:
-            while count := read(size - filled, room[filled:]):
-                filled += count  # type: ignore[operator]  # given a buffer, it gives a size
-                if filled == size or not self._incoming.pending:
-                    break
-        except ssl.SSLError as error:
-            self.has_buffered = False
-            self._note(error, bool(filled))
-            return filled or None
-        self.has_buffered = bool(self._incoming.pending or self._tls.pending())
-        self.unfinished_record = 0
+        filled = 0
+        while filled < len(room):
+            if not self.has_buffered and not (size := self._fill()):
+                return filled or size
+            filled += self._decrypt_into(room[filled:])
         return filled
 
     def send_nowait(self, data: bytes | memoryview) -> int:
         sent, size = 0, len(data)
         while sent < size:
             if not self._unsent:
-                if size <= _RECORD and not sent:
-                    self._unsent_size = self._tls.write(data)
-                else:
-                    self._unsent_size = self._encrypt(memoryview(data)[sent : sent + _BATCH])
+                batch = memoryview(data)[sent : sent + _BATCH] if sent or size > _BATCH else data
+                self._unsent_size = self._tls.write(batch)
                 self._unsent = self._outgoing.read()
             try:
                 count = self.socket.send(self._unsent, socket.MSG_NOSIGNAL)
@@ -133,11 +122,20 @@ class TlsConnection(Connection):
     def close(self) -> None:
         self.socket.close()
 
-    def _encrypt(self, batch: memoryview) -> int:
-        done = 0
-        while done < len(batch):
-            done += self._tls.write(batch[done:])
-        return done
+    def _decrypt_into(self, room: memoryview) -> int:
+        read, incoming, filled, size = self._tls.read, self._incoming, 0, len(room)
+        try:
+            while filled < size and (not filled or incoming.pending):
+                if not (count := read(size - filled, room[filled:])):
+                    raise ConnectionResetError(errno.ECONNRESET, "the peer has ended TLS")
+                filled += count  # type: ignore[operator]  # given a buffer, it gives a size
+        except ssl.SSLError as error:
+            self.has_buffered = False
+            self._note(error, bool(filled))
+        else:
+            self.has_buffered = bool(incoming.pending or self._tls.pending())
+            self.unfinished_record = 0
+        return filled
 
     def _fill(self) -> int | None:
         try:

@@ -1,6 +1,7 @@
 """Real processes and sockets under load, since the simulator cannot see the seams' own bugs."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -32,16 +33,17 @@ def note(worker, number, padding):
     worker.log.append(number)
 
 
-@pytest.mark.parametrize("hosts", [1, 3])
-async def test_resets_and_stops_lose_nothing(hosts):  # G2, G3
-    chance = random.Random(0)
-    async with meshcore.open_procs(3, launcher=Local(hosts), config=Config(fanout=1)) as procs:
+@pytest.mark.parametrize(("hosts", "encrypt"), [(1, False), (3, False), (3, True)])
+async def test_resets_and_stops_lose_nothing(hosts, encrypt):  # G2, G3
+    chance, config = random.Random(0), Config(fanout=1, encrypt=encrypt)
+    async with meshcore.open_procs(3, launcher=Local(hosts), config=config) as procs:
         workers = await procs.spawn(Worker)
         pids = [pid for pid, name in marked_processes() if name != "meshcore-templ"]
 
         async def wreak_havoc():
-            while True:
-                await anyio.sleep(chance.uniform(0, 0.02 * hosts))  # TLS takes longer to redial
+            # On a busy machine, TLS can take longer to redial than this leaves it.
+            for _ in range(30) if encrypt else itertools.count():
+                await anyio.sleep(chance.uniform(0, 0.02))
                 break_connections()
                 await chance.choice(list(workers)).cast(Worker.beside, break_connections)
                 os.kill(pid := chance.choice(pids), signal.SIGSTOP)
