@@ -10,6 +10,7 @@ import hashlib
 import socket
 import ssl
 from collections.abc import Iterator
+from typing import Any
 
 import anyio
 
@@ -35,9 +36,7 @@ class TlsConnection(Connection):
 
     def __init__(self, sock: socket.socket, certificates: Certificates) -> None:
         self.socket = sock
-        self.has_buffered = (
-            False  # bytes that epoll cannot see; only `receive_into_nowait` leaves any
-        )
+        self.has_buffered = False  # bytes that epoll cannot see, as `receive_into_nowait` may leave
         self._certificates = certificates
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._unsent: bytes | memoryview = b""
@@ -69,28 +68,46 @@ class TlsConnection(Connection):
         return data
 
     def receive_nowait(self) -> bytes | None:
-        if not self.has_buffered and not (size := self._fill()):
+        incoming = self._incoming
+        if self.has_buffered:
+            self.has_buffered = False
+        elif not (size := self._fill()):
             return None if size is None else b""
-        self.has_buffered = False
-        read, incoming, pieces = self._tls.read, self._incoming, []
+        pieces = []
         try:
-            pieces.append(read(_RECORD))
-            while incoming.pending:
-                pieces.append(read(_RECORD))
-                if not pieces[-1]:
-                    break
+            piece = self._tls.read(_RECORD)
+            while incoming.pending and piece:
+                pieces.append(piece)
+                piece = self._tls.read(_RECORD)
         except ssl.SSLError as error:
             self._note(error, bool(pieces))
             return b"".join(pieces) or None
         self.unfinished_record = 0
-        return b"".join(pieces)
+        return b"".join([*pieces, piece]) if pieces else piece
 
     def receive_into_nowait(self, room: memoryview) -> int | None:
-        filled = 0
-        while filled < len(room):
-            if not self.has_buffered and not (size := self._fill()):
-                return filled or size
-            filled += self._decrypt_into(room[filled:])
+        """It reads ahead of OpenSSL, since the error for an unfinished record is slow to raise."""
+        read: Any = self._tls.read  # given a buffer, it gives a size
+        incoming, filled, size = self._incoming, 0, len(room)
+        try:
+            while filled < size:
+                if incoming.pending < LONGEST_RECORD:
+                    more = self._fill()
+                    if not (incoming.pending or self._tls.pending()):
+                        if not filled:
+                            return more
+                        break
+                count = 0
+                for _ in range(min(incoming.pending, size - filled) // LONGEST_RECORD or 1):
+                    filled += (count := read(_RECORD, room[filled:]))
+                if not count:
+                    return 0  # the peer has ended TLS
+        except ssl.SSLError as error:
+            self.has_buffered = False
+            self._note(error, bool(filled))
+            return filled or None
+        self.has_buffered = bool(incoming.pending or self._tls.pending())
+        self.unfinished_record = 0
         return filled
 
     def send_nowait(self, data: bytes | memoryview) -> int:
@@ -122,26 +139,13 @@ class TlsConnection(Connection):
     def close(self) -> None:
         self.socket.close()
 
-    def _decrypt_into(self, room: memoryview) -> int:
-        read, incoming, filled, size = self._tls.read, self._incoming, 0, len(room)
-        try:
-            while filled < size and (not filled or incoming.pending):
-                if not (count := read(size - filled, room[filled:])):
-                    raise ConnectionResetError(errno.ECONNRESET, "the peer has ended TLS")
-                filled += count  # type: ignore[operator]  # given a buffer, it gives a size
-        except ssl.SSLError as error:
-            self.has_buffered = False
-            self._note(error, bool(filled))
-        else:
-            self.has_buffered = bool(incoming.pending or self._tls.pending())
-            self.unfinished_record = 0
-        return filled
-
     def _fill(self) -> int | None:
         try:
             data = self.socket.recv(_READ_SIZE)
         except BlockingIOError:
             return None
+        except OSError:
+            return 0  # an end like any other, so that what came before it is still read
         return self._incoming.write(data)
 
     def _note(self, error: ssl.SSLError, has_read: bool) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 from tests.launch.clusters import cluster, daemon, output_of, soon
 from tests.launch.test_join import JOINED, check_joined
-from tests.support import program
+from tests.support import program, run_program
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(180)]
 
@@ -44,6 +44,15 @@ def test_inside_an_allocation_it_uses_that_one(tmp_path):
         ["salloc", "-N1", "sh", "-c", f"{script} 'Slurm(2)'"], capture_output=True
     )
     assert b"has 1 node(s), not 2" in done.stderr
+
+
+def test_the_shared_key_reaches_workers_and_not_by_srun(tmp_path):  # G10
+    job = JOB.replace(
+        'os.environ["SLURMD_NODENAME"], os.environ["SLURM_JOB_ID"]',
+        'os.environ["MESHCORE_KEY"], b"hunter2" in open("/proc/self/environ", "rb").read()',
+    )
+    out, _ = run_program(tmp_path, job, "Slurm(2)", env={"MESHCORE_KEY": "hunter2"})
+    assert out.split() == ["hunter2", "False"] * 2
 
 
 @pytest.mark.parametrize("then", ["granted", signal.SIGINT, signal.SIGKILL], ids=str)
