@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterator, Mapping
 import anyio
 import msgspec
 
+from meshcore._agent.descendants import family_of, kill_family, kill_session
 from meshcore._agent.interpreter import interpreter_flags, search_path
-from meshcore._agent.template import STATUS, SUSPENDED, kill_session
+from meshcore._agent.messages import decode_boot
+from meshcore._agent.template import STATUS, SUSPENDED
 from meshcore._base.loop import native
 from meshcore._native.linux import memfd_create, pidfd_open
 from meshcore.abc import Process, ProcessStarter, Readable
@@ -71,6 +73,7 @@ class _Template(Process):
     """A template and its agent, as the owner sees them."""
 
     def __init__(self, order: Order) -> None:
+        self._family = family_of(decode_boot(order.boot).id)
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as handover:
             self.stdout = stdout = OutputPipe(stack, handover)
             self.stderr = stderr = OutputPipe(stack, handover)
@@ -89,9 +92,7 @@ class _Template(Process):
 
     async def wait(self, on_stop: Callable[[], object] = lambda: None) -> int:
         await anyio.wait_readable(self._pidfd)
-        code = self._popen.wait()
-        # The template passes on a signal that killed the agent as a shell would.
-        return 128 - code if code > 128 else code
+        return self._popen.wait()
 
     def kill(self) -> None:
         self._popen.terminate()
@@ -107,6 +108,7 @@ class _Template(Process):
         except subprocess.TimeoutExpired:
             self._popen.kill()
         if self._popen.wait() < 0:
+            kill_family(self._family)
             kill_session(self.pid)
 
 
@@ -131,9 +133,9 @@ class _Worker(Process):
 
     async def next_status(self) -> int:
         await anyio.wait_readable(self._status)
-        data = self._status.recv(STATUS.size)
-        # With no word from the template, it has died, and the kernel has killed its children.
-        return int(STATUS.unpack(data)[0]) if data else -signal.SIGKILL
+        if not (data := self._status.recv(STATUS.size)):
+            await anyio.sleep_forever()  # the template is dead, and its signal is the first cause
+        return int(STATUS.unpack(data)[0])
 
     async def wait(self, on_stop: Callable[[], object] = lambda: None) -> int:
         while (status := await self.next_status()) == SUSPENDED:

@@ -2,8 +2,10 @@
 
 It has imported meshcore and has no loop, thread or CUDA, so a fork of it is a ready worker. It
 is also what makes G1 hold whatever is killed. It is a subreaper, so everything that a worker
-starts stays its descendant; and when the owner or the agent ends, or on SIGTERM, it kills
-descendants until there are none. If it is killed itself, the kernel kills its children.
+starts stays its descendant. It reports a worker's end once what that had started is gone; and
+when the owner or the agent ends, or on SIGTERM, it kills descendants until there are none. If it
+is stopped then, the kernel sends it SIGCONT. If it is killed itself, the kernel kills the workers,
+and the agent and the owner each kill what those had started.
 
 The agent asks for a worker by sending four descriptors: a file with the `Order`, stdout, stderr,
 and a socket of that worker's own. On that socket the template sends the pid (or minus an errno),
@@ -11,25 +13,34 @@ and a socket of that worker's own. On that socket the template sends the pid (or
 """
 
 import contextlib
-import ctypes
+import fcntl
+import functools
 import os
 import resource
 import select
 import signal
 import socket
 import struct
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
 
 import msgspec
 
-from meshcore._native.linux import pidfd_open
+from meshcore._agent import descendants
+from meshcore._native.linux import (
+    PR_SET_CHILD_SUBREAPER,
+    PR_SET_NAME,
+    PR_SET_PDEATHSIG,
+    pidfd_open,
+    prctl,
+)
 
 STATUS = struct.Struct("i")
 SUSPENDED = 1 << 16
 
-_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
-_prctl = ctypes.CDLL(None).prctl
+_KILL_AFTER = 0.5  # a nested block's template and launchers use it to end their other hosts
+_REPORT_AFTER = 10.0  # a process that is stuck in the kernel must not hide a death (G6)
 
 
 class AsAgent(msgspec.Struct, frozen=True):
@@ -41,16 +52,19 @@ class AsWorker(msgspec.Struct, frozen=True):
 
 
 def name_process(name: str) -> None:
-    _prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+    prctl(PR_SET_NAME, name.encode())
 
 
-def serve(owner: int, on_exit: Callable[[], object], linger: float) -> AsAgent | AsWorker:
+def serve(
+    owner: int, family: int, on_exit: Callable[[], object], linger: float
+) -> AsAgent | AsWorker:
     """Like `os.fork`, this returns in each child. In the template it never does.
 
     The descriptor `owner` becomes readable when the owner has gone. The agent then has `linger`
     seconds to tell other hosts.
     """
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    prctl(PR_SET_CHILD_SUBREAPER, 1)
+    prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
     name_process("meshcore-templ")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -59,39 +73,60 @@ def serve(owner: int, on_exit: Callable[[], object], linger: float) -> AsAgent |
     if not (agent_pid := _fork()):
         ours.close()
         os.close(owner)
+        signal.signal(signal.SIGHUP, functools.partial(_end_family, family))
+        prctl(PR_SET_PDEATHSIG, signal.SIGHUP)
         return AsAgent(theirs)
     theirs.close()
+    _wake_on(ours)
 
-    template = _Template(ours, owner, agent_pid)
+    template = _Template(ours, owner, agent_pid, family)
     me = os.getpid()
     try:
         role = template.run(linger)
     finally:
         if os.getpid() == me:
-            kill_descendants()
+            descendants.kill_descendants()
             on_exit()
     if role is None:
         os._exit(template.exit_code)
     return role
 
 
+def _wake_on(orders: socket.socket) -> None:
+    """Have the kernel send us SIGCONT when the agent speaks, or ends."""
+    with contextlib.suppress(OSError):  # not every sandbox can
+        fcntl.fcntl(orders, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(orders, fcntl.F_SETSIG, signal.SIGCONT)
+        fcntl.fcntl(orders, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _end_family(family: int, number: int, frame: object) -> None:
+    """In the agent, whose owner may be dead too, or on another machine."""
+    descendants.kill_family(family)
+    os._exit(128 + number)
+
+
 def _fork() -> int:
     parent = os.getpid()
     if pid := os.fork():
         return pid
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
     return 0
 
 
 class _Template:
-    def __init__(self, orders: socket.socket, owner: int, agent_pid: int) -> None:
+    def __init__(self, orders: socket.socket, owner: int, agent_pid: int, family: int) -> None:
         self.exit_code = 0
         self._orders = orders
         self._owner = owner
         self._agent_pid = agent_pid
+        self._family = family
         self._sockets: dict[int, int] = {}  # by pid
+        self._unreported: dict[int, int] = {}  # exit codes, by socket
+        self._warned: set[int] = set()  # leftovers that have had their SIGTERM
+        self._warned_at = 0.0  # the first of them
         self._poll = select.poll()
         self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
@@ -104,12 +139,13 @@ class _Template:
         for fd in (self._orders.fileno(), self._owner, self._signals):
             self._poll.register(fd, select.POLLIN)
         while self._reap():
-            for fd, _ in self._poll.poll():
+            for fd, _ in self._poll.poll(self._sweep()):
                 if fd == self._owner:
                     select.select([pidfd_open(self._agent_pid)], [], [], linger)
                     return None
                 if fd == self._signals:
-                    if set(os.read(fd, 4096)) - {signal.SIGCHLD}:
+                    if ending := set(os.read(fd, 4096)) - {signal.SIGCHLD}:
+                        self.exit_code = 128 + ending.pop()
                         return None
                 elif fd != self._orders.fileno():
                     self._kill(fd)
@@ -133,11 +169,12 @@ class _Template:
             pid = -(error.errno or 1)
         if pid == 0:
             os.setpgid(0, 0)
+            descendants.mark_this_process(self._family)
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
             self._orders.close()
             mine = (self._owner, self._signals, self._wakeup, *self._sockets.values())
-            for fd in (stdout, stderr, status, *mine):
+            for fd in (stdout, stderr, status, *mine, *self._unreported):
                 os.close(fd)
             return AsWorker(order)
         _send(status, pid)
@@ -153,7 +190,7 @@ class _Template:
         os.kill(next(pid for pid, fd in self._sockets.items() if fd == status), signal.SIGKILL)
 
     def _reap(self) -> bool:
-        """Report the workers that have ended. False if the agent has."""
+        """Note the workers that have ended. False if the agent has."""
         while True:
             pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
             if pid == 0:
@@ -168,43 +205,34 @@ class _Template:
             elif fd := self._sockets.pop(pid, None):
                 with contextlib.suppress(OSError):
                     os.killpg(pid, signal.SIGKILL)  # what it started must not outlive it
-                _send(fd, os.waitstatus_to_exitcode(status))
+                self._unreported[fd] = os.waitstatus_to_exitcode(status)
                 with contextlib.suppress(KeyError):
                     self._poll.unregister(fd)
-                os.close(fd)
+
+    def _sweep(self) -> int | None:
+        """End what dead workers have left, then report them. Gives when to look again, in ms."""
+        if not (self._unreported or self._warned):
+            return None
+        live = {descendants.mark_for(self._family, pid) for pid in self._sockets}
+        left = descendants.leftovers(live, spared={self._agent_pid, *self._sockets})
+        if not self._warned:
+            self._warned_at = time.monotonic()
+        waited = time.monotonic() - self._warned_at
+        for pid in left:
+            if waited >= _KILL_AFTER:
+                descendants.try_kill(pid)
+            elif pid not in self._warned and not descendants.try_kill(-pid, signal.SIGTERM):
+                descendants.try_kill(pid, signal.SIGTERM)  # it leads no process group
+        self._warned = set(left)
+        if left and waited < _REPORT_AFTER:
+            return 100  # a child's death wakes us sooner
+        for fd, code in self._unreported.items():
+            _send(fd, code)
+            os.close(fd)
+        self._unreported.clear()
+        return None
 
 
 def _send(fd: int, status: int) -> None:
     with contextlib.suppress(OSError):
         os.write(fd, STATUS.pack(status))
-
-
-def kill_descendants() -> None:
-    """Each child that dies leaves its own children to us, so go on until there are none."""
-    while doomed := [pid for pid in _pids_where(_PARENT, os.getpid()) if _try_kill(pid)]:
-        for pid in doomed:
-            os.waitpid(pid, 0)
-
-
-def kill_session(session: int) -> None:
-    """For when the template itself was killed, and could not clean up."""
-    for pid in _pids_where(_SESSION, session):
-        _try_kill(pid)
-
-
-def _try_kill(pid: int) -> bool:
-    try:
-        os.kill(pid, signal.SIGKILL)
-    except OSError:  # it is gone, or has become another user's
-        return False
-    return True
-
-
-_PARENT, _SESSION = 1, 3  # fields of /proc/PID/stat, counted from the one after the name
-
-
-def _pids_where(field: int, value: int) -> Iterator[int]:
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
-            if int(stat.read().rpartition(b")")[2].split()[field]) == value:
-                yield int(name)

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 from meshcore._actors.meshes import ActorMesh
 from meshcore._actors.node import Node, seams_var
 from meshcore._agent.agent import run_agent
+from meshcore._agent.descendants import kill_session
 from meshcore._agent.messages import Boot, decode_boot
 from meshcore._agent.output import LineReader, MemoryPipe, describe_exit, watch
 from meshcore._agent.processes import OutputPipe
-from meshcore._agent.template import kill_session
 from meshcore._base.address import NodeRef
 from meshcore._base.config import config_or
 from meshcore._base.errors import InvalidType

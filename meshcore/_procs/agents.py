@@ -1,6 +1,7 @@
 """A block's agents, as its owner sees them: started, enlisted, heard from and ended."""
 
 import functools
+import signal
 from collections.abc import Callable
 
 import anyio
@@ -158,7 +159,9 @@ class Agents:
                 process.kill()
             stdout = LineReader(process.stdout, functools.partial(self._on_stdout, agent))
             stderr = LineReader(process.stderr, functools.partial(self._print, "[agent]", True))
-            how = describe_exit(await watch(process, stdout, stderr), stderr.tail)
+            code = await watch(process, stdout, stderr)
+            # The template passes on a signal that ended it or the agent as a shell would.
+            how = describe_exit(128 - code if 0 < code - 128 < signal.NSIG else code, stderr.tail)
         finally:
             process.close()
             agent.exited = True

@@ -20,6 +20,7 @@ from meshcore._actors.node import current_seams
 from meshcore._actors.signals import let_actors_set_handlers
 from meshcore._agent import template
 from meshcore._agent.agent import run_agent
+from meshcore._agent.descendants import family_of
 from meshcore._agent.interpreter import interpreter_flags
 from meshcore._agent.messages import Boot, decode_boot
 from meshcore._agent.processes import BOOTSTRAP, Order, WorkerStarter
@@ -63,7 +64,7 @@ def _be_template(
     if boot.tcp_host and boot.config.encrypt and not boot.config.tls:
         own_identity()  # once, and not in each fork
     _get_ready(backend)
-    role = template.serve(owner, on_exit, linger)
+    role = template.serve(owner, family_of(boot.id), on_exit, linger)
     if isinstance(role, template.AsAgent):
         template.name_process("meshcore-agent")
         return anyio.run(_agent, boot, role.orders, backend=backend)

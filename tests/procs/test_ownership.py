@@ -93,17 +93,68 @@ def test_sigkill_of_the_owner_leaves_nothing_after_two_seconds(tmp_path, extra):
         assert all_exit_within(10, started)
 
 
+@pytest.mark.parametrize(
+    ("stopped", "killed"),
+    [
+        (["meshcore-templ"], []),
+        (["meshcore-templ", "meshcore-agent", "meshcore-worker"], []),
+        ([], ["meshcore-templ"]),
+    ],
+)
+def test_a_killed_owner_leaves_nothing_under_a_stopped_or_killed_template(
+    tmp_path, stopped, killed
+):
+    with program(tmp_path, STUBBORN, "trio", 600) as owner:
+        started = once_stuck(owner)
+        os.kill(owner.pid, signal.SIGSTOP)  # so that it does none of the clean-up
+        for names, number in [(stopped, signal.SIGSTOP), (killed, signal.SIGKILL)]:
+            for pid in (pid for pid, name in started.items() if name in names):
+                os.kill(pid, number)
+        owner.kill()
+        assert all_exit_within(2, started)
+
+
+def start_daemon(_):
+    """It has no parent, session, variable or descriptor of the worker's, and ignores SIGTERM."""
+    daemon = "trap '' TERM; echo $$; exec sleep 60 <&- >&- 2>&-"
+    return int(subprocess.check_output(["env", "-i", "setsid", "-f", "sh", "-c", daemon]))
+
+
 @pytest.mark.anyio
-@pytest.mark.parametrize("victim", ["meshcore-agent", "meshcore-templ"])
-async def test_killing_the_agent_or_the_template_fails_the_block_and_leaves_nothing(victim):
-    with pytest.raises(meshcore.SupervisionError, match="killed by SIGKILL"):
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+@pytest.mark.parametrize(
+    ("victims", "number"),
+    [
+        (["meshcore-agent"], signal.SIGKILL),
+        (["meshcore-templ"], signal.SIGKILL),
+        (["meshcore-templ"], signal.SIGTERM),
+        (["meshcore-templ"], signal.SIGUSR1),
+        (["meshcore-agent", "meshcore-templ"], signal.SIGKILL),
+    ],
+)
+async def test_killing_the_agent_or_the_template_fails_the_block_and_leaves_nothing(
+    victims, number, anyio_backend
+):
+    with pytest.raises(meshcore.SupervisionError, match=f"killed by {number.name}"):
         async with meshcore.open_procs(2) as procs:
             workers = await procs.spawn(Worker)
-            await workers.call(Worker.run, lambda _: os.system("sleep 600 &"))
-            (pid,) = [pid for pid, name in marked_processes() if name == victim]
-            os.kill(pid, signal.SIGKILL)
+            daemons = await workers.call(Worker.run, start_daemon)
+            pids = [pid for pid, name in marked_processes() if name in victims]
+            for each in (signal.SIGSTOP, number) if len(pids) > 1 else (number,):
+                for pid in pids:
+                    os.kill(pid, each)
             await workers.call(Worker.wait)
-    assert all_exit_within(2, dict(marked_processes()))
+    assert all_exit_within(2, [*daemons, *dict(marked_processes())])
+
+
+@pytest.mark.anyio
+async def test_a_stopped_template_ends_with_its_agent():
+    with pytest.raises(meshcore.SupervisionError, match="killed by SIGKILL"):
+        async with meshcore.open_procs(1):
+            pids = {name: pid for pid, name in marked_processes()}
+            os.kill(pids["meshcore-templ"], signal.SIGSTOP)
+            os.kill(pids["meshcore-agent"], signal.SIGKILL)
+            await anyio.sleep_forever()
 
 
 @pytest.mark.anyio
@@ -142,15 +193,26 @@ async def test_cancelling_the_start_leaves_nothing(after):
 
 
 @pytest.mark.anyio
-async def test_a_worker_that_ends_takes_its_own_children_along():
-    async with meshcore.open_procs(1, on_failure=lambda failure: None) as procs:
-        worker = await procs.spawn(Worker)
-        await worker.call_one(
-            Worker.run, lambda _: os.spawnlp(os.P_NOWAIT, "sleep", "sleep", "600")
-        )
-        child = [pid for pid, _ in marked_processes()][-1]
-        await worker.try_call(Worker.run, lambda _: os._exit(1))
-        assert all_exit_within(2, [child])
+async def test_what_a_killed_worker_started_is_gone_by_its_restart_and_no_others_is():
+    async def nest(_, port):
+        async with meshcore.open_procs(1) as procs:
+            await port.send(await (await procs.spawn(Worker)).call_one(Worker.run, start_daemon))
+            await anyio.sleep_forever()
+
+    async with (
+        meshcore.open_procs(2, on_failure=meshcore.Restart()) as procs,
+        meshcore.open_port(1) as (send, receive),
+        anyio.create_task_group() as group,
+    ):
+        workers = await procs.spawn(Worker)
+        doomed, spared = await workers.call(Worker.run, start_daemon)
+        group.start_soon(workers[0].try_call, Worker.beside, nest, send)
+        nested = await receive.receive()
+        await workers[0].try_call(Worker.run, lambda _: os.kill(os.getpid(), signal.SIGKILL))
+        await workers[0].call(Worker.pid)
+        assert all_exit_within(0, [doomed, nested])
+        assert not all_exit_within(0, [spared])
+    assert all_exit_within(0, [spared])
 
 
 @pytest.mark.parametrize(
