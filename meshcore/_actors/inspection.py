@@ -1,10 +1,15 @@
-"""A node's report on itself. It changes nothing, so another thread may write it."""
+"""A node's report on itself. It changes nothing, so another thread may write it.
 
+It is written in steps, between which the node goes on, so that a large one stalls nothing.
+"""
+
+import functools
+import gc
 import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 
 from meshcore._actors.context import actor_var, node_var
@@ -16,13 +21,15 @@ from meshcore._actors.portals.errands import Errand
 from meshcore._actors.runner import Runner
 from meshcore._actors.tasks import Tasks, TaskView
 from meshcore._actors.threads import ActorThread
-from meshcore._agent.survey.reports import Activity, ActorReport, ProcessReport, ProcessState
-from meshcore._agent.survey.stacks import describe_frames, is_users, thread_frames
+from meshcore._agent.survey.lookout import Steps
+from meshcore._agent.survey.reports import Activity, ActorReport, Frame, ProcessReport, ProcessState
+from meshcore._agent.survey.stacks import Place, describe_places, is_users, places_of, thread_frames
 from meshcore._base.address import NodeRef
 from meshcore._base.loop import is_background
 from meshcore._base.waits import Waiting, find_wait
 
 _Origin = tuple[str, int]  # of a request: its sender's node, and its number there
+_Describe = Callable[[tuple[Place, ...]], list[Frame]]
 
 
 class Inspector:
@@ -33,87 +40,107 @@ class Inspector:
         self._tasks = Tasks()
         self._loop_thread = threading.get_ident()
 
-    def inspect(self, is_blocked: bool) -> ProcessReport:
-        exchange, threads = self._exchange, sys._current_frames()
-        runners = [each for each in list(exchange.recipients.values()) if isinstance(each, Runner)]
+    def inspect(self, is_blocked: bool, with_stacks: bool) -> Steps:
+        exchange, describe = self._exchange, functools.cache(describe_places)
         program = ActorReport(0, 0, "the program", "the program", "handling", is_system=True)
         actors: dict[Runner | None, ActorReport] = {None: program}
-        actors.update((runner, _describe_actor(runner)) for runner in runners)
-        for owner, activity in self._activities(runners, threads):
-            if owner in actors:
-                actors[owner].activities.append(activity)
+        running: list[tuple[Runner, list[Letter]]] = []
+        for runner in list(exchange.recipients.values()):
+            if isinstance(runner, Runner):
+                actors[runner] = _describe_actor(runner)
+                running.append((runner, list(runner.handlers.running)))
+            yield None
+        for found in self._activities(running, self._tasks if with_stacks else (), describe):
+            if found and found[0] in actors:
+                actors[found[0]].activities.append(found[1])
+            yield None
         if not program.activities and exchange.portal is not None:
-            main = thread_frames(threads.get(threading.main_thread().ident or 0))
-            program.activities.append(Activity(stack=describe_frames(main)))
-        return ProcessReport(
+            main = _frames_of(threading.main_thread().ident)
+            program.activities.append(Activity(stack=describe(places_of(main))))
+        unanswered: Counter[tuple[str, int]] = Counter()
+        for contact in exchange.contacts:
+            for leg in list(contact.legs.values()):
+                if leg.send.method != VISIT:
+                    unanswered[contact.peer.ref.id, leg.channel.route.routes.spec.id] += 1
+                yield None
+        yield ProcessReport(
             exchange.post.ref,
             ProcessState.BUSY if is_blocked else ProcessState.RUNNING,
             actors=list(actors.values()),
             names=[name for name, mesh in list(self._names.meshes.items()) if mesh is not None],
-            unanswered=self._unanswered(),
+            unanswered=[(node, actor, count) for (node, actor), count in unanswered.items()],
             wardens=exchange.board.wardens(),
             siblings=self.siblings,
         )
 
     def _activities(
-        self, runners: list[Runner], threads: dict[int, FrameType]
-    ) -> Iterator[tuple[Runner | None, Activity]]:
+        self,
+        running: list[tuple[Runner, list[Letter]]],
+        tasks: Iterable[TaskView],
+        describe: _Describe,
+    ) -> Iterator[tuple[Runner | None, Activity] | None]:
         """One for each running handler with its tasks, and one for each other user's task."""
-        running = [(runner, letter) for runner in runners for letter in runner.handlers.running]
-        by_request: dict[_Origin | None, list[TaskView]] = {_origin(it): [] for _, it in running}
-        others: list[TaskView] = []
-        for task in self._tasks:
-            by_request.get(_origin_of_task(task), others).append(task)
+        by_request: dict[_Origin | None, list[TaskView]] = {}
+        for task in tasks:
+            by_request.setdefault(_origin_of_task(task), []).append(task)
+            yield None
 
-        for runner, letter in running:
-            activity = self._describe(by_request[_origin(letter)], threads)
-            activity.request = _origin(letter)
-            activity.is_serial = runner.handlers.is_serial(letter)
-            if letter.request.method != VISIT:
-                activity.handler = letter.request.method
-                activity.age = time.monotonic() - letter.began
-            yield runner, activity
-        for task in others:
-            actor, activity = task.context.get(actor_var), self._describe([task], threads)
+        for runner, letters in running:
+            for letter in letters:
+                activity = self._describe(by_request.pop(_origin(letter), []), describe)
+                activity.request = _origin(letter)
+                activity.is_serial = runner.handlers.is_serial(letter)
+                if letter.request.method != VISIT:
+                    activity.handler = letter.request.method
+                    activity.age = time.monotonic() - letter.began
+                yield runner, activity
+        for task in (task for some in by_request.values() for task in some):
+            actor, activity = task.context.get(actor_var), self._describe([task], describe)
             is_users_task = activity.stack or (activity.waits and _is_a_public_call(task))
-            if is_users_task and (actor or self._concerns_us(task, activity)):
-                yield (actor._runner if actor else None), activity
+            is_wanted = is_users_task and (actor or self._concerns_us(task, activity))
+            yield ((actor._runner if actor else None), activity) if is_wanted else None
 
     def _concerns_us(self, task: TaskView, activity: Activity) -> bool:
         """A server's other tasks have nothing to do with this node."""
         node = task.context.get(node_var)
         return node._exchange is self._exchange if node else bool(activity.waits or task.is_running)
 
-    def _describe(self, tasks: list[TaskView], threads: dict[int, FrameType]) -> Activity:
+    def _describe(self, tasks: list[TaskView], describe: _Describe) -> Activity:
         """The stack is that of the task which has the most to tell."""
+        if not tasks:
+            return Activity()
         found: list[tuple[tuple[bool, bool, int], list[FrameType]]] = [((False, False, 0), [])]
         waits: list[Waiting] = []
         for task in tasks:
             frames, waiting = task.frames, None
             if task.is_running:
-                frames = thread_frames(threads.get(self._loop_thread))
+                frames = _frames_of(self._loop_thread)
             elif thread := _thread_waited_for(frames):
-                frames = frames + thread_frames(threads.get(thread))
+                frames = frames + _frames_of(thread)
             else:
                 waiting = _wait_of(frames)
                 waits += [waiting] if waiting else []
-                frames = thread_frames(threads.get(_caller_of(frames))) + frames
+                frames = _frames_of(_caller_of(frames)) + frames
             if depth := sum(is_users(frame.f_code.co_filename) for frame in frames):
                 found.append(((task.is_running, waiting is not None, depth), frames))
         return Activity(
             blocks_loop=any(task.is_running for task in tasks),
-            stack=describe_frames(max(found, key=lambda each: each[0])[1]),
+            stack=describe(places_of(max(found, key=lambda each: each[0])[1])),
             waits=[each for each in waits if each.speaks_for_caller] or waits,
         )
 
-    def _unanswered(self) -> list[tuple[str, int, int]]:
-        counts = Counter(
-            (contact.peer.ref.id, leg.channel.route.routes.spec.id)
-            for contact in self._exchange.contacts
-            for leg in list(contact.legs.values())
-            if leg.send.method != VISIT
-        )
-        return [(node, actor, count) for (node, actor), count in counts.items()]
+
+def _frames_of(thread: int | None) -> list[FrameType]:
+    """With no collection, whose finalizers could let that thread run while 3.11 reads it."""
+    if not thread:
+        return []
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return thread_frames(sys._current_frames().get(thread))
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _origin(letter: Letter) -> _Origin:

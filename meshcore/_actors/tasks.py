@@ -12,10 +12,18 @@ import msgspec
 from meshcore._base.loop import native
 
 
-class TaskView(msgspec.Struct, frozen=True):
+class TaskView(msgspec.Struct, frozen=True, gc=False):
+    coroutine: Any
     context: contextvars.Context
-    frames: list[FrameType]  # outermost first
-    is_running: bool
+
+    @property
+    def is_running(self) -> bool:
+        return getattr(self.coroutine, "cr_running", False)
+
+    @property
+    def frames(self) -> list[FrameType]:
+        """Outermost first."""
+        return [] if self.is_running else _frames(self.coroutine)
 
 
 class Tasks:
@@ -28,8 +36,7 @@ class Tasks:
 
     def __iter__(self) -> Iterator[TaskView]:
         for coroutine, context in self._of_trio() if self._is_trio else self._of_asyncio():
-            is_running = getattr(coroutine, "cr_running", False)
-            yield TaskView(context, [] if is_running else _frames(coroutine), is_running)
+            yield TaskView(coroutine, context)
 
     def _of_trio(self) -> Iterator[tuple[Any, contextvars.Context]]:
         tasks = [self._root]

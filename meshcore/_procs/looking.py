@@ -8,6 +8,7 @@ from meshcore._actors.node import NO_NODE_HINT, Node, open_bystander
 from meshcore._actors.portals.standalone import Portal
 from meshcore._agent.survey.examining import resident_memory
 from meshcore._agent.survey.reports import HostReport, Wish
+from meshcore._agent.survey.stacks import add_all_sources
 from meshcore._base.address import NodeRef, parse_address
 from meshcore._base.config import Config
 from meshcore._procs.procs import ProcMesh
@@ -25,7 +26,8 @@ async def survey(node: Node, job: NodeRef, wish: Wish) -> list[HostReport]:
 
 def survey_own(node: Node, wish: Wish) -> list[HostReport]:
     """From a task on the node's loop, which this blocks, and which is left out."""
-    post, report = node._exchange.post, node._inspector.inspect(False)
+    post = node._exchange.post
+    report = add_all_sources(next(filter(None, node._inspector.inspect(False, wish.with_stacks))))
     report.memory = resident_memory(post.ref.pid)
     for actor in report.actors:
         actor.activities = [each for each in actor.activities if not each.blocks_loop]

@@ -1,5 +1,6 @@
 """Where every process that meshcore starts begins: as a template, or as a worker by exec."""
 
+import contextlib
 import faulthandler
 import functools
 import gc
@@ -25,7 +26,7 @@ from meshcore._agent.interpreter import interpreter_flags
 from meshcore._agent.messages import Boot, decode_boot
 from meshcore._agent.processes import BOOTSTRAP, Order, WorkerStarter
 from meshcore._base.errors import lone
-from meshcore._native.linux import pidfd_open
+from meshcore._native.linux import PR_SET_PTRACER, pidfd_open, prctl
 from meshcore._procs.script import stand_in_for
 from meshcore._procs.worker import run_worker
 from meshcore._transport.certificates import own_identity
@@ -80,6 +81,9 @@ def _be_template(
 
 def _be_worker(boot: Boot, backend: str) -> None:
     template.name_process("meshcore-worker")
+    if boot.agent is not None:
+        with contextlib.suppress(OSError):  # a kernel without Yama needs no leave
+            prctl(PR_SET_PTRACER, boot.agent.pid)  # so that `meshcore why` can read its stacks
     faulthandler.enable(all_threads=False)  # so a crash leaves a traceback in the last output
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)

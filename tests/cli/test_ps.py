@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.cli.support import command, eventually, job, processes
+from tests.cli.support import command, eventually, job, processes, why
 from tests.support import all_exit_within
 
 BACKENDS = pytest.mark.parametrize("backend", ["trio", "asyncio"])
@@ -217,6 +217,36 @@ def test_looking_disturbs_no_call_and_no_sleep(tmp_path):
         while owner.poll() is None:
             command("why")
         assert (owner.returncode, *owner.communicate()) == (0, "0\n", "")
+
+
+def test_the_loop_goes_on_while_a_report_on_many_handlers_is_written(tmp_path):
+    source = """
+    from meshcore._actors import inspection
+
+    class A(Actor):
+        @endpoint(concurrent=True)
+        async def wait(self):
+            await anyio.sleep_forever()
+
+    async def main():
+        describe, turn, turns = inspection.Inspector._describe, 0, set()
+        inspection.Inspector._describe = lambda *args: turns.add(turn) or describe(*args)
+        async with meshcore.open_node(config=meshcore.Config(window=5000)) as node:
+            actor = await node.spawn(A)
+            for _ in range(3000):
+                await actor.cast(A.wait)
+            print("ready")
+            while len(turns) < 5:
+                turn += 1
+                await anyio.sleep(0)
+            print("it took turns")
+            await anyio.sleep_forever()
+    """
+    with job(tmp_path, source) as owner:
+        why("(3000 handlers)")
+        assert len(processes()["owner"]["actors"][0]["handlers"]) == 3000
+        owner.kill()
+        assert owner.stdout.read() == "it took turns\n"
 
 
 def test_many_threads_that_take_turns_at_the_gil_are_not_taken_for_one_that_keeps_it(

@@ -56,11 +56,12 @@ def test_it_follows_a_barrier_to_the_line_of_the_late_rank(
     assert lines[7:] == [f"          {jam}  # jams"]
 
 
-def test_a_stopped_rank_is_named_with_its_handler(tmp_path):
+def test_a_stopped_rank_is_named_with_its_handler_and_line(tmp_path):
     jam = "os.kill(os.getpid(), signal.SIGSTOP)"
     with job(tmp_path, BARRIER.replace("EPOCH", "1").replace("JAM", jam)):
         out = why("wait at epoch 1 for rank 3", "SIGCONT")
-    assert re.search(r"\n    Trainer\[3\] .* has been in Trainer.train, for .* been stopped", out)
+    assert re.search(r"\n    Trainer\[3\] .* has been in Trainer.train, .* been stopped", out)
+    assert f"{jam}  # jams" in out
 
 
 @pytest.mark.parametrize("backend", ["trio", "asyncio"])

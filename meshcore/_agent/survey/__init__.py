@@ -2,10 +2,10 @@
 
 A process is examined from its own machine, by the best of four means that still works:
 
-    its loop turns                    its lookout thread has the loop write a report
+    its loop turns                    its lookout thread has the loop write a report, in steps
     its loop is blocked               the lookout writes the report itself
-    one of its threads keeps the GIL  its board says what runs, and faulthandler says where
-    it is stopped                     its board says what runs
+    one of its threads keeps the GIL  its board says what runs, and its memory says where
+    it is stopped                     the same
 
 Agents, which are never busy, examine their workers. All of it is msgpack, and none of it pickle.
 """

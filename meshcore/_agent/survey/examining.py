@@ -10,6 +10,7 @@ import msgspec
 from meshcore._agent.survey import gil
 from meshcore._agent.survey.board import read_board
 from meshcore._agent.survey.lookout import lookout_address, user_of
+from meshcore._agent.survey.peeking import read_stacks
 from meshcore._agent.survey.reports import (
     Activity,
     ActorReport,
@@ -29,7 +30,7 @@ async def examine(network: Network, ref: NodeRef, wish: Wish) -> ProcessReport:
     try:
         if gil.read_status(ref.pid)["State"][0] in "Tt":
             report.state = ProcessState.STOPPED
-            read_board(report)
+            _look_from_outside(report, wish)
         else:
             report = await _ask(network, report, wish)
         report.memory = resident_memory(ref.pid)
@@ -45,7 +46,7 @@ def resident_memory(pid: int) -> int:
 
 
 async def _ask(network: Network, report: ProcessReport, wish: Wish) -> ProcessReport:
-    pid, lookout = report.ref.pid, None
+    is_silent = False
     found: ProcessReport | str = "it did not answer in time"
     with (
         anyio.move_on_after(wish.patience),
@@ -53,7 +54,8 @@ async def _ask(network: Network, report: ProcessReport, wish: Wish) -> ProcessRe
     ):
         if os.geteuid() not in (0, user_of(cast(SocketConnection, connection).socket)):
             raise PermissionError("it is another user's")
-        if (lookout := await _wait_for_a_word(connection, pid)) is None:
+        connection.send_nowait(bytes([wish.with_stacks]))
+        if not (is_silent := await _is_silent(connection, report.ref.pid)):
             pieces = []
             while piece := await connection.receive():
                 pieces.append(piece)
@@ -62,18 +64,22 @@ async def _ask(network: Network, report: ProcessReport, wish: Wish) -> ProcessRe
             found = msgspec.msgpack.decode(b"".join(pieces)[1:], type=ProcessReport | str)
     if isinstance(found, ProcessReport):
         return found
-    stacks = await gil.request_dump(pid, lookout) if lookout and wish.with_stacks else []
-    read_board(report)
-    if lookout is None:
-        report.detail = f"could not describe itself: {found}"
-    else:
+    if is_silent:
         report.state = ProcessState.SILENT
-        _add_stacks(report, stacks)
+        _look_from_outside(report, wish)
+    else:
+        report.detail = f"could not describe itself: {found}"
+        read_board(report)
     return report
 
 
-async def _wait_for_a_word(connection: Connection, pid: int) -> int | None:
-    """If it turns out that the lookout cannot get the GIL to say one, this gives its thread."""
+def _look_from_outside(report: ProcessReport, wish: Wish) -> None:
+    read_board(report)
+    _add_stacks(report, read_stacks(report.ref.pid) if wish.with_stacks else [])
+
+
+async def _is_silent(connection: Connection, pid: int) -> bool:
+    """Wait for the lookout's first word, unless it turns out that it cannot get the GIL."""
 
     async def speaks_within(seconds: float) -> bool:
         with anyio.move_on_after(seconds) as scope:
@@ -83,17 +89,17 @@ async def _wait_for_a_word(connection: Connection, pid: int) -> int | None:
     before, seconds = None, 0.05
     while not await speaks_within(seconds):
         after = gil.threads_of(pid)
-        if before and (lookout := gil.starved_lookout(before, after)):
-            return None if await speaks_within(0.001) else lookout  # we may have been slow to hear
+        if before and gil.is_lookout_starved(before, after):
+            return not await speaks_within(0.001)  # we may have been slow to hear
         before, seconds = after, gil.WINDOW
-    return None
+    return False
 
 
 def _add_stacks(report: ProcessReport, stacks: list[list[Frame]]) -> None:
     running = [activity for actor in report.actors for activity in actor.activities]
     others = ActorReport(0, 0, "the program", "the program", "handling", is_system=True)
     for stack in filter(None, stacks):
-        names = {frame.function for frame in stack}
+        names = {frame.function.rpartition(".")[2] for frame in stack}
         if found := next((it for it in running if it.handler in names and not it.stack), None):
             found.stack = stack
         else:

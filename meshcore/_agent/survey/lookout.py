@@ -1,7 +1,7 @@
 """The lookout: a thread that gives its node's report to this user's processes on this machine.
 
-It reads nothing from them. On its Unix socket it sends one byte as soon as it has the GIL, and then
-the report, or the reason why there is none.
+On its Unix socket it sends one byte as soon as it has the GIL, and reads one: whether stacks are
+wanted. Then it sends the report, or the reason why there is none.
 """
 
 import contextlib
@@ -12,11 +12,14 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import msgspec
 
-from meshcore._agent.survey.gil import IDLE_NAME, dumping_on_request
+from meshcore._agent.survey.gil import IDLE_NAME
+from meshcore._agent.survey.peeking import signposted
 from meshcore._agent.survey.reports import ProcessReport
+from meshcore._agent.survey.stacks import add_all_sources
 from meshcore._agent.template import name_process
 from meshcore._base.address import NodeRef, UnixAddress
 from meshcore._base.errors import summarize
@@ -24,19 +27,23 @@ from meshcore._transport.sockets import close_in_children
 from meshcore.abc import ThreadRunner
 
 _LOOP_PATIENCE = 0.25
+_TURN = 0.002  # of writing a report, after which the process goes on with its work
 _CREDENTIALS = struct.Struct("iII")
+
+# A report being written, with `None` wherever that can be left for a while.
+Steps: TypeAlias = Iterator[ProcessReport | None]
 
 
 class Lookout:
-    def __init__(self, threads: ThreadRunner, inspect: Callable[[bool], ProcessReport]) -> None:
-        """`inspect` is told whether the loop is blocked, in which case this thread calls it."""
+    def __init__(self, threads: ThreadRunner, inspect: Callable[[bool, bool], Steps]) -> None:
+        """`inspect` is told if the loop is blocked, so this thread runs it, and to add stacks."""
         self._threads = threads
         self._inspect = inspect
         self._is_closed = False
 
     @contextlib.contextmanager
     def posted(self, ref: NodeRef) -> Iterator[None]:
-        with socket.socket(socket.AF_UNIX) as listener, dumping_on_request():
+        with socket.socket(socket.AF_UNIX) as listener, signposted():
             close_in_children(listener)
             listener.bind(f"\0{lookout_address(ref).name}")
             listener.listen(4096)
@@ -56,7 +63,8 @@ class Lookout:
             with contextlib.ExitStack() as stack:
                 askers = [stack.enter_context(each) for each in self._take_in(listener)]
                 askers = [each for each in askers if _send(each, b"\0")]
-                report = msgspec.msgpack.encode(self._report()) if askers else b""
+                wishes = list(map(_wants_stacks, askers))
+                report = msgspec.msgpack.encode(self._report(any(wishes))) if askers else b""
                 for asker in askers:
                     _send(asker, report)
 
@@ -75,33 +83,57 @@ class Lookout:
             name_process("meshcore-tell")
             time.sleep(0 if self._is_closed else 0.1)
 
-    def _report(self) -> ProcessReport | str:
-        reports: queue.SimpleQueue[ProcessReport | str] = queue.SimpleQueue()
-        claim = threading.Lock()
-
-        def on_the_loop() -> None:
-            if claim.acquire(blocking=False):
-                report: ProcessReport | str = "it was interrupted"
-                try:
-                    report = self._try(is_blocked=False)
-                finally:
-                    reports.put(report)
-
-        self._threads.call_soon(on_the_loop)
-        with contextlib.suppress(queue.Empty):
-            return reports.get(timeout=_LOOP_PATIENCE)
-        if not claim.acquire(blocking=False):
-            return reports.get()
-        for _ in range(3):  # the loop may go on at any moment, and change what is being read
-            if not isinstance(report := self._try(is_blocked=True), str):
+    def _report(self, with_stacks: bool) -> ProcessReport | str:
+        found = self._on_the_loop(self._inspect(False, with_stacks))
+        for _ in range(3 if found is None else 0):  # the loop may go on, and change what is read
+            if isinstance(found := self._here(self._inspect(True, with_stacks)), ProcessReport):
                 break
-        return report
+        return add_all_sources(found) if isinstance(found, ProcessReport) else str(found)
 
-    def _try(self, *, is_blocked: bool) -> ProcessReport | str:
-        try:
-            return self._inspect(is_blocked)
-        except Exception as error:  # looking must never harm the job (G9)
-            return summarize(error)
+    def _on_the_loop(self, steps: Steps) -> ProcessReport | str | None:
+        """`None` if the loop is blocked."""
+        results: queue.SimpleQueue[ProcessReport | str] = queue.SimpleQueue()
+        claim, turns = threading.Lock(), 0
+
+        def run() -> None:
+            nonlocal turns
+            if claim.acquire(blocking=False):
+                try:
+                    found = _take_a_turn(steps)
+                    turns += 1
+                finally:
+                    claim.release()
+                self._threads.call_soon(run) if found is None else results.put(found)
+
+        self._threads.call_soon(run)
+        while True:
+            before = turns
+            with contextlib.suppress(queue.Empty):
+                return results.get(timeout=_LOOP_PATIENCE)
+            if turns == before and claim.acquire(blocking=False):
+                return None
+
+    def _here(self, steps: Steps) -> ProcessReport | str:
+        while (found := _take_a_turn(steps)) is None and not self._is_closed:
+            time.sleep(0)  # whoever blocks the loop may want the GIL
+        return found or "it is ending"
+
+
+def _take_a_turn(steps: Steps) -> ProcessReport | str | None:
+    until = time.monotonic() + _TURN
+    try:
+        while (report := next(steps)) is None and time.monotonic() < until:
+            pass
+    except Exception as error:  # looking must never harm the job (G9)
+        return summarize(error)
+    return report
+
+
+def _wants_stacks(asker: socket.socket) -> bool:
+    with contextlib.suppress(OSError):
+        asker.settimeout(1)
+        return asker.recv(1) == b"\1"
+    return False
 
 
 def _send(asker: socket.socket, data: bytes) -> bool:

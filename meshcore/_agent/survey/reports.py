@@ -11,11 +11,11 @@ from meshcore._base.waits import Waiting
 
 class Wish(msgspec.Struct, frozen=True):
     patience: float = 15.0
-    with_stacks: bool = False  # even of a process in which one thread keeps the GIL
+    with_stacks: bool = False  # and waits, which is most of the work
     with_siblings: bool = True
 
 
-class Frame(msgspec.Struct, frozen=True):
+class Frame(msgspec.Struct, frozen=True, array_like=True, gc=False):
     file: str
     line: int
     function: str
@@ -23,7 +23,7 @@ class Frame(msgspec.Struct, frozen=True):
     is_library: bool  # Python's own, or an installed package
 
 
-class Activity(msgspec.Struct):
+class Activity(msgspec.Struct, array_like=True, gc=False):
     """A running handler, with the tasks that it has started; or some other task or thread."""
 
     handler: str | None = None

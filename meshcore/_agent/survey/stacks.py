@@ -7,11 +7,16 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 from types import FrameType
+from typing import TypeAlias
 
-from meshcore._agent.survey.reports import Frame
+import msgspec
+
+from meshcore._agent.survey.reports import Frame, ProcessReport
 
 _RUNTIME = ("meshcore", "trio", "anyio", "outcome", "asyncio")
 _DEEPEST = 40
+
+Place: TypeAlias = tuple[str, int, str]  # a file, a line and a function
 
 
 def thread_frames(frame: FrameType | None) -> list[FrameType]:
@@ -26,22 +31,20 @@ def is_runtime(file: str) -> bool:
     return file.startswith(_folders()[0])
 
 
+@functools.lru_cache(4096)
 def is_users(file: str) -> bool:
     """Neither the runtime's nor Python's own. An installed package may well be the user's."""
     is_pythons = file.startswith(_folders()[1]) and not _is_installed(file)
     return not (is_pythons or is_runtime(file))
 
 
-def describe_frames(frames: Iterable[FrameType]) -> list[Frame]:
-    return describe_places(
-        (frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_qualname)
-        for frame in frames
-    )
+def places_of(frames: Iterable[FrameType]) -> tuple[Place, ...]:
+    return tuple((it.f_code.co_filename, it.f_lineno or 0, it.f_code.co_qualname) for it in frames)
 
 
-def describe_places(places: Iterable[tuple[str, int, str]]) -> list[Frame]:
+def describe_places(places: Iterable[Place]) -> list[Frame]:
     """From the first that is the user's. A loop's thread has the code that began it before that."""
-    kept: list[tuple[str, int, str]] = []
+    kept: list[Place] = []
     for place in places:
         file, _, function = place
         if is_runtime(file) and function.endswith(("unrolled_run", "_run_once")):
@@ -53,11 +56,26 @@ def describe_places(places: Iterable[tuple[str, int, str]]) -> list[Frame]:
             _printable(file),
             line,
             _printable(function),
-            _printable(linecache.getline(file, line).strip()[:200]),
+            "",
             not is_users(file) or _is_installed(file),
         )
         for file, line, function in kept[-_DEEPEST:]
     ]
+
+
+def add_sources(stack: list[Frame]) -> list[Frame]:
+    """In place. It reads files, so it is not for a loop that runs actors."""
+    for at, frame in enumerate(stack):
+        source = linecache.getline(frame.file, frame.line).strip()[:200]
+        stack[at] = msgspec.structs.replace(frame, source=_printable(source))
+    return stack
+
+
+def add_all_sources(report: ProcessReport) -> ProcessReport:
+    stacks = {id(it.stack): it.stack for actor in report.actors for it in actor.activities}
+    for stack in stacks.values():  # activities that are at one place share theirs
+        add_sources(stack)
+    return report
 
 
 def _printable(text: str) -> str:
