@@ -16,7 +16,6 @@ from meshcore._actors.deadlock import Detector
 from meshcore._actors.endpoints import Endpoint
 from meshcore._actors.leases import Leases
 from meshcore._actors.letters import Letter, Recipient
-from meshcore._actors.logs import on_logged
 from meshcore._actors.messages import Loss, MeshSpec, Mode, Ref, Request
 from meshcore._actors.portals.base import BasePortal, portal_var
 from meshcore._actors.returns import Returns
@@ -91,7 +90,6 @@ class Exchange:
             messages.Forget: self.sharing.on_message,
             messages.Forgotten: self.sharing.on_message,
             messages.Apply: self.sharing.on_message,
-            messages.Logged: on_logged,
             messages.PortCount: self._on_port_count,
             messages.Failed: self._on_failed,
             messages.Probe: self.deadlocks.on_probe,

@@ -13,13 +13,12 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 
-from meshcore._actors import messages
-from meshcore._actors.contact import Contact
-from meshcore._protocol.frames import Bytes
+# It is given a handler's id, a record, and whether it may wait. It says whether that is on its way.
+Forward: TypeAlias = Callable[[int, bytes, bool], bool]
 
 _handlers: weakref.WeakValueDictionary[int, logging.Handler] = weakref.WeakValueDictionary()
 
@@ -56,7 +55,7 @@ class LoggingSetup(msgspec.Struct, frozen=True):
         loggers = {name: setup for name, setup in setups.items() if setup != _LoggerSetup()}
         return cls(loggers, logging.getLevelNamesMapping(), logging.root.manager.disable)
 
-    def apply(self, before: "LoggingSetup", forward: Callable[[int, bytes], bool]) -> None:
+    def apply(self, before: "LoggingSetup", forward: Forward) -> None:
         """Only what has changed since `before`, so that an actor's own settings last."""
         for name, level in self.level_names.items():
             if name not in logging.getLevelNamesMapping():
@@ -99,9 +98,7 @@ def _pickled(formatter: logging.Formatter | None) -> bytes:
     return data
 
 
-def _configure(
-    logger: logging.Logger, setup: _LoggerSetup, forward: Callable[[int, bytes], bool]
-) -> None:
+def _configure(logger: logging.Logger, setup: _LoggerSetup, forward: Forward) -> None:
     logger.setLevel(setup.level)
     logger.propagate, logger.disabled = setup.propagate, setup.disabled
     for old in [each for each in logger.handlers if hasattr(each, "copy_of")]:
@@ -133,9 +130,15 @@ class _UnlessSetHere(logging.Filter):
 
 
 class _Forwarder(logging.Handler):
-    def __init__(self, send: Callable[[bytes], bool]) -> None:
+    def __init__(self, send: Callable[[bytes, bool], bool]) -> None:
         super().__init__()
         self._send = send
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        """With no lock, which a thread that waits for the owner would keep from every other."""
+        if is_wanted := bool(self.filter(record)):
+            self.emit(record)
+        return is_wanted
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -143,7 +146,8 @@ class _Forwarder(logging.Handler):
             flat.msg, flat.args, flat.exc_info = record.getMessage(), None, None
             if record.exc_info and not record.exc_text:
                 flat.exc_text = logging.Formatter().formatException(record.exc_info)
-            if not self._send(pickle.dumps({key: _flat(it) for key, it in vars(flat).items()})):
+            data = pickle.dumps({key: _flat(it) for key, it in vars(flat).items()})
+            if not self._send(data, record.name != "meshcore"):
                 print(self.format(record), file=sys.stderr)
         except Exception:
             self.handleError(record)
@@ -160,11 +164,6 @@ def _flat(value: object) -> object:
     return value if type(value) in (type(None), bool, int, float, str, bytes) else str(value)
 
 
-def on_logged(contact: Contact, logged: messages.Logged, body: Bytes) -> None:
-    record = logging.makeLogRecord(pickle.loads(body))
-    if handler := _handlers.get(logged.handler) or logging.lastResort:
-        try:
-            if logging.getLogger(record.name).filter(record):
-                handler.handle(record)
-        except Exception:  # a filter's, which must not cost the link to that worker
-            handler.handleError(record)
+def handler_with(id: int) -> logging.Handler | None:
+    """The one that a worker's copy stands for."""
+    return _handlers.get(id) or logging.lastResort

@@ -132,12 +132,6 @@ class Apply(_Message, tag=15):
     ids: list[int]
 
 
-class Logged(_Message, tag=16):
-    """The body is a worker's log record, for one of its owner's handlers."""
-
-    handler: int
-
-
 class PortCount(_Message, tag=8):
     """`holder` has been sent a port's send end (+1), or has let one go (-1)."""
 
@@ -202,7 +196,6 @@ Message = (
     | Forget
     | Forgotten
     | Apply
-    | Logged
     | PortCount
     | Failed
     | Probe

@@ -2,11 +2,10 @@
 
 import importlib
 import sys
-from collections.abc import Callable
 
 import msgspec
 
-from meshcore._actors.logs import LoggingSetup
+from meshcore._actors.logs import Forward, LoggingSetup
 from meshcore._agent.interpreter import search_path
 from meshcore._codec.script.reloading import Reloads
 
@@ -25,7 +24,7 @@ class Settings(msgspec.Struct, frozen=True):
             search_path(), argv, sys.getrecursionlimit(), LoggingSetup.here(), Reloads.here()
         )
 
-    def apply(self, before: "Settings", forward: Callable[[int, bytes], bool]) -> None:
+    def apply(self, before: "Settings", forward: Forward) -> None:
         """Only what has changed since `before`, so that what an actor has set lasts."""
         if self.path != before.path:
             sys.path[:] = _merge(sys.path, before.path, self.path)

@@ -17,7 +17,7 @@ from meshcore._agent.survey.examining import examine
 from meshcore._agent.survey.reports import HostReport, ProcessReport, ProcessState, Wish
 from meshcore._agent.survey.surveyor import Surveyor, gather
 from meshcore._base.address import NodeRef, TcpAddress
-from meshcore._base.loop import start_protected
+from meshcore._base.loop import Signal, start_protected
 from meshcore._base.shape import Shape
 from meshcore._delivery import relay
 from meshcore._delivery.peer import Fate, Peer
@@ -28,7 +28,6 @@ from meshcore._transport.seams import Seams
 from meshcore.abc import Process
 
 ANNOUNCEMENT = b"meshcore agent at "
-MAX_OUTPUT_BACKLOG = 16 << 20  # past this, workers that print wait for the owner
 
 
 async def run_agent(boot: Boot, seams: Seams, announce: Callable[[bytes], object]) -> None:
@@ -64,6 +63,8 @@ class _Agent:
         self._owner.on_death.append(self._on_owners_death)
         self._workers: dict[int, _Worker] = {}
         self._dead: dict[int, ProcessReport] = {}  # the latest at each rank
+        self._unprinted = [0, 0]  # the cost of the stdout and the stderr that the owner has
+        self._printed = Signal()
         self._surveyor = Surveyor(post)
         self._surveyor.answer = self._survey
         post.handlers[AGENT] = self._on_message
@@ -91,6 +92,9 @@ class _Agent:
                 tell(peer, messages.FoundPort(self._find_port()))
             case messages.Flush():
                 tell(peer, message)
+            case messages.Printed(is_stderr, cost):
+                self._unprinted[is_stderr] -= cost
+                self._printed.notify()
             case messages.Beat():
                 self._liveness.heard_from(peer)
 
@@ -137,14 +141,17 @@ class _Agent:
         worker.ref = msgspec.structs.replace(worker.ref, pid=process.pid)
         if worker.doomed:
             process.kill()
-        stdout = LineReader(
-            process.stdout, functools.partial(self._output, worker.rank, False), shows_redraws=True
-        )
-        stderr = LineReader(
-            process.stderr, functools.partial(self._output, worker.rank, True), shows_redraws=True
+        stdout, stderr = (
+            LineReader(
+                pipe,
+                functools.partial(self._output, worker.rank, is_stderr),
+                shows_redraws=True,
+                wait_for_room=functools.partial(self._wait_for_room, is_stderr),
+            )
+            for pipe, is_stderr in ((process.stdout, False), (process.stderr, True))
         )
         on_stop = functools.partial(tell, self._owner, messages.Suspended(worker.rank))
-        code = await watch(process, stdout, stderr, on_stop, self._wait_for_room)
+        code = await watch(process, stdout, stderr, on_stop)
         return Fate(describe_exit(code, stderr.tail), clean=code == 0)
 
     def _report(self, worker: _Worker, fate: Fate | None = None) -> None:
@@ -179,11 +186,14 @@ class _Agent:
         return HostReport(self._post.ref.hostname, [reports[rank] for rank in sorted(reports)])
 
     def _output(self, rank: int, is_stderr: bool, lines: bytes) -> None:
-        tell(self._owner, messages.Output(rank, is_stderr, lines))
+        output = messages.Output(rank, is_stderr, lines)
+        self._unprinted[is_stderr] += output.cost
+        tell(self._owner, output)
 
-    async def _wait_for_room(self) -> None:
-        if self._owner.session.backlog > MAX_OUTPUT_BACKLOG:
-            await self._owner.wait_acknowledged()
+    async def _wait_for_room(self, is_stderr: bool) -> None:
+        window = messages.output_window(len(self._enlisted.layout.agents))
+        while self._unprinted[is_stderr] > window:
+            await self._printed.wait()
 
     def _find_port(self) -> TcpAddress:
         listener = self._post.seams.network.listen(

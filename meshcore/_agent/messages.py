@@ -1,4 +1,4 @@
-"""What an agent is told, and what it says."""
+"""What an agent is told and what it says, and the log records that a worker sends its owner."""
 
 import msgspec
 
@@ -10,6 +10,11 @@ from meshcore._protocol.castplan import Layout
 from meshcore._protocol.frames import AGENT
 from meshcore._transport.keys import Keyring
 from meshcore._transport.seams import Seams
+
+
+def output_window(hosts: int) -> int:
+    """How much of one host's stdout, or of its stderr, may be waiting to be printed (G7)."""
+    return max((16 << 20) // hosts, 256 << 10)
 
 
 class Boot(msgspec.Struct):
@@ -72,6 +77,35 @@ class Output(_Message):
     is_stderr: bool
     lines: bytes  # whole ones, but for one that is being redrawn
 
+    @property
+    def cost(self) -> int:
+        """What it takes to hold it."""
+        return len(self.lines) + 1024
+
+
+class Printed(_Message):
+    """The owner has room again for `Output` of that cost."""
+
+    is_stderr: bool
+    cost: int
+
+
+class Logged(_Message):
+    """A log record, for one of the owner's handlers. It may come twice, by two nodes."""
+
+    warden: str
+    worker: str
+    number: int
+    handler: int
+    record: bytes
+    wants_answer: bool = False
+
+
+class Handled(_Message):
+    """The answer to `Logged`: the records up to that one have been written."""
+
+    number: int
+
 
 class Suspended(_Message):
     rank: int
@@ -85,7 +119,21 @@ class Beat(_Message):
     pass
 
 
-Message = Enlist | Start | Kill | FindPort | FoundPort | Flush | Output | Suspended | Hello | Beat
+Message = (
+    Enlist
+    | Start
+    | Kill
+    | FindPort
+    | FoundPort
+    | Flush
+    | Output
+    | Printed
+    | Logged
+    | Handled
+    | Suspended
+    | Hello
+    | Beat
+)
 
 encode = msgspec.msgpack.encode
 decode = msgspec.msgpack.Decoder(Message).decode

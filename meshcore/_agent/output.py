@@ -36,13 +36,20 @@ class MemoryPipe(Readable):
 class LineReader:
     """Passes on whole lines only. One past `MAX_LINE` is broken, and an unfinished one ended.
 
-    With `shows_redraws`, a line that has a carriage return in it is passed on as it comes.
+    With `shows_redraws`, a line that has a carriage return in it is passed on as it comes. Nothing
+    is read until `wait_for_room` returns, so the writer waits too.
     """
 
     def __init__(
-        self, pipe: Readable, on_lines: Callable[[bytes], object], *, shows_redraws: bool = False
+        self,
+        pipe: Readable,
+        on_lines: Callable[[bytes], object],
+        *,
+        shows_redraws: bool = False,
+        wait_for_room: Callable[[], Awaitable[object]] | None = None,
     ) -> None:
         self._shows_redraws = shows_redraws
+        self._wait_for_room = wait_for_room
         self._is_redrawing = False
         self._pipe = pipe
         self._on_lines = on_lines
@@ -59,11 +66,11 @@ class LineReader:
             lines[:0] = before.splitlines()[-3:]
         return "\n".join(line[-_TAIL_WIDTH:] for line in lines)
 
-    async def run(self, wait_for_room: Callable[[], Awaitable[object]] | None) -> None:
+    async def run(self) -> None:
         while data := await self._pipe.receive():
             self._take(data)
-            if wait_for_room is not None:
-                await wait_for_room()
+            if self._wait_for_room is not None:
+                await self._wait_for_room()
 
     def finish(self) -> None:
         """Take what is left in the pipe. A grandchild may hold it open, so do not wait."""
@@ -97,12 +104,11 @@ async def watch(
     stdout: LineReader,
     stderr: LineReader,
     on_stop: Callable[[], object] = lambda: None,
-    wait_for_room: Callable[[], Awaitable[object]] | None = None,
 ) -> int:
     """Pass on all of a process's output, and then give its exit code."""
     async with anyio.create_task_group() as group:
-        start_protected(group, stdout.run, wait_for_room)
-        start_protected(group, stderr.run, wait_for_room)
+        start_protected(group, stdout.run)
+        start_protected(group, stderr.run)
         code = await process.wait(on_stop)
         group.cancel_scope.cancel()
     stdout.finish()

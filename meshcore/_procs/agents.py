@@ -22,7 +22,9 @@ from meshcore._base.shape import Shape
 from meshcore._delivery.peer import Fate, Peer
 from meshcore._delivery.post import Post
 from meshcore._delivery.roster import Update, publish
+from meshcore._procs.outlets import Feed
 from meshcore._procs.printing import Printer
+from meshcore._procs.records import Records
 from meshcore._procs.script import describe_script
 from meshcore._protocol.castplan import Layout
 from meshcore._protocol.frames import AGENT, Bytes
@@ -30,6 +32,9 @@ from meshcore.abc import Hosts, Process
 
 ENDED = Fate("has ended with its block", clean=True)
 _EXIT_PATIENCE = 30.0  # a killed process can take a while to give back a GPU or a large heap
+_LAST_OUTPUT = 0.1  # what an aborted block gives a slow reader, so that the traceback comes last
+_SILENCE = 1.0  # after which an agent is no longer waited for to flush
+_PRINTED_AT_ONCE = 64 << 10
 
 
 class _Agent(msgspec.Struct, eq=False):
@@ -38,6 +43,7 @@ class _Agent(msgspec.Struct, eq=False):
     peer: Peer | None = None
     exited: bool = False
     flushed: bool = False
+    printed: list[int] = msgspec.field(default_factory=lambda: [0, 0])  # which it has yet to hear
 
 
 class Agents:
@@ -67,6 +73,7 @@ class Agents:
         self._all = self._hosts if is_alone else [_Agent(None), *self._hosts]
         self._script = describe_script() if post.seams.is_real else Script()
         self._printers = Printer("stdout"), Printer("stderr")
+        self._feed = Feed(post.seams, fail)
         self._changed = Signal()
         self._ports: list[TcpAddress] = []
         self._enlisted = False
@@ -76,6 +83,7 @@ class Agents:
         post = self._post
         if len(self._all) > 1 and post.tcp_host is None:
             post.listen(TcpAddress("127.0.0.1", 0))
+        start_protected(self._group, self._feed.serve)
         for agent in self._all:
             start_protected(self._group, self._keep, agent)
         with anyio.CancelScope(deadline=self._source.deadline):
@@ -87,6 +95,7 @@ class Agents:
             late = [self._name(agent) for agent in self._all if not agent.peer]
             raise ConnectTimeout(f"not running at the launcher's timeout: {', '.join(late[:16])}")
         self.warden = peers[0]
+        start_protected(self._group, Records(post, self._feed).serve, self.warden.ref)
         refs = tuple(peer.ref for peer in peers[-len(self._hosts) :])
         self.layout = Layout(refs, self._shape.size, self._config.fanout)
         publish(self.warden, Update(layout=self.layout))  # before we subscribe, so we get it first
@@ -117,13 +126,25 @@ class Agents:
         return self._ports.pop() if self._ports else None
 
     async def flush(self) -> None:
-        """Wait for the output that is on its way."""
+        """Wait for the output that is on its way, for as long as some keeps coming."""
         live = [(agent, agent.peer) for agent in self._hosts if agent.peer and self._enlisted]
         for _, peer in live:
             tell(peer, messages.Flush())
-        for agent, peer in live:
-            while not agent.flushed and peer.fate is None:
+        while any(not agent.flushed and peer.fate is None for agent, peer in live):
+            with anyio.move_on_after(_SILENCE, shield=True) as silence:
                 await self._changed.wait()
+            if silence.cancelled_caught:
+                return
+
+    def widen_output(self) -> None:
+        """Take one more window, so that no actor's grace runs out while it waits to print."""
+        window = messages.output_window(len(self._hosts))
+        for peer in (agent.peer for agent in self._hosts if agent.peer):
+            for is_stderr in (False, True):
+                tell(peer, messages.Printed(is_stderr, window))
+
+    async def wait_printed(self) -> None:
+        await self._feed.wait_written()
 
     def disown(self) -> None:
         """From now on this node counts the whole mesh as dead."""
@@ -142,6 +163,8 @@ class Agents:
             for agent in self._all:
                 while agent.process is not None and not agent.exited:
                     await self._changed.wait()
+        with anyio.move_on_after(_LAST_OUTPUT):
+            await self.wait_printed()
 
     def _name(self, agent: _Agent) -> str:
         if len(self._all) == 1 or agent.host is None:
@@ -208,9 +231,10 @@ class Agents:
             publish(self.warden, host_lost(agent.host, peer.ref.hostname, peer.fate.reason))
 
     def _on_message(self, agent: _Agent, peer: Peer, head: bytes, body: Bytes) -> None:
-        match messages.decode(body):
+        match message := messages.decode(body):
             case messages.Output(rank, is_stderr, lines):
-                self._print(self._shape.label(rank), is_stderr, lines)
+                printed = functools.partial(self._on_printed, agent, is_stderr, message.cost)
+                self._print(self._shape.label(rank), is_stderr, lines, printed)
             case messages.Suspended(rank):
                 logger.warning(
                     "worker%s on %s was stopped by a signal; messages to it wait until it goes on",
@@ -223,8 +247,13 @@ class Agents:
                 agent.flushed = True
         self._changed.notify()
 
-    def _print(self, prefix: str, is_stderr: bool, lines: bytes) -> None:
-        try:
-            self._printers[is_stderr].print(prefix, lines)
-        except Exception as error:  # a closed pipe, say: the body's own print would raise it too
-            self._fail(error)
+    def _print(
+        self, prefix: str, is_stderr: bool, lines: bytes, then: Callable[[], None] = lambda: None
+    ) -> None:
+        self._feed.put(self._printers[is_stderr].render(prefix, lines), then)
+
+    def _on_printed(self, agent: _Agent, is_stderr: bool, cost: int) -> None:
+        agent.printed[is_stderr] += cost
+        if agent.peer and agent.printed[is_stderr] >= _PRINTED_AT_ONCE:
+            tell(agent.peer, messages.Printed(is_stderr, agent.printed[is_stderr]))
+            agent.printed[is_stderr] = 0

@@ -18,6 +18,8 @@ from meshcore._actors.messages import Ref
 from meshcore._actors.node import Node
 from meshcore._actors.streams import Stream, StreamSend
 from meshcore._base.address import NodeRef
+from meshcore._procs import outlets
+from meshcore._procs.printing import text_for
 
 _CONSOLE: Final = 3  # the id of a system actor
 
@@ -37,7 +39,7 @@ class Terminal:
 
     async def read(self, prompt: str) -> str | None:
         """A line without its ending, or `None` if there are no more."""
-        print(prompt, end="", flush=True)
+        _show(prompt)
         await anyio.lowlevel.checkpoint()
         if self.unread:
             return self.unread.popleft()
@@ -90,7 +92,7 @@ class _Console(Actor):
 
 
 def _show(text: str) -> None:
-    print(text, end="", flush=True)
+    outlets.put(text_for("stdout", text))
 
 
 def open_console(node: Node) -> None:

@@ -76,6 +76,7 @@ class ProcPool:
     async def dismiss(self, *, drain: bool) -> None:
         self._dismissed = True
         self._changed.notify()
+        self._agents.widen_output()
         await self._dismiss(range(self.shape.size), drain=drain, to_restart=False)
 
     async def close(self) -> None:

@@ -1,7 +1,10 @@
 """Workers' output on the owner's streams, each line behind the name of whoever wrote it."""
 
+import io
 import re
 import sys
+
+from meshcore._procs.outlets import Text
 
 _LINE_STARTS = re.compile(r"(\n|\r(?![\r\n]))(?!\Z)")
 
@@ -15,7 +18,7 @@ class Printer:
         self._unfinished: str | None = None  # whose line the cursor is in
         self._is_at_start = True
 
-    def print(self, prefix: str, data: bytes) -> None:
+    def render(self, prefix: str, data: bytes) -> Text:
         text = data.decode(errors="replace")
         is_redrawn = text.startswith("\r") and not text.startswith("\r\n")
         shown = _LINE_STARTS.sub(lambda start: f"{start[0]}{prefix} ", text)
@@ -26,11 +29,11 @@ class Printer:
             shown = f"{prefix} {shown}"
         self._unfinished = None if text.endswith("\n") else prefix
         self._is_at_start = text.endswith(("\n", "\r"))
-        file = getattr(sys, self._stream)
-        encoding = getattr(file, "encoding", None) or "utf-8"
-        print(
-            shown.encode(encoding, "backslashreplace").decode(encoding),
-            end="",
-            file=file,
-            flush=True,
-        )
+        return text_for(self._stream, shown)
+
+
+def text_for(stream: str, text: str) -> Text:
+    file = getattr(sys, stream)
+    encoding = getattr(file, "encoding", None) or "utf-8"
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
+    return Text(io.StringIO() if file is None else file, text, 1 if stream == "stdout" else 2)

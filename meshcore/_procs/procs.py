@@ -253,6 +253,8 @@ async def _run_on(
         except Exception as error:
             block.fail(lone(error))
         await agents.end()
+        with block.gently():
+            await agents.wait_printed()
         group.cancel_scope.cancel()
 
 

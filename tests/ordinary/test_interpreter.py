@@ -115,7 +115,7 @@ def test_a_progress_bar_shows_while_it_runs(tmp_path):
 def test_a_redrawn_line_keeps_its_prefix_and_runs_into_no_other(capsys, pieces, shown):
     printer = Printer("stdout")
     for piece in pieces:
-        printer.print(piece[0], piece[2:].encode())
+        printer.render(piece[0], piece[2:].encode()).write_all()
     assert capsys.readouterr().out == shown
 
 
