@@ -22,8 +22,8 @@ from meshcore._lowlevel.hosting import PROTOCOL, RELEASE
 REPLY: Final = b"meshcore agent reaches "
 SIZE: Final = struct.Struct("<I")
 VERSIONS: Final = (
-    f"meshcore {RELEASE} (protocol {PROTOCOL}) "
-    f"on Python {sys.version_info.major}.{sys.version_info.minor}"
+    f"meshcore {RELEASE} on Python {sys.version_info.major}.{sys.version_info.minor} "
+    f"(protocol {PROTOCOL})"
 )
 
 
