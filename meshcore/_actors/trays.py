@@ -67,11 +67,17 @@ class Tray:
             raise SerializationError(f"{what} {bad.why}") from bad.__cause__
 
     async def stage(self, parcel: Parcel, what: str) -> None:
+        await self.stage_each([parcel], what)
+
+    async def stage_each(self, parcels: Sequence[Parcel], what: str) -> None:
+        """All as they are now. They share one copy of whatever they have in common."""
+        messages, contexts = [parcel.parts for parcel in parcels], self.sender.contexts_now
         try:
-            contexts = self.sender.contexts_now
-            parcel.parts = await self.exchange.freight.stage(parcel.parts, self.bulk, contexts)
+            staged = await self.exchange.freight.stage_each(messages, self.bulk, contexts)
         except TransferError as error:
             raise TransferError(f"{what} was not sent: {error}") from error.__cause__
+        for parcel, parts in zip(parcels, staged, strict=True):
+            parcel.parts = parts
 
     def allocate(self, size: int) -> tuple[Staged, memoryview]:
         """Something to pack that needs no staging, and its bytes. It arrives as a `memoryview`."""

@@ -8,7 +8,7 @@ from typing import Any
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.meshes import arriving_exchange
 from meshcore._codec.exceptions import pack_exception, unpack_exception
-from meshcore._codec.values import Attached, Parcel
+from meshcore._codec.values import Attached, BadValue, Parcel, current_unpacking
 
 _MAX_ERROR_SIZE = 200 << 10  # so that it stays in the pickle
 
@@ -37,6 +37,30 @@ def _arrive(body: bytes, ids: Sequence[int]) -> PackedError:
     exchange = arriving_exchange()
     assert exchange is not None
     return PackedError(exchange, Parcel(body, [exchange.codec.definitions.alive[id] for id in ids]))
+
+
+class Packed(Attached):
+    """Arrives as the value that `parcel` was made of. Its staged parts are not copied again."""
+
+    __slots__ = ("_parcel",)
+
+    def __init__(self, parcel: Parcel) -> None:
+        self._parcel = parcel
+
+    def _reduce_attached(self, definitions: list[Any], attachments: list[Any]) -> tuple[Any, ...]:
+        parcel, first = self._parcel, len(attachments)
+        definitions += parcel.definitions
+        attachments += parcel.attachments
+        return _unpack, (parcel.body, first, *parcel.parts)
+
+
+def _unpack(body: bytes, first: int, *buffers: Any) -> object:
+    unpacking = current_unpacking()
+    assert unpacking is not None
+    try:
+        return unpacking.receiver.codec.unpack(body, 1, unpacking.attachments[first:], buffers)[0]
+    except BadValue as bad:
+        raise (bad.__cause__ or bad) from None
 
 
 class ByReference:

@@ -11,18 +11,23 @@ from meshcore._actors.threads import Job
 from meshcore._actors.trays import Courier, Sealed, Tray
 from meshcore._actors.turns import Turn
 from meshcore._actors.visits import find_endpoint, identify, visit, with_casts_unstarted
+from meshcore._actors.wrappers import Packed
 from meshcore._base.errors import InvalidValue
 from meshcore._codec.values import Parcel
 from meshcore._memory.flat import Outline, flatten, is_array, is_on_gpu, rebuild
 from meshcore._memory.gpu import Contexts, current_contexts
+from meshcore._memory.mover import BLOCKING, Mover
 from meshcore._memory.pipes import PipeName, PipeReader, PipeWriter
 
 __all__ = [
+    "BLOCKING",
     "Cancelled",
     "Contexts",
     "Courier",
     "Job",
+    "Mover",
     "Outline",
+    "Packed",
     "Parcel",
     "PipeName",
     "PipeReader",

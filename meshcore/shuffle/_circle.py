@@ -35,6 +35,7 @@ class Word(enum.IntEnum):
     STORED = 3  # a batch, so there is room for another
     COUNT = 4  # of the batches that it has sent, which are all that it will
     DONE = 5  # it has stored all that it was sent, by anyone
+    TABLES = 6  # the kinds of its keys, or at the end what its tables were like
 
 
 class Seat(msgspec.Struct, frozen=True):

@@ -5,14 +5,15 @@ These are classes and not generators, so that a cancelled step loses nothing.
 
 import itertools
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Self
 
 import anyio
 
 from meshcore import TransferError
 from meshcore._lowlevel.dataflow import Tray
-from meshcore.shuffle._records import decode
+from meshcore.shuffle._intake import Intake
+from meshcore.shuffle._records import Rows, decode
 from meshcore.shuffle._store import ON_DISK, ON_GPU, Store
 
 Step = Callable[[], Awaitable[None]]  # it raises unless the shuffle can be read
@@ -26,6 +27,9 @@ class Chunks:
         self._places = deque(partitions.store.take_piles(partition))
         self._piles: deque[memoryview] = deque()
         self._at = 0  # in the first of those
+        self._tables: Iterator[Any] = iter(())  # what is left of the latest record
+        agreement = partitions.intake.agreement
+        self._unseen = list(agreement.families.values()) if agreement else []
         self._lock = anyio.Lock(fast_acquire=True)
 
     def __aiter__(self) -> Self:
@@ -35,7 +39,11 @@ class Chunks:
         store, piles = self._owner.store, self._piles
         async with self._lock:
             await self._owner.step()
+            if (table := next(self._tables, None)) is not None:
+                return table
             if not piles:
+                if not self._places and self._unseen:
+                    return self._unseen.pop(0).empty()
                 if not self._places:
                     raise StopAsyncIteration
                 if self._places[0].where == ON_GPU:
@@ -48,7 +56,15 @@ class Chunks:
             if self._at == len(piles[0]):
                 piles.popleft()
                 self._at = 0
-            return chunk
+            return self._conform(chunk) if type(chunk) is Rows else chunk
+
+    def _conform(self, rows: Rows) -> Any:
+        assert self._owner.intake.agreement is not None
+        family = self._owner.intake.agreement.family_of(rows.table)
+        if family in self._unseen:
+            self._unseen.remove(family)
+        self._tables = iter(family.conform(rows.table, rows.digests))
+        return next(self._tables)
 
     async def _read(self) -> None:
         """Several piles at once, since a trip to a thread costs more than a small read."""
@@ -70,8 +86,9 @@ class Chunks:
 
 class Partitions:
     def __init__(
-        self, numbers: range, store: Store, tray: Tray, step: Step, read_size: int
+        self, numbers: range, store: Store, intake: Intake, tray: Tray, step: Step, read_size: int
     ) -> None:
+        self.intake = intake
         self.store = store
         self.tray = tray
         self.step = step

@@ -28,6 +28,14 @@ class ShuffleTimeout(ShuffleBroken, TimeoutError):
         self.missing = list(missing)
 
 
+class Disagreement(Exception):
+    """What `rank` inserted does not go with what another did. `what` reads on from its name."""
+
+    def __init__(self, rank: int, what: str) -> None:
+        self.rank = rank
+        self.what = what
+
+
 class Fault(msgspec.Struct, frozen=True):
     """The first cause, as it travels to each rank."""
 

@@ -2,6 +2,7 @@
 
     SEAT, and an empty BATCH     entering: that batch takes the path that the others will
     BATCH ...  <-->  STORED      inserting
+    TABLES                       with a new kind of key; and in `finish`, if it inserted any table
     COUNT                        `finish`, to each rank
     DONE                         once it has stored as many as each rank counted
 
@@ -9,6 +10,7 @@ A rank has finished when all are done. By then nothing is in flight, and every s
 """
 
 import contextlib
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -24,19 +26,29 @@ from meshcore._lowlevel import (
 from meshcore._lowlevel.dataflow import Sealed
 from meshcore.shuffle._circle import Circle, Word
 from meshcore.shuffle._faults import Fault, ShuffleBroken
+from meshcore.shuffle._files import lack_of_descriptors
 from meshcore.shuffle._intake import Intake
 from meshcore.shuffle._outbox import Outbox
+from meshcore.shuffle._snapshots import Snapshots
 from meshcore.shuffle._store import Store
-from meshcore.shuffle._waits import Waits
+from meshcore.shuffle._waits import Ranks, Waits
 
+if TYPE_CHECKING:
+    from meshcore.shuffle._tables.survey import Survey
+
+_SLOW = 1.0  # after this long, entering may be held up by something on our side
 _LATE = 0.5  # past a deadline by this much, it is this rank's own loop that was stuck
 
 
 class Member:
     def __init__(self, circle: Circle, folder: str | None, block: "Block[Member]") -> None:
         self.circle = circle
-        self.store = Store(circle.seat.memory_limit, folder)
-        self.intake = Intake(circle, self.store)
+        limit = circle.seat.memory_limit
+        self.step = int(min(max(limit / 32, 1 << 20), 8 << 20))  # bytes to work on at a time
+        self.store = Store(limit, folder)
+        self.intake = Intake(circle, self.store, self.step)
+        self.snapshots = Snapshots(max(limit / 2, 2 * self.step), folder, circle.tray.mover)
+        self.survey: Survey | None = None  # of the tables that it has yet to report
         self.waits = Waits(circle)
         self.outboxes: dict[int, Outbox] = {}
         self.is_finishing = False
@@ -83,6 +95,7 @@ class Member:
         circle, waits = self.circle, self.waits
         self.is_finishing = True
         await waits.until_none("its own inserts", lambda: [circle.rank] * bool(waits.inserts))
+        await self._report_tables()
         for rank, outbox in self.outboxes.items():
             await outbox.flush()
             if rank not in self._counted:
@@ -90,19 +103,45 @@ class Member:
                 circle.tell(rank, Word.COUNT, outbox.batches_sent)
         await waits.until_none("finish()", self._unfinished)
 
+    async def _report_tables(self) -> None:
+        if self.survey is None:
+            return
+        parcel = self.circle.tray.pack(self.survey.report(), what := "a table's schema")
+        if parcel.parts:
+            await self.circle.tray.stage(parcel, what)
+            self.waits.check()
+        if self.survey is not None:  # or another task was quicker
+            self.survey = None
+            for outbox in self.outboxes.values():
+                outbox.send_news(parcel)
+
     async def _enter(self, deadline: Deadline) -> None:
         circle, everyone = self.circle, range(self.circle.size)
         with anyio.CancelScope(deadline=deadline.at):
-            await self.waits.until_none("open_shuffle()", self._absent)
+            await self._wait_to_connect("open_shuffle()", self._absent, deadline)
             self._check_settings()
             # Not all ranks begin with the same one. Its own is last, so that once it is done the
             # others have had its counts.
             for rank in [*everyone[circle.rank + 1 :], *everyone[: circle.rank + 1]]:
                 self.outboxes[rank] = Outbox(circle, self.waits, rank)
                 self.outboxes[rank].send_probe()
-            return await self.waits.until_none("a connection", self._unconnected)
+            return await self._wait_to_connect("a connection", self._unconnected, deadline)
+        self._check_descriptors()
         circle.fail(self._timed_out(deadline))
         self.waits.check()
+
+    async def _wait_to_connect(self, what: str, ranks: Ranks, deadline: Deadline) -> None:
+        """A rank with no descriptors may reach nobody, so it has to say so before they time out."""
+        while self.circle.tray.exchange.post.seams.is_real:
+            with anyio.move_on_after(min(_SLOW, max(deadline.timeout / 2, 0.01))):
+                return await self.waits.until_none(what, ranks)
+            self._check_descriptors()
+        await self.waits.until_none(what, ranks)
+
+    def _check_descriptors(self) -> None:
+        if error := lack_of_descriptors():
+            why = f"cannot connect to the other ranks: {error.strerror}"
+            self.circle.blame(self.circle.rank, why, error)
 
     def _absent(self) -> list[int]:
         circle = self.circle
@@ -145,8 +184,8 @@ class Member:
         self.waits.check()
 
     def _on_word(self, rank: int, word: Word, sealed: Sealed) -> None:
-        if word is Word.BATCH:
-            self.intake.take(rank, sealed)
+        if word in (Word.BATCH, Word.TABLES):
+            self.intake.take(rank, word, sealed)
         elif word is Word.COUNT:
             self.intake.count(rank, self.circle.tray.open(sealed, "a count"))
         else:

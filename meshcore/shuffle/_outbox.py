@@ -10,6 +10,7 @@ import msgspec
 from meshcore._lowlevel.dataflow import Parcel
 from meshcore.shuffle._circle import Circle, Word
 from meshcore.shuffle._records import ALIGNMENT, Record
+from meshcore.shuffle._snapshots import Snapshot, Written
 from meshcore.shuffle._waits import Waits
 
 WINDOW = 4  # batches that may be sent and not yet stored (G7)
@@ -57,6 +58,7 @@ class Outbox:
         self._rank = rank
         self._piles: dict[int, _Pile] = {}
         self._size = self._payload = 0
+        self._lot: int | None = None  # the number of the one that is filling, if it has one yet
         self._new_lot = itertools.count().__next__
         self._line = anyio.Lock(fast_acquire=True)  # or each batch stored would wake every task
 
@@ -65,24 +67,32 @@ class Outbox:
         data = self._join([bytes(_SMALLEST_BATCH)]) if self._circle.tray.bulk == "ucx" else b""
         self._send(self._pack(Batch(self._new_lot(), data)))
 
-    async def insert(self, partition: int, record: Record) -> None:
+    async def insert(self, partition: int, record: Record, snapshot: Snapshot) -> None:
+        payload = record.payload
         if not self._fits(record):
             await self.flush()
-        if self._fits(record):
-            self._add(partition, record)
+        if not self._fits(record) or isinstance(payload, Written):
+            await self._send_long(partition, record, snapshot)
         else:
-            await self._send_long(partition, record)
+            self._add(partition, record, payload)
         self.bytes_sent += len(record.payload)
 
     async def insert_from_gpu(self, partition: int, chunk: Any) -> None:
         size, piles = chunk.nbytes, [(partition, 0, chunk.nbytes)]
         weight = min(WINDOW, -(-size // self._batch_size))
-        await self.flush()
+        if self._size and self._lot is None:  # what is filling goes first, whenever it is sent
+            self._lot = self._new_lot()
         parcel = self._pack(Batch(self._new_lot(), chunk, piles, size, payload=size, weight=weight))
         await self._circle.tray.stage(parcel, "a chunk")
+        await self.flush()
         await self._wait_for_room()
         self._send(parcel, weight)
         self.bytes_sent += size
+
+    def send_news(self, parcel: Parcel) -> None:
+        """Of tables. It is counted with the batches, so that no rank is done without it."""
+        self._circle.couriers[self._rank].send(self._circle.tag(Word.TABLES), parcel, is_only=False)
+        self.batches_sent += 1
 
     async def flush(self) -> None:
         if self._size:
@@ -95,37 +105,45 @@ class Outbox:
             pieces += *pile.pieces, bytes(-pile.size % ALIGNMENT)
             size += pile.size + len(pieces[-1])
         data = self._join(pieces)
-        self._send(self._pack(Batch(self._new_lot(), data, piles, size, payload=self._payload)))
-        self._piles, self._size, self._payload = {}, 0, 0
+        lot = self._new_lot() if self._lot is None else self._lot
+        self._send(self._pack(Batch(lot, data, piles, size, payload=self._payload)))
+        self._piles, self._size, self._payload, self._lot = {}, 0, 0, None
 
     def _fits(self, record: Record) -> bool:
         return self._size + len(record.payload) + len(record.outline) < self._batch_size
 
-    def _add(self, partition: int, record: Record) -> None:
+    def _add(self, partition: int, record: Record, payload: bytes | memoryview) -> None:
         pile = self._piles.get(partition) or self._piles.setdefault(partition, _Pile())
-        head, payload = record.head(pile.size), record.payload
+        head = record.head(pile.size)
         pile.tail += head
         if len(payload) < _WORTH_A_PIECE:
             pile.tail += payload
         else:
             pile.tail = bytearray()
-            pile.pieces += bytes(payload) if record.is_borrowed else payload, pile.tail
+            pile.pieces += payload, pile.tail
         pile.size += len(head) + len(payload)
         self._size += len(head) + len(payload)
         self._payload += len(payload)
 
-    async def _send_long(self, partition: int, record: Record) -> None:
-        lot, head, payload = self._new_lot(), record.head(0), memoryview(record.payload)
+    async def _send_long(self, partition: int, record: Record, snapshot: Snapshot) -> None:
+        await self.flush()
+        lot, head, payload = self._new_lot(), record.head(0), record.payload
         size, step = len(head) + len(payload), self._batch_size
         for at in range(0, max(len(payload), 1), step):
-            await self._wait_for_room()
-            data = self._join([b"" if at else head, payload[at : at + step]])
-            piles, start = [(partition, 0, size)], at and at + len(head)
-            self._send(self._pack(Batch(lot, data, piles, size, payload=len(payload), start=start)))
+            async with self._line:  # so only one task at a time has read a piece back
+                await self._until_room()
+                piece = await snapshot.read(payload, at, step)
+                self._waits.check()
+                data, start = self._join([b"" if at else head, piece]), at and at + len(head)
+                piles = [(partition, 0, size)]
+                self._send(self._pack(Batch(lot, data, piles, size, len(payload), start)))
 
     async def _wait_for_room(self) -> None:
         async with self._line:
-            await self._waits.until_none("room", lambda: [self._rank] * (self.in_flight >= WINDOW))
+            await self._until_room()
+
+    async def _until_room(self) -> None:
+        await self._waits.until_none("room", lambda: [self._rank] * (self.in_flight >= WINDOW))
 
     def _join(self, pieces: Sequence[bytes | bytearray | memoryview]) -> object:
         """Straight into the memory that it will travel in, unless it is small."""

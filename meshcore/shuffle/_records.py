@@ -1,6 +1,6 @@
 """Chunks as records of plain bytes, which is how they are batched, sent, held and spilled.
 
-A record is a header, an outline if it is an array, and the payload. Any payload but a string of
+A record is a header, an outline if it needs one, and the payload. Any payload but a string of
 bytes starts at a multiple of `ALIGNMENT`, so that it can be used where it lies.
 """
 
@@ -13,7 +13,17 @@ from typing import Any
 import msgspec
 
 from meshcore._lowlevel import InvalidType, summarize
-from meshcore._lowlevel.dataflow import Outline, Tray, flatten, is_array, rebuild
+from meshcore._lowlevel.dataflow import (
+    BLOCKING,
+    Mover,
+    Outline,
+    Tray,
+    flatten,
+    is_array,
+    rebuild,
+)
+from meshcore.shuffle._ipc import read_table, table_pieces, write_table
+from meshcore.shuffle._snapshots import Kept, Snapshot
 
 ALIGNMENT = 16
 _HEADER = struct.Struct("<BIQ")  # the form, and the lengths of the outline and the payload
@@ -27,12 +37,12 @@ class _Form(enum.IntEnum):
     RECORD_BATCH = 4
     ARROW_ARRAY = 5
     CHUNKED_ARRAY = 6
+    ROWS = 7  # of a table that was split
 
 
 class Record(msgspec.Struct, frozen=True):
     form: int
-    payload: bytes | memoryview
-    is_borrowed: bool  # the payload is the user's, and may change
+    payload: Kept
     outline: bytes = b""
 
     def head(self, at: int) -> bytes:
@@ -41,46 +51,59 @@ class Record(msgspec.Struct, frozen=True):
         return head + bytes(_padding(self.form, at + len(head)))
 
 
+class Rows(msgspec.Struct, frozen=True):
+    """Not yet in the schema that the ranks agreed on."""
+
+    table: Any
+    digests: dict[Any, bytes]
+
+
 def _padding(form: int, at: int) -> int:
     return 0 if form < _Form.ARRAY else -at % ALIGNMENT
 
 
-async def encode(chunk: Any, tray: Tray) -> Record:
+async def encode(chunk: Any, tray: Tray, snapshot: Snapshot) -> Record:
+    """Its payload is not the user's to change. This is no checkpoint."""
     if isinstance(chunk, bytes):
-        return Record(_Form.BYTES, chunk, False)
+        return Record(_Form.BYTES, chunk)
     if isinstance(chunk, bytearray):
-        return Record(_Form.BYTEARRAY, memoryview(chunk), True)
+        return Record(_Form.BYTEARRAY, snapshot.keep([memoryview(chunk)]))
     if isinstance(chunk, memoryview):
-        return Record(_Form.BYTES, chunk.tobytes(), False)
+        is_dense = chunk.c_contiguous and chunk.nbytes
+        items = memoryview(pickle.PickleBuffer(chunk).raw() if is_dense else chunk.tobytes())
+        return Record(_Form.BYTES, snapshot.keep([items]))
     if is_array(chunk):
-        outline, items = await flatten(chunk, tray.mover, tray.sender.contexts_now)
-        try:
-            described = pickle.dumps(msgspec.structs.astuple(outline))
-        except Exception as error:
-            raise InvalidType(f"this array's type cannot be pickled: {summarize(error)}") from error
-        return Record(_Form.ARRAY, items, True, described)
+        described, items = await _flatten(chunk, BLOCKING, tray)
+        return Record(_Form.ARRAY, snapshot.keep([items]), described)
     if pa := sys.modules.get("pyarrow"):
         if isinstance(chunk, pa.Table | pa.RecordBatch):
-            return encode_table(
-                chunk, _Form.TABLE if type(chunk) is pa.Table else _Form.RECORD_BATCH
-            )
+            form = _Form.TABLE if type(chunk) is pa.Table else _Form.RECORD_BATCH
+            return Record(form, snapshot.keep(table_pieces(chunk)))
         if isinstance(chunk, pa.Array | pa.ChunkedArray):
             form = _Form.ARROW_ARRAY if isinstance(chunk, pa.Array) else _Form.CHUNKED_ARRAY
-            return encode_table(pa.table([chunk], [""]), form)
+            return Record(form, snapshot.keep(table_pieces(pa.table([chunk], [""]))))
     raise InvalidType(
         f"this {type(chunk).__qualname__} cannot be a chunk. One is bytes, Arrow data, or an array "
         "that is not sparse, masked or of objects; pickle anything else first"
     )
 
 
-def encode_table(table: Any, form: int = _Form.TABLE) -> Record:
-    """Unlike a pickle, this has only the rows of a slice."""
-    import pyarrow as pa
+async def encode_from_gpu(chunk: Any, tray: Tray) -> tuple[bytes, memoryview]:
+    """The head and the payload of a record that starts a pile."""
+    described, items = await _flatten(chunk, tray.mover, tray)
+    return Record(_Form.ARRAY, items, described).head(0), items
 
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write(table)
-    return Record(form, memoryview(sink.getvalue()).cast("B"), False)
+
+async def _flatten(chunk: Any, mover: Mover, tray: Tray) -> tuple[bytes, memoryview]:
+    outline, items = await flatten(chunk, mover, tray.sender.contexts_now)
+    try:
+        return pickle.dumps(msgspec.structs.astuple(outline)), items
+    except Exception as error:
+        raise InvalidType(f"this array's type cannot be pickled: {summarize(error)}") from error
+
+
+def encode_rows(table: Any, digests: dict[Any, bytes]) -> Record:
+    return Record(_Form.ROWS, write_table(table), pickle.dumps(digests) if digests else b"")
 
 
 async def decode(pile: memoryview, at: int, tray: Tray) -> tuple[Any, int]:
@@ -95,18 +118,15 @@ async def decode(pile: memoryview, at: int, tray: Tray) -> tuple[Any, int]:
         outline = Outline(*pickle.loads(pile[at - described : at]))
         chunk = await rebuild(outline, payload, tray.mover, tray.sender.contexts_now)
     else:
-        chunk = _decode_table(form, payload)
+        chunk = _decode_table(form, payload, pile[at - described : at])
     return chunk, start + size
 
 
-def _decode_table(form: int, payload: memoryview) -> Any:
-    import pyarrow as pa
-
-    reader = pa.ipc.open_stream(pa.py_buffer(payload))
-    if form == _Form.RECORD_BATCH:
-        return reader.read_next_batch()
-    table = reader.read_all()
-    if form == _Form.TABLE:
+def _decode_table(form: int, payload: memoryview, outline: memoryview) -> Any:
+    table = read_table(payload, as_batch=form == _Form.RECORD_BATCH)
+    if form == _Form.ROWS:
+        return Rows(table, pickle.loads(outline) if outline else {})
+    if form in (_Form.TABLE, _Form.RECORD_BATCH):
         return table
     column = table.column(0)
     return column if form == _Form.CHUNKED_ARRAY else column.combine_chunks()

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 import attrs
@@ -17,10 +17,16 @@ from meshcore.shuffle._circle import Circle
 from meshcore.shuffle._extraction import Partitions
 from meshcore.shuffle._faults import ShuffleBroken
 from meshcore.shuffle._member import Member
-from meshcore.shuffle._records import encode, encode_table
+from meshcore.shuffle._records import encode
+from meshcore.shuffle._snapshots import Snapshot
+
+if TYPE_CHECKING:
+    from meshcore.shuffle._tables.keys import Kinds
+    from meshcore.shuffle._tables.splitting import Split
 
 MAX_PARTITIONS = 1 << 20
 _WORTH_THE_GPUS_PATH = 256 << 10
+_LEAST_FOR_DICTIONARIES = 256 << 10
 
 
 @attrs.frozen
@@ -44,24 +50,25 @@ class Shuffle:
         self._waits = member.waits
         circle = member.circle
         self._count = circle.seat.partitions
-        self._step = int(min(max(circle.seat.memory_limit / 32, 1 << 20), 8 << 20))
+        self._kinds: Kinds = {}  # of the keys that it has told the others of
         self._mine = Partitions(
             range(circle.rank, self._count, circle.size),
             member.store,
+            member.intake,
             circle.tray,
             self._before_reading,
-            read_size=self._step // 4,
+            read_size=member.step // 4,
         )
 
     async def insert(self, partition: int, chunk: Any) -> None:
         """Send a copy of `chunk` to the rank that owns `partition`, waiting for room (G7).
 
-        A chunk is bytes, an array or tensor on the host or a GPU, or Arrow data. If this is
-        cancelled, the chunk was not inserted.
+        A chunk is bytes, an array or tensor on the host or a GPU, or Arrow data. The copy is
+        taken before any wait. If this is cancelled, the chunk was not inserted.
         """
         if type(partition) is not int or not 0 <= partition < self._count:
             partition = as_whole("partition", partition, 0, self._count - 1)
-        await self._begin_insert()
+        snapshot = await self._begin_insert()
         try:
             outbox = self._member.outboxes[partition % self._member.circle.size]
             if (
@@ -70,27 +77,31 @@ class Shuffle:
                 and chunk.nbytes > _WORTH_THE_GPUS_PATH
             ):
                 return await outbox.insert_from_gpu(partition, chunk)
+            record = await encode(chunk, self._member.circle.tray, snapshot)
             await self._waits.take_a_breath()
-            await outbox.insert(partition, await encode(chunk, self._member.circle.tray))
+            await outbox.insert(partition, record, snapshot)
         finally:
-            self._end_insert()
+            self._end_insert(snapshot)
 
     async def insert_table(self, table: Any, key: str | Sequence[str]) -> None:
         """Insert the rows of an Arrow table, each in the partition that its key hashes to.
 
         `key` names one column or several. Rows with equal keys meet, whichever rank inserts them.
-        If this is cancelled halfway, the shuffle cannot be finished.
+        The table is copied before any wait. If this is cancelled halfway, the shuffle cannot be
+        finished.
         """
-        from meshcore.shuffle._tables import check_table, split
+        from meshcore.shuffle._tables.splitting import Split
 
-        outboxes, (table, names) = self._member.outboxes, check_table(table, key)
-        await self._begin_insert()
+        outboxes, split = self._member.outboxes, Split(table, key)
+        snapshot = await self._begin_insert()
         has_begun = False
         try:
-            for partition, rows in split(table, names, self._count, self._step):
-                await self._waits.take_a_breath()
-                await outboxes[partition % len(outboxes)].insert(partition, encode_table(rows))
-                has_begun = True
+            self._sort(split, snapshot)
+            while records := await split.next_slice(snapshot):
+                for partition, record in records:
+                    await self._waits.take_a_breath()
+                    await outboxes[partition % len(outboxes)].insert(partition, record, snapshot)
+                    has_begun = True
         except BaseException:
             if has_begun and not (self._member.circle.fault or self._waits.refusal):
                 self._waits.refusal = (
@@ -98,7 +109,7 @@ class Shuffle:
                 )
             raise
         finally:
-            self._end_insert()
+            self._end_insert(snapshot)
 
     async def finish(self) -> None:
         """Insert no more, and wait until every rank has all its chunks.
@@ -111,7 +122,8 @@ class Shuffle:
     def extract(self) -> AsyncIterator[tuple[int, AsyncIterator[Any]]]:
         """After `finish`, each of this rank's partitions and its chunks, once, empty ones too.
 
-        Chunks come in the order of their senders' ranks, and then as they were inserted.
+        Chunks come in the order of their senders' ranks, and then as they were inserted. The rows
+        of `insert_table` come in one schema, and as an empty table where there are none.
         """
         return self._mine
 
@@ -124,14 +136,36 @@ class Shuffle:
             self._waits.seconds,
         )
 
-    async def _begin_insert(self) -> None:
+    def _sort(self, split: "Split", snapshot: Snapshot) -> None:
+        from meshcore.shuffle._tables.keys import find_clash
+        from meshcore.shuffle._tables.survey import Survey
+
+        member, circle = self._member, self._member.circle
+        if clash := find_clash(split.kinds, self._kinds):
+            raise InvalidType(
+                f"the key {clash[0]} cannot be compared with the key {clash[1]}, which rank "
+                f"{circle.rank} has inserted already; cast one of them"
+            )
+        # Every rank holds what all send, and that comes to an eighth of the lowest limit.
+        share = min(seat.memory_limit for seat in circle.seats.values()) / (8 * circle.size)
+        member.survey = member.survey or Survey(max(share, _LEAST_FOR_DICTIONARIES))
+        split.sort(self._count, member.step, member.survey, snapshot)
+        if not split.kinds.keys() <= self._kinds.keys():
+            self._kinds = split.kinds | self._kinds
+            parcel = circle.tray.pack(self._kinds, "the kinds of some keys")
+            for outbox in member.outboxes.values():
+                outbox.send_news(parcel)
+
+    async def _begin_insert(self) -> Snapshot:
         await anyio.lowlevel.checkpoint_if_cancelled()
         self._waits.check()
         if self._member.is_finishing:
             raise UsageError("nothing can be inserted after finish()")
         self._waits.inserts += 1
+        return Snapshot(self._member.snapshots)
 
-    def _end_insert(self) -> None:
+    def _end_insert(self, snapshot: Snapshot) -> None:
+        snapshot.close()
         self._waits.inserts -= 1
         self._waits.see_that_it_is_told()
         if self._member.is_finishing:

@@ -8,12 +8,11 @@ import array
 import contextlib
 import io
 import mmap
-import os
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, Final, NamedTuple
 
+from meshcore.shuffle._files import open_temporary, read_at, write_at
 from meshcore.shuffle._records import ALIGNMENT
 
 ON_DISK: Final = -1
@@ -42,9 +41,8 @@ class Store:
         self._piles: dict[int, array.array[int]] = defaultdict(lambda: array.array("q"))
 
     def open_file(self) -> io.FileIO:
-        """It has no name, so it goes with this process however that ends (G1)."""
         if self._file is None:
-            self._file = tempfile.TemporaryFile(buffering=0, dir=self.folder)  # noqa: SIM115
+            self._file = open_temporary(self.folder)
         return self._file
 
     def reserve(self, size: int) -> Place:
@@ -72,10 +70,8 @@ class Store:
     def spill(self, writes: Iterable[tuple[int, memoryview]]) -> None:
         """It blocks."""
         for at, data in writes:
-            while data:
-                done = os.pwrite(self.open_file().fileno(), data, at)
-                at, data = at + done, data[done:]
-                self.bytes_spilled += done
+            write_at(self.open_file(), at, data)
+            self.bytes_spilled += len(data)
 
     def add_pile(self, partition: int, order: int, place: Place) -> None:
         self._piles[partition].extend((order, *place))
@@ -94,11 +90,7 @@ class Store:
         assert self._file is not None
         piles = [memoryview(bytearray(size)) if size < _LONG else _map(size) for *_, size in places]
         for place, room in zip(places, piles, strict=True):
-            while room:
-                done = os.preadv(self._file.fileno(), [room], place.start + place.size - len(room))
-                if not done:
-                    raise OSError("the file is shorter than what was written to it")
-                room = room[done:]
+            read_at(self._file, place.start, room)
         return piles
 
     def close(self) -> None:

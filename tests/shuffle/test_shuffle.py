@@ -62,6 +62,7 @@ async def test_a_chunk_is_taken_at_once_and_comes_back_as_its_own_kind(limit):
             *(np.array(7, ">i2"), np.zeros(3, "i1,f8"), np.array(["é"]), noise(3 * MB)),
             *(np.array([1], "M8[s]"), table.slice(5, 3), table.to_batches()[0].slice(0, 2)),
             *(table[:0], table["a"][:9], pa.array(["a", None]), pa.array([], pa.int8())),
+            pa.array(["a long string" * 9] * 1000, pa.string_view())[7:9],
         ]
 
     async def take_part(_):

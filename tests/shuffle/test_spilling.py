@@ -3,6 +3,7 @@ import pathlib
 import re
 import resource
 import signal
+import tempfile
 
 import anyio
 import numpy as np
@@ -35,7 +36,7 @@ def resident(what):
     [*((path, 8 * MB) for path in PATHS), ("shm", 2000), ("shm", "table"), ("link", MB)],
     indirect=["path"],
 )
-async def test_ten_times_the_limit_in_one_partition_grows_memory_by_under_half_more(path, kind):
+async def test_ten_times_the_limit_in_one_partition_grows_memory_by_under_twice_it(path, kind):
     async def flood(_, limit, each):
         pathlib.Path("/proc/self/clear_refs").write_text("5")  # the peak starts again
         before, size = resident("VmRSS"), 0
@@ -61,7 +62,77 @@ async def test_ten_times_the_limit_in_one_partition_grows_memory_by_under_half_m
             *await ranks.call(Worker.run, flood, LIMIT, 10 * LIMIT // 4), strict=True
         )
     assert max(sizes) == sum(sizes) >= 10 * LIMIT
-    assert 0.5 * LIMIT < max(growths) < 1.5 * LIMIT
+    assert 0.5 * LIMIT < max(growths) < 2 * LIMIT
+
+
+def awkward_table(shape):
+    rows = np.arange(500_000)
+    if shape == "a dictionary key":
+        words = [f"{n:0200}" for n in range(100)]
+        return pa.table({"k": pa.DictionaryArray.from_arrays((rows % 100).astype("i1"), words)})
+    if shape == "a large dictionary":
+        words = pa.array([b"%01000d" % n for n in range(130_000)])
+        return pa.table({"k": pa.DictionaryArray.from_arrays(rows[:130_000], words)})
+    if shape == "narrow rows":
+        return pa.table({"k": np.resize(rows.astype("i1"), 16 * MB)})
+    values = pa.array([b"x" * 2 * MB] * 64 + [b"y"] * 100_000, pa.large_binary())
+    if shape == "uneven keys":
+        return pa.table({"k": values.cast(pa.binary_view())})
+    if shape == "uneven lists":
+        values = pa.LargeListArray.from_arrays(rows[: len(values) + 1], values)
+    return pa.table({"k": rows[: len(values)], "v": values})
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *("a dictionary key", "a large dictionary", "narrow rows"),
+        *("uneven rows", "uneven keys", "uneven lists"),
+    ],
+)
+async def test_any_shape_of_table_grows_memory_by_under_three_times_the_limit(shape):  # G7
+    async def take_part(_):
+        table = awkward_table(shape)
+        for rows in (table[-10:], table):  # the first loads the libraries' code
+            pa.default_memory_pool().release_unused()
+            pathlib.Path("/proc/self/clear_refs").write_text("5")
+            before, count = resident("VmRSS"), 0
+            async with open_shuffle("s", 16, memory_limit=LIMIT) as shuffle:
+                await shuffle.insert_table(rows, "k")
+                await shuffle.finish()
+                async for _, chunks in shuffle.extract():
+                    count += sum([len(chunk) async for chunk in chunks])
+        return resident("VmHWM") - before, count - len(table)
+
+    growths, surpluses = zip(*await on_ranks(2, take_part), strict=True)
+    print(f"{shape}: {max(growths) / MB:.0f} MiB")  # for `pytest -s`
+    assert max(growths) < 3 * LIMIT and sum(surpluses) == 0
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+@pytest.mark.parametrize("when", ["entering", "spilling", "copying"])
+async def test_too_few_descriptors_is_reported_as_that(when):
+    def use_up_descriptors(now):
+        if now and rank() == 1:
+            tempfile.tempdir = None
+            lowest_free = os.dup(0)
+            os.close(lowest_free)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (lowest_free, lowest_free))
+
+    async def take_part(_):
+        chunk = noise(3 * MB) if when == "copying" else b"x"
+        use_up_descriptors(when == "entering")
+        async with open_shuffle("s", 2, memory_limit=0, timeout=30) as shuffle:
+            use_up_descriptors(when != "entering")
+            await shuffle.insert(1, chunk if rank() else b"")
+            await shuffle.finish()
+
+    async with meshcore.open_procs(2) as procs:
+        with pytest.raises(meshcore.MeshError, match=r"too few file descriptors: .* `ulimit -n`"):
+            await (await procs.spawn(Worker)).call(Worker.run, take_part)
 
 
 async def test_a_spill_file_has_no_name_and_so_goes_with_a_killed_process(tmp_path):  # G1

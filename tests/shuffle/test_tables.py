@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 import meshcore
 from meshcore import UsageError
 from meshcore.shuffle import open_shuffle
-from meshcore.shuffle._hashing import hash_rows
-from meshcore.shuffle._tables import split
+from meshcore.shuffle._tables.hashing import hash_rows
 from meshcore.testing import current_simulation
-from tests.shuffle.support import drain, on_ranks
+from tests.shuffle.support import drain, on_ranks, shuffled
 from tests.support import rank
 
 
@@ -83,7 +82,13 @@ def test_a_strings_hash_depends_on_it_alone(values, skipped):
             [pa.struct({"a": "i1", "b": "i1"}), pa.struct({"b": "i1", "a": "i1"})],
         ),
         ([1, 0], ["bool", "uint8", "float16"]),
-        ([2**63], ["uint64"]),
+        ([2**63, 2**63 + 1, 2**64 - 1], ["uint64", pa.decimal128(20), pa.decimal256(50, 9)]),
+        ([-(2**63), 2**63 - 1], ["int64", pa.decimal128(19), pa.decimal128(30, 2)]),
+        ([2.0**63, 2.0**64, -(2.0**63), -(2.0**64)], ["float32", "double", pa.decimal128(30, 2)]),
+        ([-7.0, 0.25], ["double", pa.decimal32(5, 2), pa.decimal64(18, 9), pa.decimal128(3, 2)]),
+        ([datetime.time(1, 2, 3)], ["time32[s]", "time32[ms]", "time64[ns]"]),
+        ([datetime.timedelta(days=-2)], ["duration[s]", "duration[ns]"]),
+        ([bytes(range(16))], [pa.binary(16), "binary", pa.uuid()]),
         (["", "abc", None], ["string", "large_string", "string_view", "binary"]),
         ([b"ab"], [pa.binary(2), "binary"]),
         ([None], ["null", "string", "int8"]),
@@ -93,9 +98,12 @@ def test_a_strings_hash_depends_on_it_alone(values, skipped):
     ],
 )
 def test_equal_values_hash_alike_in_any_type(values, kinds):
-    array = pa.array(values, "uint64" if values == [2**63] else None)
+    array = pa.array(values, "uint64" if 2**64 - 1 in values else None)
+    is_wrapped = -(2.0**63) in values  # it has the bits of 2**63
     first, *others = (hashes(array.cast(kind)) for kind in kinds)
-    assert all(each == first for each in others) and len(set(first)) == len(values)
+    assert all(each == first for each in others) and len(set(first)) >= len(values) - is_wrapped
+    codes = pa.array(range(len(values)), pa.uint8())
+    assert hashes(pa.DictionaryArray.from_arrays(codes, array.cast(kinds[-1]))) == first
 
 
 def test_floats_that_are_equal_or_all_nan_hash_alike():
@@ -119,7 +127,8 @@ def test_floats_that_are_equal_or_all_nan_hash_alike():
 @pytest.mark.parametrize("partitions", [7, 64, 300])
 def test_regular_keys_spread_evenly(columns, partitions):
     table = pa.table({str(at): each for at, each in enumerate(columns(np.arange(90_000)))})
-    sizes = [len(rows) for _, rows in split(table, table.column_names, partitions, 1 << 30)]
+    got = shuffled([table], table.column_names, partitions)
+    sizes = [sum(map(len, tables)) for tables in got]
     mean = 90_000 / partitions
     assert len(sizes) == partitions and max(abs(size - mean) for size in sizes) < 5 * mean**0.5
 
@@ -141,11 +150,9 @@ async def test_a_table_that_cannot_be_split_is_refused_whole():
                 with pytest.raises(UsageError, match=text):
                     await shuffle.insert_table(bad, key)
             await shuffle.insert_table(table.to_batches()[0], "a")
-            views = pa.table({"a": pa.array(["view"], pa.string_view())})
-            await shuffle.insert_table(views, "a")
-            return await drain(shuffle) == {
-                0: [table, views.cast(pa.schema({"a": "large_string"}))]
-            }
+            with pytest.raises(UsageError, match=r"'a' \(string\) .* 'a' \(int64\), which rank 0"):
+                await shuffle.insert_table(pa.table({"a": ["1"]}), "a")
+            return await drain(shuffle) == {0: [table]}
 
     assert await on_ranks(1, take_part) == [True]
 
@@ -181,7 +188,7 @@ def coded(values, kind="string", index="int8", **options):
 )
 def test_awkward_encodings_are_split_whole_and_do_not_grow(column):
     table = pa.table({"key": column, "row": range(len(column))})
-    pieces = [rows for _, rows in split(table, ["key"], 8, 1 << 20)]
-    rows = [row for piece in pieces for row in piece.to_pylist()]
-    assert sorted(rows, key=lambda row: row["row"]) == table.to_pylist()
-    assert sum(piece.nbytes for piece in pieces) < 1.1 * table.nbytes + 16 * 4096
+    pieces = [piece for tables in shuffled([table], "key", 8, memory_limit=0) for piece in tables]
+    joined = pa.concat_tables(pieces)
+    assert sorted(joined.to_pylist(), key=lambda row: row["row"]) == table.to_pylist()
+    assert joined.get_total_buffer_size() < 1.1 * table.nbytes + 16 * 4096

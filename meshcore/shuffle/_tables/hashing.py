@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from meshcore._lowlevel import InvalidType
+from meshcore.shuffle._tables.dictionaries import trim
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _NULL = np.uint64(0x6E756C6C6E756C6C)
@@ -18,7 +18,7 @@ _MASKS = np.array([(1 << 8 * length) - 1 for length in range(9)], np.uint64)
 
 
 def hash_rows(columns: Iterable[Any]) -> Any:
-    """One uint64 for each row of some arrays."""
+    """One uint64 for each row of some arrays, whose types `kinds_of` has passed."""
     hashes = None
     for column in columns:
         numbers = _as_numbers(column)
@@ -38,12 +38,11 @@ def _mix(numbers: Any) -> Any:
 
 def _as_numbers(column: Any) -> Any:
     kind = column.type
-    if pa.types.is_dictionary(kind):
-        return _as_numbers(column.dictionary_decode())
-    if isinstance(kind, pa.BaseExtensionType):
-        return _as_numbers(column.storage)
-    if pa.types.is_null(kind):
+    if column.null_count == len(column):
         return np.full(len(column), _NULL)
+    if isinstance(kind, pa.BaseExtensionType):
+        is_boolean = kind.extension_name == "arrow.bool8"
+        return _as_numbers(column.storage.cast(pa.bool_()) if is_boolean else column.storage)
     numbers = _of_the_valid(column)
     if column.null_count:
         return np.where(column.is_valid().to_numpy(zero_copy_only=False), numbers, _NULL)
@@ -53,28 +52,34 @@ def _as_numbers(column: Any) -> Any:
 def _of_the_valid(column: Any) -> Any:
     """What it gives for a null is of no account."""
     kind, types = column.type, pa.types
+    if types.is_dictionary(kind):  # decoding it would take the memory that it saves
+        column = trim(column)
+        numbers = np.append(_as_numbers(column.dictionary), _NULL)
+        return numbers[column.indices.cast(pa.int64()).fill_null(-1).to_numpy()]
     if types.is_boolean(kind):
         return _of_the_valid(column.cast(pa.uint8()))
     if types.is_integer(kind):
         return _items(column, kind.to_pandas_dtype()).astype(np.uint64)
     if types.is_floating(kind):
         return _of_floats(_items(column, kind.to_pandas_dtype()))
-    if types.is_temporal(kind) and not types.is_interval(kind):
+    if types.is_temporal(kind):
         ticks = _items(column, f"i{kind.bit_width // 8}").astype(np.uint64)
-        unit = getattr(kind, "unit", "day" if types.is_date32(kind) else "ms")
-        return ticks * np.uint64(_NANOSECONDS[unit])
+        return ticks * np.uint64(nanoseconds_in(kind))
     if types.is_decimal(kind):
         return _of_decimals(column)
-    if types.is_struct(kind) and kind.num_fields:
+    if types.is_struct(kind):
         fields = sorted(zip(kind, column.flatten(), strict=True), key=lambda each: each[0].name)
         return hash_rows(values for _, values in fields)
-    if kind in _STRINGS or types.is_fixed_size_binary(kind):
-        return _of_strings(column)
-    raise InvalidType(f"a key cannot have the type {kind}")
+    return _of_strings(column)
+
+
+def nanoseconds_in(kind: Any) -> int:
+    """One tick of a date, time, timestamp or duration."""
+    return _NANOSECONDS[getattr(kind, "unit", "day" if pa.types.is_date32(kind) else "ms")]
 
 
 _NANOSECONDS = {"day": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
-_STRINGS = [
+STRINGS = [
     *(pa.string(), pa.large_string(), pa.string_view()),
     *(pa.binary(), pa.large_binary(), pa.binary_view()),
 ]
@@ -98,8 +103,12 @@ def _of_floats(values: Any) -> Any:
 def _of_decimals(column: Any) -> Any:
     """By way of text, which rounds alike at every scale; but whole ones exactly."""
     floats = _items(column.cast(pa.large_string()).cast(pa.float64()), np.float64)
-    is_whole = (floats == np.floor(floats)) & (np.abs(floats) < 2.0**63)
-    whole = _items(column.cast(pa.int64(), safe=False), np.uint64)
+    if column.type.bit_width < 128:  # so that scaling it cannot overflow
+        column = column.cast(pa.decimal128(38, column.type.scale))
+    whole = _items(column.cast(pa.int64(), safe=False), np.uint64)  # its lowest 64 bits
+    # Those just below 2**64 are rounded up to it.
+    is_uint64 = (floats < 2.0**64) | ((floats == 2.0**64) & (whole >= np.uint64(2**63)))
+    is_whole = (floats == np.floor(floats)) & (floats >= -(2.0**63)) & is_uint64
     return np.where(is_whole, whole, _of_floats(floats))
 
 
