@@ -23,25 +23,27 @@ class Nest(msgspec.Struct, frozen=True):
 def hollow(value: Any, is_wanted: Callable[[Any], bool]) -> tuple[Any, list[Any]]:
     """A template, and what was taken out of it, each once."""
     taken: list[Any] = []
-    seen: dict[int, Any] = {}
+    return _hollow(value, is_wanted, taken, {}, 0), taken
 
-    def visit(value: Any, depth: int) -> Any:
-        kind = type(value)
-        if kind in (list, tuple, dict):
-            if id(value) not in seen and depth < _MAX_DEPTH:
-                seen[id(value)] = value  # in case it contains itself
-                keys, items = (list(value), value.values()) if kind is dict else (None, value)
-                items = [visit(item, depth + 1) for item in items]
-                if not {Gap, Nest}.isdisjoint(map(type, items)):
-                    seen[id(value)] = Nest(kind, items, keys)
-                else:
-                    seen[id(value)] = _build(kind, items, keys)
-        elif id(value) not in seen and is_wanted(value):
-            seen[id(value)] = Gap(len(taken))
-            taken.append(value)
-        return seen.get(id(value), value)
 
-    return visit(value, 0), taken
+def _hollow(
+    value: Any, is_wanted: Callable[[Any], bool], taken: list[Any], seen: dict[int, Any], depth: int
+) -> Any:
+    """A closure would refer to itself, and that cycle would keep what was taken."""
+    kind = type(value)
+    if kind in (list, tuple, dict):
+        if id(value) not in seen and depth < _MAX_DEPTH:
+            seen[id(value)] = value  # in case it contains itself
+            keys, items = (list(value), value.values()) if kind is dict else (None, value)
+            items = [_hollow(item, is_wanted, taken, seen, depth + 1) for item in items]
+            if not {Gap, Nest}.isdisjoint(map(type, items)):
+                seen[id(value)] = Nest(kind, items, keys)
+            else:
+                seen[id(value)] = _build(kind, items, keys)
+    elif id(value) not in seen and is_wanted(value):
+        seen[id(value)] = Gap(len(taken))
+        taken.append(value)
+    return seen.get(id(value), value)
 
 
 def fill(template: Any, values: Sequence[Any]) -> Any:

@@ -4,8 +4,9 @@ The steps are a generator, which runs wherever it is stepped: on the loop, or on
 It yields what it needs, and moves only when it has to. So a chain of plain tasks never meets an
 event loop, and a chain of async ones never meets a thread.
 
-1. A result is pickled and sent as soon as it exists, before anything can change it. What is left
-   of a write is to wait until the reader has acknowledged all but `capacity` of the values.
+1. A result is copied and sent as soon as it exists, before anything can change it. Only the actor's
+   very next task gets it uncopied. What is left of a write is to wait until the reader has
+   acknowledged all but `capacity` of the values.
 2. After a task that raised or was cancelled, the actor skips the rest of that run, and so does any
    actor that needs a skipped result. Reads and writes go on, with `NOTHING`, so no run is torn.
 """
@@ -30,6 +31,7 @@ from meshcore._lowlevel import (
 )
 from meshcore._lowlevel.dataflow import Cancelled, Job, Parcel, Sealed, Turn
 from meshcore.graph import _torch
+from meshcore.graph._copies import copy_of
 from meshcore.graph._mail import NOTHING, Mail, news_tag
 from meshcore.graph._model import CALLER, Edge, Script, Task, Verb
 from meshcore.graph._nests import fill
@@ -65,6 +67,8 @@ class Part:
         self._may_block_the_loop = any(
             verb is Verb.COMPUTE and task.is_async for verb, task in script.steps
         )
+        tasks = [task.id for verb, task in script.steps if verb is Verb.COMPUTE]
+        self._next_task = dict(itertools.pairwise(tasks))
         self._run = self._first_tag = 0
         self._is_skipping = False
         self.values: dict[int, Any] = {}  # by edge
@@ -125,19 +129,18 @@ class Part:
 
     def _compute(self, task: Task) -> Steps[None]:
         inputs = [self.values.pop(edge.id) for edge in task.inputs]
-        result = _SKIPPED
+        parcel = _SKIPPED
         for value in inputs:
             self._is_skipping |= value is _SKIPPED
         try:
             if not self._is_skipping:
-                result = yield from self._call(task, inputs)
+                parcel = yield from self._call(task, inputs)
             del inputs
-            parcel = yield from self._keep(task, result)
         except Exception as error:
             yield functools.partial(self._report, error, task.label)
-            result = _SKIPPED
-            parcel = yield from self._keep(task, result)
-        self._is_skipping = result is _SKIPPED
+        self._is_skipping = parcel is _SKIPPED
+        if self._is_skipping:
+            parcel = self._skip(task)
         for edge in task.outputs:
             if edge.reader != task.party and not edge.is_torch:
                 route = self._routes[edge.reader]
@@ -156,6 +159,7 @@ class Part:
                 yield Need.MAIL
 
     def _call(self, task: Task, inputs: list[Any]) -> Steps[Any]:
+        """It gives the parcel for the task's ordinary edges."""
         yield from self._have_turn(on_thread=not task.is_async)
         method = getattr(self._turn.actor, task.method)
         args, kwargs = fill(task.args, inputs), fill(task.kwargs, inputs)
@@ -165,33 +169,50 @@ class Part:
         if self._run in self._cancelled:
             job.cancelled = True
         if task.is_async:
-            yield functools.partial(self._await, job, method, args, kwargs)
+            yield functools.partial(self._await, task, job, method, args, kwargs)
             return _outcome_of(job)
         try:
-            return job.run(method, args, kwargs)
+            result = job.run(method, args, kwargs)
         except cancellations() as error:
             raise stray_cancellation(error) from error
         except Cancelled:
             if self._run in self._cancelled or self.is_stopped:
                 return _SKIPPED
             raise RuntimeError(f"a block that {task.label} held open has failed") from None
+        parcel, large = self._keep(task, result)
+        if large:
+            yield functools.partial(self._stage, task, job := Job(), large)
+            _outcome_of(job)
+        return parcel
 
-    async def _await(self, job: Job, method: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    async def _await(
+        self, task: Task, job: Job, method: Callable[..., Any], args: Any, kwargs: Any
+    ) -> None:
         job.result, job.scopes[self.scope] = _SKIPPED, None
         if job.cancelled:
             self.scope.cancel()
         context = contextvars.copy_context()
         try:
-            job.result = await method(*args, **kwargs)
+            result = await method(*args, **kwargs)
         except BaseException as raised:
             cancelled, job.error = split_cancellation(raised)
             if cancelled is not None and is_cancelled():
                 raise cancelled from None
             if job.error is None:
                 job.error = stray_cancellation(cancelled)
+            return
         finally:
             self.has_changed_context = has_changed(context)
             job.scopes.clear()
+        try:  # here, since there may be a checkpoint before the next step
+            parcel, large = self._keep(task, result)
+        except Exception as error:
+            job.error = error
+            return
+        if large:
+            with anyio.CancelScope(shield=True):  # the task has ended, even if its run is cancelled
+                await self._stage(task, job, large)
+        job.result = parcel
 
     def _have_turn(self, *, on_thread: bool) -> Steps[None]:
         if not self._turn.is_held or self._turn.is_wanted:
@@ -208,32 +229,36 @@ class Part:
 
         return wish
 
-    def _keep(self, task: Task, result: Any) -> Steps[Parcel]:
-        """Take what each edge needs of `result`, and give the parcel for the ordinary ones."""
-        parcel = NOTHING
+    def _keep(self, task: Task, result: Any) -> tuple[Parcel, list[Parcel]]:
+        """Take what each edge needs of `result`.
+
+        It gives the parcel for the ordinary ones, and all the parcels that have yet to be staged.
+        """
+        parcel, parcels, what = NOTHING, [], f"the result of {task.label}"
         for edge in task.outputs:
             if edge.reader == task.party:
-                self.values[edge.id] = result
-            elif result is _SKIPPED:
-                if edge.is_torch:
-                    self.values[edge.id] = NOTHING, None
+                is_next = edge.target == self._next_task[task.id]
+                self.values[edge.id] = result if is_next else copy_of(result)
             elif edge.is_torch:
                 header, cargo = _torch.take_apart(result)
-                self.values[edge.id] = (yield from self._pack(header, task)), cargo
+                parcels.append(self._tray.pack(header, what))
+                self.values[edge.id] = parcels[-1], cargo
             elif edge.carries and parcel is NOTHING:
-                parcel = yield from self._pack(result, task)
-        return parcel
+                parcels.append(parcel := self._tray.pack(result, what))
+        return parcel, [each for each in parcels if each.parts]
 
-    def _pack(self, value: object, task: Task) -> Steps[Parcel]:
-        parcel = self._tray.pack(value, what := f"the result of {task.label}")
-        if parcel.parts:
-            yield functools.partial(self._stage, job := Job(), parcel, what)
-            _outcome_of(job)
-        return parcel
+    def _skip(self, task: Task) -> Parcel:
+        """As `_keep`, for a task with no result."""
+        for edge in task.outputs:
+            if edge.reader == task.party:
+                self.values[edge.id] = _SKIPPED
+            elif edge.is_torch:
+                self.values[edge.id] = NOTHING, None
+        return NOTHING
 
-    async def _stage(self, job: Job, parcel: Parcel, what: str) -> None:
+    async def _stage(self, task: Task, job: Job, parcels: list[Parcel]) -> None:
         try:
-            await self._tray.stage(parcel, what)
+            await self._tray.stage_each(parcels, f"the result of {task.label}")
         except TransferError as error:
             job.error = error
 

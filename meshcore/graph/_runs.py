@@ -16,12 +16,21 @@ import anyio
 from meshcore import ActorDied
 from meshcore._lowlevel import InvalidType, Signal, Waiting, awaited, logger, native
 from meshcore._lowlevel.dataflow import Parcel, Sealed, visit, with_casts_unstarted
+from meshcore.graph._copies import copy_of
 from meshcore.graph._mail import NOTHING, Mail, news_tag
 from meshcore.graph._model import CALLER, Edge, Model
 
 
 def cannot_run(death: ActorDied) -> ActorDied:
     return ActorDied(f"the graph cannot run: {death}")
+
+
+def _share_memory(parcels: dict[int, Parcel]) -> bool:
+    """They do if one array is in several inputs."""
+    if len(parcels) < 2:
+        return False
+    holds = [hold for each in parcels.values() for hold in {part.hold for part in each.parts}]
+    return len(set(holds)) < len(holds)
 
 
 class _Run:
@@ -50,6 +59,7 @@ class Runs:
         self._width = model.width
         self._feeds = [e for e in model.edges if e.writer == CALLER and e.reader != CALLER]
         self._results = [e for e in model.edges if e.reader == CALLER and e.writer != CALLER]
+        self._echoes = [edge for edge in model.outputs if edge.writer == CALLER]
         sources = [edge.source for edge in self._feeds if edge.carries]
         self._used = {source: f"input {source} of the graph" for source in sorted(sources)}
         self._is_each_used_once = len(sources) == len(self._used)
@@ -77,9 +87,10 @@ class Runs:
         await anyio.lowlevel.checkpoint_if_cancelled()
         behind = with_casts_unstarted(self._model.actors)
         parcels = {at: self._tray.pack(inputs[at], what) for at, what in self._used.items()}
-        for at, parcel in parcels.items():
-            if parcel.parts:
-                await self._tray.stage(parcel, self._used[at])
+        echoes = {edge.id: copy_of(inputs[edge.source]) for edge in self._echoes}
+        if large := [at for at, parcel in parcels.items() if parcel.parts]:
+            what = " or ".join(self._used[at] for at in large)
+            await self._tray.stage_each([parcels[at] for at in large], what)
         for actor in behind:  # G3
             await self._follow_casts(actor)
         self._check_open()
@@ -96,7 +107,7 @@ class Runs:
             raise self._tray.open(run.error, "an error").unpack()
         if not run.is_over:
             raise self._again(self.ending)
-        outputs = [self._output(edge, run, inputs) for edge in self._model.outputs]
+        outputs = [self._output(edge, run, echoes) for edge in self._model.outputs]
         return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
 
     def on_value(self, tag: int, sealed: Sealed) -> None:
@@ -169,10 +180,11 @@ class Runs:
             run.number, self._count = self._count, self._count + 1
             self._flying[run.number] = self._waited_for[run.number] = run
             first_tag, parcels, run.parcels = run.number * self._width, run.parcels, {}
+            is_only = self._is_each_used_once and not _share_memory(parcels)
             for edge in self._feeds:
                 parcel = parcels[edge.source] if edge.carries else self._start
                 route = self._routes[edge.reader]
-                route.send(first_tag + edge.id, parcel, is_only=self._is_each_used_once)
+                route.send(first_tag + edge.id, parcel, is_only=is_only)
 
     def _land(self, run: _Run) -> None:
         del self._flying[run.number]
@@ -205,7 +217,7 @@ class Runs:
             for route in self._routes.values():
                 route.courier.send(news_tag(run.number, self._width), NOTHING)
 
-    def _output(self, edge: Edge, run: _Run, inputs: tuple[object, ...]) -> Any:
+    def _output(self, edge: Edge, run: _Run, echoes: dict[int, object]) -> Any:
         if edge.writer == CALLER:
-            return inputs[edge.source]
+            return echoes[edge.id]
         return self._tray.open(run.outputs.pop(edge.id), edge.name)

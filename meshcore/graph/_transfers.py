@@ -30,7 +30,7 @@ class Transfers:
         route = self._mail.routes[reader]
         await anyio.lowlevel.checkpoint_if_cancelled()
         with anyio.CancelScope(shield=True):
-            route.send(tag, header)
+            route.send(tag, header, is_only=False)
             while not (tag in self._arrived or reader in self.left or route.courier.is_dead):
                 await self._mail.wait()
             if self._arrived.pop(tag, None) and cargo is not None:

@@ -1,5 +1,6 @@
 """The split's coordinator: a meeting at each epoch's start, and then a `Deal` from the source."""
 
+import contextlib
 import functools
 from collections import deque
 from collections.abc import (
@@ -10,11 +11,11 @@ from collections.abc import (
     Generator,
     Iterator,
 )
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import anyio
 
-from meshcore import ActorDied, UsageError, current_actor, endpoint
+from meshcore import ActorDied, SerializationError, UsageError, current_actor, endpoint
 from meshcore._lowlevel import (
     Deadline,
     PackedError,
@@ -28,6 +29,7 @@ from meshcore._lowlevel import (
     run_on_own_thread,
     summarize,
 )
+from meshcore._lowlevel.dataflow import Packed, Parcel, Tray, open_tray
 from meshcore.sync._coordinator import Coordinator
 from meshcore.sync._deal import Deal
 from meshcore.sync._meeting import Break, Meeting, call_users
@@ -37,6 +39,28 @@ Pulled: TypeAlias = tuple[list[Any], int | Break | None]
 
 _END: Any = object()
 _MOMENT, _CLOSING_SECONDS = 0.002, 5.0
+_CONSTANT = {type(None), bool, int, float, str, bytes}
+
+
+class _Unsendable:
+    """In place of an item that could not be pickled, so that its consumer is the one to hear."""
+
+    def __init__(self, error: SerializationError) -> None:
+        self._error = error
+
+    def __reduce__(self) -> NoReturn:
+        raise self._error
+
+
+def _snapshot(item: object, tray: Tray) -> tuple[object, Parcel | None]:
+    """The item as it is now; and a parcel, if that must be staged before the source goes on."""
+    if item is _END or type(item) in _CONSTANT:
+        return item, None
+    try:
+        parcel = tray.pack(item, "the item")
+    except SerializationError as error:
+        return _Unsendable(error), None
+    return Packed(parcel), parcel if parcel.parts else None
 
 
 class _Epoch:
@@ -71,31 +95,49 @@ class _Epoch:
         text = f"waits in epoch {self.number} for the source"
         return Waiting(text, self._meeting.coordinator, True)
 
-    async def draw_from(self, source: Iterator[Any] | AsyncIterator[Any]) -> None:
+    async def draw_from(self, source: Iterator[Any] | AsyncIterator[Any], tray: Tray) -> None:
         """Until it ends, or `drawing` is cancelled."""
         deal, call_soon = self.deal, current_scheduler()
         while not deal.is_over:
             if (room := deal.room()) <= 0:
                 await self.wanted.wait()
             elif isinstance(source, AsyncIterator):
-                self._drawn.append(await anext(source, _END))
-                self._deal_what_was_drawn()
+                await self._stage_and_deal(*_snapshot(await anext(source, _END), tray), tray)
                 await anyio.lowlevel.checkpoint()
             else:
+                draw = functools.partial(self._draw, source, room, tray, call_soon)
                 try:
-                    await run_on_own_thread(functools.partial(self._draw, source, room, call_soon))
+                    large = await run_on_own_thread(draw)
                 finally:
                     self._deal_what_was_drawn()
+                if large is not None:
+                    await self._stage_and_deal(*large, tray)
+                    del large
 
-    def _draw(self, source: Iterator[Any], count: int, call_soon: Callable[..., None]) -> None:
-        """On the thread. Each item is passed on at once, since the next may be slow to come."""
+    def _draw(
+        self, source: Iterator[Any], count: int, tray: Tray, call_soon: Callable[..., None]
+    ) -> tuple[object, Parcel] | None:
+        """On the thread. Each item is passed on at once, since the next may be slow to come.
+
+        It stops at one with large data, which only the loop can stage.
+        """
         for _ in range(count):
-            self._drawn.append(item := next(source, _END))
+            item, parcel = _snapshot(next(source, _END), tray)
+            if parcel is not None:
+                return item, parcel
+            self._drawn.append(item)
             if not self._is_announced:
                 self._is_announced = True
                 call_soon(self._deal_what_was_drawn)
             if item is _END or self.deal.is_over:
-                return
+                break
+        return None
+
+    async def _stage_and_deal(self, item: object, parcel: Parcel | None, tray: Tray) -> None:
+        if parcel is not None:
+            await tray.stage(parcel, "an item")
+        self._drawn.append(item)
+        self._deal_what_was_drawn()
 
     def _deal_what_was_drawn(self) -> None:
         self._is_announced = False
@@ -211,8 +253,8 @@ class SplitCoordinator(Coordinator):
         try:
             with no_stray_cancellation():
                 try:
-                    with epoch.drawing:
-                        await epoch.draw_from(source)
+                    with epoch.drawing, contextlib.closing(open_tray(lambda *_: None)) as tray:
+                        await epoch.draw_from(source, tray)
                 finally:
                     # Shielded, since the block may be ending.
                     with anyio.move_on_after(_CLOSING_SECONDS, shield=True):

@@ -114,9 +114,9 @@ async def test_a_result_is_taken_at_once_and_each_reader_has_its_own(size):
         made = graph.task(stages[0], Stage.plain, make)
         graph.task(stages[0], Stage.plain, lambda stage: stage.array.fill(9))
         readers = [graph.task(stages[rank], Stage.plain, spoil, made) for rank in (1, 2, 2)]
-        own = graph.task(stages[0], Stage.plain, lambda stage, array: array is stage.array, made)
+        own = graph.task(stages[0], Stage.plain, spoil, made)
         async with graph.compile(*readers, own).open() as run:
-            assert [await run() for _ in range(3)] == [(0, 0, 0, True)] * 3
+            assert [await run() for _ in range(3)] == [(0, 0, 0, 0)] * 3
 
 
 @pytest.mark.anyio

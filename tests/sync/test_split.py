@@ -306,3 +306,43 @@ async def test_an_item_that_a_consumer_leaves_without_goes_to_another():  # G2
                 await trio.sleep(5)
                 assert [await anext(batches) for _ in range(3)] == [0, 1, 2]
         assert closed == [0]
+
+
+@pytest.mark.simulate(seeds=2)
+@either_way
+@pytest.mark.parametrize("size", [2, 40_000])
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_an_item_is_the_value_that_it_had_when_it_was_yielded(equal, size, is_async):
+    def refilling(epoch):
+        item = {"numbers": np.empty(size, "i8")}
+        for number in range(12):
+            item["numbers"][:] = item["number"] = number
+            yield item
+
+    async def refilling_async(epoch):
+        for item in refilling(epoch):
+            yield item
+
+    async def read(_, shards):
+        async with shards[rank()].epoch() as batches:
+            return [(item["number"], *np.unique(item["numbers"])) async for item in batches]
+
+    source = refilling_async if is_async else refilling
+    async with meshcore.open_procs(2) as procs, open_split(source, 2, equal=equal) as shards:
+        seen = await (await procs.spawn(Worker)).call(Worker.run, read, shards)
+    assert sorted(pair for pairs in seen for pair in pairs) == [(n, n) for n in range(12)]
+
+
+@pytest.mark.simulate(seeds=2)
+async def test_items_that_travel_together_each_keep_their_own_port():
+    async def answer(_, shards):
+        async with shards[0].epoch() as batches:
+            async for number, port in batches:
+                await port.send(number)
+
+    async with meshcore.open_procs(1) as procs:
+        ports = [meshcore.open_port(1) for _ in range(4)]
+        items = [(number, send) for number, (send, _) in enumerate(ports)]
+        async with open_split(lambda epoch: items, 1, equal=True) as shards:
+            await (await procs.spawn(Worker)).call(Worker.run, answer, shards)
+        assert [await receive.receive() for _, receive in ports] == [0, 1, 2, 3]
