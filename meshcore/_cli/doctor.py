@@ -120,7 +120,7 @@ async def _messages() -> str:
 
 
 async def _tcp() -> str:
-    return f"two hosts on loopback: {await _round_trip('link', launcher=Local(2))}"
+    return f"two hosts on loopback, encrypted: {await _round_trip('link', launcher=Local(2))}"
 
 
 async def _shared_memory() -> str:

@@ -44,7 +44,7 @@ from meshcore._protocol.handshake import Service
 from meshcore._transport.backlog import BYTES_PER_TURN, Backlog, send_some
 from meshcore._transport.dial import LAST_WORD, Deadline, Dialler
 from meshcore._transport.gate import Gate, Proved
-from meshcore._transport.keys import Keyring
+from meshcore._transport.keys import Keyring, shared_key
 from meshcore._transport.listening import listen, resolve
 from meshcore._transport.pump import Pump
 from meshcore._transport.seams import Seams
@@ -129,8 +129,11 @@ async def run_on_own_thread(fn: Callable[[], T]) -> T:
 
 def current_keyring(seams: Seams) -> Keyring:
     """The enclosing node's. Outside any, one that leaves only the key that programs share."""
-    node = node_var.get()
-    return node._exchange.post.keyring if node else seams.keyring or Keyring.generate()
+    if node := node_var.get():
+        return node._exchange.post.keyring
+    if seams.keyring is None:
+        shared_key()  # a key file that cannot be used is better heard of now
+    return seams.keyring or Keyring.generate()
 
 
 def current_scheduler() -> Callable[[Callable[[], object]], None]:

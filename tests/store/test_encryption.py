@@ -10,6 +10,7 @@ from meshcore.store import StoreError, _gate, open_store, open_store_server
 from tests.store.test_store import CLEAR, command, every_operation
 from tests.support import Worker
 from tests.transport.relay import DOWN, UP, relay_to
+from tests.transport.test_keys_and_strangers import write
 from tests.transport.test_tls import issue
 
 pytestmark = pytest.mark.anyio
@@ -62,13 +63,20 @@ async def test_a_store_and_a_node_do_not_take_each_other_for_their_own_kind():
             await open_store(node.address).__aenter__()
 
 
+async def test_a_key_file_that_cannot_be_used_is_named_before_anything_is_served(tmp_path):
+    write(tmp_path / "config/meshcore/key", b"k", 0o644)
+    with pytest.raises(AuthenticationError, match="chmod it to 600"):
+        async with open_store_server():
+            pass
+
+
 async def test_a_jobs_own_processes_need_no_key_file(tmp_path):
-    async def write(_, address):
+    async def put(_, address):
         async with open_store(address) as store:
             await store.set("k", "v")
 
     async with meshcore.open_procs(1) as procs, open_store_server() as server:
-        await (await procs.spawn(Worker)).call_one(Worker.run, write, server.address)
+        await (await procs.spawn(Worker)).call_one(Worker.run, put, server.address)
         async with open_store(server.address) as store:
             with anyio.fail_after(20):
                 assert await store.get("k") == b"v"
