@@ -4,7 +4,7 @@ import contextvars
 import gc
 import sys
 from collections.abc import Iterator
-from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
+from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
 import msgspec
@@ -52,22 +52,36 @@ class Tasks:
             yield task.get_coro(), next(contexts, contextvars.Context())
 
 
+class _LazyFrame:
+    """Python keeps a frame object once it is asked for one, and many would start a collection."""
+
+    __slots__ = ("_awaited", "_name", "f_code")
+
+    def __init__(self, awaited: Any, code: CodeType, name: str) -> None:
+        self.f_code = code
+        self._awaited = awaited
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(getattr(self._awaited, self._name), attribute)
+
+
 def _frames(awaited: Any) -> list[FrameType]:
-    frames = []
+    frames: list[Any] = []
     while awaited is not None:
-        frame = None
-        if isinstance(awaited, CoroutineType):
-            frame, awaited = awaited.cr_frame, awaited.cr_await
-        elif isinstance(awaited, AsyncGeneratorType):
-            frame, awaited = awaited.ag_frame, awaited.ag_await
-        elif isinstance(awaited, GeneratorType):
-            frame, awaited = awaited.gi_frame, awaited.gi_yieldfrom
+        if isinstance(awaited, CoroutineType) and awaited.cr_suspended:
+            frames.append(_LazyFrame(awaited, awaited.cr_code, "cr_frame"))
+            awaited = awaited.cr_await
+        elif isinstance(awaited, AsyncGeneratorType) and awaited.ag_frame:
+            frames.append(awaited.ag_frame)
+            awaited = awaited.ag_await
+        elif isinstance(awaited, GeneratorType) and awaited.gi_suspended:
+            frames.append(_LazyFrame(awaited, awaited.gi_code, "gi_frame"))
+            awaited = awaited.gi_yieldfrom
         elif type(awaited).__name__ in _WRAPPERS:  # they have no attribute for what they step
             awaited = gc.get_referents(awaited)[0]
         else:
             break
-        if frame is not None:
-            frames.append(frame)
     return frames
 
 

@@ -36,7 +36,7 @@ def leftovers(live: Container[int], spared: Container[int]) -> list[int]:
 
     The mark is another family's if it came from a nested block whose template is dead.
     """
-    marks = ((pid, _mark_of(pid)) for pid in _children() if pid not in spared)
+    marks = ((pid, _mark_of(pid)) for pid in _children(spared))
     return [pid for pid, mark in marks if mark and mark not in live and try_kill(pid, 0)]
 
 
@@ -93,8 +93,8 @@ def _pids() -> Iterator[int]:
     return map(int, filter(str.isdigit, os.listdir("/proc")))
 
 
-def _children() -> Iterator[int]:
-    for pid in _pids():
+def _children(but: Container[int] = ()) -> Iterator[int]:
+    for pid in (each for each in _pids() if each not in but):
         try:
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:

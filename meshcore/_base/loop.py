@@ -177,4 +177,4 @@ async def _protected(fn: Callable[..., Awaitable[object]], args: tuple[object, .
 
 def is_background(frame: FrameType) -> bool:
     """Whether it is the root of a task from `start_protected`."""
-    return frame.f_globals is globals() and frame.f_code.co_name == _protected.__name__
+    return frame.f_code.co_name == _protected.__name__ and frame.f_globals is globals()

@@ -30,6 +30,7 @@ from meshcore._transport.seams import Seams
 _TURN = 0.005  # of writing, after which the loop goes on
 _FINISH_LINE = 0.02  # how long it waits in the middle of a line, lest a print of its own come there
 _AFTER_CTRL_C = 0.25
+_PTMX = os.makedev(5, 2)  # opening it again would make another terminal
 
 NEVER_FULL = -1  # in place of the descriptor of a file, or of what has none
 
@@ -110,8 +111,10 @@ def _reopen(file: Any, fd: int) -> int | None:
 
     Room alone is not enough: another program may take it first, and a terminal's may be one byte.
     """
-    is_plain = type(file) is io.TextIOWrapper and "write" not in vars(file)
-    if is_plain and "\n".encode(file.encoding) == b"\n":
+    if type(file) is not io.TextIOWrapper or "write" in vars(file):
+        return None
+    is_plain = type(getattr(file.buffer, "raw", file.buffer)) is io.FileIO
+    if is_plain and "\n".encode(file.encoding) == b"\n" and os.fstat(fd).st_rdev != _PTMX:
         with contextlib.suppress(OSError):  # a socket, or another user's
             return os.open(f"/proc/self/fd/{fd}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
     return None

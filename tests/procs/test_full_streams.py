@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import gzip
 import os
 import pty
 import re
@@ -192,6 +193,21 @@ anyio.run(main)
 """
     assert run_program(tmp_path, source, tmp_path / "log") == ("", "")
     assert numbers_in((tmp_path / "log").read_text()) == list(range(LINES))
+
+
+def test_a_stream_that_changes_what_is_written_is_not_bypassed():
+    source = """
+import gzip
+async def main():
+    async with meshcore.open_procs(1) as procs:
+        await (await procs.spawn(Talker)).call(Talker.talk, "print", 3)
+with gzip.open(sys.stdout.buffer, "wt") as sys.stdout:
+    anyio.run(main)
+sys.stdout = sys.__stdout__
+"""
+    with owner_of(source) as owner:
+        owner.shared.close()
+        assert numbers_in(gzip.decompress(owner.output.read()).decode()) == [0, 1, 2]
 
 
 def test_held_lines_never_run_into_the_owners_own(tmp_path):

@@ -5,6 +5,7 @@ wanted. Then it sends the report, or the reason why there is none.
 """
 
 import contextlib
+import gc
 import os
 import queue
 import socket
@@ -28,6 +29,7 @@ from meshcore.abc import ThreadRunner
 
 _LOOP_PATIENCE = 0.25
 _TURN = 0.002  # of writing a report, after which the process goes on with its work
+_NEVER = 1 << 30
 _CREDENTIALS = struct.Struct("iII")
 
 # A report being written, with `None` wherever that can be left for a while.
@@ -64,7 +66,8 @@ class Lookout:
                 askers = [stack.enter_context(each) for each in self._take_in(listener)]
                 askers = [each for each in askers if _send(each, b"\0")]
                 wishes = list(map(_wants_stacks, askers))
-                report = msgspec.msgpack.encode(self._report(any(wishes))) if askers else b""
+                with _young_collections_only():
+                    report = msgspec.msgpack.encode(self._report(any(wishes))) if askers else b""
                 for asker in askers:
                     _send(asker, report)
 
@@ -117,6 +120,18 @@ class Lookout:
         while (found := _take_a_turn(steps)) is None and not self._is_closed:
             time.sleep(0)  # whoever blocks the loop may want the GIL
         return found or "it is ending"
+
+
+@contextlib.contextmanager
+def _young_collections_only() -> Iterator[None]:
+    """A large report's objects would otherwise grow old, and bring on a full collection."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, _NEVER, old)
+    try:
+        yield
+    finally:
+        young, now, old = gc.get_threshold()
+        gc.set_threshold(young, middle if now == _NEVER else now, old)  # the program's word stands
 
 
 def _take_a_turn(steps: Steps) -> ProcessReport | str | None:

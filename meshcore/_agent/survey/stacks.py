@@ -39,7 +39,15 @@ def is_users(file: str) -> bool:
 
 
 def places_of(frames: Iterable[FrameType]) -> tuple[Place, ...]:
-    return tuple((it.f_code.co_filename, it.f_lineno or 0, it.f_code.co_qualname) for it in frames)
+    """The runtime's lines are never shown, and cost more than the rest to find."""
+    return tuple(
+        (
+            file := it.f_code.co_filename,
+            0 if is_runtime(file) else it.f_lineno or 0,
+            it.f_code.co_qualname,
+        )
+        for it in frames
+    )
 
 
 def describe_places(places: Iterable[Place]) -> list[Frame]:
