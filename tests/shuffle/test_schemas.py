@@ -84,6 +84,11 @@ def rejoined(columns, **options):
             ],
             pa.list_(pa.dictionary("int8", "string")),
         ),
+        (
+            [coded([0], pa.array([number], pa.decimal32(3))) for number in (1, 2, 1)],
+            pa.dictionary("int8", pa.decimal32(3)),
+        ),
+        ([coded([None], pa.nulls(1)), coded([], pa.nulls(0))], pa.dictionary("int8", "null")),
         ([pa.array([bytes(16)], pa.uuid()), pa.nulls(1)], pa.uuid()),
         ([pa.array([[("a", 1)]], pa.map_("string", "int8")), pa.nulls(1)], pa.map_("string", "i1")),
     ],

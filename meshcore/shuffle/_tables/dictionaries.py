@@ -1,5 +1,6 @@
 """Dictionaries: sending each once, cutting down those that are too large, and merging them."""
 
+import contextlib
 import hashlib
 import heapq
 import itertools
@@ -90,9 +91,9 @@ def merge(dictionaries: Sequence[Any], *, ordered: bool) -> tuple[Any, list[Any]
 def _number(values: Any) -> Any:
     """Equal values get one number, counting up as they are first seen. A null gets -1."""
     values = getattr(values, "storage", values)
-    if not (values.type.num_fields or pa.types.is_null(values.type)):
+    with contextlib.suppress(pa.ArrowNotImplementedError):  # as for the bins of `pandas.cut`
         return values.dictionary_encode().indices.fill_null(-1).to_numpy()
-    numbers: dict[str, int] = {}  # Arrow hashes no nested value, such as one of `pandas.cut`'s bins
+    numbers: dict[str, int] = {}
     texts = (None if each is None else repr(each) for each in values.to_pylist())
     return np.array([numbers.setdefault(t, len(numbers)) if t else -1 for t in texts], np.int32)
 
