@@ -15,6 +15,7 @@ from typing import Any
 import cloudpickle
 import msgspec
 
+from meshcore._codec.arrow import reduce_arrow
 from meshcore._codec.script.functions import reduce_cell
 from meshcore._codec.script.scopes import is_by_value, is_importable
 
@@ -37,6 +38,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce(obj)
         if (numpy := sys.modules.get("numpy")) and issubclass(kind, getattr(numpy, "ndarray", ())):
             return reduce_swapped(obj)
+        if (arrow := sys.modules.get("pyarrow")) and issubclass(kind, getattr(arrow, "Array", ())):
+            return reduce_arrow(obj)
         return NotImplemented
 
     def reduce_function(self, fn: types.FunctionType) -> Any:

@@ -1,6 +1,7 @@
 """The borrower's side: one open borrow, and the views that it can make."""
 
 import contextlib
+import enum
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
@@ -12,29 +13,38 @@ from meshcore._actors.messages import Ref
 from meshcore._actors.streams import Stream, StreamSend
 from meshcore._base.errors import ActorDied, TransferError, UsageError
 from meshcore._delivery.bulk.intake import Intake
+from meshcore._loans.changes import Original
 from meshcore._loans.lender import ENDED, GpuShare, HostShare, Share, lenders
 from meshcore._loans.nests import Leaf
 from meshcore._memory.copying import copy_array
+from meshcore._memory.flat import is_on_gpu
 from meshcore._memory.gpu import GpuJob
 from meshcore._memory.kinds import GpuKind
-from meshcore._memory.libraries import NUMPY, kind_of
-from meshcore._memory.mappings import Mapping, SegmentName
+from meshcore._memory.libraries import kind_of
+from meshcore._memory.mappings import Access, Mapping, SegmentName
 from meshcore._memory.regions import Region
 from meshcore._native import dlpack
 
 
+class Use(enum.Enum):
+    COPY = enum.auto()  # the user's code never sees the arrays
+    READ = enum.auto()
+    WRITE = enum.auto()
+
+
 class Borrow:
-    def __init__(self, exchange: Exchange, ref: Ref, leaves: list[Leaf], *, writable: bool) -> None:
+    def __init__(self, exchange: Exchange, ref: Ref, leaves: list[Leaf], use: Use) -> None:
         self.shared: dict[int, Any] = {}  # by index: views of the lender's own memory
         self.mover = exchange.freight.depot.mover
         self._sender = exchange.current_sender()
         self._exchange = exchange
         self._ref = ref
         self._leaves = {leaf.index: leaf for leaf in leaves}
-        self._writable = writable
+        self._use = use
+        self._originals: dict[int, Original] = {}
         self._target = target_of(exchange, ref, "the loan")
         self._send = StreamSend(self._target, "hold", (list(self._leaves),), {})
-        self._mappings: dict[tuple[SegmentName, bool], Mapping | None] = {}
+        self._mappings: dict[SegmentName, Mapping | None] = {}
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
@@ -58,20 +68,41 @@ class Borrow:
             copies = await ask(self._target, "read", rest) if rest else []
         return self.shared | dict(zip(rest, copies, strict=True))
 
+    async def note_originals(self, values: dict[int, Any]) -> None:
+        for index in values.keys() - self.shared.keys():
+            self._originals[index] = Original(values[index], self.mover, self._sender.contexts_now)
+            await self._originals[index].record()
+
+    async def write_back(self, values: dict[int, Any]) -> None:
+        """Of a copy, only what has changed, so that other borrowers' changes stay."""
+        for index, original in self._originals.items():
+            if values[index] is not original.value:
+                await copy_array(self.mover, self.job(), original.value, values[index])
+            if changes := await original.changes():
+                values[index] = changes
+            else:
+                del values[index]
+        await self.write(values)
+
     async def write(self, values: dict[int, Any]) -> None:
-        """It asks the lender even if there is nothing to send, so as to hear of a death (G6)."""
-        for index, view in self.shared.items():
-            if values[index] is not view:
-                await copy_array(self.mover, self.job(), view, values[index])
-        rest = {index: value for index, value in values.items() if index not in self.shared}
+        """It asks the lender even if there is nothing to send, so as to hear of a death (G6).
+
+        Host memory is written by the lender, which alone knows whether the loan still stands.
+        """
+        values = {at: value for at, value in values.items() if value is not self.shared.get(at)}
+        direct = {at: values.pop(at) for at in list(values) if is_on_gpu(self.shared.get(at))}
         with self._explaining():
-            await ask(self._target, "write", rest)
+            await ask(self._target, "write", values, bool(direct))
+        for index, value in direct.items():
+            await copy_array(self.mover, self.job(), self.shared[index], value)
 
     async def _make_views(self, shares: dict[int, Share]) -> None:
         if self._ref.home.id == self._exchange.post.ref.id:
             values = lenders[self._ref].values
-            self.shared = {index: values[index] for index in self._leaves}
+            self.shared = {at: values[at] for at in self._leaves if self._may_have(values[at])}
         for index, share in shares.items():
+            if index in self.shared:
+                continue
             if isinstance(share, HostShare):
                 array = self._map_segment(share, self._leaves[index])
             else:
@@ -79,14 +110,18 @@ class Borrow:
             if array is not None:
                 self.shared[index] = share.dress(array) if share.dress else array
 
+    def _may_have(self, own: object) -> bool:
+        """Whether a borrower in the lender's node gets the very array that was lent."""
+        return self._use is not Use.READ or is_on_gpu(own)
+
     def _map_segment(self, share: HostShare, leaf: Leaf) -> Any:
         """In a read-only loan the mapping is private, so no write can reach the lender."""
-        # torch cannot be kept from writing, and the next borrow must not see that.
-        name, keep = share.name, self._writable or share.kind is NUMPY
-        if (name, keep) not in self._mappings:
-            mapping = self._intake().mapping_of(name, shared=self._writable, keep=keep)
-            self._mappings[name, keep] = mapping
-        if (mapping := self._mappings[name, keep]) is None or leaf.shape is None:
+        if share.name not in self._mappings:
+            access = Access.SHARED if self._use is Use.WRITE else Access.PRIVATE
+            # A reader cannot be kept from writing, and the next borrow must not see that.
+            keep = self._use is not Use.READ
+            self._mappings[share.name] = self._intake().mapping_of(share.name, access, keep=keep)
+        if (mapping := self._mappings[share.name]) is None or leaf.shape is None:
             return None
         memory = Region(mapping.address, mapping.size, mapping).view()
         return share.kind.view(memory, leaf.dtype, leaf.shape, share.start, share.strides)

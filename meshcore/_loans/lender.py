@@ -15,12 +15,14 @@ from meshcore._actors.messages import Ref
 from meshcore._base.errors import TransferError, UsageError
 from meshcore._base.loop import Signal
 from meshcore._base.waits import Waiting
+from meshcore._loans import changes
 from meshcore._memory.copying import copy_array
 from meshcore._memory.gpu import GpuJob
 from meshcore._memory.ipc import Export, IpcName
 from meshcore._memory.kinds import Dress, GpuKind, HostKind
 from meshcore._memory.libraries import BYTES, kind_of
 from meshcore._memory.mappings import SegmentName
+from meshcore._memory.mover import BLOCKING
 from meshcore._memory.pool import Block
 from meshcore._memory.shared import segment_around
 from meshcore._native import dlpack
@@ -60,6 +62,8 @@ class Lender(Actor):
         self._blocks: dict[int, Block] = {}  # that the shares are in, by address
         self._users: list[Caller] = []
         self._on_unused: Callable[[], object] | None = None  # set once it refuses new borrows
+        self._has_ended = False
+        self._writes: dict[anyio.CancelScope, None] = {}
         self._changed = Signal()
 
     async def prepare(self, job: GpuJob) -> None:
@@ -86,6 +90,15 @@ class Lender(Actor):
         while self._users:
             await self._changed.wait()
 
+    async def end(self) -> None:
+        """Nothing is written back after this. It waits only for a copy that a GPU has begun."""
+        self._has_ended = True
+        for scope in self._writes:
+            scope.cancel()
+        with anyio.CancelScope(shield=True):
+            while self._writes:
+                await self._changed.wait()
+
     def _describe_wait(self) -> Waiting | None:
         if self._on_unused is None or not self._users:
             return None
@@ -107,11 +120,26 @@ class Lender(Actor):
         return [self.values[index] for index in indices]
 
     @endpoint(concurrent=True)
-    async def write(self, values: dict[int, Any]) -> None:
+    async def write(self, values: dict[int, Any], is_writing_directly: bool) -> None:
+        """Each is a whole array, or the changes to one. In host memory they land in one step."""
+        if not (values or is_writing_directly):
+            return
         mover = self._exchange.freight.depot.mover
-        with self._in_use():
-            for index, value in values.items():
-                await copy_array(mover, GpuJob(mover, {}), self.values[index], value)
+        with self._in_use(), anyio.CancelScope() as scope:
+            self._writes[scope] = None
+            try:
+                for index, value in () if self._has_ended else values.items():
+                    mine, job = self.values[index], GpuJob(mover, {})
+                    if isinstance(value, list):
+                        await changes.apply(value, mine, job)
+                    else:
+                        await copy_array(BLOCKING, job, mine, value)
+                if not self._has_ended:
+                    return
+            finally:
+                del self._writes[scope]
+        place = self._exchange.post.ref.place
+        raise UsageError(f"the loan {place} {ENDED}, so nothing more can be written to it")
 
     def _share_gpu_memory(
         self, job: GpuJob, kind: GpuKind, array: Any, dress: Dress
@@ -134,9 +162,11 @@ class Lender(Actor):
 
     def _shares_for_caller(self, indices: list[int]) -> dict[int, Share]:
         freight, peer = self._exchange.freight, current_caller().peer
-        if not freight.depot.is_near(peer) or peer.ref.id == self._exchange.post.ref.id:
+        if not freight.depot.is_near(peer):
             return {}
         shares = {index: self._shares[index] for index in indices if index in self._shares}
+        if peer.ref.id == self._exchange.post.ref.id:  # CUDA lets no process map its own memory
+            shares = {index: it for index, it in shares.items() if isinstance(it, HostShare)}
         names = {share.name for share in shares.values()}
         for block in self._blocks.values():
             if block.name in names:

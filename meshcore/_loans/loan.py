@@ -17,7 +17,7 @@ from meshcore._actors.messages import Loss, Ref
 from meshcore._actors.node import Node, check_node
 from meshcore._base.errors import InvalidType, UsageError
 from meshcore._loans import nests
-from meshcore._loans.borrower import Borrow
+from meshcore._loans.borrower import Borrow, Use
 from meshcore._loans.lender import ENDED, Lender, lenders
 from meshcore._loans.nests import Leaf
 from meshcore._memory.copying import copy_array
@@ -56,18 +56,21 @@ class Loan:
         """The arrays, in the nest and with the types that were lent.
 
         Each is the lender's own memory where that can be, and otherwise a copy. For a writable
-        loan, the copies are written back when the block ends without an exception. The arrays stay
-        valid while they are referenced (G11), but after the block the lender may change them.
+        loan, what was changed in the copies is written back when the block ends without an
+        exception. The arrays stay valid while they are referenced (G11), but after the block the
+        lender may change those that are its own memory.
         """
-        borrow = self._borrow(writable=self._writable)
+        borrow = self._borrow(Use.WRITE if self._writable else Use.READ)
         async with borrow.open():
             values = await borrow.read()
-            if not self._writable:
+            if self._writable:
+                await borrow.note_originals(values)
+            else:
                 values = {index: _protect(value) for index, value in values.items()}
             yield (nest := nests.fill(self._skeleton, values))
             if self._writable:  # which may have had an array replaced
                 (match := nests.Match(self._skeleton, nest)).check_settings_agree()
-                await borrow.write({leaf.index: array for _, leaf, array in match.arrays})
+                await borrow.write_back({leaf.index: array for _, leaf, array in match.arrays})
             elif any(map(_was_written, values.values())):
                 raise self._read_only("a borrowed tensor was changed in place")
 
@@ -77,7 +80,7 @@ class Loan:
         If this is cancelled, `mine` may be partly written, and is not touched afterwards.
         """
         (match := nests.Match(self._skeleton, mine)).check_can_be_read_into()
-        borrow = self._borrow(writable=False)
+        borrow = self._borrow(Use.COPY)
         async with borrow.open():
             values = await borrow.read()
             for _, leaf, array in match.arrays:
@@ -89,7 +92,7 @@ class Loan:
         if not self._writable:
             raise self._read_only("write_from cannot write to it")
         (match := nests.Match(self._skeleton, mine)).check_settings_agree()
-        borrow = self._borrow(writable=True)
+        borrow = self._borrow(Use.WRITE)
         async with borrow.open():
             await borrow.write({leaf.index: array for _, leaf, array in match.arrays})
 
@@ -119,9 +122,9 @@ class Loan:
     def __deepcopy__(self, memo: object) -> "Loan":
         return self
 
-    def _borrow(self, *, writable: bool) -> Borrow:
+    def _borrow(self, use: Use) -> Borrow:
         self._exchange = self._exchange or enclosing_exchange("an unpickled loan")
-        return Borrow(self._exchange, self._ref, nests.leaves_of(self._skeleton), writable=writable)
+        return Borrow(self._exchange, self._ref, nests.leaves_of(self._skeleton), use)
 
     def _leaf(self, what: str) -> Leaf:
         if not isinstance(self._skeleton, Leaf) or self._skeleton.shape is None:
@@ -199,5 +202,8 @@ async def _lend(
         raise
     finally:
         lender.close(functools.partial(runner.stop, ENDED, Loss.FOR_GOOD, drain=False))
-        if waits:
-            await lender.wait_until_unused()
+        try:
+            if waits:
+                await lender.wait_until_unused()
+        finally:
+            await lender.end()

@@ -35,6 +35,7 @@ class GpuJob:
         self._mover = mover
         self._contexts = contexts
         self._streams: dict[Device, Stream] = {}
+        self._under_way: list[tuple[Region, Region]] = []
 
     def follow(self, kind: GpuKind, array: Any) -> tuple[Region, dlpack.Tensor]:
         """Put this job behind the current stream, of the loop and of the actor's thread.
@@ -78,12 +79,32 @@ class GpuJob:
         await self.assign(kind, copy, array)
         return region
 
+    def snapshot(self, to: Region, kind: GpuKind, array: Any) -> None:
+        """Queue a copy after the work queued so far, and before what the loop queues from now on.
+
+        It is complete after `settle`. Only a copy to the host blocks.
+        """
+        source, _ = self.follow(kind, array)
+        assert source.device is not None
+        stream, ordinal = self._stream(source.device), source.device.ordinal
+        if not kind.is_dense(array):
+            dense, _ = self.new_like(kind, array)
+            with kind.using(ordinal):
+                stream.precede(kind.stream_handle())
+                kind.assign(dense, array)
+            source, _ = self.follow(kind, dense)
+        if source.size:
+            self._under_way.append((to, source))
+            stream.copy(to.address, source.address, source.size)
+            with kind.using(ordinal):
+                stream.precede(kind.stream_handle())
+
     async def settle(self, *, to_the_end: bool = False) -> None:
         """Wait for all that this job is behind; with `to_the_end`, even if cancelled."""
         run = self._mover.run_to_the_end if to_the_end else self._mover.run_blocking
         for stream in list(self._streams.values()):
             if not _becomes_idle(stream):
-                await run(stream.synchronize)
+                await run(functools.partial(_wait, stream, self._under_way))
 
     async def copy(self, copies: Copies) -> None:
         """Cancelling this either copies nothing, or waits for it all."""
@@ -101,6 +122,11 @@ class GpuJob:
                     await self._mover.run_to_the_end(functools.partial(_wait, stream, some))
             else:
                 await self._mover.run_to_the_end(functools.partial(_enqueue_and_wait, stream, some))
+
+    def abandon(self) -> None:
+        """Hold what its snapshots touch until they are complete (G11)."""
+        for stream in self._streams.values() if self._under_way else ():
+            self._mover.dispose(functools.partial(_wait, stream, self._under_way))
 
     def _stream(self, device: Device) -> Stream:
         if device not in self._streams:

@@ -101,6 +101,10 @@ class GpuKind(Kind):
         """Make these current. `None` leaves one as it is."""
 
     @abstractmethod
+    def stream_handle(self) -> int:
+        """The driver's name for the current stream."""
+
+    @abstractmethod
     def empty(self, dtype: str, shape: Shape) -> Any:
         """On the current device."""
 

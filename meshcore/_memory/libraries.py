@@ -188,6 +188,9 @@ class _TorchOnGpu(_Torch, GpuKind):
         with torch.cuda.device(-1 if ordinal is None else ordinal), torch.cuda.stream(stream):
             yield
 
+    def stream_handle(self) -> int:
+        return int(sys.modules["torch"].cuda.current_stream().cuda_stream)
+
     def empty(self, dtype: str, shape: Shape) -> Any:
         import torch
 
@@ -225,6 +228,9 @@ class _CuPy(GpuKind):
         device = contextlib.nullcontext() if ordinal is None else devices()[ordinal].current()
         with device, contextlib.nullcontext() if stream is None else stream:
             yield
+
+    def stream_handle(self) -> int:
+        return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
 
     def empty(self, dtype: str, shape: Shape) -> Any:
         import cupy

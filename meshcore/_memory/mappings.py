@@ -5,6 +5,7 @@ that ends (G1), and the size of /dev/shm does not limit it. Another process open
 /proc/PID/fd/FD.
 """
 
+import enum
 import functools
 import os
 import weakref
@@ -20,7 +21,7 @@ from meshcore._native.linux import memfd_create
 _QUICK = 8 << 20  # unmapping this much takes a millisecond or two
 
 # Each counts against vm.max_map_count, which is 65,530 by default.
-MAX_OPENED = 16_384
+MAX_OPENED = 32_768
 _opened: weakref.WeakSet["Mapping"] = weakref.WeakSet()
 
 
@@ -41,9 +42,8 @@ class Mapping:
         """Unless it is `shared`, a write copies the page, and nobody else sees it."""
         flags = libc.MAP_SHARED if shared else libc.MAP_PRIVATE
         flags |= libc.MAP_ANONYMOUS if fd < 0 else libc.MAP_NORESERVE
-        pointer = libc.mmap(ffi.NULL, size, libc.PROT_READ | libc.PROT_WRITE, flags, fd, 0)
-        if int(ffi.cast("intptr_t", pointer)) == -1:
-            raise OSError(ffi.errno, os.strerror(ffi.errno))
+        protection = libc.PROT_READ | libc.PROT_WRITE
+        pointer = _checked(libc.mmap(ffi.NULL, size, protection, flags, fd, 0))
         if fd < 0:
             libc.madvise(pointer, size, libc.MADV_HUGEPAGE)
         self._unmap = functools.partial(_unmap, ffi.cast("char *", pointer), size)
@@ -56,6 +56,12 @@ class Mapping:
             self._mover.dispose(self._unmap)
         elif self.size:
             self._unmap()
+
+
+def _checked(pointer: Any) -> Any:
+    if int(ffi.cast("intptr_t", pointer)) == -1:
+        raise OSError(ffi.errno, os.strerror(ffi.errno))
+    return pointer
 
 
 def _unmap(pointer: Any, size: int) -> None:
@@ -88,7 +94,36 @@ class Segment(Mapping):
         super().__del__()
 
 
-def open_segment(mover: Mover, name: SegmentName, *, shared: bool) -> Mapping | None:
+class Exclusive(Mapping):
+    """A segment that nobody else will read. It is shared only so that a write copies no page.
+
+    A child of `fork` would share it too, so it can be made private in place. That takes a second
+    mapping, made while the segment can still be opened.
+    """
+
+    def __init__(self, mover: Mover, size: int, fd: int) -> None:
+        self._spares = [spare := Mapping(mover, size, fd)]
+        _opened.add(spare)
+        super().__init__(mover, size, fd, shared=True)
+
+    def make_private(self) -> None:
+        """In one step, and with every write so far kept, whatever other threads are doing."""
+        if self._spares:
+            spare, flags = self._spares.pop(), libc.MREMAP_MAYMOVE | libc.MREMAP_FIXED
+            old, new = (ffi.cast("void *", each.address) for each in (spare, self))
+            _checked(libc.mremap(old, self.size, self.size, flags, new))
+            spare.size = 0  # so that it does not unmap what has taken its place
+
+
+class Access(enum.Enum):
+    """What a write to another process's segment does."""
+
+    PRIVATE = enum.auto()  # it copies the page
+    EXCLUSIVE = enum.auto()
+    SHARED = enum.auto()  # every other process sees it
+
+
+def open_segment(mover: Mover, name: SegmentName, access: Access) -> Mapping | None:
     """`None` if its maker has gone, or is another user's or container's, or we are at a limit."""
     if len(_opened) >= MAX_OPENED:
         return None
@@ -96,11 +131,15 @@ def open_segment(mover: Mover, name: SegmentName, *, shared: bool) -> Mapping | 
     if fd is None:
         return None
     try:
-        _opened.add(mapping := Mapping(mover, name.size, fd, shared=shared))
+        if access is Access.EXCLUSIVE:
+            mapping: Mapping = Exclusive(mover, name.size, fd)
+        else:
+            mapping = Mapping(mover, name.size, fd, shared=access is Access.SHARED)
     except OSError:
         return None
     finally:
         os.close(fd)
+    _opened.add(mapping)
     return mapping
 
 

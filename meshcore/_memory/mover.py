@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Sized
 from contextlib import suppress
@@ -31,8 +32,8 @@ class Mover:
     async def pace(self, size: int) -> None:
         """Call this before each copy of up to a `SLICE` of host memory."""
 
-    async def copy(self, to: Region, source: Region) -> None:
-        """Between host memory."""
+    def copy_now(self, to: Region, source: Region) -> None:
+        """Between host memory, with no checkpoint."""
         ctypes.memmove(to.address, source.address, source.size)
 
     async def run_blocking(self, fn: Callable[[], T]) -> T:
@@ -101,9 +102,9 @@ class LoopMover(Mover):
             await self._see_out(outcomes)
         outcomes.pop().unwrap()
 
-    async def copy(self, to: Region, source: Region) -> None:
+    def copy_now(self, to: Region, source: Region) -> None:
         """One core cannot use all of memory's bandwidth, so a thread works from the other end."""
-        starts = deque(range(0, source.size, SLICE))
+        starts, in_a_slice = deque(range(0, source.size, SLICE)), threading.Lock()
 
         def copy_slice(start: int) -> None:
             size = min(SLICE, source.size - start)
@@ -112,18 +113,19 @@ class LoopMover(Mover):
         def help() -> None:
             with suppress(IndexError):
                 while True:
-                    copy_slice(starts.pop())
+                    with in_a_slice:
+                        copy_slice(starts.pop())
 
-        outcomes = self._launch(help)
+        with suppress(RuntimeError):  # no thread can be had
+            self._start(help)
         try:
             with suppress(IndexError):
                 while True:
-                    await self.pace(SLICE)
                     copy_slice(starts.popleft())
-            await self._wait_for(outcomes)
         finally:
             starts.clear()
-            await self._see_out(outcomes)
+            with in_a_slice:  # a thread that has yet to start will find nothing to do
+                to = source = None  # type: ignore[assignment]
 
     async def _wait_for(self, outcomes: Sized) -> None:
         while not outcomes:

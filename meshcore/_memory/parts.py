@@ -1,13 +1,14 @@
 """The large things in a message: copied out of the sender's values, and made into the receiver's.
 
-    Part  --stage-->  Staged, in a pooled Hold  ==some path==>  Region  --unload-->  a buffer
+    Part  --Staging-->  Staged, in a pooled Hold  ==some path==>  Region  --unload-->  a buffer
 
 The pickle then takes each buffer as it is, or makes a view of it.
 """
 
+import contextlib
 import enum
 import io
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
@@ -16,11 +17,11 @@ from meshcore._memory.copying import assign, failing, scratch
 from meshcore._memory.gpu import Contexts, GpuJob
 from meshcore._memory.kinds import GpuKind, HostKind, Kind, find_kind
 from meshcore._memory.libraries import BYTES, kind_of
-from meshcore._memory.mappings import SegmentName, open_segment
+from meshcore._memory.mappings import Access, SegmentName, open_segment
 from meshcore._memory.mover import BLOCKING, SLICE, Mover, finish
 from meshcore._memory.pool import Hold, Pool
 from meshcore._memory.regions import Region
-from meshcore._native.cuda import Device
+from meshcore._native.cuda import Device, devices
 
 _ALIGNMENT = 64  # what Arrow and torch ask of their own buffers
 _WORTH_A_THREAD = 16 << 20
@@ -83,42 +84,75 @@ class Staged(msgspec.Struct, frozen=True, eq=False):
     form: Form
 
 
-async def stage(
-    parts: Sequence[Part | Staged], pool: Pool, mover: Mover, contexts: Contexts, *, shared: bool
-) -> list[Staged]:
-    """Take the one copy that a sender makes. Raises `TransferError`."""
-    mover.begin()
-    job, staged = GpuJob(mover, contexts), {}
-    fresh = [part for part in parts if isinstance(part, Part)]
-    on_host = [part for part in fresh if isinstance(part.kind, HostKind)]
-    on_gpu = {part: part.kind for part in fresh if isinstance(part.kind, GpuKind)}
-    with failing("its arrays could not be copied for sending"):
-        # Before any checkpoint, while the caller's stream is sure to be the current one.
-        devices = {part: job.follow(kind, part.array)[0].device for part, kind in on_gpu.items()}
-        for device in dict.fromkeys(devices.values()):
-            assert device is not None
-            some = [part for part in on_gpu if devices[part] is device]
-            if hold := await pool.on_device(device, _total(some)):
-                staged.update(_lay_out(some, hold))
-            else:
-                on_host += some
+class Staging:
+    """The one copy that a sender makes. Both steps raise `TransferError`.
+
+    `add` takes a snapshot of every part that could change, with no checkpoint. `finish` does
+    what is safe beside other tasks: it copies `bytes`, and waits for the GPUs.
+    """
+
+    def __init__(self, pool: Pool, mover: Mover, contexts: Contexts, *, shared: bool) -> None:
+        self._pool = pool
+        self._mover = mover
+        self._shared = shared
+        self._job = GpuJob(mover, contexts)
+        self._constant: list[tuple[Region, Part]] = []
+
+    def add(self, parts: Sequence[Part | Staged]) -> list[Staged]:
+        """These get blocks of their own."""
+        with self._copying():
+            places = self._find_places([part for part in parts if isinstance(part, Part)])
+            for part, place in places.items():
+                self._take(part, place.hold.region.part(place.start, place.size))
+        return [places[part] if isinstance(part, Part) else part for part in parts]
+
+    async def finish(self) -> None:
+        self._mover.begin()
+        with self._copying():
+            for to, part in self._constant:
+                await assign(self._mover, BYTES, to.view(), part.array)
+            await self._job.settle()
+
+    @contextlib.contextmanager
+    def _copying(self) -> Iterator[None]:
+        try:
+            with failing("its arrays could not be copied for sending"):
+                yield
+        except BaseException:
+            self._job.abandon()
+            raise
+
+    def _find_places(self, parts: list[Part]) -> dict[Part, Staged]:
+        pool = self._pool
+        places: dict[Part, Staged] = {}
+        by_device: dict[Device | None, list[Part]] = {None: []}
+        for part in parts:
+            kind = part.kind
+            device = devices()[kind.ordinal(part.array)] if isinstance(kind, GpuKind) else None
+            by_device.setdefault(device, []).append(part)
+        on_host = by_device[None]
+        for device, some in by_device.items():
+            if device is not None:
+                if hold := pool.on_device_now(device, _total(some)):
+                    places |= _lay_out(some, hold)
+                else:
+                    on_host += some
         if on_host:
-            hold = (pool.shared if shared else pool.private)(_total(on_host))
-            staged.update(_lay_out(on_host, hold))
-        for part in on_host:
-            if isinstance(kind := part.kind, HostKind):
-                await _copy_out(mover, kind, part.array, _region(staged[part]))
-        if on_gpu:
-            sources = {part: await job.dense(kind, part.array) for part, kind in on_gpu.items()}
-            await job.copy([(_region(staged[part]), source) for part, source in sources.items()])
-    return [staged[part] if isinstance(part, Part) else part for part in parts]
+            allocate = pool.shared if self._shared else pool.private
+            places |= _lay_out(on_host, allocate(_total(on_host)))
+        return places
 
-
-async def _copy_out(mover: Mover, kind: HostKind, array: Any, to: Region) -> None:
-    if to.size >= _WORTH_A_THREAD and kind.is_dense(array):
-        await mover.copy(to, Region(kind.address(array), to.size, array))
-    else:
-        await assign(mover, kind, kind.view(to.view(), kind.dtype(array), array.shape), array)
+    def _take(self, part: Part, to: Region) -> None:
+        kind, array = part.kind, part.array
+        if isinstance(kind, GpuKind):
+            return self._job.snapshot(to, kind, array)
+        assert isinstance(kind, HostKind)
+        if kind is BYTES and type(array.obj) is bytes:
+            self._constant.append((to, part))
+        elif to.size >= _WORTH_A_THREAD and kind.is_dense(array):
+            self._mover.copy_now(to, Region(kind.address(array), to.size, array))
+        else:
+            kind.assign(kind.view(to.view(), kind.dtype(array), array.shape), array)
 
 
 def _aligned(size: int) -> int:
@@ -135,10 +169,6 @@ def _lay_out(parts: Sequence[Part], hold: Hold) -> dict[Part, Staged]:
         staged[part] = Staged(hold, start, part.size, part.form)
         start += _aligned(part.size)
     return staged
-
-
-def _region(staged: Staged) -> Region:
-    return staged.hold.region.part(staged.start, staged.size)
 
 
 class Unloading:
@@ -196,7 +226,7 @@ def _own_copy(hold: Hold, mover: Mover) -> Region:
     name, region = hold.block.name, hold.region
     if region.device is not None:
         return region
-    if isinstance(name, SegmentName) and (mapping := open_segment(mover, name, shared=False)):
+    if isinstance(name, SegmentName) and (mapping := open_segment(mover, name, Access.PRIVATE)):
         return Region(mapping.address, region.size, (mapping, hold))
     copy = scratch(mover, region.size)
     copy.view()[:] = region.view()

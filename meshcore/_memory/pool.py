@@ -77,6 +77,14 @@ class Pool:
             return None
         return self._hold(block, size)
 
+    def on_device_now(self, device: Device, size: int) -> Hold | None:
+        """The same with no checkpoint, so the loop waits if there is no block to reuse."""
+        try:
+            block = self._reuse(Export, size, device)
+            return self._hold(block or allocate(self._mover, device, _round_up(size)), size)
+        except TransferError:
+            return None
+
     def spoil(self, block: Block) -> None:
         """Never use it again: some process may go on reading it, and we will not hear (G11)."""
         self._spoiled.add(block)

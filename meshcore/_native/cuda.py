@@ -147,14 +147,24 @@ class Stream:
         _check(driver, "cuStreamQuery", status)
         return True
 
+    def precede(self, other: int) -> None:
+        """Have what is queued on that stream from now on wait for what this one has so far."""
+        with self._mark() as event:
+            _call("cuStreamWaitEvent", ffi.cast("CUstream", other), event, 0)
+
     def synchronize(self) -> None:
         """Blocks, asleep. `cuStreamSynchronize` would spin."""
+        with self._mark() as event:
+            _call("cuEventSynchronize", event)
+
+    @contextlib.contextmanager
+    def _mark(self) -> Iterator[Any]:
         flags = _driver().CU_EVENT_BLOCKING_SYNC | _driver().CU_EVENT_DISABLE_TIMING
         with self.device.current():
             event = _get("CUevent", "cuEventCreate", flags)
             try:
                 _call("cuEventRecord", event, self._stream)
-                _call("cuEventSynchronize", event)
+                yield event
             finally:
                 _call("cuEventDestroy_v2", event)
 

@@ -211,6 +211,10 @@ class _Kind(kinds.GpuKind):
     def using(self, ordinal, stream=None):
         return using(ordinal, stream)
 
+    def stream_handle(self):
+        stream = _stream_on(current()[0])
+        return stream.value if stream else 0
+
     def empty(self, dtype, shape):
         return empty(shape, dtype)
 

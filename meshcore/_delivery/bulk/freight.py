@@ -19,7 +19,7 @@ from meshcore._delivery.peer import Peer
 from meshcore._delivery.post import Post
 from meshcore._memory.fabric import Fabric
 from meshcore._memory.gpu import Contexts
-from meshcore._memory.parts import Part, Staged, stage, unload_here
+from meshcore._memory.parts import Part, Staged, Staging, unload_here
 from meshcore._protocol.frames import BULK, Bytes
 
 _LINGER = 1.0
@@ -45,34 +45,21 @@ class Freight:
     async def stage(
         self, parts: Sequence[Part | Staged], bulk: Bulk, contexts: Contexts
     ) -> list[Staged]:
-        depot = self.depot
-        return await stage(parts, depot.pool, depot.mover, contexts, shared=bulk == "auto")
+        return (await self.stage_each([parts], bulk, contexts))[0]
 
     async def stage_each(
         self, messages: Sequence[Sequence[Part | Staged]], bulk: Bulk, contexts: Contexts
     ) -> list[list[Staged]]:
-        """Stage several messages, making one copy of whatever they have in common."""
-        if len(messages) == 1:
-            return [await self.stage(messages[0], bulk, contexts)]
-        fresh = [
-            {part.identity: part for part in parts if isinstance(part, Part)} for parts in messages
-        ]
-        uses = Counter(identity for parts in fresh for identity in parts)
-        common = {key: part for parts in fresh for key, part in parts.items() if uses[key] > 1}
-        copies = dict(
-            zip(common, await self.stage(list(common.values()), bulk, contexts), strict=True)
-        )
-        return [
-            await self.stage(
-                [
-                    copies.get(part.identity, part) if isinstance(part, Part) else part
-                    for part in parts
-                ],
-                bulk,
-                contexts,
-            )
-            for parts in messages
-        ]
+        """Copy the parts of several messages, and once only whatever they have in common.
+
+        All are taken as they are now, so the caller must have had no checkpoint since pickling.
+        """
+        staging = Staging(self.depot.pool, self.depot.mover, contexts, shared=bulk == "auto")
+        if len(messages) > 1:
+            messages = _stage_what_is_common(staging, messages)
+        staged = [staging.add(parts) for parts in messages]
+        await staging.finish()
+        return staged
 
     def unload(self, parts: Sequence[Staged], contexts: Contexts) -> list[Any]:
         """What a receiver would have got. It blocks while anything is copied."""
@@ -139,3 +126,18 @@ class Freight:
                 if (line := self._line(peer)) is None:
                     raise ProtocolError("this node does not use UCX")
                 line.on_message(message, self.shipping.shipments_to(peer))
+
+
+def _stage_what_is_common(
+    staging: Staging, messages: Sequence[Sequence[Part | Staged]]
+) -> list[list[Part | Staged]]:
+    fresh = [
+        {part.identity: part for part in parts if isinstance(part, Part)} for parts in messages
+    ]
+    uses = Counter(identity for parts in fresh for identity in parts)
+    common = {key: part for parts in fresh for key, part in parts.items() if uses[key] > 1}
+    copies = dict(zip(common, staging.add(list(common.values())), strict=True))
+    return [
+        [copies.get(part.identity, part) if isinstance(part, Part) else part for part in parts]
+        for parts in messages
+    ]

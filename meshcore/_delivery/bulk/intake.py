@@ -3,6 +3,7 @@
 import functools
 import os
 from collections import Counter
+from collections.abc import Callable
 
 from meshcore._base.errors import ProtocolError, TransferError
 from meshcore._delivery.bulk.depot import Depot
@@ -10,20 +11,24 @@ from meshcore._delivery.bulk.messages import CUDA_IPC, LINK, SHM, Chunk, Receipt
 from meshcore._delivery.bulk.shipment import Inbound
 from meshcore._delivery.peer import Peer
 from meshcore._memory.ipc import Import, IpcName
-from meshcore._memory.mappings import Mapping, SegmentName, open_segment
+from meshcore._memory.mappings import Access, Exclusive, Mapping, SegmentName, open_segment
 from meshcore._memory.regions import Claim, Region
 from meshcore._native.cuda import Device
 from meshcore._protocol.frames import Bytes
 
 _forks = 0
+_in_use: dict[Mapping, Callable[[], None]] = {}  # those that arrays are made of
 
 
-def _count_fork() -> None:
+def _before_fork() -> None:
+    """What was received is private, so neither process may see the other's writes to it."""
     global _forks
-    _forks += 1
+    _forks += 1  # first, so that no mapping is both made private and released for reuse
+    for make_private in list(_in_use.values()):
+        make_private()
 
 
-os.register_at_fork(before=_count_fork)
+os.register_at_fork(before=_before_fork)
 
 
 class Intake:
@@ -31,7 +36,7 @@ class Intake:
         self.peer = peer
         self._depot = depot
         self._by_link: dict[int, Inbound] = {}
-        self._segments: dict[tuple[bytes, bool], Mapping] = {}
+        self._segments: dict[tuple[bytes, Access], Mapping] = {}
         self._imports: dict[bytes, Import] = {}
         self._unclosed: Counter[bytes] = Counter()  # imports, whether or not they are still kept
         self._may_import = True
@@ -40,10 +45,13 @@ class Intake:
     def map_segment(self, inbound: Inbound, name: SegmentName) -> None:
         """Where others will read it too, the mapping copies a page when that is written to."""
         offer = inbound.offer
-        mapping = self.mapping_of(name, shared=offer.may_write, keep=offer.may_write)
+        access = Access.EXCLUSIVE if offer.may_write else Access.PRIVATE
+        mapping = self.mapping_of(name, access, keep=offer.may_write)
         if mapping is None:
             return self.ask_for(inbound)
-        on_release = functools.partial(self._on_unmapped, offer.id, _forks)
+        on_release = functools.partial(self._on_unmapped, offer.id, mapping, _forks)
+        if isinstance(mapping, Exclusive):
+            _in_use[mapping] = mapping.make_private
         self._take(inbound, Region(mapping.address, offer.size, Claim(on_release, mapping)), SHM)
 
     async def map_gpu_memory(self, inbound: Inbound, name: IpcName, device: Device) -> None:
@@ -61,12 +69,12 @@ class Intake:
         claim = Claim(functools.partial(self._depot.call_soon, release), imported)
         self._take(inbound, Region(address, inbound.offer.size, claim, device), CUDA_IPC)
 
-    def mapping_of(self, name: SegmentName, *, shared: bool, keep: bool) -> Mapping | None:
+    def mapping_of(self, name: SegmentName, access: Access, *, keep: bool) -> Mapping | None:
         """With `keep` it serves until the peer says `Forget`, which saves faulting every page."""
-        mapping = self._segments.get((name.key, shared)) if keep else None
-        mapping = mapping or open_segment(self._depot.mover, name, shared=shared)
+        mapping = self._segments.get((name.key, access)) if keep else None
+        mapping = mapping or open_segment(self._depot.mover, name, access)
         if mapping and keep:
-            self._segments[name.key, shared] = mapping
+            self._segments[name.key, access] = mapping
         return mapping
 
     def import_of(self, name: IpcName, *, is_lent: bool) -> Import | None:
@@ -115,8 +123,8 @@ class Intake:
             inbound.fail(reason)
 
     def on_forget(self, key: bytes) -> None:
-        for shared in (False, True):
-            self._segments.pop((key, shared), None)
+        for access in Access:
+            self._segments.pop((key, access), None)
         self._imports.pop(key, None)
         self._report_if_closed(key)
 
@@ -136,8 +144,9 @@ class Intake:
         inbound.region = region
         inbound.add(region.size)
 
-    def _on_unmapped(self, id: int, forks: int) -> None:
+    def _on_unmapped(self, id: int, mapping: Mapping, forks: int) -> None:
         """A finalizer. A child that was forked meanwhile has the arrays too (G11)."""
+        _in_use.pop(mapping, None)
         self._depot.call_soon(
             functools.partial(self.release if forks == _forks else self._spoil, id)
         )
