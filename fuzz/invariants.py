@@ -15,7 +15,7 @@ def check(plan, history):
     for message in history.messages.values():
         _check_outcomes(plan, history, message)
     _check_order(history)
-    assert not history.corrupted, f"G11: the data of {history.corrupted} was overwritten"
+    assert not history.corrupted, f"G11: the data of {history.corrupted} changed after it was sent"
     for timeout, took in history.lookups:
         assert abs(took - timeout) < 1e-6, f"G5: a timeout of {timeout} took {took}"
     # Each task that sends may overfill a window by one, having waited at another.

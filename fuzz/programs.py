@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 import pickle
 import random
 
@@ -185,6 +186,18 @@ class View:
         return View, (pickle.PickleBuffer(self.data),)
 
 
+def overwrite_soon(padding):
+    """At this task's next checkpoint, as another task might. A send has its copy by then."""
+
+    class Overwrite(trio.abc.Instrument):
+        def after_task_step(self, task):
+            padding.data[0] ^= 0xFF
+            trio.lowlevel.remove_instrument(self)
+
+    if isinstance(padding, View):
+        trio.lowlevel.add_instrument(Overwrite())
+
+
 def check_padding(id, padding):
     data = bytes(padding.data) if isinstance(padding, View) else padding
     if data.count(id % 256) != len(data):
@@ -210,16 +223,16 @@ async def act(name, mesh, plan, chance, steps):
         history.messages[message.id] = message
         padding = make_padding(chance, message.id)
         args = (message.id, chance.choice([0, 0, 0, 0.5]), padding)
+        overwrite_soon(padding)
         if kind == "cast":
             await target.cast(method, *args)
             unflushed.append(message)
         elif kind == "stream":
             await read_stream(target, args, message, chance.choice([3, 1000]))
         else:
-            with trio.move_on_after(chance.random() if kind == "impatient call" else float("inf")):
-                message.outcomes = dict(
-                    zip(ranks, await target.try_call(method, *args), strict=True)
-                )
+            with trio.move_on_after(chance.random() if kind == "impatient call" else math.inf):
+                outcomes = await target.try_call(method, *args)
+                message.outcomes = dict(zip(ranks, outcomes, strict=True))
         message.sent = history.tick()
     await mesh.flush()
     for message in unflushed:

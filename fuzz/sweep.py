@@ -1,6 +1,7 @@
 """Generate programs and faults from seeds, run them in the simulator, and check the guarantees.
 
-Each seed gives a program of sends, one around a barrier or a split, a graph and a shuffle.
+Each seed gives a program of sends, one around a barrier or a split, a graph, a shuffle,
+and a pipeline that is left while it is busy.
 
 python -m fuzz.sweep --seeds 300        seeds 0 to 299
 python -m fuzz.sweep --seconds 60       random seeds, for a minute
@@ -18,7 +19,7 @@ import sys
 import time
 import traceback
 
-from fuzz import epochs, graphs, invariants, programs, shuffles
+from fuzz import epochs, exits, graphs, invariants, programs, shuffles
 from meshcore.testing import simulate
 
 
@@ -60,7 +61,7 @@ def main():
     for seed in seeds:
         try:
             _, history = run_seed(seed)
-            for library in (epochs, graphs, shuffles):
+            for library in (epochs, exits, graphs, shuffles):
                 totals.update(library.run_seed(seed))
         except Exception:
             traceback.print_exc()

@@ -55,7 +55,8 @@ class Answers:
             leg.close()
 
         leg = contact.legs[refused.id]
-        leg.channel.route.refused(refused.reason, refused.loss, leg.send.version)
+        if leg.send.actor == leg.channel.route.routes.spec.id:  # or that has been found again
+            leg.channel.route.refused(refused.reason, refused.loss, leg.send.version)
         leg.in_turn(hand_over)
 
     def on_done(self, contact: Contact, id: int) -> None:

@@ -28,7 +28,8 @@ class Call(Send):
     async def run(self, *, patient: bool = False) -> None:
         await self.target.exchange.checkpoint_if_cancelled()
         self.start(patient=patient)
-        wait = self.sender.turn and self.target.exchange.deadlocks.watch(self)
+        deadlocks = self.target.exchange.deadlocks
+        wait = deadlocks.watch(self.sender, self) if self.sender.turn or deadlocks.holders else None
         try:
             if not self.is_ready:
                 await self.stage()
@@ -41,7 +42,7 @@ class Call(Send):
                 await self.changed.wait()
         finally:
             if wait:
-                self.sender.wait = None
+                deadlocks.unwatch(wait)
             self.abandon()
             if self.began:
                 self.trace()

@@ -33,7 +33,7 @@ class Cast(Send):
             self.trace()
 
     async def _wait_for_room(self) -> None:
-        wait = self.sender.turn and self.target.exchange.deadlocks.watch(self)
+        wait = self.target.exchange.deadlocks.watch(self.sender, self)
         try:
             if not self.is_ready:
                 await self.stage()
@@ -44,7 +44,7 @@ class Cast(Send):
                     raise self.interruption
         finally:
             if wait:
-                self.sender.wait = None
+                self.target.exchange.deadlocks.unwatch(wait)
             if not self.id:
                 self.withdraw()
 
@@ -110,7 +110,7 @@ class Flush:
     async def run(self) -> None:
         await anyio.lowlevel.checkpoint()
         sender = self.sender
-        wait = sender.turn and self.target.exchange.deadlocks.watch(self)
+        wait = self.target.exchange.deadlocks.watch(sender, self)
         try:
             for leg in self.legs:
                 while leg in sender.casts:
@@ -119,6 +119,6 @@ class Flush:
                         raise self.interruption
         finally:
             if wait:
-                sender.wait = None
+                self.target.exchange.deadlocks.unwatch(wait)
         if sender is self.target.exchange.sender:
             await self.target.exchange.returns.wait_until_handled()

@@ -2,6 +2,7 @@
 
 import enum
 import itertools
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Protocol
 
@@ -31,6 +32,10 @@ class Pool(Protocol):
     shape: Shape
     can_replace: bool
 
+    @property
+    def running(self) -> Collection[int]:
+        """Those that `close` would kill, and whose deaths were not planned."""
+
     def retire(self, procs: Collection[int]) -> None:
         """From now on, their deaths are no failures."""
 
@@ -50,6 +55,7 @@ class FixedPool:
     """For a pool of processes that are already running, and that it cannot start or end."""
 
     can_replace = False
+    running: Collection[int] = ()
 
     def retire(self, procs: Collection[int]) -> None:
         pass
@@ -89,6 +95,7 @@ class Slot(msgspec.Struct, eq=False):
     proc: int
     state: State = State.STARTING
     born: int = 0
+    failures: deque[float] = msgspec.field(default_factory=deque)  # when, for `Restart.limit`
 
     @property
     def label(self) -> str:
@@ -112,6 +119,7 @@ class Crew:
         self.hosts = exchange.routes(hosts_spec(pool.anchor, pool.shape, config))
         self.next_serial = itertools.count(1).__next__
         self.settings: Settings | None = None  # the owner's, at the latest spawn
+        self.deadlocks = exchange.deadlocks
         self._exchange = exchange
 
     def note_settings(self) -> None:
@@ -140,6 +148,12 @@ class Crew:
     def place(self, proc: int) -> str:
         member = self.hosts.roster.members.get(proc)
         return f" {member.ref.place}" if member else ""
+
+    def has_cancelled_call(self, proc: int) -> bool:
+        """Whether it is still in a handler that this node has given up on."""
+        contact = self.hosts[proc].contact
+        sends = (leg.send for leg in contact.legs.values()) if contact else ()
+        return any(send.is_withdrawn and send.actor != HOST for send in sends)
 
     def order(self, procs: Sequence[int], method: str, *args: object) -> Call:
         """A call to the hosts of some processes, yet to be run."""

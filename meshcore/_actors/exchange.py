@@ -5,8 +5,9 @@ import itertools
 import math
 import os
 import threading
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from meshcore._actors import messages
 from meshcore._actors.answers import Answers
@@ -26,6 +27,7 @@ from meshcore._actors.tracing import Tracer
 from meshcore._actors.trays import Tray, on_slip
 from meshcore._agent.survey.board import Board
 from meshcore._base.address import NodeRef
+from meshcore._base.block import Block
 from meshcore._base.config import Bulk
 from meshcore._base.errors import UsageError
 from meshcore._base.loop import native
@@ -58,6 +60,10 @@ class Exchange:
         self.leases = Leases(post.group, self.call_soon, self._release)
         self.deadlocks = Detector(self)
         self.recipients: dict[int, Recipient] = {}
+        self.all_routes: MutableMapping[tuple[Hashable, int], Routes] = WeakValueDictionary()
+        # Those of the handles that have come in messages, for as long as any is held.
+        self.arrived_specs: MutableMapping[int, MeshSpec] = WeakValueDictionary()
+        self.ending_blocks: WeakKeyDictionary[Block[Any], None] = WeakKeyDictionary()
         self.trays: dict[int, Tray] = {}
         self.on_failed: dict[int, Callable[[messages.Failed, Exception | None], None]] = {}
         self.on_port_count: dict[int, Callable[[Contact, int], None]] = {}
@@ -70,9 +76,6 @@ class Exchange:
         self._answers = Answers(self)
         self._relays = Relays(post)
         self._contacts: dict[Peer, Contact] = {}
-        self._routes: weakref.WeakValueDictionary[tuple[str, int], Routes] = (
-            weakref.WeakValueDictionary()
-        )
         self._endings: dict[int, tuple[str, Loss]] = {}
         self.portal = portal_var.get()
         self._pid = os.getpid()
@@ -130,13 +133,13 @@ class Exchange:
         return self.sender
 
     def routes(self, spec: MeshSpec) -> Routes:
-        routes = self._routes.get((spec.anchor.id, spec.id))
+        routes = self.all_routes.get((spec.anchor.id, spec.id))
         if routes is None:
             if spec.sizes or spec.keeper:
                 roster = self.rosters.follow(spec.anchor)
             else:
                 roster = Roster.of_one(self.post, self.post.peer(spec.anchor))
-            routes = self._routes[spec.anchor.id, spec.id] = Routes(spec, roster, self.contact)
+            routes = self.all_routes[spec.anchor.id, spec.id] = Routes(spec, roster, self.contact)
         return routes
 
     def spec_of_one(self, ref: Ref, name: str, endpoints: dict[str, Endpoint]) -> MeshSpec:
@@ -354,7 +357,7 @@ def _orphans(contact: Contact) -> list[Letter]:
     return orphans
 
 
-_exchanges: weakref.WeakKeyDictionary[Exchange, None] = weakref.WeakKeyDictionary()
+_exchanges: WeakKeyDictionary[Exchange, None] = WeakKeyDictionary()
 
 
 def _disown_in_child() -> None:

@@ -18,6 +18,8 @@ from meshcore._base.loop import call_either, logger
 from meshcore._delivery.peer import Fate
 from meshcore._delivery.roster import Phase
 
+_MOST_DOUBLINGS = 5
+
 
 class _Case(msgspec.Struct, frozen=True):
     """One failure, and the actors under one policy that it has struck."""
@@ -43,7 +45,7 @@ class Judge:
         self._policy = policy
         self._fail = fail
         self._start_task = start_task
-        self._restarts: dict[tuple[Restart, int], deque[float]] = defaultdict(deque)
+        self._idle_failures: dict[int, deque[float]] = defaultdict(deque)  # with no actor to blame
 
     def actor_failed(self, report: Failed, error: Exception | None) -> None:
         team = self._crew.teams.get(report.actor)
@@ -93,11 +95,11 @@ class Judge:
                 logger.warning("as its block was ending, %s", failure.reason)
             elif self.closing or not can_restart:
                 self._fail(SupervisionError(failure))
-            elif not self._is_within_limit(policy, case.proc):
+            elif self._count(policy, case) > policy.limit:
                 past = f"past the limit of {policy.limit} restarts within {policy.within:g} s"
-                self._fail(
-                    SupervisionError(attrs.evolve(failure, reason=f"{past}: {failure.reason}"))
-                )
+                error = SupervisionError(attrs.evolve(failure, reason=f"{past}: {failure.reason}"))
+                error.__cause__ = failure.exception or SupervisionError(failure)
+                self._fail(error)
             else:
                 logger.warning("restarting: %s", failure.reason)
                 to_restart.append((policy, case))
@@ -112,12 +114,28 @@ class Judge:
             slot.state = State.FAILED
         self._crew.announce(slots, Phase.ENDED, case.reason)
 
-    def _is_within_limit(self, policy: Restart, proc: int) -> bool:
-        times, now = self._restarts[policy, proc], anyio.current_time()
-        while times and times[0] <= now - policy.within:
-            times.popleft()
-        times.append(now)
-        return len(times) <= policy.limit
+    def _count(self, policy: Restart, case: _Case) -> int:
+        """Note a failure. How many does the worst of the actors that it struck now have?"""
+        now, counts = anyio.current_time(), []
+        is_starting = any(slot.state is State.RESTARTING for slot in case.slots)
+        for times in self._records(case):
+            while times and times[0] <= now - policy.within and not is_starting:
+                times.popleft()
+            times.append(now)
+            counts.append(len(times))
+        return max(counts)
+
+    def _back_off(self, policy: Restart, case: _Case) -> float:
+        """How long to wait. That time does not age the failures, or a limit might never be met."""
+        records = self._records(case)
+        delay: float = policy.backoff * 2 ** min(max(map(len, records)) - 1, _MOST_DOUBLINGS)
+        for times in records:
+            for _ in range(len(times)):
+                times.append(times.popleft() + delay)
+        return delay
+
+    def _records(self, case: _Case) -> list[deque[float]]:
+        return [slot.failures for slot in case.slots] or [self._idle_failures[case.proc]]
 
     def _restart(self, cases: list[tuple[Restart, _Case]], dead_procs: list[int]) -> None:
         slots = dict.fromkeys(slot for _, case in cases for slot in case.slots)
@@ -137,4 +155,5 @@ class Judge:
             procs,
             as_a_mesh=bool(wide),
             causes=[(policy, case.failure) for policy, case in cases],
+            delay=max(self._back_off(policy, case) for policy, case in cases),
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-from collections import deque
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -72,6 +72,7 @@ class Handlers:
         }
         self._next: Letter | Return | None = None
         self._running: dict[Letter | Return, None] = {}
+        self._generators: dict[Letter, object] = {}  # the tasks of concurrent streams
         self._shown: Letter | None = None  # on the board: the serial one, or else the oldest
         self._is_watched = False
         self._launched = Signal()
@@ -88,6 +89,15 @@ class Handlers:
     def depth(self) -> int:
         """How many messages have yet to start."""
         return sum(map(len, list(self._mailbox.queues.values())))
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._running)
+
+    @property
+    def has_casts(self) -> bool:
+        letters = itertools.chain(self._running, *self._mailbox.queues.values())
+        return any(isinstance(it, Letter) and it.request.mode is Mode.CAST for it in letters)
 
     @property
     def is_crowded(self) -> bool:
@@ -119,16 +129,17 @@ class Handlers:
             letter.done()
             self._drained.notify()
 
-    def is_blocked(self, contact: Contact, probe: Probe) -> bool:
-        """Whether what `probe` is about cannot happen before the serial handler ends."""
-        queue = self._mailbox.queues.get((contact, probe.sender)) or deque()
-        behind_serial = bool(queue) and queue[0].gate is self._serial
+    def blocker(self, contact: Contact, probe: Probe) -> object:
+        """The task of the handler that what `probe` is about must wait for, if it is watched."""
+        queue, turn = self._mailbox.queues.get((contact, probe.sender)), self._runner.sender.turn
+        ahead = turn if queue and queue[0].gate is self._serial else None
         if not probe.request:
-            return behind_serial and len(queue) == probe.queued
-        letter = contact.letters.get(probe.request)
-        if letter is None:
-            return False
-        return letter.gate is self._serial if letter.scope else behind_serial
+            return ahead if queue and len(queue) == probe.count else None
+        if (letter := contact.letters.get(probe.request)) is None:
+            return None
+        if letter.scope is None:
+            return ahead
+        return turn if letter.gate is self._serial else self._generators.get(letter)
 
     def drain(self) -> None:
         """Make `run` return once only streams and concurrent calls are left."""
@@ -199,8 +210,15 @@ class Handlers:
                 burst = burst - 1 if anyio.current_time() < burst_ends else 0
 
     async def _run_concurrent(self, letter: Letter) -> None:
-        with anyio.CancelScope() as scope:
-            await self._handle(letter, scope)
+        deadlocks = self._runner.exchange.deadlocks
+        if letter.request.mode is Mode.STREAM:
+            self._generators[letter] = deadlocks.add_holder()
+        try:
+            with anyio.CancelScope() as scope:
+                await self._handle(letter, scope)
+        finally:
+            if letter in self._generators:
+                deadlocks.remove_holder(self._generators.pop(letter))
 
     def _launch_serial(self, letter: Letter | Return | Turn) -> None:
         if isinstance(letter, Turn):

@@ -6,6 +6,7 @@ from typing import Any, Final
 
 import anyio
 
+from meshcore._actors.draining import Backlog, Drain
 from meshcore._actors.endpoints import Actor, endpoint, endpoints_of
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.meshes import ActorMesh
@@ -42,6 +43,7 @@ class Host(Actor):
         self._exchange = exchange
         self._names = names
         self._rank = rank
+        self._drains: dict[int, Drain] = {}
         self.follow: Callable[[Settings], object] = lambda settings: None  # only a worker does
 
     @property
@@ -74,11 +76,13 @@ class Host(Actor):
             raise runner.startup_error
 
     @endpoint(concurrent=True)
-    async def stop(self, id: int, reason: str, loss: Loss, drain: bool) -> None:
+    async def stop(self, id: int, reason: str, loss: Loss, drain: bool) -> bool:
+        """It says whether the actor was there."""
         runner = self._exchange.recipients.get(id)
         if isinstance(runner, Runner):
             runner.stop(reason, loss, drain=drain)
             await runner.ended.wait()
+        return runner is not None
 
     @endpoint(concurrent=True)
     async def stop_owned(self, keeper: int, drain: bool) -> None:
@@ -86,19 +90,14 @@ class Host(Actor):
         await _stop_all(self._runners_of(keeper), BLOCK_ENDED, Loss.FOR_GOOD, drain)
 
     @endpoint(concurrent=True)
-    async def settle(self, keeper: int) -> int:
-        """Wait for the casts of one block's actors, and say how many they have ever sent."""
-        senders = [runner.sender for runner in self._runners_of(keeper)]
-        for sender in senders:
-            await sender.wait_for(list(sender.casts))
-        # A cast still in flight makes the total odd, which is never taken for a quiet one.
-        total = 2 * sum(sender.casts_sent for sender in senders)
-        return total + any(sender.casts for sender in senders)
-
-    @endpoint(concurrent=True)
-    async def wind_down(self, keeper: int) -> None:
-        for runner in self._runners_of(keeper):
-            runner.winding_down = True
+    async def settle(self, keeper: int, round: int, patience: float, pause: bool) -> Backlog:
+        """Wait a while for the casts of one block's actors, and say how they stand."""
+        runners = self._runners_of(keeper)
+        if keeper not in self._drains:
+            self._drains[keeper] = Drain(self._exchange, keeper, runners)
+        for runner in runners if pause else ():
+            runner.wind_down()
+        return await self._drains[keeper].wait(runners, round, patience)
 
     @endpoint(concurrent=True)
     async def dismiss(self, drain: bool, to_restart: bool = False) -> None:

@@ -40,8 +40,8 @@ class Recipient(Protocol):
     def withdraw(self, letter: Letter) -> None:
         """Its sender has cancelled it, or has died."""
 
-    def blocker(self, contact: Contact, probe: messages.Probe) -> Sender | None:
-        """The actor itself, if what `probe` is about must wait for its running serial handler."""
+    def blocker(self, contact: Contact, probe: messages.Probe) -> object:
+        """The task of the handler that what `probe` is about must wait for, if there is one."""
 
 
 class Letter:
@@ -164,8 +164,17 @@ class Letter:
         self._ahead.append(parcel.size)
         del parcel, value
         await anyio.lowlevel.checkpoint_if_cancelled()
-        while len(self._ahead) >= STREAM_ITEMS or sum(self._ahead) >= STREAM_BYTES:
-            await self._taken.wait()
+        while self.unread >= STREAM_ITEMS or sum(self._ahead) >= STREAM_BYTES:
+            wait = self._exchange.deadlocks.watch(sender, self)
+            try:
+                await self._taken.wait()
+            finally:
+                if wait:
+                    self._exchange.deadlocks.unwatch(wait)
+
+    @property
+    def unread(self) -> int:
+        return len(self._ahead)
 
     def _describe_wait(self) -> Waiting | None:
         if self.request.mode is not Mode.STREAM or not self._ahead:

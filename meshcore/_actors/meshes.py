@@ -278,6 +278,8 @@ class ActorMesh(HandleGrid, Generic[A]):
         if exchange.closed or spec.keeper is None:
             return await anyio.lowlevel.checkpoint()
         sender, target = exchange.current_sender(), self._target
+        spec = target.routes.spec  # which is another, if it has been looked up again
+        assert spec.keeper is not None
         keeper = target_of(exchange, spec.keeper, "the owner")
         try:
             await Flush(target, spare_self=True).run()
@@ -355,4 +357,6 @@ class ActorMesh(HandleGrid, Generic[A]):
 
 
 def _arrive(spec: MeshSpec, selection: Selection) -> ActorMesh[Any]:
-    return ActorMesh(arriving_exchange(), spec, selection)
+    if exchange := arriving_exchange():
+        spec = exchange.arrived_specs.setdefault(spec.id, spec)
+    return ActorMesh(exchange, spec, selection)

@@ -41,7 +41,7 @@ class Ref(msgspec.Struct, frozen=True, array_like=True):
 Attached = Sequence[Ref | int]
 
 
-class MeshSpec(msgspec.Struct, frozen=True, array_like=True):
+class MeshSpec(msgspec.Struct, frozen=True, array_like=True, weakref=True):
     """A mesh of actors as it was spawned. A handle is this, and a selection of its ranks."""
 
     id: int  # of the actor, in each of the processes
@@ -166,20 +166,29 @@ class Traced(_Message, tag=12):
 
 
 class Hop(msgspec.Struct, frozen=True, array_like=True):
-    """One wait on the way round a possible deadlock."""
+    """One wait on the way round a possible deadlock. The least in a cycle is the one to raise."""
 
+    priority: int
     node: str
-    actor: int
     wait: int
     sentence: str
 
 
+class Awaits(enum.IntEnum):
+    """What a probe follows, which gives the meanings of its `request` and `count`."""
+
+    HANDLER = 0  # a request, or 0 for room; how many the sender believes that it has in the mailbox
+    READER = 1  # a stream; how many items its generator believes to be unread
+    RESTART = 2  # nothing; the process of the actor that is held
+
+
 class Probe(_Message, tag=10):
     id: int
+    awaits: Awaits
     actor: int
     sender: int
-    request: int  # that the sender waits on, or 0 if it waits for room
-    queued: int  # how many messages the sender believes that it has in the mailbox
+    request: int
+    count: int
     path: list[Hop]
     checked: int  # once the path is a cycle: how many hops have been seen for a second time
 

@@ -11,7 +11,6 @@ from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
-import anyio
 import attrs
 import msgspec
 
@@ -21,9 +20,9 @@ from meshcore._actors.endpoints import Actor
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.host import HOST, Host, Names, start_system_actor
 from meshcore._actors.inspection import Inspector
-from meshcore._actors.meshes import ActorMesh, ask, enclosing_exchange, target_of
-from meshcore._actors.messages import Ref
-from meshcore._actors.policies import Policy
+from meshcore._actors.lookup import Query, ReconnectingMesh, look_up
+from meshcore._actors.meshes import ActorMesh, enclosing_exchange
+from meshcore._actors.policies import Policy, check_callback
 from meshcore._actors.ports import PortPair, make_port
 from meshcore._actors.spawning import Spawner, check_name
 from meshcore._actors.supervisor import Supervisor
@@ -36,12 +35,11 @@ from meshcore._agent.survey.surveyor import Surveyor
 from meshcore._base.address import Address, NodeRef, parse_address
 from meshcore._base.block import Block
 from meshcore._base.config import Config, check_number, config_or
-from meshcore._base.errors import ActorDied, ConnectTimeout, InvalidType
+from meshcore._base.errors import InvalidType, Undeliverable
 from meshcore._base.loop import logger, name_the_loop
 from meshcore._base.shape import Selection, Shape
 from meshcore._delivery.post import Post, open_post
 from meshcore._delivery.roster import Member, Update, publish
-from meshcore._transport.dial import Deadline
 from meshcore._transport.keys import Keyring, shared_key
 from meshcore._transport.listening import resolve
 from meshcore._transport.seams import Seams
@@ -49,8 +47,6 @@ from meshcore._transport.sockets import SocketNetwork, host_identity
 
 A = TypeVar("A", bound=Actor)
 P = ParamSpec("P")
-
-NO_NODE_HINT = "Is a meshcore node listening there?"
 
 # Set by whatever stands in for the operating system.
 seams_var: ContextVar[Seams | None] = ContextVar("meshcore_seams", default=None)
@@ -114,34 +110,25 @@ class Node:
         """Options for one `spawn`. A `name` lets other programs `lookup` the actor."""
         return Spawner(self._exchange, self._supervisor, Selection.whole(_ONE), name, on_failure)
 
-    async def lookup(self, address: str, name: str, timeout: float | None = 60) -> ActorMesh[Any]:
+    async def lookup(
+        self, address: str, name: str, timeout: float | None = 60, *, reconnect: bool = False
+    ) -> ActorMesh[Any]:
         """The mesh called `name` in the program whose node is at `address`.
 
         That program may start later, and spawn the mesh later still. `timeout` covers it all, and
         ends in `ConnectTimeout` (G5). A wrong key raises `AuthenticationError` at once, and
         another version of meshcore `ProtocolError`.
+
+        With `reconnect`, a send that finds the mesh gone looks it up again, and waits for up to
+        `timeout`. A message that was in flight is never sent again.
         """
-        exchange, target = self._exchange, parse_address(address)
+        exchange, query = self._exchange, Query(parse_address(address), name, timeout)
         exchange.check_usable()
         check_name(name)
-        deadline = Deadline.after(timeout)
-        while True:
-            peer = await exchange.post.connect(target, deadline, NO_NODE_HINT)
-            host = target_of(exchange, Ref(peer.ref, HOST), "the node")
-            found, state = None, "it did not answer"
-            with contextlib.suppress(ActorDied), anyio.CancelScope(deadline=deadline.at):
-                found = await ask(host, "lookup", name, False)
-                if isinstance(found, list):
-                    state = f"its meshes are: {', '.join(found) or 'none yet'}"
-                    found = await ask(host, "lookup", name, True)
-            if isinstance(found, ActorMesh):
-                return found
-            if anyio.current_time() >= deadline.at:
-                raise ConnectTimeout(
-                    f"no mesh named {name!r} at {target} within {timeout:g} s; {state}"
-                )
-            # That program has died, and another may take its place.
-            await anyio.sleep_until(min(deadline.at, anyio.current_time() + 0.1))
+        if not isinstance(reconnect, bool):
+            raise InvalidType(f"reconnect must be True or False, not {reconnect!r}")
+        mesh = await look_up(exchange, query)
+        return ReconnectingMesh(exchange, mesh._spec, mesh._selection, query) if reconnect else mesh
 
     def statistics(self) -> NodeStatistics:
         post = self._exchange.post
@@ -194,6 +181,7 @@ class NodePlan(msgspec.Struct, frozen=True):
     grace_limit: float = math.inf
     owner: NodeRef | None = None
     is_bystander: bool = False  # it only looks on, and is no job
+    on_undeliverable: Callable[[Undeliverable], object] | None = None
 
 
 async def _serve(plan: NodePlan, block: Block[Node]) -> None:
@@ -215,7 +203,7 @@ async def _live(node: Node, plan: NodePlan, block: Block[Node]) -> None:
         node._address = post.listen(await resolve(post.seams.network, plan.listen))
     exchange.freight.enable(plan.config.bulk)
     pool = _OwnProcess(post, node._host)
-    on_return = functools.partial(logger.warning, "%s") if plan.is_bystander else None
+    on_return = plan.on_undeliverable
     node._supervisor = Supervisor(exchange, node._names, pool, block, plan.config, None, on_return)
     name = "owner" if plan.owner is None else f"worker {plan.rank}"
     with _in_view(node, plan), tracing(exchange, plan.config.trace, name, plan.owner):
@@ -268,23 +256,35 @@ async def run_node(plan: NodePlan) -> AsyncIterator[Node]:
 
 
 def open_node(
-    listen: str | None = None, config: Config | None = None
+    listen: str | None = None,
+    config: Config | None = None,
+    *,
+    on_undeliverable: Callable[[Undeliverable], object] | None = None,
 ) -> AbstractAsyncContextManager[Node]:
     """Open a node, with no child processes. Its actors end with the block (G1).
 
     With `listen="host:port"` it accepts programs on other machines too. Any program must hold
-    the same `MESHCORE_KEY`, or key file, to connect (G10).
+    the same `MESHCORE_KEY`, or key file, to connect (G10). `on_undeliverable` is as for
+    `open_procs`.
     """
+    check_callback("on_undeliverable", on_undeliverable)
     address = None if listen is None else parse_address(listen)
-    return _open_node(address, config_or(config, Config()))
+    return _open_node(address, config_or(config, Config()), on_undeliverable)
 
 
 @contextlib.asynccontextmanager
-async def _open_node(listen: Address | None, config: Config) -> AsyncIterator[Node]:
+async def _open_node(
+    listen: Address | None,
+    config: Config,
+    on_undeliverable: Callable[[Undeliverable], object] | None,
+) -> AsyncIterator[Node]:
     seams = current_seams(config)
     if listen is not None and seams.keyring is None:
         shared_key()  # a key file that cannot be used is better heard of now
-    plan = NodePlan(seams.new_ref(), seams.keyring or Keyring.generate(), seams, config, listen)
+    keyring = seams.keyring or Keyring.generate()
+    plan = NodePlan(
+        seams.new_ref(), keyring, seams, config, listen, on_undeliverable=on_undeliverable
+    )
     async with run_node(plan) as node:
         yield node
 
@@ -292,7 +292,11 @@ async def _open_node(listen: Address | None, config: Config) -> AsyncIterator[No
 def open_bystander(keyring: Keyring, config: Config) -> AbstractAsyncContextManager[Node]:
     """A node with a job's own key, which is no part of that job."""
     seams = current_seams(config)
-    return run_node(NodePlan(seams.new_ref(), keyring, seams, config, None, is_bystander=True))
+    warn = functools.partial(logger.warning, "%s")
+    plan = NodePlan(
+        seams.new_ref(), keyring, seams, config, None, is_bystander=True, on_undeliverable=warn
+    )
+    return run_node(plan)
 
 
 def check_node(node: object) -> None:

@@ -23,21 +23,26 @@ class Restart:
     in the meantime wait.
 
     Attributes:
-        limit: How often one rank may be restarted `within` that many seconds. One failure more,
-            or the loss of a host, raises `SupervisionError`.
+        limit: How often one actor may be restarted `within` that many seconds. One failure more,
+            or the loss of a host, raises `SupervisionError`. Failures to start all count, however
+            far apart.
         scope: "rank" restarts the rank that failed, and "mesh" every rank, in fresh processes.
         on_restart: Called with the `Failure`, plain or async, before waiting messages go on. It
             may call the new actors.
+        backoff: Seconds to wait before a restart. That doubles with each failure that counts
+            towards the limit, up to 32 times as long.
     """
 
     limit: int = 3
     within: float = 60
     scope: Literal["rank", "mesh"] = "rank"
     on_restart: Callable[[Failure], Any] | None = None
+    backoff: float = 0
 
     def __attrs_post_init__(self) -> None:
         check_number("limit", self.limit, 0, whole=True)
         check_number("within", self.within, 0)
+        check_number("backoff", self.backoff, 0)
         check_callback("on_restart", self.on_restart)
         if self.scope not in ("rank", "mesh"):
             raise InvalidValue(f'scope must be "rank" or "mesh", not {self.scope!r}')

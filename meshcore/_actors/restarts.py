@@ -51,6 +51,7 @@ class Restarter:
         *,
         as_a_mesh: bool,
         causes: Iterable[tuple[Restart, Failure]] = (),
+        delay: float = 0,
     ) -> anyio.Event:
         """The event is set when the restart is over, one way or another."""
         job = Job(dict.fromkeys(slots), dict.fromkeys(procs), as_a_mesh, list(causes))
@@ -70,7 +71,7 @@ class Restarter:
             slot.state, slot.born = State.RESTARTING, born
         self._crew.announce(job.slots, Phase.DOWN)
         self._crew.pool.retire(job.procs)
-        self._start_task(lambda: self._run(job, born))
+        self._start_task(lambda: self._run(job, born, delay))
         return finished
 
     async def wait_until_idle(self) -> None:
@@ -83,9 +84,11 @@ class Restarter:
             self._crew.announce(_pending(job), Phase.ENDED, reason)
             self._end(job)
 
-    async def _run(self, job: Job, born: int) -> None:
+    async def _run(self, job: Job, born: int, delay: float) -> None:
         with job.scope, express():
             await anyio.lowlevel.checkpoint_if_cancelled()
+            if delay:
+                await anyio.sleep(delay)
             await self._crew.pool.replace(job.procs, as_a_mesh=job.as_a_mesh)
             job.procs = {}  # a job that takes over need not replace them again
             succeeded = await self._remake(job, born) and await self._call_back(job)
@@ -128,7 +131,9 @@ class Restarter:
             policy, failure = job.causes[0]
             try:
                 if policy.on_restart is not None:
-                    await call_either(policy.on_restart, failure)
+                    held = [(slot.team.spec.id, slot.proc) for slot in _pending(job)]
+                    with self._crew.deadlocks.holding_back(held):
+                        await call_either(policy.on_restart, failure)
             except Exception as error:
                 slots = [slot for slot in _pending(job) if slot.team.policy is policy]
                 if not (slots and follows_from_a_death(error)):

@@ -77,6 +77,10 @@ class Route:
             self._refusal = _Refusal(reason, loss, version)
             self.refresh()
 
+    def start_afresh(self) -> None:
+        """Its routes now lead to another mesh."""
+        self.proc, self._refusal = self.routes.spec.procs[self.rank], None
+
     def refresh(self) -> None:
         spec, roster = self.routes.spec, self.routes.roster
         standing = roster.standings.get((spec.id, self.proc))
@@ -91,7 +95,9 @@ class Route:
         lost = refusal.reason if refusal else death.reason if death else None
 
         self.contact, self.fate, self.held = None, None, phase is Phase.HELD
-        if standing and phase is Phase.ENDED:
+        if self.routes.is_suspended or self.routes.loss:
+            self.fate = self.routes.loss
+        elif standing and phase is Phase.ENDED:
             self.fate = standing.reason
         elif roster.ending or (refusal and refusal.loss is Loss.FOR_GOOD):
             self.fate = lost
@@ -151,6 +157,8 @@ class Routes:
         self.shape = Shape(spec.sizes)
         self.roster = roster
         self.contact_for = contact_for
+        self.is_suspended = False
+        self.loss: str | None = None  # the fate of every route, whatever the roster says
         self._by_proc: dict[int, Route] = {}
         roster.followers[self] = None
 
@@ -162,6 +170,22 @@ class Routes:
 
     def label(self, rank: int) -> str:
         return self.spec.name + (self.shape.label(rank) if self.shape else "")
+
+    def suspend(self) -> None:
+        """Have sends wait until `resume`."""
+        self.is_suspended, self.loss = True, None
+        self.roster_changed(list(self._by_proc))
+
+    def resume(self, spec: MeshSpec, roster: Roster, loss: str | None) -> None:
+        """`spec` may be of another mesh, in the same shape."""
+        self.is_suspended, self.loss = False, loss
+        if spec.id != self.spec.id:
+            del self.roster.followers[self]
+            self.spec, self.roster, roster.followers[self] = spec, roster, None
+            for route in self._by_proc.values():
+                route.start_afresh()
+            self._by_proc = {route.proc: route for route in self._by_proc.values()}
+        self.roster_changed(list(self._by_proc))
 
     def roster_changed(self, ranks: Sequence[int]) -> None:
         for proc in ranks:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -12,19 +13,19 @@ from anyio.abc import TaskGroup, TaskStatus
 from meshcore._actors import messages
 from meshcore._actors.contact import Contact
 from meshcore._actors.context import ActorContext, actor_var, node_var
-from meshcore._actors.endpoints import Actor
+from meshcore._actors.endpoints import Actor, is_context_manager
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.handlers import Handlers
 from meshcore._actors.letters import Letter
 from meshcore._actors.lifetime import construct, entered
-from meshcore._actors.meshes import ActorMesh
+from meshcore._actors.meshes import ActorMesh, ask, target_of
 from meshcore._actors.messages import Loss, MeshSpec
 from meshcore._actors.portals.actors import ActorPortal
 from meshcore._actors.routes import Route
 from meshcore._actors.sender import Sender
 from meshcore._actors.threads import ActorThread
 from meshcore._base.errors import ActorDied, Undeliverable, follows_from_a_death, lone, summarize
-from meshcore._base.loop import logger, no_stray_cancellation
+from meshcore._base.loop import logger, no_stray_cancellation, start_protected
 from meshcore._base.shape import Selection, Shape
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 
 BLOCK_ENDED = "was stopped at the end of its block"
+_PAUSE = 0.05
 
 
 class Runner:
@@ -53,7 +55,6 @@ class Runner:
         self.description = f"{label} {exchange.post.ref.place}"
         self.sender = Sender(spec.id, label, exchange.tally, self._take_return)
         self.sender.rank = rank
-        self.winding_down = False  # its siblings are being stopped, so casts may well come back
         self.startup_error: Exception | None = None
         self.settled = anyio.Event()  # it is serving, or never will
         self.ended = anyio.Event()
@@ -66,6 +67,9 @@ class Runner:
         self._launched = False
         self._abrupt = False
         self._failed = False
+        self._is_entered = False  # it is a context manager, and has yet to finish its exit
+        self._is_parked = False
+        self._grace = anyio.CancelScope()
         self._wants_nursery = True
         self._stopping = anyio.Event()
         self._life = anyio.CancelScope()
@@ -98,8 +102,12 @@ class Runner:
     def withdraw(self, letter: Letter) -> None:
         self.handlers.withdraw(letter)
 
-    def blocker(self, contact: Contact, probe: messages.Probe) -> Sender | None:
-        return self.sender if self.handlers.is_blocked(contact, probe) else None
+    def blocker(self, contact: Contact, probe: messages.Probe) -> object:
+        return self.handlers.blocker(contact, probe)
+
+    def wind_down(self) -> None:
+        """Its block is ending. Its tasks' sends now wait, unless a handler may depend on them."""
+        self.sender.ordinary.is_paused = self._is_paused
 
     def launch(self, make: Callable[[], Actor]) -> None:
         """A spawn and a restart that overtook it may both ask, and the first counts."""
@@ -122,7 +130,7 @@ class Runner:
             self._end()
 
     def fail(self, reason: str, error: Exception | None, *, fatal: bool = False) -> None:
-        if self._failed or (self.fate and error is not None and follows_from_a_death(error)):
+        if self._failed or (self._abrupt and error is not None and follows_from_a_death(error)):
             return
         self._failed = True
         # The report goes first, so that the owner knows the cause before its effects (G6).
@@ -140,9 +148,30 @@ class Runner:
         self.stop(reason, Loss.UNTIL_RESTART, drain=False)
 
     def _take_return(self, message: Undeliverable, route: Route) -> bool:
-        if self.fate is not None or self.winding_down or self.exchange.returns.is_ending(route):
+        if self.exchange.returns.is_ending(route):
             return False
-        self.handlers.take_return(message)
+        if self.fate is None:
+            self.handlers.take_return(message)
+            return True
+        if self._is_leaving_in_order:
+            self.fail(f"failed: as it stopped, {message}", None, fatal=True)
+        return False
+
+    @property
+    def _is_leaving_in_order(self) -> bool:
+        return not self._abrupt and self.fate is not None and self.fate[0] == BLOCK_ENDED
+
+    def _is_paused(self) -> bool:
+        async def look_again() -> None:
+            await anyio.sleep(_PAUSE)
+            self._is_parked = False
+            self.sender.ordinary.unpark()
+
+        if self.handlers.is_busy or not (self.settled.is_set() and self._wants_nursery):
+            return False
+        if not self._is_parked:
+            self._is_parked = True
+            start_protected(self.exchange.post.group, look_again)
         return True
 
     async def _run(self) -> None:
@@ -159,6 +188,7 @@ class Runner:
                     self._thread = self.thread
                 with self._life, no_stray_cancellation():
                     await self._live(group)
+                    self._is_entered = False
                     await self.sender.wait_for([] if self._abrupt else list(self.sender.casts))
             except Exception as raised:
                 self._on_life_error(lone(raised))
@@ -172,12 +202,13 @@ class Runner:
 
     async def _live(self, group: TaskGroup) -> None:
         nursery_ended = anyio.Event()
-        await group.start(self._host_nursery, nursery_ended)
+        await group.start(self._host_nursery, group, nursery_ended)
         actor = await construct(self._make, self._thread)
         del self._make
         async with entered(actor, self._thread):
             if self._thread is not None:
                 self._thread.borrow_context()
+            self._is_entered = is_context_manager(type(actor))
             self.settled.set()
             try:
                 with self._serving:
@@ -190,27 +221,43 @@ class Runner:
             await nursery_ended.wait()
             if self._abrupt and self.fate:  # so that blocks of its own are cancelled, not drained
                 raise ActorDied(f"{self.description} {self.fate[0]}")
+            if self.fate is not None:  # its exit gets a whole grace, however long its handlers took
+                self._grace.deadline = anyio.current_time() + self.spec.grace
         if self.fate is None:
             self.fail("failed: a cancel scope that it had entered was cancelled", None)
 
-    async def _host_nursery(self, ended: anyio.Event, *, task_status: TaskStatus[None]) -> None:
+    async def _host_nursery(
+        self, group: TaskGroup, ended: anyio.Event, *, task_status: TaskStatus[None]
+    ) -> None:
         try:
             while self._wants_nursery:  # its own code may cancel it, and will still want one
-                async with anyio.create_task_group() as self.nursery:
-                    task_status.started()
-                    task_status = anyio.TASK_STATUS_IGNORED
-                    await anyio.sleep_forever()
-        except Exception as error:
-            self._on_task_error(error)
+                try:
+                    async with anyio.create_task_group() as self.nursery:
+                        task_status.started()
+                        task_status = anyio.TASK_STATUS_IGNORED
+                        await anyio.sleep_forever()
+                except Exception as error:
+                    if not (self.settled.is_set() and follows_from_a_death(error)):
+                        return self._on_task_error(error)
+                    group.start_soon(self._fail_unless_leaving, error)
         finally:
             ended.set()
+
+    async def _fail_unless_leaving(self, error: Exception) -> None:
+        """What the task called may have been stopped with a block that is nested in ours."""
+        assert self.spec.keeper is not None
+        owner = target_of(self.exchange, self.spec.keeper, "the owner")
+        with contextlib.suppress(ActorDied):
+            if self.fate is None and not await ask(owner, "is_leaving"):
+                self._on_task_error(error)
 
     def _on_task_error(self, raised: Exception) -> None:
         error = lone(raised)
         assert isinstance(error, Exception)
+        is_ending = self.fate is not None or self.sender.ordinary.is_paused is not None
         if not self.settled.is_set():
             self._on_life_error(error)
-        elif not (self.winding_down and follows_from_a_death(error)):
+        elif not (is_ending and follows_from_a_death(error)):
             self.fail(f"failed: one of its tasks raised {summarize(error)}", error)
 
     def _on_life_error(self, error: BaseException) -> None:
@@ -226,7 +273,9 @@ class Runner:
     async def _enforce_grace(self) -> None:
         try:
             await self._stopping.wait()
-            await anyio.sleep(self.spec.grace)
+            self._grace.deadline = anyio.current_time() + self.spec.grace
+            with self._grace:
+                await anyio.sleep_forever()
             self._report_overdue()
             self.stop("was stopped", Loss.UNTIL_RESTART, drain=False)
             self._life.cancel()
@@ -235,10 +284,16 @@ class Runner:
                 self._thread.abandon()
 
     def _report_overdue(self) -> None:
-        # At the end of a block, the owner is about to kill this process, and to say so.
+        """It fails only if that loses work of which nobody else will be told."""
+        at_the_end, within = self._is_leaving_in_order, f"within {self.spec.grace:g} s"
         in_a_worker = self.spec.anchor.id != self.exchange.post.ref.id
-        if not (in_a_worker and self.fate and self.fate[0] == BLOCK_ENDED):
-            logger.warning("%s did not stop within %g s", self.description, self.spec.grace)
+        if self._is_entered and not self._abrupt:
+            self.fail(f"did not finish its exit {within} (Config.grace)", None, fatal=at_the_end)
+        elif at_the_end and self.handlers.has_casts:
+            self.fail(f"did not handle its last casts {within} (Config.grace)", None, fatal=True)
+        # After an error the owner is about to kill this process, and to say so.
+        elif not (in_a_worker and self._abrupt and self.fate and self.fate[0] == BLOCK_ENDED):
+            logger.warning("%s did not stop %s", self.description, within)
 
     def _end(self) -> None:
         assert self.fate is not None

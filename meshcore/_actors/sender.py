@@ -15,7 +15,6 @@ from meshcore._base.loop import Signal, logger
 from meshcore._memory.gpu import Contexts
 
 if TYPE_CHECKING:
-    from meshcore._actors.deadlock import Wait
     from meshcore._actors.legs import Leg
 
 _STRIDE, _PAUSE = 16, 200e-6
@@ -43,7 +42,6 @@ class Sender:
         self.casts_dropped = 0
         self.changed = Signal()
         self.turn: object = None  # the task that runs an actor's serial handlers
-        self.wait: Wait | None = None  # what that task is waiting for
         self.contexts: Contexts = {}  # the current GPU and stream of an actor's own thread
         self._streak, self._latest_cast = 0, 0.0
         self._tally = tally

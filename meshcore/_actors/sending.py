@@ -77,6 +77,7 @@ class Send:
     LOAD: ClassVar[int] = 1  # what it counts for in `choose`
 
     __slots__ = (
+        "actor",
         "arity",
         "began",
         "changed",
@@ -157,7 +158,7 @@ class Send:
         return self.target.exchange.post.config.bulk if theirs == "auto" else theirs
 
     async def stage(self) -> None:
-        """Copy its large parts, between `start` and the commit."""
+        """Copy its large parts, with no checkpoint since they were pickled."""
         freight, parts = self.target.exchange.freight, [parcel.parts for parcel in self.parcels]
         try:
             staged = await freight.stage_each(parts, self.bulk, self.sender.contexts_now)
@@ -179,7 +180,7 @@ class Send:
     def commit(self) -> None:
         exchange = self.target.exchange
         self.id = id = exchange.next_id()
-        self.version = self.target.routes.roster.version
+        self.actor, self.version = self.target.routes.spec.id, self.target.routes.roster.version
         live, dead = [], []
         for index, channel in enumerate(self.windows):
             contact = channel.route.contact
@@ -237,7 +238,7 @@ class Send:
         exchange = self.target.exchange
         request = Request(
             self.id,
-            self.target.routes.spec.id,
+            self.actor,
             self.method,
             self.MODE,
             self.arity,

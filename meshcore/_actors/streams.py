@@ -11,6 +11,7 @@ from meshcore._actors.legs import Leg
 from meshcore._actors.messages import Mode
 from meshcore._actors.sending import NOTHING, Send
 from meshcore._base.errors import UsageError
+from meshcore._base.loop import native
 from meshcore._base.waits import Waiting
 from meshcore._delivery.bulk.arrival import Arrival
 from meshcore._protocol.frames import Bytes
@@ -21,12 +22,13 @@ T = TypeVar("T")
 class StreamSend(Send):
     MODE = Mode.STREAM
 
-    __slots__ = ("errors", "items", "running")
+    __slots__ = ("errors", "items", "reader", "running")
 
     def start(self) -> None:
         self.items: deque[tuple[Leg, Any]] = deque()  # bounded: see `Letter.send_item`
         self.errors: dict[int, Exception] = {}
         self.running = len(self.windows)
+        self.reader: object = None  # the task that entered it, unless another has read it
         super().start()
 
     def committed(self, legs: list[Leg]) -> None:
@@ -81,12 +83,13 @@ class Stream(Generic[T]):
         try:
             if not send.is_ready:
                 await send.stage()
-            while not send.id:
-                await send.changed.wait()
+            await self._wait_until(lambda: send.id)
         except BaseException:
             send.close()
             raise
         self._open = True
+        send.reader = self._holder = send.target.exchange.deadlocks.add_holder()
+        self._current_task = native().current_task
         return self
 
     async def __aexit__(
@@ -96,6 +99,8 @@ class Stream(Generic[T]):
         traceback: TracebackType | None,
     ) -> None:
         self._open = False
+        self._send.target.exchange.deadlocks.remove_holder(self._holder)
+        self._send.reader = self._holder = None
         self._send.close()
         self._send.items.clear()
         self._send.changed.notify()
@@ -108,10 +113,12 @@ class Stream(Generic[T]):
     async def __anext__(self) -> T:
         self._check_open()
         send = self._send
+        if send.reader is not self._current_task():
+            send.reader = None
         if send.items or not send.running:
             await anyio.lowlevel.checkpoint()
-        while send.running and not send.items:
-            await send.changed.wait()
+        if send.running and not send.items:
+            await self._wait_until(lambda: send.items or not send.running)
         self._check_open()
         if send.items:
             leg, item = send.items.popleft()
@@ -121,6 +128,19 @@ class Stream(Generic[T]):
         if send.errors:
             raise send.errors[0] if self._bare else send.call_error(send.errors)
         raise StopAsyncIteration
+
+    async def _wait_until(self, is_ready: Callable[[], object]) -> None:
+        send = self._send
+        wait = send.target.exchange.deadlocks.watch(send.sender, send)
+        try:
+            while not is_ready():
+                if error := send.interruption:
+                    send.interruption = None
+                    raise error
+                await send.changed.wait()
+        finally:
+            if wait:
+                send.target.exchange.deadlocks.unwatch(wait)
 
     def _describe_wait(self) -> Waiting | None:
         return self._send._describe_wait()

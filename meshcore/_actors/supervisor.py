@@ -20,12 +20,14 @@ from meshcore._actors.policies import Policy, Restart
 from meshcore._actors.recipes import Recipe
 from meshcore._actors.returns import ReturnDesk
 from meshcore._actors.runner import BLOCK_ENDED
+from meshcore._actors.shutdown import Shutdown
 from meshcore._base.block import Block
 from meshcore._base.config import Config
 from meshcore._base.errors import (
     ActorDied,
     CallError,
     InvalidValue,
+    SupervisionError,
     Undeliverable,
     UsageError,
     lone,
@@ -79,11 +81,7 @@ class Supervisor:
                 start_protected(self._group, self._desk.run)
                 with block.gently():
                     await block.serve(await start())
-                    await self._drain()
-                    self._close()
-                    with block.within(grace):
-                        await self._stop_in_order()
-                    await self._wait_for_tasks()
+                    await self._leave_in_order()
                 if block.is_aborted and not exchange.closed:
                     self._close()
                     with block.within(grace):
@@ -149,6 +147,14 @@ class Supervisor:
         slots = [slot for slot in self._crew.slots(procs) if slot.state is not State.RETIRED]
         await self.judge.restarter.begin(slots, procs, as_a_mesh=True).wait()
         self._check_open()
+
+    async def is_leaving(self) -> bool:
+        """Whether the body has ended, or does as soon as the blocks that it is leaving have."""
+        for block in list(self._exchange.ending_blocks):
+            if not (self._block.is_left or block.exited.is_set()):
+                await block.exited.wait()
+                await anyio.sleep(0.1)  # the body may be on a thread, behind a portal
+        return self._block.is_left
 
     def note_laggard(self, id: int, method: str, text: str) -> None:
         if (team := self._crew.teams.get(id)) and method not in team.laggards:
@@ -220,7 +226,7 @@ class Supervisor:
         call = self._crew.order(procs, "stop", team.spec.id, reason, Loss.FOR_GOOD, drain)
         call.start(patient=True)  # the order stands, however this task is cancelled
         if error is None or isinstance(error, Exception):
-            with anyio.move_on_after(self._config.grace + 1):
+            with anyio.move_on_after(self._config.grace * (2 if drain else 1) + 1):
                 await call.wait_until_over()
 
     def _forget_name(self, team: Team) -> None:
@@ -228,26 +234,22 @@ class Supervisor:
             team.is_named = False
             del self._names.meshes[team.spec.name]
 
-    async def _drain(self) -> None:
-        """Wait for the block's own casts, however long they take, and then for its actors'."""
+    async def _leave_in_order(self) -> None:
+        """The block's own casts are waited for however long they take. `Shutdown` does the rest."""
         self._block.describe_leaving = lambda: describe_legs(self._own_casts())
         while casts := self._own_casts():
             await self._sender.wait_for(casts)
             await self._desk.wait_until_handled()
         await self._desk.wait_until_handled()
-        if not self._crew.teams:
-            return
-        with self._block.within(self._config.grace):
-            # Two rounds with the same totals, and no cast in flight, mean that none is left.
-            before: list[object] = [0] * self._crew.pool.shape.size
-            while True:
-                await self.judge.restarter.wait_until_idle()
-                call = self._crew.order(range(len(before)), "settle", self.id)
-                await call.run(patient=True)
-                now = [0 if isinstance(each, Exception) else each for each in call.results]
-                if now == before and not any(total % 2 for total in now):
-                    return
-                before = now
+        shutdown = Shutdown(self._crew, self.id, self._config.grace, self.judge.restarter)
+        try:
+            await shutdown.settle()
+            self._close()
+            self._exchange.ending_blocks[self._block] = None
+            await shutdown.stop()
+        except SupervisionError as error:
+            return self._fail(error)
+        await self._wait_for_tasks()
 
     def _own_casts(self) -> list[Leg]:
         return [leg for leg in self._sender.casts if self._is_ours(leg.channel.route.routes.spec)]
@@ -255,18 +257,6 @@ class Supervisor:
     def _is_ours(self, spec: MeshSpec) -> bool:
         """A node's own block answers for every cast that leaves the node's code."""
         return not self._crew.pool.can_replace or bool(spec.keeper and spec.keeper.id == self.id)
-
-    async def _stop_in_order(self) -> None:
-        """Newest first, so that an `__aexit__` can still use the actors that it was given."""
-        teams = list(self._crew.teams.values())
-        if teams:
-            everywhere = range(self._crew.pool.shape.size)
-            await self._crew.order(everywhere, "wind_down", self.id).run(patient=True)
-        for team in reversed(teams):
-            if team.recipe.outline.is_context_manager:
-                order = ("stop", team.spec.id, BLOCK_ENDED, Loss.FOR_GOOD, True)
-                await self._crew.order(team.spec.procs, *order).run(patient=True)
-        await self._crew.pool.dismiss(drain=True)
 
     def _close(self) -> None:
         self.judge.closing = True
@@ -317,6 +307,10 @@ class _Keeper(Actor):
     @endpoint(concurrent=True)
     async def restart(self, procs: Sequence[int]) -> None:
         await self._supervisor.restart(procs)
+
+    @endpoint(concurrent=True)
+    async def is_leaving(self) -> bool:
+        return await self._supervisor.is_leaving()
 
     @endpoint(concurrent=True)
     async def note_laggard(self, id: int, method: str, text: str) -> None:

@@ -40,6 +40,12 @@ class Block(Generic[T]):
         self._ready = anyio.Event()
         self._left = anyio.Event()
         self._done = anyio.Event()
+        self.exited = anyio.Event()  # the user's task has got past the block
+
+    @property
+    def is_left(self) -> bool:
+        """Whether the body has returned."""
+        return self._left.is_set()
 
     async def serve(self, value: T) -> None:
         """Run the body with `value`, and return if it ends normally."""
@@ -92,6 +98,7 @@ class Block(Generic[T]):
         except BaseException as interruption:
             if error is None or isinstance(error, anyio.get_cancelled_exc_class()):
                 error = lone(interruption)
+        self.exited.set()
         error = self._outcome(error)
         if error is not None:
             try:

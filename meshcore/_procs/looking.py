@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from meshcore._actors.lookup import NO_NODE_HINT
 from meshcore._actors.meshes import ActorMesh
-from meshcore._actors.node import NO_NODE_HINT, Node, open_bystander
+from meshcore._actors.node import Node, open_bystander
 from meshcore._actors.portals.standalone import Portal
 from meshcore._agent.survey.examining import resident_memory
 from meshcore._agent.survey.reports import HostReport, Wish

@@ -44,6 +44,10 @@ class ProcPool:
         self._rendezvous = ""
         self._changed = Signal()
 
+    @property
+    def running(self) -> Collection[int]:
+        return self._running - self._retired
+
     def retire(self, procs: Collection[int]) -> None:
         self._retired.update(procs)
 
@@ -83,7 +87,7 @@ class ProcPool:
         """Kill what is left, and let its last output through."""
         self._dismissed = True
         self._changed.notify()
-        if late := [self.shape.label(rank) for rank in sorted(self._running - self._retired)]:
+        if late := [self.shape.label(rank) for rank in sorted(self.running)]:
             shown = ", ".join(late[:8]) + (", ..." if len(late) > 8 else "")
             logger.warning(
                 "killing the workers that have not exited within Config.grace (%g s): %s",

@@ -8,10 +8,11 @@
    that a window may be overfilled, by one message for each line that had to wait elsewhere.
 4. Nothing commits to a window that is shut, as it is while its actor's address is unknown.
 5. A send whose arrays are still being copied is not ready, but has its place in the line (G3).
+6. While its sender is paused, a line that could commit is parked instead.
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
 
@@ -69,14 +70,15 @@ class Waiter(Protocol):
 class Admission:
     """The sends of one sender that are waiting for room."""
 
-    __slots__ = ("lines",)
+    __slots__ = ("is_paused", "lines")
 
     def __init__(self) -> None:
         self.lines: dict[Hashable, _Line] = {}
+        self.is_paused: Callable[[], bool] | None = None
 
     def enter(self, send: Waiter) -> None:
         """Call `send.commit()`, now or when there is room."""
-        if not self.lines and send.is_ready:
+        if not self.lines and send.is_ready and self.is_paused is None:
             for window in send.windows:
                 if not window.fits(send.size):
                     break
@@ -84,6 +86,8 @@ class Admission:
                 return send.commit()
         if line := self.lines.get(send.destination):
             line.sends[send] = None
+            if line.is_parked:
+                line.advance()
         else:
             line = self.lines[send.destination] = _Line(self, send)
             line.advance()
@@ -93,6 +97,11 @@ class Admission:
         line = self.lines[send.destination]
         if send is line.head:
             line.advance()
+
+    def unpark(self) -> None:
+        for line in list(self.lines.values()):
+            if line.is_parked:
+                line.advance()
 
     def position_of(self, send: Waiter) -> int:
         """How many of its windows a waiting send has got past."""
@@ -106,7 +115,7 @@ class Admission:
             del line.sends[send]
             return
         window = send.windows[line.position]
-        if send.is_ready:
+        if send.is_ready and not line.is_parked:
             window._waiting.remove(line)
         line.pop()
         line.advance()
@@ -114,12 +123,13 @@ class Admission:
 
 
 class _Line:
-    __slots__ = ("_admission", "position", "sends")
+    __slots__ = ("_admission", "is_parked", "position", "sends")
 
     def __init__(self, admission: Admission, first: Waiter) -> None:
         self._admission = admission
         self.sends: OrderedDict[Waiter, None] = OrderedDict({first: None})
         self.position = 0  # which window the head has reached
+        self.is_parked = False
 
     @property
     def head(self) -> Waiter:
@@ -133,6 +143,7 @@ class _Line:
         return send
 
     def advance(self) -> None:
+        self.is_parked = False
         while self.sends and self.head.is_ready:
             windows, size = self.head.windows, self.head.size
             while self.position < len(windows):
@@ -143,5 +154,8 @@ class _Line:
                 self.position += 1
             if any(window.shut for window in windows):  # shut since the head went by
                 self.position = 0
+            elif self._admission.is_paused and self._admission.is_paused():
+                self.position, self.is_parked = 0, True
+                return
             else:
                 self.pop().commit()

@@ -129,3 +129,78 @@ async def test_a_cycle_between_real_processes(anyio_backend):
         if anyio_backend == "asyncio":
             outcomes = await workers.try_call(Worker.run, with_asyncios_timeout)
             assert [type(each) for each in outcomes] == [TimeoutError, str]
+
+
+class Source(Worker):
+    @meshcore.endpoint
+    async def asking(self, reader):
+        if reader is not None:
+            yield await reader.call_one(Worker.echo, "answered")
+        for _ in range(2):
+            await trio.sleep(5)
+            yield "item"
+
+    @meshcore.endpoint(concurrent=True)
+    async def asking_beside(self, reader):
+        yield await reader.call_one(Worker.echo, "answered")
+
+    @meshcore.endpoint
+    async def asking_on_rank_0(self, reader):
+        async for item in self.asking(None if rank() else reader):
+            yield item
+
+    @meshcore.endpoint
+    async def count(self, count):
+        for number in range(count):
+            yield number
+
+
+async def read_first(_, sources, method):
+    async with sources.stream(method, meshcore.current_actor().mesh) as items:
+        return (await anext(items))[1]
+
+
+@simulated
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("method", ["asking", "asking_beside"])
+async def test_a_generator_that_calls_its_reader(method, size):
+    async with meshcore.open_procs(size) as procs:
+        reader, sources = await procs[0].spawn(Worker), await procs.spawn(Source)
+        (error,) = await reader.try_call(Worker.run, read_first, sources, method)
+    assert isinstance(getattr(error, "errors", {0: error})[0], DeadlockError)
+
+
+@simulated
+async def test_a_reader_that_another_rank_will_feed_is_not_deadlocked():
+    async with meshcore.open_procs(2) as procs:
+        reader, sources = await procs[0].spawn(Worker), await procs.spawn(Source)
+        assert await reader.call_one(Worker.run, read_first, sources, "asking_on_rank_0") == "item"
+
+
+@simulated
+async def test_a_reader_that_calls_the_serial_actor_that_it_is_reading():
+    async with meshcore.open_procs(1) as procs:
+        source = await procs.spawn(Source)
+        async with source.stream_one(Source.count, 5):  # it runs ahead to its end
+            assert await source.call_one(Worker.echo, 1) == 1
+        async with source.stream_one(Source.count, 100) as numbers:
+            await anext(numbers)
+            with pytest.raises(DeadlockError, match="waits for the program to read count"):
+                await source.call_one(Worker.echo, 1)
+
+
+@simulated
+async def test_an_on_restart_that_calls_an_actor_which_waits_for_the_restart():
+    async def restore(failure):
+        await trio.sleep(2)
+        await driver.call_one(Worker.echo, None)
+
+    async def drive(_, trainer):
+        await trio.sleep(1)
+        await trainer.call_one(Worker.echo, None)
+
+    with pytest.raises(DeadlockError, match="on_restart waits for"):
+        async with meshcore.open_procs(2, on_failure=meshcore.Restart(on_restart=restore)) as procs:
+            driver, trainer = await procs[0].spawn(Worker), await procs[1].spawn(Worker)
+            await trainer.cast(Worker.fail)
+            await driver.call_one(Worker.run, drive, trainer)

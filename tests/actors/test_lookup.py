@@ -120,3 +120,50 @@ async def test_a_node_finds_its_own_meshes(listen):
     async with meshcore.open_node(listen) as node, meshcore.open_procs(1) as procs:
         mesh = await procs.options(name="mine").spawn(Worker)
         assert await node.lookup(node.address, "mine", timeout=10) == mesh
+
+
+@pytest.mark.anyio
+async def test_a_client_outlives_its_service_and_finds_the_next(tmp_path):
+    address, returned = free_address("127.0.0.1"), []
+    async with (
+        meshcore.open_node(on_undeliverable=returned.append) as node,
+        meshcore.open_port(8) as (send, receive),
+    ):
+        with program(tmp_path, SERVER, address) as server:
+            plain = await node.lookup(address, "greeters")
+            greeters = await node.lookup(address, "greeters", reconnect=True)
+            await greeters.call("greet", send)
+            server.kill()
+            with pytest.raises(meshcore.CallError):
+                await plain.call("hang")
+        await plain[0].cast("greet", send)
+        await plain.flush()
+        with program(tmp_path, SERVER, address):
+            await greeters[1].call_one("greet", send)
+        assert [await receive.receive() for _ in range(3)][2] == 1
+    assert [each.method for each in returned] == ["greet"]
+
+
+@pytest.mark.simulate(seeds=5)
+async def test_a_reconnecting_handle_follows_a_name_and_says_when_it_cannot():
+    async with meshcore.open_procs(2) as procs, meshcore.open_node() as client:
+        first = await procs.options(name="service").spawn(Worker, "first")
+        found = await client.lookup(procs.node.address, "service", 3, reconnect=True)
+        holder = await procs[0].spawn(Worker, found[1])
+
+        async def ask(worker):
+            return await worker.args[0][0].call_one(Worker.run, lambda it: it.args[0])
+
+        assert await holder.call_one(Worker.run, ask) == ("first",)
+        await first.aclose()
+        await trio.sleep(1)
+        with pytest.raises(meshcore.ActorDied, match="was not found again: no mesh named"):
+            await found[0].call_one(Worker.echo, 1)
+        second = await procs.options(name="service").spawn(Worker, "second")
+        assert list(await found.call(Worker.run, lambda it: it.args[0])) == [("second",)] * 2
+        assert await holder.call_one(Worker.run, ask) == ("second",)
+        await second.aclose()
+        await procs[0].options(name="service").spawn(Worker)
+        await trio.sleep(1)
+        with pytest.raises(meshcore.ActorDied, match="has come back with the shape"):
+            await found[0].call_one(Worker.echo, 1)

@@ -253,3 +253,46 @@ async def test_a_restart_that_overtakes_a_spawn_makes_each_actor_once():
         nursery.start_soon(restart)
         workers = await procs.spawn(Worker)
         assert list(await workers.call(Worker.echo, 1)) == [1, 1]
+
+
+async def test_the_limit_counts_each_actors_own_failures():
+    async with meshcore.open_procs(1, on_failure=Restart(limit=1)) as procs:
+        meshes = [await procs.spawn(Worker) for _ in range(3)]
+        for mesh in meshes:
+            await crash(mesh)
+            await trio.sleep(1)
+        assert [await mesh.call_one(Worker.echo, 1) for mesh in meshes] == [1, 1, 1]
+
+
+class SlowToFail(Worker):
+    async def __aenter__(self):
+        if trio.current_time() > self.args[0][0]:
+            await trio.sleep(100)
+            raise OSError("no disk")
+
+    async def __aexit__(self, *exc_info):
+        pass
+
+
+async def test_a_constructor_that_fails_slowly_uses_up_the_limit_and_is_the_cause():
+    with pytest.raises(SupervisionError, match="past the limit") as caught:
+        async with meshcore.open_procs(1, on_failure=Restart(within=10)) as procs:
+            mesh = await procs.spawn(SlowToFail, trio.current_time() + 5)
+            await trio.sleep(10)
+            await crash(mesh)
+            await trio.sleep(1000)
+    assert isinstance(caught.value.__cause__, OSError)
+
+
+async def test_restarts_back_off_and_the_wait_does_not_age_the_failures():
+    waits = []
+    with pytest.raises(SupervisionError, match="past the limit") as caught:
+        async with meshcore.open_procs(1, on_failure=Restart(within=5, backoff=10)) as procs:
+            mesh = await procs.spawn(Worker)
+            for _ in range(4):
+                began = trio.current_time()
+                current_simulation().kill(mesh)
+                await trio.sleep(1)
+                await mesh.call_one(Worker.echo, None)
+                waits.append(int(trio.current_time() - began))
+    assert waits == [10, 20, 40] and "SIGKILL" in str(caught.value.__cause__)

@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as hnp
 from meshcore._codec.lifting import LARGE
 from meshcore._codec.values import Codec
 from meshcore._memory.mover import BLOCKING, finish
-from meshcore._memory.parts import stage, unload_here
+from meshcore._memory.parts import Staging, unload_here
 from meshcore._memory.pool import Pool
 from tests.bulk.samples import assert_same
 
@@ -22,7 +22,9 @@ class FreshMemory(Pool):
 def round_trip(values):
     codec, pool = Codec(None), FreshMemory(BLOCKING, 0, id)
     parcel = codec.pack(values)
-    staged = finish(stage(parcel.parts, pool, BLOCKING, {}, shared=False))
+    staging = Staging(pool, BLOCKING, {}, shared=False)
+    staged = staging.add(parcel.parts)
+    finish(staging.finish())
     assert len(parcel.body) < 2 * LARGE
     return codec.unpack(parcel.body, len(values), (), unload_here(staged, BLOCKING, {}))
 

@@ -287,3 +287,16 @@ async def test_the_pools_gpu_memory_is_freed_by_the_end_of_the_block_on_a_busy_d
         arrays.keep_busy(0.3)  # freeing waits for this
     assert "meshcore memory" not in [thread.name for thread in threading.enumerate()]
     assert live() == before + 1
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["dense", "strided"])
+async def test_work_that_another_task_queues_during_a_send_is_not_in_it(step):
+    async def overwrite():
+        array.fill(2).numpy()
+
+    async with meshcore.open_procs(1) as procs, anyio.create_task_group() as group:
+        worker, array = await procs.spawn(Worker), arrays.empty((4, 1000))
+        arrays.keep_busy(0.05)
+        array.fill(1)
+        group.start_soon(overwrite)
+        assert await worker.call_one(Worker.run, download, array[::step]) == {1}

@@ -205,3 +205,22 @@ async def test_a_borrower_that_cannot_see_the_device_gets_a_copy():
             await borrower.call_one(Worker.run, keep, loan)
         assert await borrower.call_one(Worker.run, lambda w: download(w, w.log[0])) == {4}
         assert moved(procs.node) == {"link": MB}
+
+
+async def test_disjoint_changes_to_copies_of_a_gpu_array_all_land():
+    async def change(worker, loan, entered):
+        async with loan.borrow() as copy:
+            await entered.send(None)
+            await worker.gate.wait()
+            copy[meshcore.current_actor().rank].fill(1)
+
+    array = arrays.from_numpy(GRID)
+    async with meshcore.open_procs(2, launcher=Local(2)) as procs, meshcore.open_port(2) as ends:
+        borrowers = await procs.spawn(Worker)
+        async with lend(array.transpose((1, 0)), writable=True) as loan:
+            await borrowers.cast(Worker.beside, change, loan, ends[0])
+            await ends[1].receive(), await ends[1].receive()
+            await borrowers.call(Worker.release)
+    expected = GRID.copy()
+    expected[:, :2] = 0x01010101
+    assert (array.numpy() == expected).all()

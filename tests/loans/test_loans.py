@@ -1,4 +1,5 @@
 import collections
+import ctypes
 import os
 import pickle
 import signal
@@ -154,22 +155,30 @@ async def test_leaving_waits_for_an_open_borrow_and_refuses_new_ones(ending, err
             await loan.read_into(np.empty(3))
 
 
-async def test_a_cancelled_lend_leaves_at_once_and_its_borrowers_finish(setting):  # G11
+async def test_a_cancelled_lend_leaves_at_once_and_nothing_is_written_back(setting):  # G11
     where, make = setting
     async with open_borrower(where) as procs, meshcore.open_port(1) as (send, receive):
-        borrower, array = await spawn_borrower(where, procs), make(noise(MB))
-        with anyio.CancelScope() as scope:
-            async with lend(array, writable=True) as loan:
-                await borrower.cast(Worker.beside, hold, loan, send)
-                await receive.receive()
-                scope.cancel()
-        assert scope.cancelled_caught
-        with pytest.raises(meshcore.UsageError, match="has ended"):
-            await borrower.call_one(Worker.run, lambda _: loan.write_from(noise(MB)))
-        await borrower.call_one(Worker.run, lambda self: self.log[0].fill(4))
-        await borrower.call_one(Worker.release)
-        await borrower.flush()
-        assert (array == 4).all()
+        borrower, array, outcomes = await spawn_borrower(where, procs), make(noise(MB)), []
+        before = array.copy()
+
+        async def borrow():
+            outcomes.extend(await borrower.try_call(Worker.beside, hold, loan, send))
+
+        async with anyio.create_task_group() as group:
+            with anyio.CancelScope() as scope:
+                async with lend(array, writable=True) as loan:
+                    group.start_soon(borrow)
+                    await receive.receive()
+                    scope.cancel()
+            assert scope.cancelled_caught
+            with pytest.raises(meshcore.UsageError, match="has ended"):
+                await borrower.call_one(Worker.run, lambda _: loan.write_from(noise(MB)))
+            await borrower.call_one(Worker.run, lambda self: self.log[0].fill(4))
+            await borrower.call_one(Worker.release)
+    if where in ("same node", "shared"):  # it is the lender's own memory
+        assert outcomes == [None] and (array == 4).all()
+    else:
+        assert "nothing more can be written" in str(*outcomes) and (array == before).all()
 
 
 async def test_a_view_stays_valid_while_referenced_and_the_memory_then_goes():  # G11
@@ -339,3 +348,64 @@ async def test_settings_among_the_arrays_are_read_and_are_never_dropped_in_silen
             async with loan.borrow() as borrowed:
                 borrowed["step"] += 1
         assert (len(loan), lent["w"].tolist()) == (3, [5, 5])
+
+
+async def test_a_write_to_a_read_only_loan_reaches_nobody(setting):
+    where, make = setting
+    array = make(np.zeros(MB, "u1"))
+
+    async def scribble(_, loan):
+        async with loan.borrow() as view:
+            seen = int(view.max())
+            ctypes.memset(view.ctypes.data, 7, view.nbytes)  # as torch.from_numpy would allow
+        await loan.read_into(mine := np.empty(MB, "u1"))
+        return seen, int(mine.max())
+
+    async with open_borrower(where) as procs, lend(array) as loan:
+        borrower = await spawn_borrower(where, procs)
+        for _ in range(2):
+            assert await borrower.call_one(Worker.run, scribble, loan) == (0, 0)
+    assert not array.any()
+
+
+async def test_disjoint_changes_to_copies_all_land(anyio_backend):
+    def make():
+        return {
+            "rows": np.zeros((2, 200_000)),
+            "columns": np.full((300, 4), np.nan, "f4")[::-1, ::2],
+            "records": np.zeros(3, [("0", "u1"), ("1", "c16", 2), ("lender", "U3")]),
+            "apart": [np.zeros(()), np.zeros((), "M8[s]")],
+            "replaced": np.zeros(2, "i2"),
+            "bytes": bytearray(3),
+            "empty": np.zeros((0, 3)),
+        }
+
+    def change(nest, rank):
+        nest["rows"][rank] = -0.0 if rank else 1
+        nest["columns"][5:, rank] = rank
+        nest["records"][str(rank)] = 9
+        nest["apart"][rank][...] = 4
+        nest["replaced"] = nest["replaced"] + np.eye(2, dtype="i2")[rank]
+        nest["bytes"][rank] = 1
+
+    async def borrow(worker, loan, entered):
+        async with loan.borrow() as nest:
+            await entered.send(None)
+            await worker.gate.wait()
+            change(nest, meshcore.current_actor().rank)
+
+    nest, expected = make(), make()
+    async with meshcore.open_procs(2) as procs, meshcore.open_port(2) as (send, receive):
+        borrowers = await procs.spawn(Worker)
+        async with lend(nest, writable=True) as loan:
+            await borrowers.cast(Worker.beside, borrow, loan, send)
+            await receive.receive(), await receive.receive()
+            nest["records"]["lender"] = expected["records"]["lender"] = "own"
+            await borrowers.call(Worker.release)
+    change(expected, 0), change(expected, 1)
+    for key in nest:
+        pairs = zip(
+            *(each[key] if key == "apart" else [each[key]] for each in (nest, expected)),
+            strict=True,
+        )
+        assert all(np.array(a).tobytes() == np.array(b).tobytes() for a, b in pairs), key

@@ -6,14 +6,17 @@ import sys
 
 import msgspec
 import pytest
+import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fuzz import epochs, graphs, shuffles, targets
+from fuzz import epochs, exits, graphs, shuffles, targets
 from fuzz.sweep import run_seed
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.handlers import Handlers
 from meshcore._actors.runner import Runner
+from meshcore._actors.sending import Send
+from meshcore._actors.shutdown import Shutdown
 from meshcore._base.address import NodeRef
 from meshcore._delivery.bulk.intake import Intake
 from meshcore._protocol.frames import ACTORS, Frame, encode_front
@@ -42,7 +45,7 @@ def test_the_sweep_of_barriers_and_splits(first):  # G5, G6
 
 
 @pytest.mark.parametrize("first", range(0, 100, 50))
-@pytest.mark.parametrize("library", [graphs, shuffles], ids=["graphs", "shuffles"])
+@pytest.mark.parametrize("library", [exits, graphs, shuffles], ids=["exits", "graphs", "shuffles"])
 def test_the_sweep_of_a_library(library, first):  # G2, G3, G5, G6
     tallies = [library.run_seed(seed) for seed in range(first, first + 50)]
     assert all(sum(each[what] for each in tallies) for what in tallies[0])
@@ -62,6 +65,8 @@ def deal_twice(deal, rank):
     [
         (epochs, Deal, "take", deal_twice, "dealt twice"),
         (epochs, Meeting, "_lose", lambda *_: None, "Stuck"),
+        (exits, Shutdown, "settle", lambda _: trio.sleep(0), "was making progress"),
+        (exits, Runner, "_report_overdue", lambda *_: None, "exit was lost"),
         (graphs, Part, "_have_turn", never_take_a_turn, "overlapped"),
         (shuffles, Outbox, "_add", lambda *_: None, "lost"),
         (shuffles, Circle, "_on_death", lambda *_: None, "G6"),
@@ -149,6 +154,15 @@ def release_segments_on_arrival(monkeypatch):
     monkeypatch.setattr(Intake, "map_segment", map_segment)
 
 
+def copy_after_a_checkpoint(monkeypatch):
+    async def stage(send):
+        await trio.lowlevel.checkpoint()
+        await real(send)
+
+    real = Send.stage
+    monkeypatch.setattr(Send, "stage", stage)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("sabotage", "finding"),
@@ -158,6 +172,7 @@ def release_segments_on_arrival(monkeypatch):
         (return_to_a_bystander, "G4"),
         (ignore_the_window, "G7"),
         (release_segments_on_arrival, "G11"),
+        (copy_after_a_checkpoint, "G11"),
     ],
 )
 def test_the_sweep_catches_a_broken_guarantee(monkeypatch, sabotage, finding):

@@ -1,0 +1,198 @@
+"""Leaving a block normally loses nothing, or says what it lost."""
+
+import threading
+import time
+
+import anyio
+import pytest
+import trio
+
+import meshcore
+from meshcore import Config, SupervisionError
+from meshcore.testing import Faults
+from tests.support import Worker
+
+simulated = pytest.mark.simulate(seeds=5, faults=Faults(delay=0.3, longest_delay=0.01))
+
+events = []  # simulated processes share it
+
+
+@pytest.fixture(autouse=True)
+def no_events_yet():
+    events.clear()
+
+
+class Saver(Worker):
+    async def __aenter__(self):
+        pass
+
+    async def __aexit__(self, *exc_info):
+        name, seconds, *stores = self.args[0]
+        await trio.sleep(seconds)
+        for store in [*stores, *self.log]:
+            await store.call(Worker.echo, name)
+        events.append(name)
+
+
+async def slowly(_, seconds):
+    await trio.sleep(seconds)
+    events.append("handled")
+
+
+async def forward(_, to, seconds):
+    await to.cast(Worker.run, slowly, seconds)
+
+
+async def bounce(_, left):
+    await trio.sleep(0.1)
+    events.append(left)
+    if left:
+        await meshcore.current_actor().mesh.cast(Worker.run, bounce, left - 1)
+
+
+def keep_sending(_, send, other, period):
+    async def loop():
+        while True:
+            await getattr(other, send)(Worker.echo, None)
+            await trio.sleep(period)
+
+    meshcore.current_actor().nursery.start_soon(loop)
+
+
+@simulated
+async def test_casts_between_actors_are_handled_for_as_long_as_there_is_progress():
+    async with meshcore.open_procs(2) as procs:
+        sink, stage = await procs[0].spawn(Worker), await procs[1].spawn(Worker)
+        for _ in range(40):
+            await stage.cast(Worker.run, forward, sink, 4)
+    assert events == ["handled"] * 40
+
+
+@simulated
+async def test_so_are_those_whose_sender_has_died():
+    async with meshcore.open_procs(2, on_failure=lambda _: None) as procs:
+        sink, stage = await procs[0].spawn(Worker), await procs[1].spawn(Worker)
+        for _ in range(5):
+            await stage.call_one(Worker.run, forward, sink, 4)
+        await trio.sleep(1)
+        meshcore.testing.current_simulation().kill(stage)
+    assert events == ["handled"] * 5
+
+
+@simulated
+async def test_a_cast_that_is_stuck_is_named():
+    with pytest.raises(SupervisionError, match=r"none has been handled for 5 s.*run from A.* to B"):
+        async with meshcore.open_procs(1) as procs:
+            a, b = [await procs.options(name=name).spawn(Worker) for name in "AB"]
+            await a.cast(Worker.run, forward, b, 1e6)
+
+
+@simulated
+async def test_a_chain_of_casts_runs_to_its_end_unless_it_has_none():
+    async with meshcore.open_procs(1) as procs:
+        await (await procs.spawn(Worker)).cast(Worker.run, bounce, 130)
+    assert events == list(range(130, -1, -1))
+    with pytest.raises(SupervisionError, match="still causing more"):
+        async with meshcore.open_procs(1, config=Config(grace=1)) as procs:
+            await (await procs.spawn(Worker)).cast(Worker.run, bounce, -1)
+
+
+@simulated
+@pytest.mark.parametrize("send", ["cast", "call"])
+async def test_tasks_that_send_for_ever_neither_hold_the_block_nor_lose_a_cast(send):
+    async with meshcore.open_procs(2, config=Config(grace=1)) as procs:
+        pair = await procs.spawn(Saver, "saved", 0.5)
+        for rank in (0, 1):
+            await pair[rank].call_one(Worker.run, keep_sending, send, pair[1 - rank], 0.01)
+    assert events == ["saved"] * 2
+
+
+@simulated
+async def test_exits_run_side_by_side():
+    async with meshcore.open_procs(2) as procs:
+        for index in range(6):
+            await procs[index % 2].spawn(Saver, index, 4)
+        began = trio.current_time()
+    assert sorted(events) == list(range(6)) and trio.current_time() - began < 5
+
+
+@simulated
+async def test_an_exit_can_use_the_actors_that_it_was_given_and_each_has_a_whole_grace():
+    async with meshcore.open_procs(3) as procs:
+        store = await procs[0].spawn(Saver, "store", 4)
+        cache = await procs[1].spawn(Saver, "cache", 4, store)
+        front = await procs[2].spawn(Saver, "front", 4)
+        await front.call_one(Worker.note, cache)
+    assert events == ["front", "cache", "store"]
+
+
+@simulated
+@pytest.mark.parametrize("policy", [None, events.append, meshcore.Restart()])
+async def test_an_exit_that_is_cut_short_is_an_error_whatever_the_policy(policy):
+    with pytest.raises(SupervisionError, match=r"Saver\[0\].* did not finish its exit within 5 s"):
+        async with meshcore.open_procs(1, on_failure=policy) as procs:
+            await procs.spawn(Saver, "late", 6)
+
+
+@simulated
+async def test_so_it_is_after_aclose_and_on_a_node():
+    with pytest.raises(SupervisionError, match="did not finish its exit"):
+        async with meshcore.open_node() as node:
+            await (await node.spawn(Saver, "late", 6)).aclose()
+
+
+@simulated
+async def test_an_exit_whose_call_fails_is_an_error():
+    with pytest.raises(SupervisionError, match="as it stopped, it raised CallError"):
+        async with meshcore.open_procs(1) as procs:
+            store = await procs.spawn(Worker)
+            await procs.spawn(Saver, "unsaved", 0, store)
+            await store.aclose()
+
+
+@simulated
+async def test_nested_blocks_whose_actors_call_each_other_end_cleanly():
+    async with meshcore.open_procs(1) as outer, meshcore.open_procs(1) as inner:
+        first, second = await outer.spawn(Saver, "outer", 0), await inner.spawn(Saver, "inner", 3)
+        await first.call_one(Worker.run, keep_sending, "call", second, 0.05)
+        await second.call_one(Worker.run, keep_sending, "call", first, 0.05)
+        await first.call_one(Worker.run, keep_sending, "call", first, 0.05)
+    assert events == ["inner", "outer"]
+
+
+@simulated
+async def test_but_a_task_that_has_lost_its_peer_fails_a_block_that_goes_on():
+    with pytest.raises(SupervisionError, match="one of its tasks raised"):
+        async with meshcore.open_procs(1) as outer:
+            async with meshcore.open_procs(1) as inner:
+                first, second = await outer.spawn(Worker), await inner.spawn(Worker)
+                await first.call_one(Worker.run, keep_sending, "call", second, 0.05)
+            await trio.sleep(5)
+
+
+@pytest.mark.anyio
+async def test_a_worker_that_has_to_be_killed_is_an_error():
+    def start_a_thread(_):
+        threading.Thread(target=time.sleep, args=(60,), daemon=False).start()
+
+    with pytest.raises(SupervisionError, match=r"worker\[0\].* was killed at the end of its block"):
+        async with meshcore.open_procs(1, config=Config(grace=0.1)) as procs:
+            await (await procs.spawn(Worker)).call_one(Worker.run, start_a_thread)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_unless_it_is_stuck_in_a_call_that_was_given_up(caplog):
+    async def block(_, started):
+        await started.send(None)
+        time.sleep(60)
+
+    config = Config(grace=0.1)
+    async with meshcore.open_procs(1, config=config) as procs, meshcore.open_port(1) as ends:
+        worker = await procs.spawn(Worker)
+        async with anyio.create_task_group() as group:
+            group.start_soon(worker.call_one, Worker.run, block, ends[0])
+            await ends[1].receive()
+            await anyio.sleep(0.5)
+            group.cancel_scope.cancel()
+    assert "killing the workers" in caplog.text
