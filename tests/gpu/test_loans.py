@@ -71,8 +71,8 @@ async def test_the_borrowers_queued_writes_are_done_when_it_leaves(how):
         async with lend(array, writable=True) as loan:
             await borrower.call_one(Worker.run, write, loan)
             assert download(None, array) == {5}
-        copied_by = {"managed": "cuda_ipc", "other host": "link"}.get(how)
-        assert moved(procs.node) == ({copied_by: 2 * MB} if copied_by else {})
+        copied_by = {"managed": {"cuda_ipc": MB, "shm": MB}, "other host": {"link": 2 * MB}}
+        assert moved(procs.node) == copied_by.get(how, {})
 
 
 PLACES = {
