@@ -149,11 +149,12 @@ class Crew:
         member = self.hosts.roster.members.get(proc)
         return f" {member.ref.place}" if member else ""
 
-    def has_cancelled_call(self, proc: int) -> bool:
-        """Whether it is still in a handler that this node has given up on."""
+    def has_only_cancelled_calls(self, proc: int) -> bool:
+        """Whether it is still in a handler, and this node has given up on all that it sent."""
         contact = self.hosts[proc].contact
-        sends = (leg.send for leg in contact.legs.values()) if contact else ()
-        return any(send.is_withdrawn and send.actor != HOST for send in sends)
+        legs = contact.legs.values() if contact else ()
+        sends = [leg.send for leg in legs if leg.send.actor != HOST]
+        return bool(sends) and all(send.is_withdrawn for send in sends)
 
     def order(self, procs: Sequence[int], method: str, *args: object) -> Call:
         """A call to the hosts of some processes, yet to be run."""

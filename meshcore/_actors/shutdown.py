@@ -82,7 +82,7 @@ class Shutdown:
         with anyio.move_on_after(self._grace + _SLACK):
             await self._crew.pool.dismiss(drain=True)
         running = sorted(self._crew.pool.running)
-        if late := [proc for proc in running if not self._crew.has_cancelled_call(proc)]:
+        if late := [proc for proc in running if not self._crew.has_only_cancelled_calls(proc)]:
             who = f"worker{self._crew.pool.shape.label(late[0])}{self._crew.place(late[0])}"
             others = f" (and {name_ranks(late[1:])})" if late[1:] else ""
             reason = (

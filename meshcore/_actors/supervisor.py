@@ -237,7 +237,9 @@ class Supervisor:
     async def _leave_in_order(self) -> None:
         """The block's own casts are waited for however long they take. `Shutdown` does the rest."""
         self._block.describe_leaving = lambda: describe_legs(self._own_casts())
-        while casts := self._own_casts():
+        # As Python exits nobody is watching, so they too must make progress.
+        is_patient = not (self._exchange.portal and self._exchange.portal._is_at_exit)
+        while is_patient and (casts := self._own_casts()):
             await self._sender.wait_for(casts)
             await self._desk.wait_until_handled()
         await self._desk.wait_until_handled()

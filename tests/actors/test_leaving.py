@@ -88,13 +88,10 @@ async def test_a_cast_that_is_stuck_is_named():
 
 
 @simulated
-async def test_a_chain_of_casts_runs_to_its_end_unless_it_has_none():
+async def test_a_chain_of_casts_runs_to_its_end():
     async with meshcore.open_procs(1) as procs:
         await (await procs.spawn(Worker)).cast(Worker.run, bounce, 130)
     assert events == list(range(130, -1, -1))
-    with pytest.raises(SupervisionError, match="still causing more"):
-        async with meshcore.open_procs(1, config=Config(grace=1)) as procs:
-            await (await procs.spawn(Worker)).cast(Worker.run, bounce, -1)
 
 
 @simulated

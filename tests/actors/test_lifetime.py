@@ -133,15 +133,15 @@ async def test_leaving_waits_for_casts_that_actors_send_one_another():
     assert list(range(20, -1, -1)) == EVENTS
 
 
-async def test_casts_that_never_end_get_the_grace_and_are_then_logged(caplog):
+async def test_casts_that_never_end_get_ten_graces_and_are_then_an_error():
     async def bounce(_):
         await trio.sleep(0.3)
         await meshcore.current_actor().mesh[1 - rank()].cast(Worker.run, bounce)
 
-    async with meshcore.open_procs(2, config=Config(grace=2)) as procs:
-        await (await procs.spawn(Worker))[0].cast(Worker.run, bounce)
-    assert 2.3 <= trio.current_time() < 3
-    assert "the cast of run from Worker" in caplog.text
+    with pytest.raises(meshcore.SupervisionError, match=r"still causing more.* run from Worker"):
+        async with meshcore.open_procs(2, config=Config(grace=2)) as procs:
+            await (await procs.spawn(Worker))[0].cast(Worker.run, bounce)
+    assert 20 <= trio.current_time() < 21
 
 
 async def test_a_task_in_the_nursery_runs_until_the_actor_stops_and_fails_it_by_raising():

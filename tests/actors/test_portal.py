@@ -182,18 +182,18 @@ def test_misuse_is_named(portal):
 
 
 @pytest.mark.parametrize("backend", ["trio", "asyncio"])
-@pytest.mark.parametrize("last", ["pass", "time.sleep(1000)"])
-def test_python_exits_promptly_with_one_open_and_leaves_nothing(tmp_path, backend, last):  # G1
+@pytest.mark.parametrize("last", ["time.sleep(1.5)", "time.sleep(1000)"])
+def test_python_exits_with_one_open_and_leaves_nothing_unsaid(tmp_path, backend, last):  # G1
     source = f"""
     import time, meshcore
     from tests.support import Worker
 
     def last(_):
-        print("handled")
         {last}
+        print("handled")
 
     portal = meshcore.Portal(backend={backend!r})
-    procs = portal.enter(meshcore.open_procs(2, config=meshcore.Config(grace=1000)))
+    procs = portal.enter(meshcore.open_procs(2, config=meshcore.Config(grace=3)))
     mesh = portal.run(procs.spawn, Worker)
     input()
     portal.run(mesh[0].cast, Worker.run, last)
@@ -201,8 +201,9 @@ def test_python_exits_promptly_with_one_open_and_leaves_nothing(tmp_path, backen
     with program(tmp_path, source, env={"PYTHONPATH": str(ROOT)}) as process:
         while len(pids := [pid for pid, _ in marked_processes()]) < 5:
             time.sleep(0.01)
-        out, err = process.communicate("\n", timeout=30)
-    assert (process.returncode, out) == (0, "[0] handled\n") and "Traceback" not in err
+        out, err = process.communicate("\n", timeout=40)
+    assert process.returncode == 0 and "Traceback" not in err
+    assert "was killed at the end" in err if "1000" in last else out == "[0] handled\n"
     assert (
         all_exit_within(5, pids) and os.listdir(f"{os.environ['XDG_RUNTIME_DIR']}/meshcore") == []
     )

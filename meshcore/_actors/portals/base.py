@@ -31,6 +31,8 @@ class Cancelled(BaseException):
 
 
 class BasePortal(ABC):
+    _is_at_exit = False
+
     @overload
     def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     @overload

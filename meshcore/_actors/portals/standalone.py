@@ -22,7 +22,7 @@ from meshcore._base.loop import logger, name_the_loop, threadsafe_scheduler
 T = TypeVar("T")
 
 _CLOSED = "this portal has been closed"
-_PARTING = 1.0  # at exit: first for an orderly end, and then for a cancelled one
+_PARTING = 1.0  # at exit, for what is cancelled. Workers end with this process in any case (G1).
 
 
 class _Wrapped(threading.local):
@@ -37,7 +37,7 @@ class Portal(BasePortal):
     calling thread's from `wrap`. If one of those fails, the call in progress raises that error, or
     else the next does. Ctrl-C cancels the call, waits for it to end, and leaves the blocks open.
 
-    Close it, or use it in a `with` statement. One that is open when Python exits has two seconds.
+    Close it, or use it in a `with` statement. One that is open when Python exits is closed then.
     """
 
     def __init__(self, *, backend: Literal["trio", "asyncio"] = "trio") -> None:
@@ -191,11 +191,13 @@ class Portal(BasePortal):
         self._call_soon(self._group.cancel_scope.cancel)
 
     def _at_exit(self) -> None:
-        """Workers end with this process in any case (G1), so it need not wait for a stuck one."""
+        """Leave the blocks as `close` would, except that a stuck cast cannot hang the process."""
         if self._pid != os.getpid():
             return
-        self._call_soon(lambda: self._context.run(self._group.start_soon, self._leave_all))
-        self._thread.join(_PARTING)
+        self._is_at_exit, all_left = True, threading.Event()
+        self._call_soon(lambda: self._context.run(self._group.start_soon, self._leave_all, all_left))
+        while self._thread.is_alive() and not all_left.wait(0.1):
+            pass
         self._cancel_all()
         self._thread.join(_PARTING)
         for failure in filter(None, map(_failure_of, self._entered)):
@@ -235,12 +237,12 @@ class Portal(BasePortal):
         if not self._group.cancel_scope.cancel_called:
             self._group.start_soon(run, name="meshcore portal")
 
-    async def _leave_all(self) -> None:
+    async def _leave_all(self, all_left: threading.Event) -> None:
         for hold in reversed(self._entered):
             hold.leave(None)
             while not hold.over.is_set():
                 await hold.changed.wait()
-        self._group.cancel_scope.cancel()
+        all_left.set()
 
 
 def _failure_of(hold: Hold) -> BaseException | None:
