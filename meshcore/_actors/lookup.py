@@ -17,6 +17,7 @@ from meshcore._base.address import Address
 from meshcore._base.errors import ActorDied, ConnectTimeout, MeshError
 from meshcore._base.loop import start_protected
 from meshcore._base.shape import Selection
+from meshcore._delivery.peer import Loopback
 from meshcore._transport.dial import Deadline
 
 NO_NODE_HINT = "Is a meshcore node listening there?"
@@ -56,15 +57,23 @@ class _NamedRoutes(Routes):
         super().__init__(spec, exchange.rosters.follow(spec.anchor), exchange.contact)
         self._exchange = exchange
         self._query = query
+        self._is_new = True  # its handle may be much older
 
     def check(self, ranks: Sequence[int]) -> None:
-        """Before a send. A broken link is the first sign of a restart, long before a verdict."""
-        post, keeper = self._exchange.post, self.spec.keeper
-        assert keeper is not None
-        is_linked = keeper.home.id == post.ref.id or bool(post.peer(keeper.home).links)
-        if not self.is_suspended and (not is_linked or any(self[rank].fate for rank in ranks)):
+        """Before a send."""
+        if self.is_suspended:
+            return
+        if self._is_new or not self._is_linked() or any(self[rank].fate for rank in ranks):
+            self._is_new = False
             self.suspend()
-            start_protected(post.group, self._look_again)
+            start_protected(self._exchange.post.group, self._look_again)
+
+    def _is_linked(self) -> bool:
+        """A broken link is the first sign of a restart, long before any verdict."""
+        assert self.spec.keeper is not None
+        owner = self._exchange.post.peer(self.spec.keeper.home)
+        owner.catch_up()  # this loop may have been blocked since it broke
+        return isinstance(owner, Loopback) or not all(link.closed for link in owner.links)
 
     async def _look_again(self) -> None:
         spec, roster = self.spec, self.roster

@@ -212,7 +212,7 @@ async def test_disjoint_changes_to_copies_of_a_gpu_array_all_land():
         async with loan.borrow() as copy:
             await entered.send(None)
             await worker.gate.wait()
-            copy[meshcore.current_actor().rank].fill(1)
+            copy[meshcore.current_actor().rank] = arrays.from_numpy(np.full(30, -1, "i4"))
 
     array = arrays.from_numpy(GRID)
     async with meshcore.open_procs(2, launcher=Local(2)) as procs, meshcore.open_port(2) as ends:
@@ -222,5 +222,5 @@ async def test_disjoint_changes_to_copies_of_a_gpu_array_all_land():
             await ends[1].receive(), await ends[1].receive()
             await borrowers.call(Worker.release)
     expected = GRID.copy()
-    expected[:, :2] = 0x01010101
+    expected[:, :2] = -1
     assert (array.numpy() == expected).all()
