@@ -77,7 +77,9 @@ async def main(chance, mischief):
         if mischief == "stuck exit":
             await (await procs.spawn(Saver, [], 0)).call(Saver.jam)
         elif mischief == "stuck cast":
-            await (await procs[0].spawn(Sender)).cast(Sender.send, meshes[0][0])
+            await (await procs[0].spawn(Sender)).cast(
+                Sender.send, await procs[-1].spawn(Stage, [], 0)
+            )
         elif mischief == "pause":
             await procs.spawn(Saver, [], 0)
             current_simulation().pause(procs[0])

@@ -195,7 +195,9 @@ class Portal(BasePortal):
         if self._pid != os.getpid():
             return
         self._is_at_exit, all_left = True, threading.Event()
-        self._call_soon(lambda: self._context.run(self._group.start_soon, self._leave_all, all_left))
+        self._call_soon(
+            lambda: self._context.run(self._group.start_soon, self._leave_all, all_left)
+        )
         while self._thread.is_alive() and not all_left.wait(0.1):
             pass
         self._cancel_all()
