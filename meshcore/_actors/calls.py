@@ -46,6 +46,8 @@ class Call(Send):
             self.abandon()
             if self.began:
                 self.trace()
+        if self.errors and not patient:
+            await self.before_raising(self.errors)
 
     def abandon(self) -> None:
         """Cancel whatever has not answered."""

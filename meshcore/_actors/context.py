@@ -60,6 +60,12 @@ class ActorContext:
         return f"{request.sender_name} {peer.ref.place}"
 
     @property
+    def _is_in_a_handler(self) -> bool:
+        """Not so for a task that has outlived the handler that started it."""
+        running = self._runner.handlers.running
+        return self._origin is not None and any(it.request is self._origin[0] for it in running)
+
+    @property
     def portal(self) -> ActorPortal:
         """The way from blocking code to the event loop."""
         return self._runner.portal

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Protocol
 
+import anyio
 import msgspec
 
 from meshcore._actors.agreement import Agreement
@@ -14,7 +15,7 @@ from meshcore._actors.contact import Contact
 from meshcore._actors.exchange import Exchange
 from meshcore._actors.host import HOST
 from meshcore._actors.messages import MeshSpec
-from meshcore._actors.policies import Policy
+from meshcore._actors.policies import Policy, Restart
 from meshcore._actors.recipes import Recipe
 from meshcore._actors.sending import Target
 from meshcore._actors.settings import Settings
@@ -104,6 +105,12 @@ class Slot(msgspec.Struct, eq=False):
     @property
     def is_live(self) -> bool:
         return self.state not in (State.FAILED, State.RETIRED)
+
+    def forget_old_failures(self) -> None:
+        """None ages during a restart, so failures to start all count however slow they are."""
+        if isinstance(policy := self.team.policy, Restart) and self.state is not State.RESTARTING:
+            while self.failures and self.failures[0] <= anyio.current_time() - policy.within:
+                self.failures.popleft()
 
 
 def hosts_spec(anchor: NodeRef, shape: Shape, config: Config) -> MeshSpec:

@@ -179,7 +179,7 @@ class Detector:
             yield _Edge(what.contact, Awaits.READER, 0, request.id, what.unread, sentence)
         elif isinstance(what, Send) and not what.id:
             yield from self._edges_before_commit(what)
-        elif not (isinstance(what, StreamSend) and what.items):
+        elif not (isinstance(what, StreamSend) and _has_an_item(what)):
             verb = {Flush: "handle", StreamSend: "yield from"}.get(type(what), "answer")
             for route, leg in {leg.channel.route: leg for leg in what.legs}.items():
                 if leg.contact is not None and leg.is_open:
@@ -206,6 +206,10 @@ def _send(wait: Wait, edge: _Edge, id: int, path: list[Hop], checked: int) -> No
     edge.contact.send(
         Probe(id, edge.awaits, edge.actor, wait.sender.id, edge.request, edge.count, path, checked)
     )
+
+
+def _has_an_item(stream: StreamSend) -> bool:
+    return bool(stream.items) or any(leg.arriving for leg in stream.legs)
 
 
 def _identity(hop: Hop) -> tuple[str, int]:

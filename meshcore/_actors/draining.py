@@ -1,6 +1,7 @@
 """One process's part in leaving a block: seeing its actors' casts out. `shutdown` leads it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import anyio
 import msgspec
@@ -9,6 +10,7 @@ from meshcore._actors.exchange import Exchange
 from meshcore._actors.legs import Leg
 from meshcore._actors.messages import Mode
 from meshcore._actors.runner import Runner
+from meshcore._actors.sender import Sender
 
 
 class Backlog(msgspec.Struct, frozen=True):
@@ -18,7 +20,7 @@ class Backlog(msgspec.Struct, frozen=True):
     unhandled: int = 0
     is_round_over: bool = True
     example: str | None = None  # an unhandled cast that would be lost if the block ended now
-    handles: Sequence[int] = ()  # the meshes that the process has been given
+    held: Sequence[Any] = ()  # the ids of the meshes, and of ports' and loans' nodes, that it has
 
 
 class Drain:
@@ -32,6 +34,7 @@ class Drain:
         self._exchange = exchange
         self._keeper = keeper
         self._round = -1
+        self._senders: dict[Sender, None] = {}  # of actors that have stopped, too
         self._legs: list[Leg] = []
         self._names = {runner.spec.id: runner.sender.name for runner in runners}
         self._letters = [
@@ -43,23 +46,27 @@ class Drain:
 
     async def wait(self, runners: Sequence[Runner], round: int, patience: float) -> Backlog:
         """For the end of that round, or for `patience` seconds."""
+        self._senders |= dict.fromkeys(runner.sender for runner in runners)
         if round != self._round:
-            self._round, self._legs = round, _casts_of(runners)
+            self._round, self._legs = round, self._casts()
         with anyio.move_on_after(patience):
             for leg in self._legs:
                 await leg.send.sender.wait_for([leg])
-            if not all(letter.answered for letter in self._letters):
+            if _returns(runners) or not all(letter.answered for letter in self._letters):
                 await anyio.sleep_forever()
         self._legs = [leg for leg in self._legs if leg in leg.send.sender.casts]
         self._letters = [letter for letter in self._letters if not letter.answered]
-        casts = _casts_of(runners)
+        casts, returns = self._casts(), _returns(runners)
         return Backlog(
-            sent=sum(runner.sender.casts_sent for runner in runners),
-            unhandled=len(casts) + len(self._letters),
-            is_round_over=not (self._legs or self._letters),
+            sent=sum(sender.casts_sent for sender in self._senders),
+            unhandled=len(casts) + len(self._letters) + returns,
+            is_round_over=not (self._legs or self._letters or returns),
             example=self._example(casts),
-            handles=list(self._exchange.arrived_specs),
+            held=[*self._exchange.arrived_specs, *self._exchange.arrived_homes],
         )
+
+    def _casts(self) -> list[Leg]:
+        return [leg for sender in self._senders for leg in sender.casts]
 
     def _example(self, casts: list[Leg]) -> str | None:
         for leg in casts:
@@ -72,5 +79,6 @@ class Drain:
         return None
 
 
-def _casts_of(runners: Sequence[Runner]) -> list[Leg]:
-    return [leg for runner in runners for leg in runner.sender.casts]
+def _returns(runners: Sequence[Runner]) -> int:
+    """Those that have come back may be sent again."""
+    return sum(runner.handlers.returns for runner in runners)

@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -61,8 +62,10 @@ class Exchange:
         self.deadlocks = Detector(self)
         self.recipients: dict[int, Recipient] = {}
         self.all_routes: MutableMapping[tuple[Hashable, int], Routes] = WeakValueDictionary()
-        # Those of the handles that have come in messages, for as long as any is held.
+        # Those of the handles that have come in messages, while any is held or among the latest.
         self.arrived_specs: MutableMapping[int, MeshSpec] = WeakValueDictionary()
+        self._latest_specs: deque[MeshSpec] = deque(maxlen=64)
+        self.arrived_homes: set[str] = set()  # the nodes of the ports and loans that have come
         self.ending_blocks: WeakKeyDictionary[Block[Any], None] = WeakKeyDictionary()
         self.trays: dict[int, Tray] = {}
         self.on_failed: dict[int, Callable[[messages.Failed, Exception | None], None]] = {}
@@ -258,6 +261,11 @@ class Exchange:
         return self._relays.send(roster, peers, ACTORS, messages.encode(message), body)
 
     # Coming in
+
+    def note_arrival(self, spec: MeshSpec) -> MeshSpec:
+        """A handle has come. It must hold what this returns."""
+        self._latest_specs.append(spec := self.arrived_specs.setdefault(spec.id, spec))
+        return spec
 
     def take(self, contact: Contact, attached: messages.Attached) -> list[object]:
         """What an arriving message must hold until it is opened."""

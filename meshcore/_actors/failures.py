@@ -117,9 +117,10 @@ class Judge:
     def _count(self, policy: Restart, case: _Case) -> int:
         """Note a failure. How many does the worst of the actors that it struck now have?"""
         now, counts = anyio.current_time(), []
-        is_starting = any(slot.state is State.RESTARTING for slot in case.slots)
+        for slot in case.slots:
+            slot.forget_old_failures()
         for times in self._records(case):
-            while times and times[0] <= now - policy.within and not is_starting:
+            while not case.slots and times and times[0] <= now - policy.within:
                 times.popleft()
             times.append(now)
             counts.append(len(times))

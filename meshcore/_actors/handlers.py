@@ -61,6 +61,7 @@ class Handlers:
     _group: TaskGroup
 
     def __init__(self, runner: Runner) -> None:
+        self.started = 0
         self._runner = runner
         self._endpoints = {**runner.spec.endpoints, VISIT: _VISIT}
         self._mailbox = Mailbox()
@@ -95,9 +96,15 @@ class Handlers:
         return bool(self._running)
 
     @property
+    def returns(self) -> int:
+        """How many casts have come back, and are yet to be dealt with."""
+        items = itertools.chain(self._running, self._mailbox.queues.get(None, ()))
+        return sum(isinstance(item, Return) for item in items)
+
+    @property
     def has_casts(self) -> bool:
         letters = itertools.chain(self._running, *self._mailbox.queues.values())
-        return any(isinstance(it, Letter) and it.request.mode is Mode.CAST for it in letters)
+        return any(isinstance(it, Return) or it.request.mode is Mode.CAST for it in letters)
 
     @property
     def is_crowded(self) -> bool:
@@ -277,6 +284,7 @@ class Handlers:
             self._begin(letter)
             return self._finish(letter)
         self._running[letter] = None
+        self.started += 1
         letter.start(scope)
         if letter.gate is self._serial or (self._shown is None and _is_users(letter)):
             self._show(letter)

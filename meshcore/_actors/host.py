@@ -95,9 +95,15 @@ class Host(Actor):
         runners = self._runners_of(keeper)
         if keeper not in self._drains:
             self._drains[keeper] = Drain(self._exchange, keeper, runners)
-        for runner in runners if pause else ():
-            runner.wind_down()
+        for runner in runners:
+            runner.wind_down(strictly=pause)
         return await self._drains[keeper].wait(runners, round, patience)
+
+    @endpoint(concurrent=True)
+    async def holds_any(self, meshes: list[int]) -> bool:
+        """Whether this process holds a handle on any of these, or lately did."""
+        await anyio.sleep(0.01)  # so that a message which came before this one has been opened
+        return any(id in self._exchange.arrived_specs for id in meshes)
 
     @endpoint(concurrent=True)
     async def dismiss(self, drain: bool, to_restart: bool = False) -> None:

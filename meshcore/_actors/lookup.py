@@ -130,4 +130,6 @@ class ReconnectingMesh(ActorMesh[Any]):
 
 
 def _arrive(spec: MeshSpec, selection: Selection, query: Query) -> ReconnectingMesh:
-    return ReconnectingMesh(arriving_exchange(), spec, selection, query)
+    if exchange := arriving_exchange():
+        spec = exchange.note_arrival(spec)
+    return ReconnectingMesh(exchange, spec, selection, query)

@@ -358,5 +358,5 @@ class ActorMesh(HandleGrid, Generic[A]):
 
 def _arrive(spec: MeshSpec, selection: Selection) -> ActorMesh[Any]:
     if exchange := arriving_exchange():
-        spec = exchange.arrived_specs.setdefault(spec.id, spec)
+        spec = exchange.note_arrival(spec)
     return ActorMesh(exchange, spec, selection)

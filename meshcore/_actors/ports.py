@@ -232,8 +232,10 @@ class SendPort(ObjectSendStream[T], Attached):
 
 def _arrive(port: Ref, index: int | None) -> SendPort[Any]:
     unpacking = current_unpacking()
+    if exchange := arriving_exchange():
+        exchange.arrived_homes.add(port.home.id)
     if unpacking is None or index is None or not unpacking.attachments:
-        return SendPort(arriving_exchange(), Lease(port))
+        return SendPort(exchange, Lease(port))
     lease = unpacking.attachments[index]
     lease.port = port
     return SendPort(unpacking.receiver, lease)

@@ -68,6 +68,7 @@ class Restarter:
 
         born = self._crew.next_serial()
         for slot in job.slots:
+            slot.forget_old_failures()
             slot.state, slot.born = State.RESTARTING, born
         self._crew.announce(job.slots, Phase.DOWN)
         self._crew.pool.retire(job.procs)

@@ -70,7 +70,7 @@ class Returns:
         return desk is not None and desk.take(message)
 
     def is_ending(self, route: Route) -> bool:
-        """Whether this node is itself stopping that destination, with its whole block."""
+        """Whether that destination's block is this node's own, and has been cut short."""
         desk = self._desk_of(route)
         return desk is not None and not desk.is_open
 

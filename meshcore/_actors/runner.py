@@ -55,6 +55,7 @@ class Runner:
         self.description = f"{label} {exchange.post.ref.place}"
         self.sender = Sender(spec.id, label, exchange.tally, self._take_return)
         self.sender.rank = rank
+        self.sender.before_raising = self._wait_if_leaving
         self.startup_error: Exception | None = None
         self.settled = anyio.Event()  # it is serving, or never will
         self.ended = anyio.Event()
@@ -69,6 +70,7 @@ class Runner:
         self._failed = False
         self._is_entered = False  # it is a context manager, and has yet to finish its exit
         self._is_parked = False
+        self._paused_at: int | None = None  # how many handlers had started
         self._grace = anyio.CancelScope()
         self._wants_nursery = True
         self._stopping = anyio.Event()
@@ -105,9 +107,15 @@ class Runner:
     def blocker(self, contact: Contact, probe: messages.Probe) -> object:
         return self.handlers.blocker(contact, probe)
 
-    def wind_down(self) -> None:
-        """Its block is ending. Its tasks' sends now wait, unless a handler may depend on them."""
-        self.sender.ordinary.is_paused = self._is_paused
+    def wind_down(self, *, strictly: bool) -> None:
+        """Its block is ending. Its tasks' sends now wait, unless a handler may depend on them.
+
+        Unless it is `strictly`, a handler that starts may leave them work, and so ends that.
+        """
+        if strictly:
+            self.sender.ordinary.is_paused, self._paused_at = self._is_paused, None
+        elif self._paused_at is None:
+            self._paused_at = self.handlers.started
 
     def launch(self, make: Callable[[], Actor]) -> None:
         """A spawn and a restart that overtook it may both ask, and the first counts."""
@@ -161,6 +169,31 @@ class Runner:
     def _is_leaving_in_order(self) -> bool:
         return not self._abrupt and self.fate is not None and self.fate[0] == BLOCK_ENDED
 
+    @property
+    def _is_wound_down(self) -> bool:
+        return self.sender.ordinary.is_paused is not None
+
+    async def _wait_if_leaving(self, callee: MeshSpec) -> None:
+        """One of its tasks is about to hear that an actor has stopped.
+
+        If that was with a block nested in ours, and ours is left next, it is no failure. The task
+        then waits to be cancelled, unless a handler seems to be waiting for it.
+        """
+        ours, theirs, context = self.spec.keeper, callee.keeper, actor_var.get()
+        if not (ours and theirs and ours.home.id == theirs.home.id and ours.id != theirs.id):
+            return
+        if self.fate or not self.settled.is_set() or (context and context._is_in_a_handler):
+            return
+        owner = target_of(self.exchange, ours, "the owner")
+        with contextlib.suppress(ActorDied):
+            is_leaving = self._is_wound_down or await ask(owner, "is_leaving")
+            while is_leaving and self.fate is None:
+                running = set(self.handlers.running)
+                with anyio.move_on_after(self.spec.grace or _PAUSE):
+                    await self._stopping.wait()
+                if not running.isdisjoint(self.handlers.running):
+                    return
+
     def _is_paused(self) -> bool:
         async def look_again() -> None:
             await anyio.sleep(_PAUSE)
@@ -168,6 +201,8 @@ class Runner:
             self.sender.ordinary.unpark()
 
         if self.handlers.is_busy or not (self.settled.is_set() and self._wants_nursery):
+            return False
+        if self._paused_at not in (None, self.handlers.started):
             return False
         if not self._is_parked:
             self._is_parked = True
@@ -189,7 +224,8 @@ class Runner:
                 with self._life, no_stray_cancellation():
                     await self._live(group)
                     self._is_entered = False
-                    await self.sender.wait_for([] if self._abrupt else list(self.sender.casts))
+                    if not (self._abrupt or self._is_wound_down):  # or its block sees them out
+                        await self.sender.wait_for(list(self.sender.casts))
             except Exception as raised:
                 self._on_life_error(lone(raised))
             finally:
@@ -202,7 +238,7 @@ class Runner:
 
     async def _live(self, group: TaskGroup) -> None:
         nursery_ended = anyio.Event()
-        await group.start(self._host_nursery, group, nursery_ended)
+        await group.start(self._host_nursery, nursery_ended)
         actor = await construct(self._make, self._thread)
         del self._make
         async with entered(actor, self._thread):
@@ -226,35 +262,22 @@ class Runner:
         if self.fate is None:
             self.fail("failed: a cancel scope that it had entered was cancelled", None)
 
-    async def _host_nursery(
-        self, group: TaskGroup, ended: anyio.Event, *, task_status: TaskStatus[None]
-    ) -> None:
+    async def _host_nursery(self, ended: anyio.Event, *, task_status: TaskStatus[None]) -> None:
         try:
             while self._wants_nursery:  # its own code may cancel it, and will still want one
-                try:
-                    async with anyio.create_task_group() as self.nursery:
-                        task_status.started()
-                        task_status = anyio.TASK_STATUS_IGNORED
-                        await anyio.sleep_forever()
-                except Exception as error:
-                    if not (self.settled.is_set() and follows_from_a_death(error)):
-                        return self._on_task_error(error)
-                    group.start_soon(self._fail_unless_leaving, error)
+                async with anyio.create_task_group() as self.nursery:
+                    task_status.started()
+                    task_status = anyio.TASK_STATUS_IGNORED
+                    await anyio.sleep_forever()
+        except Exception as error:
+            self._on_task_error(error)
         finally:
             ended.set()
-
-    async def _fail_unless_leaving(self, error: Exception) -> None:
-        """What the task called may have been stopped with a block that is nested in ours."""
-        assert self.spec.keeper is not None
-        owner = target_of(self.exchange, self.spec.keeper, "the owner")
-        with contextlib.suppress(ActorDied):
-            if self.fate is None and not await ask(owner, "is_leaving"):
-                self._on_task_error(error)
 
     def _on_task_error(self, raised: Exception) -> None:
         error = lone(raised)
         assert isinstance(error, Exception)
-        is_ending = self.fate is not None or self.sender.ordinary.is_paused is not None
+        is_ending = self.fate is not None or self._is_wound_down
         if not self.settled.is_set():
             self._on_life_error(error)
         elif not (is_ending and follows_from_a_death(error)):

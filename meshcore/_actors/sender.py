@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from meshcore._actors.context import contexts_var
+from meshcore._actors.messages import MeshSpec
 from meshcore._actors.routes import Lane, Route
 from meshcore._base.errors import Undeliverable
 from meshcore._base.loop import Signal, logger
@@ -42,6 +43,7 @@ class Sender:
         self.casts_dropped = 0
         self.changed = Signal()
         self.turn: object = None  # the task that runs an actor's serial handlers
+        self.before_raising: Callable[[MeshSpec], Awaitable[None]] | None = None  # `ActorDied`
         self.contexts: Contexts = {}  # the current GPU and stream of an actor's own thread
         self._streak, self._latest_cast = 0, 0.0
         self._tally = tally

@@ -314,6 +314,10 @@ class Send:
         self.raised(leg, error)
         return NOTHING
 
+    async def before_raising(self, errors: dict[int, Exception]) -> None:
+        if self.sender.before_raising and all(type(it) is ActorDied for it in errors.values()):
+            await self.sender.before_raising(self.target.routes.spec)
+
     def call_error(self, errors: dict[int, Exception]) -> CallError:
         first, error = next(iter(errors.items()))
         others = f" and {len(errors) - 1} more" if len(errors) > 1 else ""

@@ -6,18 +6,25 @@
 4. The rest stop, and the processes exit.
 """
 
+import contextlib
 from collections.abc import Sequence
 
 import anyio
 
 from meshcore._actors.calls import Call
+from meshcore._actors.contact import Contact
 from meshcore._actors.crew import Crew, Slot, State, Team
 from meshcore._actors.draining import Backlog
-from meshcore._actors.messages import Loss
+from meshcore._actors.exchange import Exchange
+from meshcore._actors.host import HOST
+from meshcore._actors.legs import Leg
+from meshcore._actors.meshes import ask, target_of
+from meshcore._actors.messages import Loss, Ref
 from meshcore._actors.policies import Restart
 from meshcore._actors.restarts import Restarter
 from meshcore._actors.runner import BLOCK_ENDED
-from meshcore._base.errors import Failure, SupervisionError
+from meshcore._actors.sender import Sender
+from meshcore._base.errors import ActorDied, Failure, SupervisionError
 from meshcore._base.waits import name_ranks
 
 # Each process times its own actors. This is for its word to get here, or for it to exit.
@@ -30,7 +37,10 @@ _MOST_ROUNDS, _MOST_GRACES = 16, 10
 class Shutdown:
     """Its methods raise `SupervisionError` if anything is cut short."""
 
-    def __init__(self, crew: Crew, keeper: int, grace: float, restarter: Restarter) -> None:
+    def __init__(
+        self, exchange: Exchange, crew: Crew, keeper: int, grace: float, restarter: Restarter
+    ) -> None:
+        self._exchange = exchange
         self._crew = crew
         self._keeper = keeper
         self._grace = grace
@@ -38,6 +48,26 @@ class Shutdown:
         self._backlogs = dict.fromkeys(range(crew.pool.shape.size), Backlog())
         self._is_paused = False
         self._round = 0
+
+    async def wait_for_users(self, sender: Sender) -> None:
+        """Wait for the casts that `sender` has made to other blocks' actors, if they may use ours.
+
+        Those outlive this block, so it gives up, and says nothing, if they make no progress.
+        """
+        by_contact: dict[Contact, list[Leg]] = {}
+        for leg in sender.casts if self._crew.teams else ():
+            if leg.contact is not None:
+                by_contact.setdefault(leg.contact, []).append(leg)
+        for contact, legs in by_contact.items():
+            host = target_of(self._exchange, Ref(contact.peer.ref, HOST), "the node")
+            for leg in legs:
+                with anyio.move_on_after(2 * self._grace), contextlib.suppress(ActorDied):
+                    if leg not in sender.casts:
+                        continue
+                    if await ask(host, "holds_any", list(self._crew.teams)):
+                        await sender.wait_for([leg])
+                        continue
+                break
 
     async def settle(self) -> None:
         """Two looks that find no cast unhandled, and none sent between, mean that none is left."""
@@ -61,8 +91,10 @@ class Shutdown:
             if self._is_paused:
                 if is_quiet:
                     return
-                if not is_empty and now - active >= grace:
-                    return self._give_up(f"none has been handled for {self._describe_grace()}")
+                if not is_empty and now - active >= 2 * grace:
+                    return self._give_up(
+                        f"none has been handled for twice {self._describe_grace()}"
+                    )
                 if self._round - first_round > _MOST_ROUNDS and now - began > _MOST_GRACES * grace:
                     return self._give_up(f"they were still causing more after {now - began:.0f} s")
             self._is_paused |= is_quiet or now - began >= grace
@@ -76,6 +108,8 @@ class Shutdown:
         waiting = [team for team in teams if team.recipe.outline.is_context_manager]
         while waiting:
             used = {id for team in waiting for id in self._older_in_reach(team, teams)}
+            self._is_paused = False  # an exit may leave work for the tasks of the actors it uses
+            await self._look(0)
             await self._exit([team for team in waiting if team.spec.id not in used])
             waiting = [team for team in waiting if team.spec.id in used]
             await self.settle()  # what they cast as they stopped may have caused more
@@ -118,12 +152,17 @@ class Shutdown:
                 raise SupervisionError(Failure(proc, None, reason))
 
     def _older_in_reach(self, team: Team, teams: Sequence[Team]) -> set[int]:
-        """Those that its processes hold handles on, directly or by way of other meshes."""
+        """Those that its processes hold handles, ports or loans of, however indirectly."""
         by_id, frontier = {each.spec.id: each for each in teams}, [team]
+        members = self._crew.hosts.roster.members
         reached: set[int] = set()
         while frontier:
             backlogs = (self._backlogs.get(proc, Backlog()) for proc in frontier.pop().slots)
-            new = {id for each in backlogs for id in each.handles if id in by_id} - reached
+            held = {each for backlog in backlogs for each in backlog.held}
+            procs = [proc for proc, member in members.items() if member.ref.id in held]
+            new = (
+                held & by_id.keys() | {it.team.spec.id for it in self._crew.slots(procs)}
+            ) - reached
             reached |= new
             frontier += [by_id[id] for id in new]
         return reached & {each.spec.id for each in teams[: teams.index(team)]}

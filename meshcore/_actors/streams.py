@@ -28,7 +28,7 @@ class StreamSend(Send):
         self.items: deque[tuple[Leg, Any]] = deque()  # bounded: see `Letter.send_item`
         self.errors: dict[int, Exception] = {}
         self.running = len(self.windows)
-        self.reader: object = None  # the task that entered it, unless another has read it
+        self.reader: object = None  # the task that has read it, if only one has
         super().start()
 
     def committed(self, legs: list[Leg]) -> None:
@@ -88,7 +88,8 @@ class Stream(Generic[T]):
             send.close()
             raise
         self._open = True
-        send.reader = self._holder = send.target.exchange.deadlocks.add_holder()
+        self._is_unread = True
+        self._holder = send.target.exchange.deadlocks.add_holder()
         self._current_task = native().current_task
         return self
 
@@ -113,7 +114,9 @@ class Stream(Generic[T]):
     async def __anext__(self) -> T:
         self._check_open()
         send = self._send
-        if send.reader is not self._current_task():
+        if self._is_unread:
+            self._is_unread, send.reader = False, self._current_task()
+        elif send.reader is not self._current_task():
             send.reader = None
         if send.items or not send.running:
             await anyio.lowlevel.checkpoint()
@@ -126,6 +129,7 @@ class Stream(Generic[T]):
                 leg.contact.note_taken(send.id)
             return cast(T, item if self._bare else (leg.index, item))
         if send.errors:
+            await send.before_raising(send.errors)
             raise send.errors[0] if self._bare else send.call_error(send.errors)
         raise StopAsyncIteration
 

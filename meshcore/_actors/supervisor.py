@@ -243,12 +243,16 @@ class Supervisor:
             await self._sender.wait_for(casts)
             await self._desk.wait_until_handled()
         await self._desk.wait_until_handled()
-        shutdown = Shutdown(self._crew, self.id, self._config.grace, self.judge.restarter)
+        shutdown = Shutdown(
+            self._exchange, self._crew, self.id, self._config.grace, self.judge.restarter
+        )
         try:
+            await shutdown.wait_for_users(self._sender)
             await shutdown.settle()
-            self._close()
+            self._end_restarts()
             self._exchange.ending_blocks[self._block] = None
             await shutdown.stop()
+            await self._desk.wait_until_handled()
         except SupervisionError as error:
             return self._fail(error)
         await self._wait_for_tasks()
@@ -260,9 +264,12 @@ class Supervisor:
         """A node's own block answers for every cast that leaves the node's code."""
         return not self._crew.pool.can_replace or bool(spec.keeper and spec.keeper.id == self.id)
 
-    def _close(self) -> None:
+    def _end_restarts(self) -> None:
         self.judge.closing = True
         self.judge.restarter.cancel_all(BLOCK_ENDED)
+
+    def _close(self) -> None:
+        self._end_restarts()
         self._desk.close()
 
     def _fail(self, error: BaseException) -> None:

@@ -1,5 +1,6 @@
 """Arrow pickles a slice with the whole of its parent's buffers. This sends only its own rows."""
 
+import contextlib
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -15,10 +16,11 @@ def reduce_arrow(array: Any) -> Any:
     arrow, kind = sys.modules["pyarrow"], array.type
     rows = arrow.concat_arrays([array])
     # These two point into their parent's data, which concatenation leaves whole.
-    if (plain := _without_views(kind)) != kind:
-        rows = rows.cast(plain).cast(kind)
-    elif any(isinstance(each, arrow.DenseUnionType) for each in _types_in(kind)):
-        rows = rows.take(arrow.array(range(len(rows)), arrow.int64()))
+    with contextlib.suppress(arrow.ArrowNotImplementedError):  # as for a union of views
+        if (plain := _without_views(kind)) != kind:
+            rows = rows.cast(plain).cast(kind)
+        elif any(isinstance(each, arrow.DenseUnionType) for each in _types_in(kind)):
+            rows = rows.take(arrow.array(range(len(rows)), arrow.int64()))
     return rows.__reduce__()
 
 

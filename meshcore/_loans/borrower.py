@@ -70,15 +70,13 @@ class Borrow:
 
     async def note_originals(self, values: dict[int, Any]) -> None:
         for index in values.keys() - self.shared.keys():
-            self._originals[index] = Original(values[index], self.mover, self._sender.contexts_now)
-            await self._originals[index].record()
+            self._originals[index] = Original(self.mover, self._sender.contexts_now)
+            await self._originals[index].record(values[index])
 
     async def write_back(self, values: dict[int, Any]) -> None:
         """Of a copy, only what has changed, so that other borrowers' changes stay."""
         for index, original in self._originals.items():
-            if values[index] is not original.value:
-                await copy_array(self.mover, self.job(), original.value, values[index])
-            if changes := await original.changes():
+            if changes := await original.changes(values[index]):
                 values[index] = changes
             else:
                 del values[index]

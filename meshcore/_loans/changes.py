@@ -34,21 +34,21 @@ class Original:
 
     _items: memoryview
 
-    def __init__(self, value: Any, mover: Mover, contexts: Contexts) -> None:
-        self.value = value
+    def __init__(self, mover: Mover, contexts: Contexts) -> None:
         self._mover = mover
         self._contexts = contexts
 
-    async def record(self) -> None:
-        _, items = await flatten(self.value, self._mover, self._contexts)
+    async def record(self, value: Any) -> None:
+        _, items = await flatten(value, self._mover, self._contexts)
         with failing("there is no room to note what the borrower changes"):
             self._items = scratch(self._mover, len(items) or 1).view()[: len(items)]
         await assign(self._mover, BYTES, self._items, items)
 
-    async def changes(self) -> list[Change]:
+    async def changes(self, value: Any) -> list[Change]:
+        """`value` is that copy, or what has been put in its place."""
         import numpy
 
-        outline, items = await flatten(self.value, self._mover, self._contexts)
+        outline, items = await flatten(value, self._mover, self._contexts)
         if not items:
             return []
         size, changes = len(items) // int(numpy.prod(outline.shape)), []
@@ -78,6 +78,7 @@ async def apply(changes: list[Change], value: Any, job: GpuJob) -> None:
     assert kind is not None
     array, _ = kind.undress(value)
     with failing("the array could not be written to"):
+        kind.note_write(value)
         if isinstance(kind, GpuKind):
             region, _ = job.follow(kind, array)
             runs = (run for each in changes for run in _runs(each, kind, array, region))

@@ -141,7 +141,9 @@ class Loan:
 
 
 def _arrive(ref: Ref, skeleton: Any, writable: bool) -> Loan:
-    return Loan(arriving_exchange(), ref, skeleton, writable)
+    if exchange := arriving_exchange():
+        exchange.arrived_homes.add(ref.home.id)
+    return Loan(exchange, ref, skeleton, writable)
 
 
 def _protect(value: Any) -> Any:

@@ -37,6 +37,7 @@ async def copy_array(mover: Mover, job: GpuJob, to: Any, source: Any) -> None:
     """The two have the same shape and dtype. Raises `TransferError`."""
     to_kind, kind = kind_of(to), kind_of(source)
     assert to_kind is not None and kind is not None
+    to_kind.note_write(to)
     (to, _), (source, _) = to_kind.undress(to), kind.undress(source)
     if source.nbytes:
         with failing("the array could not be copied"):

@@ -56,6 +56,10 @@ class Kind(ABC):
         """A view for someone who must not write to it."""
         return array[...]
 
+    def note_write(self, value: Any) -> None:
+        """Tell its library that its memory is written to behind that library's back."""
+        return
+
     def was_written(self, view: Any) -> bool:
         """For libraries in which `protect` can only find out afterwards."""
         return False

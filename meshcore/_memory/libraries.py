@@ -131,6 +131,10 @@ class _Torch(Kind):
     def protect(self, array: Any) -> Any:
         return array.data  # which counts its own writes
 
+    def note_write(self, value: Any) -> None:
+        if not value.is_inference():  # or `backward` would use the new items, and say nothing
+            sys.modules["torch"].autograd.graph.increment_version(value)
+
     def was_written(self, view: Any) -> bool:
         return not view.is_inference() and bool(view._version)
 

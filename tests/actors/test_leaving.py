@@ -81,7 +81,9 @@ async def test_so_are_those_whose_sender_has_died():
 
 @simulated
 async def test_a_cast_that_is_stuck_is_named():
-    with pytest.raises(SupervisionError, match=r"none has been handled for 5 s.*run from A.* to B"):
+    with pytest.raises(
+        SupervisionError, match=r"none has been handled for twice 5 s.*run from A.* to B"
+    ):
         async with meshcore.open_procs(1) as procs:
             a, b = [await procs.options(name=name).spawn(Worker) for name in "AB"]
             await a.cast(Worker.run, forward, b, 1e6)
@@ -165,6 +167,103 @@ async def test_but_a_task_that_has_lost_its_peer_fails_a_block_that_goes_on():
                 first, second = await outer.spawn(Worker), await inner.spawn(Worker)
                 await first.call_one(Worker.run, keep_sending, "call", second, 0.05)
             await trio.sleep(5)
+
+
+class Forwarder(Saver):
+    """Its handler only leaves work for its task."""
+
+    async def __aenter__(self):
+        async def forward_all():
+            async for _ in receive:
+                await self.args[1]["to"].cast(Worker.run, slowly, 0.1)
+
+        self.queue, receive = trio.open_memory_channel(100)
+        meshcore.current_actor().nursery.start_soon(forward_all)
+
+    @meshcore.endpoint
+    async def echo(self, value):
+        await trio.sleep(0.1)
+        await self.queue.send(value)
+
+
+class Flusher(Saver):
+    async def __aexit__(self, *exc_info):
+        await self.args[0][0]()
+
+
+@simulated
+async def test_an_exit_may_leave_work_for_an_older_actors_task():
+    async with meshcore.open_procs(3) as procs:
+        forwarder = await procs[1].spawn(Forwarder, "last", 0, to=await procs[0].spawn(Worker))
+        await procs[2].spawn(Saver, "first", 0, forwarder)
+    assert events == ["first", "handled", "last"]
+
+
+@simulated
+async def test_an_exits_casts_are_handled_for_as_long_as_there_is_progress():
+    async def flush():
+        for _ in range(30):
+            await sink.cast(Worker.run, slowly, 1)
+
+    async with meshcore.open_procs(2) as procs:
+        sink = await procs[0].spawn(Saver, "sink", 4)
+        await procs[1].spawn(Flusher, flush)
+    assert events == ["handled"] * 30 + ["sink"]
+
+
+@simulated
+async def test_an_exit_can_use_the_port_of_an_older_actor():
+    def open_port(actor):
+        send, actor.receive = meshcore.open_port(1)
+        return send
+
+    async def report():
+        await trio.sleep(1)
+        await port.send(None)
+        events.append("sent")
+
+    async with meshcore.open_procs(2) as procs:
+        port = await (await procs[0].spawn(Saver, "older", 0)).call_one(Worker.run, open_port)
+        await procs[1].spawn(Flusher, report)
+    assert events == ["sent", "older"]
+
+
+@simulated
+async def test_a_cast_that_an_exit_on_a_node_loses_is_an_error():
+    with pytest.raises(SupervisionError, match=r"the cast of echo .* was not handled"):
+        async with meshcore.open_node() as node:
+            sink = await node.spawn(Worker)
+            await node.spawn(Flusher, lambda: sink.cast(Worker.echo, None))
+            await sink.aclose()
+
+
+@simulated
+async def test_a_pipeline_from_an_outer_block_to_an_inner_one_is_finished():
+    async def pass_on(_, to):
+        await to.call(Worker.run, slowly, 3)
+
+    async with meshcore.open_procs(1) as outer, meshcore.open_procs(1) as inner:
+        first, second = await outer.spawn(Worker), await inner.spawn(Worker)
+        for _ in range(5):
+            await first.cast(Worker.run, pass_on, second)
+    assert events == ["handled"] * 5
+
+
+@simulated
+async def test_a_task_that_calls_an_inner_block_takes_no_other_task_down_with_it():
+    async with meshcore.open_procs(2) as outer:
+        forwarder = await outer[0].spawn(Forwarder, "end", 0, to=await outer[0].spawn(Worker))
+        driver = await outer[1].spawn(Worker)
+
+        async def drive(_):
+            await trio.sleep(1)
+            await forwarder.cast(Forwarder.echo, None)
+
+        async with meshcore.open_procs(1) as inner:
+            await forwarder.call(Worker.run, keep_sending, "call", await inner.spawn(Worker), 0.01)
+            for _ in range(3):
+                await driver.cast(Worker.run, drive)
+    assert events == ["handled"] * 3 + ["end"]
 
 
 @pytest.mark.anyio

@@ -296,3 +296,15 @@ async def test_restarts_back_off_and_the_wait_does_not_age_the_failures():
                 await mesh.call_one(Worker.echo, None)
                 waits.append(int(trio.current_time() - began))
     assert waits == [10, 20, 40] and "SIGKILL" in str(caught.value.__cause__)
+
+
+async def test_old_failures_do_not_count_when_another_ranks_restart_takes_an_actor_along():
+    policy = Restart(limit=2, within=10, scope="mesh")
+    async with meshcore.open_procs(2, on_failure=policy) as procs:
+        mesh = await procs.spawn(Worker)
+        for victim, pause in [(0, 1), (0, 600), (1, 0)]:
+            await crash(mesh[victim])
+            await trio.sleep(pause)
+        current_simulation().kill(mesh[0])
+        await trio.sleep(5)
+        assert await mesh.call(Worker.echo, 1) == [1, 1]

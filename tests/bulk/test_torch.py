@@ -113,3 +113,23 @@ async def test_tensors_that_are_made_for_sending_are_not_taken_for_tied_ones():
     async with meshcore.open_node() as node:
         got = await (await node.spawn(Worker)).call_one(Worker.echo, sent)
     assert all(map(torch.equal, got, sent))
+
+
+async def test_autograd_hears_of_a_write_back_and_a_read_only_loan_has_none():
+    import torch
+
+    async def double(_, loan):
+        async with loan.borrow() as tensor:
+            tensor.data.mul_(2)
+
+    weight, scale = torch.ones(3, requires_grad=True), torch.ones(3)
+    async with meshcore.open_procs(1) as procs:
+        for where in (procs.node, procs):
+            async with meshcore.lend(scale) as loan:
+                await (await where.spawn(Worker)).call(Worker.run, double, loan)
+        loss = (weight * scale).sum()
+        async with meshcore.lend(scale, writable=True) as loan:
+            await (await procs.spawn(Worker)).call(Worker.run, double, loan)
+    assert scale.tolist() == [2, 2, 2]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -409,3 +409,16 @@ async def test_disjoint_changes_to_copies_all_land(anyio_backend):
             strict=True,
         )
         assert all(np.array(a).tobytes() == np.array(b).tobytes() for a, b in pairs), key
+
+
+async def test_arrays_that_swap_places_are_both_written(setting):
+    where, make = setting
+    pair = [make(np.zeros(3)), make(np.ones(3))]
+
+    async def swap(_, loan):
+        async with loan.borrow() as arrays:
+            arrays.reverse()
+
+    async with open_borrower(where) as procs, lend(pair, writable=True) as loan:
+        await (await spawn_borrower(where, procs)).call_one(Worker.run, swap, loan)
+    assert [array.sum() for array in pair] == [3, 0]
