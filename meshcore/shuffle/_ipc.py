@@ -21,11 +21,12 @@ class _Pieces(io.RawIOBase):
 
 def table_pieces(table: Any) -> list[memoryview]:
     """The stream, with nothing copied that need not be."""
-    _write(table, sink := _Pieces())
+    _write(with_stand_ins(table), sink := _Pieces())
     return sink.pieces
 
 
 def write_table(table: Any) -> memoryview:
+    """For one that needs no stand-ins, or has them."""
     import pyarrow as pa
 
     _write(table, sink := pa.BufferOutputStream())
@@ -45,13 +46,20 @@ def read_table(stream: bytes | memoryview, *, as_batch: bool = False) -> Any:
 def _write(table: Any, sink: Any) -> None:
     import pyarrow as pa
 
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write(table)
+
+
+def with_stand_ins(table: Any) -> Any:
+    """`read_table` gives the columns their own types back."""
+    import pyarrow as pa
+
     schema = table.schema
     for at, kind in enumerate(schema.types):
         if (other := _stand_in(pa, kind)) is not None:
             schema = schema.set(at, schema.field(at).with_type(other))
             schema = schema.with_metadata({_SCHEMA: pickle.dumps(table.schema)})
-    with pa.ipc.new_stream(sink, schema) as writer:
-        writer.write(table.cast(schema) if _SCHEMA in (schema.metadata or {}) else table)
+    return table.cast(schema) if _SCHEMA in (schema.metadata or {}) else table
 
 
 def _stand_in(pa: Any, kind: Any) -> Any:

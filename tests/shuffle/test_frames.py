@@ -10,8 +10,8 @@ from tests.shuffle.support import drain, on_ranks, shuffled
 from tests.support import rank
 
 
-def round_trip(frames, key="row", **options):
-    got = shuffled([pa.Table.from_pandas(frame, **options) for frame in frames], key, 7)
+def round_trip(frames, **options):
+    got = shuffled([pa.Table.from_pandas(frame) for frame in frames], "row", 7, **options)
     partitions = [pa.concat_tables(tables).to_pandas() for tables in got]
     return pd.concat(partitions).sort_values("row")
 
@@ -59,6 +59,12 @@ def test_a_bin_a_period_or_the_index_can_be_the_key(key):
     got = shuffled([pa.Table.from_pandas(frame)] * 2, key, 7)
     counts = [pa.concat_tables(tables).to_pandas().groupby(key).size() for tables in got]
     assert pd.concat(counts).to_dict() == (2 * frame.groupby(key).size()).to_dict()
+
+
+def test_bins_that_are_too_many_to_send_whole_are_cut_down():
+    bins = pd.cut([1, 19_999, 5], range(20_001), include_lowest=True).as_unordered()
+    got = round_trip([pd.DataFrame({"row": range(3), "bin": bins})], memory_limit=0)
+    assert [*got["bin"]] == [*bins]
 
 
 def test_rows_that_were_only_numbered_gain_no_column():

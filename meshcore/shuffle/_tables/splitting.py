@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from meshcore._lowlevel import InvalidType, InvalidValue
-from meshcore.shuffle._ipc import read_table, table_pieces
+from meshcore.shuffle._ipc import read_table, table_pieces, with_stand_ins
 from meshcore.shuffle._records import Record, encode_rows
 from meshcore.shuffle._snapshots import Kept, Snapshot
 from meshcore.shuffle._tables.dictionaries import trim, without_views
@@ -84,7 +84,9 @@ class Split:
         start = 0
         for partition, count in zip(*runs.tolist(), strict=True):
             some, start = rows.slice(start, count), start + count
-            yield partition, encode_rows(map_columns(some, _trim) if is_coded else some, digests)
+            if is_coded:
+                some = with_stand_ins(map_columns(some, _trim))
+            yield partition, encode_rows(some, digests)
 
     def _with_index(self, rows: Any, start: int) -> Any:
         return rows if self._range is None else self._range.add_to(rows, start)
