@@ -166,7 +166,7 @@ async def test_other_actors_are_answered_during_a_transfer(path):  # G7
 
         async with anyio.create_task_group() as group:
             group.start_soon(ping)
-            await busy.call_one(Worker.run, lambda _, array: None, np.zeros(200 * MB, "u1"))
+            await busy.call_one(Worker.run, lambda _, data: None, bytes(200 * MB))
             group.cancel_scope.cancel()
         assert answered >= 4  # a copy has at most 16 MiB in a turn, and a call takes a few turns
 
