@@ -113,17 +113,25 @@ class Shutdown:
             await self._exit([team for team in waiting if team.spec.id not in used])
             waiting = [team for team in waiting if team.spec.id in used]
             await self.settle()  # what they cast as they stopped may have caused more
-        with anyio.move_on_after(self._grace + _SLACK):
-            await self._crew.pool.dismiss(drain=True)
-        running = sorted(self._crew.pool.running)
-        if late := [proc for proc in running if not self._crew.has_only_cancelled_calls(proc)]:
+        if late := await self._dismiss():
             who = f"worker{self._crew.pool.shape.label(late[0])}{self._crew.place(late[0])}"
             others = f" (and {name_ranks(late[1:])})" if late[1:] else ""
             reason = (
                 f"{who}{others} was killed at the end of its block, since its loop was blocked or "
-                f"its threads were still running after {self._describe_grace()}"
+                f"its threads were still running after twice {self._describe_grace()}"
             )
             raise SupervisionError(Failure(late[0], None, reason))
+
+    async def _dismiss(self) -> list[int]:
+        """List the processes that will not exit. Many on few cores take long, but make progress."""
+        crew, before = self._crew, None
+        while True:
+            with anyio.move_on_after(self._grace + _SLACK):
+                await crew.pool.dismiss(drain=True)
+            late = [it for it in sorted(crew.pool.running) if not crew.has_only_cancelled_calls(it)]
+            if not late or late == before:
+                return late
+            before = late
 
     async def _look(self, patience: float) -> list[int]:
         """Bring the backlogs up to date, and list the processes that did not answer."""
