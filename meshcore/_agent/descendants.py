@@ -13,6 +13,8 @@ import signal
 from collections import defaultdict
 from collections.abc import Container, Iterator
 
+AGENT_NAME = "meshcore-agent"
+
 _RLIMIT_LOCKS = 10
 _FAMILY_BITS, _PID_BITS = 40, 22
 
@@ -62,7 +64,9 @@ def kill_family(family: int) -> None:
         if doomed <= killed:  # so none of them has forked meanwhile
             return
         for pid in doomed - killed:
-            try_kill(pid)
+            # A nested block's template may be dead too, and then only its agent knows that family.
+            for number in (signal.SIGHUP, signal.SIGCONT) if _is_agent(pid) else (signal.SIGKILL,):
+                try_kill(pid, number)
         killed |= doomed
 
 
@@ -78,6 +82,12 @@ def try_kill(pid: int, number: int = signal.SIGKILL) -> bool:
     except OSError:  # it is gone, or has become another user's
         return False
     return True
+
+
+def _is_agent(pid: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", "rb") as name:
+        return name.read() == f"{AGENT_NAME}\n".encode()
+    return False
 
 
 def _mark_of(pid: int) -> int:

@@ -21,7 +21,7 @@ from meshcore._actors.node import current_seams
 from meshcore._actors.signals import let_actors_set_handlers
 from meshcore._agent import template
 from meshcore._agent.agent import run_agent
-from meshcore._agent.descendants import family_of
+from meshcore._agent.descendants import AGENT_NAME, family_of, kill_family
 from meshcore._agent.interpreter import interpreter_flags
 from meshcore._agent.messages import Boot, decode_boot
 from meshcore._agent.processes import BOOTSTRAP, Order, WorkerStarter
@@ -67,8 +67,11 @@ def _be_template(
     _get_ready(backend)
     role = template.serve(owner, family_of(boot.id), on_exit, linger)
     if isinstance(role, template.AsAgent):
-        template.name_process("meshcore-agent")
-        return anyio.run(_agent, boot, role.orders, backend=backend)
+        template.name_process(AGENT_NAME)
+        try:
+            return anyio.run(_agent, boot, role.orders, backend=backend)
+        finally:
+            kill_family(family_of(boot.id))  # the template may be dying too, with no word yet (G1)
     with open(role.order_fd, "rb") as file:
         order = Order(**marshal.load(file))
     os.environ.update(order.env)
