@@ -49,11 +49,15 @@ def stopped(pid):
             os.kill(pid, signal.SIGCONT)
 
 
-async def midway(node, path):
-    """Return once a transfer that is about to begin has."""
+def midway(node, path):
+    """Call it before a transfer begins, and await it to hear that it has."""
     before = moved(node).get(path.key, 0)
-    while moved(node).get(path.key, 0) == before:
-        await anyio.lowlevel.checkpoint()
+
+    async def wait():
+        while moved(node).get(path.key, 0) == before:
+            await anyio.lowlevel.checkpoint()
+
+    return wait()
 
 
 async def test_every_value_comes_back_equal_by_every_kind_of_send(path):
@@ -211,12 +215,12 @@ async def test_a_receiver_that_is_killed_midway_is_named(path, send):  # G2, G4,
         mesh = await procs.spawn(Worker)
         pid = await mesh[1].call_one(Worker.pid)
 
-        async def kill():
-            await midway(procs.node, path)
+        async def kill(begun):
+            await begun
             os.kill(pid, signal.SIGKILL)
 
         async with anyio.create_task_group() as group:
-            group.start_soon(kill)
+            group.start_soon(kill, midway(procs.node, path))
             expected = pytest.raises(
                 meshcore.ActorDied, match=rf"pid {pid}\) was killed by SIGKILL"
             )
