@@ -96,7 +96,10 @@ class Host(Actor):
         if keeper not in self._drains:
             self._drains[keeper] = Drain(self._exchange, keeper, runners)
         for runner in runners:
-            runner.wind_down(strictly=pause)
+            if not pause:
+                runner.pause.loosen()
+            elif runner.settled.is_set():  # a constructor is no task
+                runner.pause.begin()
         return await self._drains[keeper].wait(runners, round, patience)
 
     @endpoint(concurrent=True)

@@ -20,12 +20,13 @@ from meshcore._actors.letters import Letter
 from meshcore._actors.lifetime import construct, entered
 from meshcore._actors.meshes import ActorMesh, ask, target_of
 from meshcore._actors.messages import Loss, MeshSpec
+from meshcore._actors.pause import TICK, Pause
 from meshcore._actors.portals.actors import ActorPortal
 from meshcore._actors.routes import Route
 from meshcore._actors.sender import Sender
 from meshcore._actors.threads import ActorThread
 from meshcore._base.errors import ActorDied, Undeliverable, follows_from_a_death, lone, summarize
-from meshcore._base.loop import logger, no_stray_cancellation, start_protected
+from meshcore._base.loop import logger, no_stray_cancellation
 from meshcore._base.shape import Selection, Shape
 
 if TYPE_CHECKING:
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
 
 
 BLOCK_ENDED = "was stopped at the end of its block"
-_PAUSE = 0.05
 
 
 class Runner:
@@ -64,13 +64,12 @@ class Runner:
         )
         self._born = born
         self.handlers = Handlers(self)
+        self.pause = Pause(self.sender.ordinary, self.handlers, exchange.post.group)
         self.fate: tuple[str, Loss] | None = None
         self._launched = False
         self._abrupt = False
         self._failed = False
         self._is_entered = False  # it is a context manager, and has yet to finish its exit
-        self._is_parked = False
-        self._paused_at: int | None = None  # how many handlers had started
         self._grace = anyio.CancelScope()
         self._wants_nursery = True
         self._stopping = anyio.Event()
@@ -106,16 +105,6 @@ class Runner:
 
     def blocker(self, contact: Contact, probe: messages.Probe) -> object:
         return self.handlers.blocker(contact, probe)
-
-    def wind_down(self, *, strictly: bool) -> None:
-        """Its block is ending. Its tasks' sends now wait, unless a handler may depend on them.
-
-        Unless it is `strictly`, a handler that starts may leave them work, and so ends that.
-        """
-        if strictly:
-            self.sender.ordinary.is_paused, self._paused_at = self._is_paused, None
-        elif self._paused_at is None:
-            self._paused_at = self.handlers.started
 
     def launch(self, make: Callable[[], Actor]) -> None:
         """A spawn and a restart that overtook it may both ask, and the first counts."""
@@ -169,10 +158,6 @@ class Runner:
     def _is_leaving_in_order(self) -> bool:
         return not self._abrupt and self.fate is not None and self.fate[0] == BLOCK_ENDED
 
-    @property
-    def _is_wound_down(self) -> bool:
-        return self.sender.ordinary.is_paused is not None
-
     async def _wait_if_leaving(self, callee: MeshSpec) -> None:
         """One of its tasks is about to hear that an actor has stopped.
 
@@ -186,28 +171,13 @@ class Runner:
             return
         owner = target_of(self.exchange, ours, "the owner")
         with contextlib.suppress(ActorDied):
-            is_leaving = self._is_wound_down or await ask(owner, "is_leaving")
+            is_leaving = self.pause.has_begun or await ask(owner, "is_leaving")
             while is_leaving and self.fate is None:
                 running = set(self.handlers.running)
-                with anyio.move_on_after(self.spec.grace or _PAUSE):
+                with anyio.move_on_after(self.spec.grace or TICK):
                     await self._stopping.wait()
                 if not running.isdisjoint(self.handlers.running):
                     return
-
-    def _is_paused(self) -> bool:
-        async def look_again() -> None:
-            await anyio.sleep(_PAUSE)
-            self._is_parked = False
-            self.sender.ordinary.unpark()
-
-        if self.handlers.is_busy or not (self.settled.is_set() and self._wants_nursery):
-            return False
-        if self._paused_at not in (None, self.handlers.started):
-            return False
-        if not self._is_parked:
-            self._is_parked = True
-            start_protected(self.exchange.post.group, look_again)
-        return True
 
     async def _run(self) -> None:
         node = node_var.get()
@@ -224,7 +194,7 @@ class Runner:
                 with self._life, no_stray_cancellation():
                     await self._live(group)
                     self._is_entered = False
-                    if not (self._abrupt or self._is_wound_down):  # or its block sees them out
+                    if not (self._abrupt or self.pause.has_begun):  # or its block sees them out
                         await self.sender.wait_for(list(self.sender.casts))
             except Exception as raised:
                 self._on_life_error(lone(raised))
@@ -252,6 +222,7 @@ class Runner:
             finally:
                 self._wants_nursery = False
                 self.nursery.cancel_scope.cancel()
+                self.pause.end()
             if self.fate is not None:
                 self.handlers.close(*self.fate)
             await nursery_ended.wait()
@@ -277,7 +248,7 @@ class Runner:
     def _on_task_error(self, raised: Exception) -> None:
         error = lone(raised)
         assert isinstance(error, Exception)
-        is_ending = self.fate is not None or self._is_wound_down
+        is_ending = self.fate is not None or self.pause.has_begun
         if not self.settled.is_set():
             self._on_life_error(error)
         elif not (is_ending and follows_from_a_death(error)):
