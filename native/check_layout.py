@@ -42,7 +42,7 @@ def assertions(declarations):
 def disagreements(declarations, header, include):
     """What the compiler says is wrong, which is nothing if all is well."""
     includes = "".join(f"#include <{each}>\n" for each in ("stddef.h", "stdio.h", header))
-    source = f"{includes}{assertions(declarations)}\n"
+    source = f"#define _GNU_SOURCE\n{includes}{assertions(declarations)}\n"
     command = ["cc", "-fsyntax-only", "-w", f"-I{include}", "-x", "c", "-"]
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     return done.stderr if done.returncode else ""

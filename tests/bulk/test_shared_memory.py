@@ -95,7 +95,7 @@ async def test_an_exhausted_pool_copies_and_never_waits():
 
 @pytest.mark.anyio
 async def test_a_receiver_at_its_limit_of_mappings_is_sent_copies(monkeypatch):
-    monkeypatch.setattr(mappings, "MAX_OPENED", len(mappings._opened) + 2)
+    monkeypatch.setattr(mappings, "MAX_OPENED", len(mappings._opened) + 4)  # two for each
     async with meshcore.open_procs(1) as procs:
         one = await procs.spawn(Worker)
         kept = [await one.call_one(Worker.run, lambda _, n: noise(MB, n), n) for n in range(5)]
@@ -146,7 +146,7 @@ async def test_a_send_that_is_cancelled_while_it_is_copied_sends_nothing():
     async with meshcore.open_procs(1) as procs:
         one = await procs.spawn(Worker)
         async with anyio.create_task_group() as group:
-            group.start_soon(one.cast, Worker.note, np.zeros(500 * MB, "u1"))
+            group.start_soon(one.cast, Worker.note, bytes(500 * MB))
             for _ in range(3):
                 await anyio.lowlevel.checkpoint()
             group.cancel_scope.cancel()
