@@ -59,6 +59,7 @@ async def longest_during(transfer, operation):
 
     async with anyio.create_task_group() as group:
         group.start_soon(repeat)
+        await anyio.sleep(0.05)  # the copy has no checkpoint, so it would be over before that began
         await transfer()
         await anyio.sleep(0.5)  # giving the memory back counts too
         group.cancel_scope.cancel()
