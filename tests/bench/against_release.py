@@ -20,6 +20,7 @@ def measure():
     import trio
 
     import meshcore
+    from meshcore.graph import Graph
 
     @dataclasses.dataclass
     class Point:
@@ -54,14 +55,18 @@ def measure():
             await mesh.call(Echo.echo, 1)
             replied, one = time.time(), mesh[0]
             plain = await procs[0].spawn(Plain)
-            return {
+            results = {
                 "start, ms": replied,
                 "one call, µs": await microseconds(one.call_one, Echo.echo, 1),
                 "plain call, µs": await microseconds(plain.call_one, Plain.echo, 1),
                 "call on 4, µs": await microseconds(mesh.call, Echo.echo, 1),
                 "with a dataclass, µs": await microseconds(one.call_one, Echo.echo, Point(1)),
                 "with a lambda, µs": await microseconds(one.call_one, Echo.run, lambda: LIMIT),
+                "a cast, µs": await microseconds(one.cast, Echo.echo, 1),
             }
+            graph = Graph()
+            async with graph.compile(graph.task(plain, Plain.echo, graph.input())).open() as run:
+                return results | {"graph of 1, µs": await microseconds(run, 1)}
 
     print(json.dumps(trio.run(main)))
 
