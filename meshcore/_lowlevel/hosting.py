@@ -24,10 +24,11 @@ from meshcore._procs.procs import ProcMesh
 from meshcore._procs.worker import run_worker
 from meshcore._protocol.handshake import VERSION as PROTOCOL
 from meshcore._transport.certificates import Certificates
+from meshcore._transport.connections import SocketConnection
 from meshcore._transport.interfaces import own_addresses
 from meshcore._transport.keys import Keyring, shared_key
 from meshcore._transport.seams import Seams
-from meshcore._transport.sockets import SocketConnection, host_identity
+from meshcore._transport.sockets import host_identity
 from meshcore._transport.tls import TlsConnection
 
 __all__ = [

@@ -4,7 +4,6 @@ import errno
 import os
 import select
 import socket
-import weakref
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -14,22 +13,9 @@ from meshcore._base.address import Address, TcpAddress, UnixAddress
 from meshcore._base.config import TLS
 from meshcore._base.errors import MeshError
 from meshcore._transport.certificates import Certificates
+from meshcore._transport.connections import SocketConnection, close_in_children
 from meshcore._transport.tls import TlsConnection
 from meshcore.abc import Connection, Listener, Network, Selector
-
-_READ_SIZE = 120 << 10  # under malloc's threshold for mmap
-
-# A forked child that kept these open would hide its parent's death from the other end.
-_open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-close_in_children = _open_sockets.add
-
-
-def _close_in_child() -> None:
-    for sock in list(_open_sockets):
-        sock.close()
-
-
-os.register_at_fork(after_in_child=_close_in_child)
 
 
 def host_identity() -> str:
@@ -39,44 +25,6 @@ def host_identity() -> str:
             return f"{boot_id.read(8)}-{os.stat('/proc/self/ns/net').st_ino:x}"
     except OSError as error:
         raise MeshError(f"cannot read {error.filename}: {error.strerror}") from error
-
-
-class SocketConnection(Connection):
-    def __init__(self, sock: socket.socket) -> None:
-        self.socket = sock
-
-    @classmethod
-    def adopt(cls, sock: socket.socket) -> "SocketConnection":
-        _open_sockets.add(sock)
-        sock.setblocking(False)
-        return cls(sock)
-
-    def receive_nowait(self) -> bytes | None:
-        try:
-            return self.socket.recv(_READ_SIZE)
-        except BlockingIOError:
-            return None
-
-    def receive_into_nowait(self, room: memoryview) -> int | None:
-        try:
-            return self.socket.recv_into(room)
-        except BlockingIOError:
-            return None
-
-    def send_nowait(self, data: bytes | memoryview) -> int:
-        try:
-            return self.socket.send(data, socket.MSG_NOSIGNAL)
-        except BlockingIOError:
-            return 0
-
-    async def wait_readable(self) -> None:
-        await anyio.wait_readable(self.socket)
-
-    async def wait_writable(self) -> None:
-        await anyio.wait_writable(self.socket)
-
-    def close(self) -> None:
-        self.socket.close()
 
 
 class _SocketListener(Listener):
@@ -200,7 +148,7 @@ class SocketNetwork(Network):
         return SocketConnection(sock)
 
     def _tune(self, sock: socket.socket) -> None:
-        _open_sockets.add(sock)
+        close_in_children(sock)
         sock.setblocking(False)
         if sock.family != socket.AF_UNIX:
             probe_every = max(1, int(self._patience / 4))

@@ -18,24 +18,23 @@ from meshcore._base.errors import AuthenticationError
 from meshcore._base.loop import logger
 from meshcore._protocol.handshake import ENCRYPTED_ONLY, explain_clear
 from meshcore._transport.certificates import Certificates
-from meshcore.abc import Connection
+from meshcore._transport.connections import READ_SIZE, SocketConnection
 
 LONGEST_RECORD = (16 << 10) + 256  # RFC 8446, 5.2
 HANDSHAKE_STALL = 2.0
 
 _RECORD = 16 << 10
 _BATCH = 7 * _RECORD  # under malloc's threshold for mmap
-_READ_SIZE = 120 << 10
 _REFUSALS = ("CERTIFICATE", "UNKNOWN_CA", "DECRYPT_ERROR")  # no altered byte can cause these
 
 
-class TlsConnection(Connection):
+class TlsConnection(SocketConnection):
     """What `send_nowait` has not counted as sent must be the start of what it is given next."""
 
     _tls: ssl.SSLObject
 
     def __init__(self, sock: socket.socket, certificates: Certificates) -> None:
-        self.socket = sock
+        super().__init__(sock)
         self.has_buffered = False  # bytes that epoll cannot see, as `receive_into_nowait` may leave
         self._certificates = certificates
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
@@ -130,18 +129,9 @@ class TlsConnection(Connection):
             sent += self._unsent_size
         return sent
 
-    async def wait_readable(self) -> None:
-        await anyio.wait_readable(self.socket)
-
-    async def wait_writable(self) -> None:
-        await anyio.wait_writable(self.socket)
-
-    def close(self) -> None:
-        self.socket.close()
-
     def _fill(self) -> int | None:
         try:
-            data = self.socket.recv(_READ_SIZE)
+            data = self.socket.recv(READ_SIZE)
         except BlockingIOError:
             return None
         except OSError:
@@ -175,7 +165,7 @@ class TlsConnection(Connection):
 
     async def _receive_raw(self, *, is_due: bool) -> bytes:
         await self._wait_for_more(is_due=is_due)
-        if data := self.socket.recv(_READ_SIZE):
+        if data := self.socket.recv(READ_SIZE):
             return data
         raise ConnectionResetError(errno.ECONNRESET, "closed during the TLS handshake")
 

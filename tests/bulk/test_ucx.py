@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import meshcore
-from meshcore._transport import sockets
+from meshcore._transport import connections
 from meshcore.launch import Local
 from tests.bulk.samples import MB, assert_same, noise
 from tests.bulk.test_conformance import midway
@@ -24,7 +24,7 @@ OVER_TCP = pytest.mark.parametrize("path", ["ucx over tcp"], indirect=True)
 
 def ucx_sockets():
     """The TCP sockets of this process that are not meshcore's."""
-    ours = {sock.fileno() for sock in sockets._open_sockets}
+    ours = {sock.fileno() for sock in connections._open_sockets}
     for fd in set(map(int, os.listdir("/proc/self/fd"))) - ours:
         if "/socket:" in os.path.realpath(f"/proc/self/fd/{fd}"):
             with socket.socket(fileno=os.dup(fd)) as sock:

@@ -13,7 +13,7 @@ import pytest
 
 import meshcore
 from meshcore import Config, Restart
-from meshcore._transport import sockets
+from meshcore._transport import connections
 from meshcore.launch import Local
 from tests.support import Worker, marked_processes
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.anyio
 
 def break_connections(_=None):
     """Abort every connection of this process, with whatever is in its buffers."""
-    for sock in list(sockets._open_sockets):
+    for sock in list(connections._open_sockets):
         with contextlib.suppress(OSError):
             sock.getpeername()
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

@@ -21,7 +21,7 @@ from meshcore._agent.survey.reports import (
 )
 from meshcore._base.address import NodeRef
 from meshcore._base.errors import summarize
-from meshcore._transport.sockets import SocketConnection
+from meshcore._transport.connections import SocketConnection
 from meshcore.abc import Connection, Network
 
 

@@ -24,7 +24,7 @@ from meshcore._agent.survey.stacks import add_all_sources
 from meshcore._agent.template import name_process
 from meshcore._base.address import NodeRef, UnixAddress
 from meshcore._base.errors import summarize
-from meshcore._transport.sockets import close_in_children
+from meshcore._transport.connections import close_in_children
 from meshcore.abc import ThreadRunner
 
 _LOOP_PATIENCE = 0.25
