@@ -109,8 +109,12 @@ class Slot(msgspec.Struct, eq=False):
     def forget_old_failures(self) -> None:
         """None ages during a restart, so failures to start all count however slow they are."""
         if isinstance(policy := self.team.policy, Restart) and self.state is not State.RESTARTING:
-            while self.failures and self.failures[0] <= anyio.current_time() - policy.within:
-                self.failures.popleft()
+            forget_older(self.failures, policy.within)
+
+
+def forget_older(times: deque[float], seconds: float) -> None:
+    while times and times[0] <= anyio.current_time() - seconds:
+        times.popleft()
 
 
 def hosts_spec(anchor: NodeRef, shape: Shape, config: Config) -> MeshSpec:

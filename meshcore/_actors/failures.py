@@ -9,7 +9,7 @@ import anyio
 import attrs
 import msgspec
 
-from meshcore._actors.crew import Crew, Slot, State
+from meshcore._actors.crew import Crew, Slot, State, forget_older
 from meshcore._actors.messages import Failed
 from meshcore._actors.policies import Policy, Restart
 from meshcore._actors.restarts import Restarter
@@ -116,15 +116,14 @@ class Judge:
 
     def _count(self, policy: Restart, case: _Case) -> int:
         """Note a failure. How many does the worst of the actors that it struck now have?"""
-        now, counts = anyio.current_time(), []
         for slot in case.slots:
             slot.forget_old_failures()
-        for times in self._records(case):
-            while not case.slots and times and times[0] <= now - policy.within:
-                times.popleft()
+        if not case.slots:
+            forget_older(self._idle_failures[case.proc], policy.within)
+        now, records = anyio.current_time(), self._records(case)
+        for times in records:
             times.append(now)
-            counts.append(len(times))
-        return max(counts)
+        return max(map(len, records))
 
     def _back_off(self, policy: Restart, case: _Case) -> float:
         """How long to wait. That time does not age the failures, or a limit might never be met."""
