@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 
 import anyio
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 import pytest
 
 import meshcore
-from meshcore._codec.values import Codec
+from meshcore._codec.values import BadValue, Codec
 from tests.bulk.samples import MB
 from tests.support import Worker, run_program
 
@@ -134,6 +135,46 @@ def columns(count):
         "categories": pa.array(["a", "b"] * (count // 2)).dictionary_encode(),
         "tensors": pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((count, 2))),
     }
+
+
+def containers(items):
+    """Each has a row for each item, and nulls if it can."""
+    count = len(items)
+    offsets, ones = pa.array(range(count + 1), pa.int32()), pa.array([1] * count, pa.int32())
+    mask = pa.array([number % 7 == 3 for number in range(count)])
+    codes = pa.array([5, 2] * (count // 2), pa.int8())
+    yield pa.StructArray.from_arrays([items, ones], ["a", "b"], mask=mask)
+    yield pa.ListArray.from_arrays(offsets, items, mask=mask)
+    yield pa.FixedSizeListArray.from_arrays(items, 1, mask=mask)
+    yield pa.ListViewArray.from_arrays(offsets[:count], ones, items, mask=mask)
+    yield pa.MapArray.from_arrays(offsets, ones, items, mask=mask)
+    yield pa.UnionArray.from_sparse(codes, [items, ones], ["a", "b"], [5, 2])
+    yield pa.UnionArray.from_dense(codes, offsets[:count], [items, ones], ["a", "b"], [5, 2])
+    if not isinstance(items, pa.ExtensionArray):  # Arrow aborts on one that is in another
+        yield pa.RunEndEncodedArray.from_arrays(offsets[1:], items)
+        yield pa.ExtensionArray.from_storage(pa.opaque(items.type, "name", "vendor"), items)
+
+
+@pytest.mark.parametrize(("start", "length"), [(0, 10), (501, 10), (990, 10), (7, 0)])
+@pytest.mark.parametrize("kind", [pa.string(), pa.string_view(), pa.binary_view()], ids=str)
+def test_however_arrow_data_is_nested_a_slice_has_no_other_rows_bytes(kind, start, length):
+    items = pa.array([f"row {number:030}" for number in range(1000)], kind)
+    for inner in containers(items):
+        for array in [inner, *containers(inner)]:
+            rows = array.slice(start, length)
+            body = Codec(None).pack([rows]).body
+            arrived = pickle.loads(body)
+            arrived.validate(full=True)
+            assert (arrived.type, arrived.to_pylist()) == (rows.type, rows.to_pylist())
+            sent = set(map(int, re.findall(rb"row (\d{30})", body)))
+            assert sent <= set(range(start, start + length)), array.type
+
+
+def test_a_slice_that_arrow_cannot_cut_out_is_refused_and_not_sent_whole():
+    values = pa.array(["1", "2"], pa.json_())
+    runs = pa.RunEndEncodedArray.from_arrays(pa.array([1, 2], pa.int32()), values)
+    with pytest.raises(BadValue, match=r"arrow\.json"):
+        Codec(None).pack([runs.slice(1)])
 
 
 @pytest.mark.parametrize(("start", "length"), [(0, 10), (501, 10), (9990, 10), (7, 0)])
