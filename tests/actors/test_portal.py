@@ -181,9 +181,11 @@ def test_misuse_is_named(portal):
         Portal(backend="curio")
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("backend", ["trio", "asyncio"])
 @pytest.mark.parametrize("last", ["time.sleep(1.5)", "time.sleep(1000)"])
 def test_python_exits_with_one_open_and_leaves_nothing_unsaid(tmp_path, backend, last):  # G1
+    grace = 0.5 if "1000" in last else 3  # a stuck handler is given several
     source = f"""
     import time, meshcore
     from tests.support import Worker
@@ -193,7 +195,7 @@ def test_python_exits_with_one_open_and_leaves_nothing_unsaid(tmp_path, backend,
         print("handled")
 
     portal = meshcore.Portal(backend={backend!r})
-    procs = portal.enter(meshcore.open_procs(2, config=meshcore.Config(grace=3)))
+    procs = portal.enter(meshcore.open_procs(2, config=meshcore.Config(grace={grace})))
     mesh = portal.run(procs.spawn, Worker)
     input()
     portal.run(mesh[0].cast, Worker.run, last)

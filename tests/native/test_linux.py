@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from meshcore._native.linux import memfd_create, pidfd_open, pidfd_send_signal
-from tests.support import run_program
+from tests.support import ROOT, run_program
 
 
 def test_a_memfd_has_its_name_and_is_not_inherited():
@@ -52,5 +52,5 @@ def test_a_job_runs_on_a_python_that_was_built_without_them(tmp_path):
 
         trio.run(main)
     """
-    out, _ = run_program(tmp_path, source, env={"PYTHONPATH": str(tmp_path)})
+    out, _ = run_program(tmp_path, source, env={"PYTHONPATH": f"{tmp_path}:{ROOT}"})
     assert out == f"(False, {1 << 20}, True)\n"
