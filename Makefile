@@ -3,6 +3,7 @@ FUZZ_SECONDS ?= 60
 TESTS_AT_ONCE ?= 3
 CORE ?= actors base codec ordinary procs protocol
 RELEASE ?= b819977
+PARALLEL = -n $(TESTS_AT_ONCE) --dist worksteal
 INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 # Without bytecode, each of the thousands of processes that tests start would compile meshcore.
@@ -14,17 +15,19 @@ demo: .venv/.meshcore
 	.venv/bin/python docs/examples/word_count.py
 
 test: .venv/.test
-	.venv/bin/python -m pytest -n $(TESTS_AT_ONCE) --dist worksteal
+	.venv/bin/python -m pytest $(PARALLEL) -m "not slow and not heavy and not real_gpu"
 
-# Adds the tests that need torch, Ray, atheris, root, much memory or the packages in .ci/run.
+# Adds the slow tests, and those that need torch, Ray, atheris, root, much memory or the packages
+# in .ci/run.
 test-all: test .venv/.test-all
+	.venv/bin/python -m pytest $(PARALLEL) -m "slow and not heavy and not real_gpu"
 	.venv/bin/python -m pytest -m heavy
 
 # The actors and the ways of their code, which differ most between versions of Python. Give PYTHON.
 test-core:
 	$(PYTHON) -m venv --clear .venv-core
 	.venv-core/bin/python $(INSTALL) --editable ".[test-core]"
-	.venv-core/bin/python -m pytest -n $(TESTS_AT_ONCE) --dist worksteal $(addprefix tests/,$(CORE))
+	.venv-core/bin/python -m pytest $(PARALLEL) $(addprefix tests/,$(CORE))
 
 # For a machine with a GPU. PYTHON must have torch and CuPy, built for that machine's CUDA.
 test-gpu: .venv-gpu/.test

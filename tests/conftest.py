@@ -8,6 +8,7 @@ import uuid
 import hypothesis
 import pytest
 
+from tests.quick import mark_slow_cases
 from tests.support import marked_processes
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -19,6 +20,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 for inherited in (signal.SIGHUP, signal.SIGQUIT):
     if signal.getsignal(inherited) is signal.SIG_IGN:
         signal.signal(inherited, lambda *_: None)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m and -k choose
+def pytest_collection_modifyitems(items):
+    mark_slow_cases(items)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each collection in a test would go through every module and every test
 
 
 @pytest.fixture(params=["trio", "asyncio"])
@@ -50,10 +61,10 @@ def nothing_is_left_behind(monkeypatch, tmp_path, tmp_path_factory):  # G1
 
     yield
     give_up = time.monotonic() + 2
-    while any(leftovers()) and time.monotonic() < give_up:
+    while any(left := leftovers()) and time.monotonic() < give_up:
         gc.collect()
         time.sleep(0.02)
-    assert leftovers() == ([], 0, [])
+    assert left == ([], 0, [])
 
 
 @pytest.hookimpl(wrapper=True)

@@ -266,6 +266,7 @@ async def test_a_task_that_calls_an_inner_block_takes_no_other_task_down_with_it
     assert events == ["handled"] * 3 + ["end"]
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_a_worker_that_has_to_be_killed_is_an_error():
     def start_a_thread(_):
@@ -276,6 +277,7 @@ async def test_a_worker_that_has_to_be_killed_is_an_error():
             await (await procs.spawn(Worker)).call_one(Worker.run, start_a_thread)
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 async def test_unless_it_is_stuck_in_a_call_that_was_given_up(caplog):

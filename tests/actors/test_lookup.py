@@ -37,6 +37,7 @@ def free_address(host):
         return f"{host}:{sock.getsockname()[1]}"
 
 
+@pytest.mark.one_case
 @pytest.mark.anyio
 @pytest.mark.parametrize("host", ["127.0.0.1", "[::1]", "localhost"])
 async def test_a_client_that_starts_first_finds_another_programs_mesh(tmp_path, host):
@@ -122,6 +123,7 @@ async def test_a_node_finds_its_own_meshes(listen):
         assert await node.lookup(node.address, "mine", timeout=10) == mesh
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_a_client_outlives_its_service_and_finds_the_next(tmp_path):
     address, returned = free_address("127.0.0.1"), []

@@ -35,6 +35,7 @@ class Source(Worker):
             self.log.append("closed")
 
 
+@pytest.mark.one_case
 @pytest.mark.anyio
 @pytest.mark.parametrize("method", ["numbers", "plain_numbers"])
 async def test_streams(method):
@@ -205,6 +206,7 @@ async def raise_with(_, send):
         raise kept from None
 
 
+@pytest.mark.one_case
 @pytest.mark.anyio
 @pytest.mark.parametrize("how", ["raise", "cancel", "fail", "aclose"])
 async def test_a_send_end_goes_with_the_handler_or_actor_that_held_it(how):  # G6

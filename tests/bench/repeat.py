@@ -1,4 +1,4 @@
-"""Run the suite over and over, with more tests at once than there are cores.
+"""Run the quick and slow tests over and over, with more tests at once than there are cores.
 
 It stops at the first run that fails. Other arguments go to pytest, as in `-m heavy`.
 """

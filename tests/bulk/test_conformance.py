@@ -13,7 +13,7 @@ import meshcore
 from tests.bulk.samples import MB, assert_same, everything, noise
 from tests.support import Worker, moved, until
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.one_case]
 trio_only = pytest.mark.parametrize("anyio_backend", ["trio"])
 
 
@@ -146,6 +146,7 @@ async def test_small_messages_do_not_overtake_large_ones(path):  # G3
         assert seen == list(range(20))
 
 
+@pytest.mark.slow
 @trio_only
 async def test_a_receiver_keeps_what_it_gets_even_after_the_block(path):  # G11
     async with path.open() as procs:
@@ -192,6 +193,7 @@ async def test_a_transfer_that_is_cancelled_midway_disturbs_no_other(path, direc
         assert moved(procs.node)[path.key] < 300 * MB or path.key == "shm"
 
 
+@pytest.mark.slow
 @trio_only
 async def test_a_stopped_receiver_delays_no_other_and_loses_nothing(path):  # G8
     async with path.open(3, meshcore.Config(window_bytes=100 * MB)) as procs:
@@ -233,6 +235,7 @@ async def test_a_receiver_that_is_killed_midway_is_named(path, send):  # G2, G4,
         assert_same(await mesh[0].call_one(Worker.echo, array[: 9 * MB]), array[: 9 * MB])
 
 
+@pytest.mark.slow
 @trio_only
 async def test_a_sender_that_is_killed_midway_is_named(path):  # G6
     async with path.open(on_failure=id) as procs:
@@ -311,6 +314,7 @@ def resident(_=None):
         )
 
 
+@pytest.mark.slow
 @trio_only
 @pytest.mark.timeout(240)
 @pytest.mark.parametrize("count", [500, pytest.param(10_000, marks=pytest.mark.heavy)])
@@ -344,6 +348,7 @@ async def test_over_2_gib_arrives_and_the_sender_holds_one_extra_copy(path):
         assert await mesh[0].call_one(Worker.run, send, mesh[1]) < 1.05
 
 
+@pytest.mark.slow
 @trio_only
 async def test_a_scatter_copies_what_its_ranks_have_in_common_once(path):
     def scribble(self, mine, array, data):
@@ -375,6 +380,7 @@ async def test_a_ports_items_keep_the_order_in_which_their_sends_began(path):  #
         assert [len(await receive.receive()) for _ in range(2)] == [30 * MB, 5]
 
 
+@pytest.mark.slow
 @trio_only
 async def test_a_result_that_is_all_here_counts_though_its_sender_then_goes(path):  # G2
     async def serve(*, task_status):

@@ -163,6 +163,7 @@ PRELUDE = """
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_keeps_the_arrays_that_its_parent_drops(tmp_path):  # G11
     source = """
     async def main():

@@ -39,6 +39,7 @@ def break_ucx_connections():
                 sock.shutdown(socket.SHUT_RDWR)
 
 
+@pytest.mark.one_case
 @pytest.mark.anyio
 @OVER_TCP
 @pytest.mark.parametrize("what", ["argument", "result", "cast"])
@@ -69,6 +70,7 @@ async def test_a_failure_is_an_error_in_whoever_waits_and_the_next_transfer_work
         assert await one.call_one(Worker.read_log) == []
 
 
+@pytest.mark.one_case
 @pytest.mark.anyio
 @pytest.mark.parametrize("path", ["ucx over tcp", "ucx over shared memory"], indirect=True)
 @pytest.mark.parametrize("then", [signal.SIGCONT, signal.SIGKILL])
@@ -96,6 +98,7 @@ async def test_a_peer_that_is_stopped_midway_is_waited_for_without_spinning(path
         assert outcome == array.sum() if then == signal.SIGCONT else "SIGKILL" in str(outcome)
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @OVER_TCP
 async def test_the_first_transfer_to_a_busy_process_has_no_timer(path):  # G8

@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.cli.support import command
 
 
@@ -14,12 +16,14 @@ def test_it_tries_each_path_that_is_there():
     assert re.search(r"transports on loopback: .*\btcp\b", out)
 
 
+@pytest.mark.slow
 def test_what_is_missing_is_no_failure_and_it_says_how_to_get_it():
     out = command("doctor", env={"MESHCORE_UCX_LIBRARY": "/nowhere", "CUDA_VISIBLE_DEVICES": ""})
     assert verdict(out, "UCX") == verdict(out, "CUDA") == "missing"
     assert "[ucx] extra" in out and "driver" in out
 
 
+@pytest.mark.slow
 def test_a_path_that_is_there_and_does_not_work_is_a_failure():
     out = command("doctor", env={"UCX_TLS": "nonsense"}, code=1)
     assert (verdict(out, "UCX"), verdict(out, "shared memory")) == ("FAILED", "ok")

@@ -11,6 +11,8 @@ import pytest
 from tests.cli.support import command, eventually, job, processes, why
 from tests.support import all_exit_within
 
+pytestmark = pytest.mark.one_case
+
 BACKENDS = pytest.mark.parametrize("backend", ["trio", "asyncio"])
 
 FIVE_STATES = """
@@ -81,6 +83,7 @@ def test_it_reaches_the_workers_of_an_owner_that_cannot_answer(tmp_path, how):  
     assert found["worker[dp=0, tp=1]"]["actors"][0]["state"] == "idle"
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_a_dead_worker_is_shown_with_its_cause(tmp_path):
     with job(tmp_path, IDLE):
         os.kill(processes()["worker[dp=0, tp=0]"]["pid"], signal.SIGKILL)
@@ -89,6 +92,7 @@ def test_names_stay_text_and_a_dead_worker_is_shown_with_its_cause(tmp_path):
     assert "worker[dp=0, tp=0] was killed by SIGKILL" in table
 
 
+@pytest.mark.slow
 def test_nested_blocks_and_the_owners_own_actors_are_in_the_tree(tmp_path):
     source = """
     class Leaf(Actor): pass
@@ -121,6 +125,7 @@ def test_nested_blocks_and_the_owners_own_actors_are_in_the_tree(tmp_path):
         }
 
 
+@pytest.mark.slow
 def test_jobs_are_found_by_a_private_file_which_goes_with_them(tmp_path):  # G1, G10
     assert "no meshcore job" in command("ps") and "no meshcore job" in command("why")
     with job(tmp_path, IDLE) as one, job(tmp_path, IDLE) as two:
@@ -139,6 +144,7 @@ def test_jobs_are_found_by_a_private_file_which_goes_with_them(tmp_path):  # G1,
     assert runtime_files() == []
 
 
+@pytest.mark.slow
 def test_a_forked_child_does_not_keep_a_dead_job_listed(tmp_path):
     source = """
     async def main():
@@ -165,6 +171,7 @@ def test_a_folder_that_others_can_write_in_gets_no_key_and_the_job_runs(tmp_path
         assert processes(owner.said)["owner"]["pid"] == owner.pid  # by the shared key
 
 
+@pytest.mark.slow
 def test_an_address_with_no_file_needs_the_shared_key(tmp_path, monkeypatch):  # G10
     source = """
     async def main():
@@ -193,6 +200,7 @@ def test_a_bad_address_gets_a_line_that_says_so(address, words):
     assert words in said and "Traceback" not in said
 
 
+@pytest.mark.slow
 def test_looking_disturbs_no_call_and_no_sleep(tmp_path):
     source = """
     class A(Actor):
@@ -219,6 +227,7 @@ def test_looking_disturbs_no_call_and_no_sleep(tmp_path):
         assert (owner.returncode, *owner.communicate()) == (0, "0\n", "")
 
 
+@pytest.mark.slow
 def test_the_loop_goes_on_while_a_report_on_many_handlers_is_written(tmp_path):
     source = """
     from meshcore._actors import inspection
@@ -249,6 +258,7 @@ def test_the_loop_goes_on_while_a_report_on_many_handlers_is_written(tmp_path):
         assert owner.stdout.read() == "it took turns\n"
 
 
+@pytest.mark.slow
 def test_many_threads_that_take_turns_at_the_gil_are_not_taken_for_one_that_keeps_it(
     tmp_path,
 ):  # G9

@@ -92,6 +92,7 @@ def test_ctrl_c_cancels_the_statement_and_its_handlers_and_keeps_the_prompt(repl
     assert enter(repl, "await mesh[1].call_one(A.rank)") == "11\n"
 
 
+@pytest.mark.slow
 def test_errors_and_deaths_are_shown_and_the_prompt_goes_on(repl):
     said = enter(repl, "1 / 0")
     assert "    1 / 0\n" in said and "ZeroDivisionError" in said and "meshcore" not in said
@@ -105,6 +106,7 @@ def test_errors_and_deaths_are_shown_and_the_prompt_goes_on(repl):
     assert enter(repl, "await mesh[1].call_one(A.rank)") == "11\n"
 
 
+@pytest.mark.slow
 def test_output_comes_at_the_prompt_and_why_explains_it(repl):
     repl.sendline("await mesh[0].cast(A.stall)")
     repl.expect("stalling")
@@ -112,6 +114,7 @@ def test_output_comes_at_the_prompt_and_why_explains_it(repl):
     repl.expect(r"has been in A.stall, <stdin 1> line 10")
 
 
+@pytest.mark.slow
 def test_it_completes_and_remembers_from_one_run_to_the_next(repl, tmp_path):
     assert enter(repl, "len(procs.shap\t)") == "2\n"
     repl.sendline("exit()")
@@ -121,6 +124,7 @@ def test_it_completes_and_remembers_from_one_run_to_the_next(repl, tmp_path):
         assert enter(again, "\x10\x10") == "1\n"  # Ctrl-P, twice
 
 
+@pytest.mark.slow
 def test_a_breakpoint_uses_the_prompts_own_terminal(repl):
     assert "is at a breakpoint" in enter(repl, "await mesh[0].call_one(A.debug, 41)")
     assert enter(repl, "x += 1") == ""
@@ -134,6 +138,8 @@ def test_a_breakpoint_uses_the_prompts_own_terminal(repl):
     repl.expect("KeyboardInterrupt\r\n>>> ")
 
 
+@pytest.mark.slow
+@pytest.mark.one_case
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGHUP])
 def test_being_killed_at_the_prompt_leaves_nothing(repl, how):  # G1
     pids = [pid for pid, _ in marked_processes()]
@@ -178,6 +184,7 @@ for value in values:
     assert said.count("Error") == 1
 
 
+@pytest.mark.slow
 def test_a_failure_that_ends_the_processes_brings_new_ones():
     source = """
 class A(meshcore.Actor):
@@ -192,6 +199,7 @@ print(len(await procs.spawn(A)), "again")
     assert said.startswith("2 again\n") and "was not handled" in said and "a new mesh" in said
 
 
+@pytest.mark.slow
 def test_long_results_are_cut_and_stay_text():
     source = """
 class A(meshcore.Actor):
@@ -218,6 +226,7 @@ async def main():
 """
 
 
+@pytest.mark.slow
 def test_it_attaches_to_a_job_and_leaves_it_running(tmp_path):
     source = "print(list(await counters.call('rank')), len(meshes['not a name']))\nps()\n"
     assert "no meshcore job" in command("repl", "--attach", input=source, code=1)

@@ -5,6 +5,8 @@ import pytest
 
 from tests.cli.support import job, why
 
+pytestmark = pytest.mark.one_case
+
 BARRIER = """
 from meshcore.sync import open_barrier
 
@@ -56,6 +58,7 @@ def test_it_follows_a_barrier_to_the_line_of_the_late_rank(
     assert lines[7:] == [f"          {jam}  # jams"]
 
 
+@pytest.mark.slow
 def test_a_stopped_rank_is_named_with_its_handler_and_line(tmp_path):
     jam = "os.kill(os.getpid(), signal.SIGSTOP)"
     with job(tmp_path, BARRIER.replace("EPOCH", "1").replace("JAM", jam)):
@@ -64,6 +67,7 @@ def test_a_stopped_rank_is_named_with_its_handler_and_line(tmp_path):
     assert f"{jam}  # jams" in out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["trio", "asyncio"])
 def test_it_follows_room_a_queue_a_portal_and_a_child_task_to_a_thread(tmp_path, backend):
     source = """
@@ -179,6 +183,7 @@ async def main():
     assert re.search(chain, out), out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("late_rank", "items", "words", "culprit"),
     [(1, 10**6, "rank 1 to catch up", "consumer"), (None, 2, "the source", "source")],
@@ -252,6 +257,7 @@ def test_the_program_is_joined_to_what_it_waits_for(tmp_path, backend, body, wor
     assert re.search(chain, out), out
 
 
+@pytest.mark.slow
 def test_calling_an_actor_while_reading_its_serial_stream_is_shown_as_a_cycle(tmp_path):
     body = "async with mesh[0].stream_one(A.items): await mesh[0].call(A.stall)"
     with job(tmp_path, STALLING.replace("BODY", body)):
@@ -273,6 +279,7 @@ print("ready")
         why(f"{words} in <module>, program0.py line {owner.line_of('last')}")
 
 
+@pytest.mark.slow
 def test_a_cycle_that_has_a_deadline_is_shown_as_one(tmp_path):
     source = """
     class A(Actor):
@@ -296,12 +303,14 @@ def test_a_cycle_that_has_a_deadline_is_shown_as_one(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_rank_that_has_not_been_asked_to_come_is_said_to_be_idle(tmp_path):
     source = BARRIER.replace("EPOCH", "0").replace("JAM", "pass")
     with job(tmp_path, source.replace("trainers.call", "trainers[:3].call")):
         assert re.search(r"for rank 3; .*\n    Trainer\[3\] .* is idle\n", why("ranks 0 to 2 wait"))
 
 
+@pytest.mark.slow
 def test_the_ranks_of_a_join_are_one_job(tmp_path, monkeypatch):
     source = """
     from meshcore.launch import join

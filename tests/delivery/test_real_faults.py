@@ -17,7 +17,7 @@ from meshcore._transport import connections
 from meshcore.launch import Local
 from tests.support import Worker, marked_processes
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.one_case]
 
 
 def break_connections(_=None):
@@ -33,6 +33,7 @@ def note(worker, number, padding):
     worker.log.append(number)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hosts", "encrypt"), [(1, False), (3, False), (3, True)])
 async def test_resets_and_stops_lose_nothing(hosts, encrypt):  # G2, G3
     chance, config = random.Random(0), Config(fanout=1, encrypt=encrypt)

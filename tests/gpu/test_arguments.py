@@ -17,7 +17,7 @@ from tests.gpu.conftest import standin_only
 from tests.graph import support as graphs
 from tests.support import Worker, moved, until
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.one_case]
 
 ROUTES = {
     "cuda_ipc": {},
@@ -105,11 +105,13 @@ class Stage(meshcore.Actor):
         return self.look(meshcore.current_actor().portal.run(other.call_one, Stage.make, 6))
 
 
+@pytest.mark.slow
 async def test_a_result_is_taken_after_the_stream_of_the_actors_own_thread():
     async with meshcore.open_procs(1) as procs:
         assert download(None, await (await procs.spawn(Stage, 0)).call_one(Stage.make, 5)) == {5}
 
 
+@pytest.mark.slow
 async def test_it_arrives_on_the_current_device_of_the_actors_own_thread(two_gpus):
     async with meshcore.open_procs(2) as procs:
         first, second = await procs[0].spawn(Stage, 0), await procs[1].spawn(Stage, 1)
@@ -118,6 +120,7 @@ async def test_it_arrives_on_the_current_device_of_the_actors_own_thread(two_gpu
         assert await first.call_one(Stage.fetch, second) == (0, {6})
 
 
+@pytest.mark.slow
 @standin_only
 async def test_devices_are_matched_by_uuid_and_one_out_of_sight_goes_through_the_host():
     def env(placement):
@@ -147,6 +150,7 @@ async def test_a_sender_whose_gpu_is_full_goes_through_the_host():
         assert moved(procs.node) == {"shm": MB}
 
 
+@pytest.mark.slow
 @standin_only
 @pytest.mark.parametrize("pool_bytes", [0, 1 << 30])
 async def test_staging_memory_is_reused_or_freed_but_never_while_it_is_mapped(pool_bytes):  # G11
@@ -235,6 +239,7 @@ class Loader(Stage):
         self.thread.start()
 
 
+@pytest.mark.slow
 async def test_another_thread_sends_on_its_own_stream_and_moves_nothing_else(two_gpus):
     async with meshcore.open_procs(1) as procs:
         loader, sink = await procs.spawn(Loader, 1), await procs.node.spawn(Worker)
@@ -277,6 +282,7 @@ async def test_gpu_chunks_are_shuffled_and_spill_through_the_host(route):
     assert statistics.bytes_spilled >= 9 * MB and paths[route] >= 6 * MB
 
 
+@pytest.mark.slow
 async def test_the_pools_gpu_memory_is_freed_by_the_end_of_the_block_on_a_busy_device():  # G1
     before, array = live(), arrays.empty(MB)
     async with meshcore.open_node():
@@ -289,6 +295,7 @@ async def test_the_pools_gpu_memory_is_freed_by_the_end_of_the_block_on_a_busy_d
     assert live() == before + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [1, 2], ids=["dense", "strided"])
 async def test_work_that_another_task_queues_during_a_send_is_not_in_it(step):
     async def overwrite():

@@ -16,7 +16,7 @@ from tests.gpu.conftest import standin_only
 from tests.gpu.test_arguments import download, live
 from tests.support import Worker, moved, until
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.one_case]
 
 GRID = np.arange(1200, dtype="i4").reshape(30, 40)
 
@@ -153,6 +153,7 @@ async def test_the_lender_hears_of_a_close_only_once_that_is_done(how, gpu):  # 
         assert gpu.read_text() == ""
 
 
+@pytest.mark.slow
 @standin_only
 async def test_a_node_that_has_said_it_closed_an_allocation_does_not_map_it_again():  # G11
     async with meshcore.open_procs(1) as procs:
@@ -170,6 +171,7 @@ async def test_a_node_that_has_said_it_closed_an_allocation_does_not_map_it_agai
         await until(lambda: allocation() is None)
 
 
+@pytest.mark.slow
 @standin_only
 async def test_an_allocation_is_opened_once_for_a_loan_and_closed_after_it():
     async def borrow_twice(_, loan):
@@ -197,6 +199,7 @@ async def test_an_allocation_is_opened_once_for_a_loan_and_closed_after_it():
             await until(is_closed)
 
 
+@pytest.mark.slow
 @standin_only
 async def test_a_borrower_that_cannot_see_the_device_gets_a_copy():
     async with meshcore.open_procs(1, env={"CUDA_VISIBLE_DEVICES": "1"}) as procs:
@@ -207,6 +210,7 @@ async def test_a_borrower_that_cannot_see_the_device_gets_a_copy():
         assert moved(procs.node) == {"link": MB}
 
 
+@pytest.mark.slow
 async def test_disjoint_changes_to_copies_of_a_gpu_array_all_land():
     async def change(worker, loan, entered):
         async with loan.borrow() as copy:

@@ -60,6 +60,7 @@ def can_finish(schedule, capacity):
     return True
 
 
+@pytest.mark.slow
 @settings(max_examples=1000)
 @given(schedules() | schedules(balanced=False))
 def test_the_verdict_is_that_of_every_interleaving(case):

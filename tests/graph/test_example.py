@@ -48,6 +48,7 @@ async def test_the_pipelines_gradients_are_those_of_one_process():
         assert max(itertools.accumulate(changes)) == example.STAGES - stage
 
 
+@pytest.mark.slow
 def test_the_pipeline_learns():
     out = subprocess.run([sys.executable, PATH], capture_output=True, text=True, check=True).stdout
     losses = [float(line.split()[-1]) for line in out.splitlines()]

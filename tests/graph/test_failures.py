@@ -290,6 +290,7 @@ async def test_leaving_gives_runs_the_grace_and_then_run_raises(seconds, outcome
             assert await stage.call_one(Stage.echo, 1) == 1
 
 
+@pytest.mark.one_case
 @pytest.mark.anyio
 @both_kinds
 async def test_an_error_in_the_block_comes_out_as_itself_and_frees_the_actors(kind):  # G1

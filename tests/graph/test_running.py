@@ -19,6 +19,8 @@ from tests.bulk.samples import MB, noise
 from tests.graph.support import Stage, chain
 from tests.support import moved, until
 
+pytestmark = pytest.mark.one_case
+
 simulated = pytest.mark.simulate(seeds=5, faults=Faults(delay=0.3, longest_delay=0.002))
 both_kinds = pytest.mark.parametrize("kind", ["run", "plain"])
 
@@ -150,6 +152,7 @@ async def test_ports_and_handles_pass_through():
             assert [item async for item in receive] == ["hello"]
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @both_kinds
 async def test_many_tasks_each_get_their_own_result_even_when_the_pipes_are_full(kind):
@@ -242,6 +245,7 @@ async def test_an_actor_can_drive_a_graph_of_others_and_the_callers_own_process_
             await stages[1].call_one(Stage.run, drive, plan)
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @both_kinds
 async def test_an_idle_graph_is_never_scheduled(kind):

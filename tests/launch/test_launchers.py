@@ -57,6 +57,7 @@ async def test_a_job_is_told_when_ucx_cannot_go_between_its_hosts(caplog):
     assert "UCX cannot encrypt" in caplog.text
 
 
+@pytest.mark.one_case
 @pytest.mark.anyio
 @pytest.mark.parametrize(
     ("script", "error", "text"),
@@ -76,6 +77,7 @@ async def test_one_host_that_fails_is_named_and_the_others_are_cleaned_up(script
             pass
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_attaching_has_one_deadline_for_finding_the_agents_and_starting_them(
     tmp_path, monkeypatch

@@ -117,6 +117,7 @@ async def test_writes_reach_a_writable_loan(setting):
     np.testing.assert_equal(nest, {"a": 3, "b": [[5, 6]], "c": bytearray([7, 0])})
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("error", [None, KeyError])
 @pytest.mark.parametrize("ending", ["returns", "is cancelled", "dies"])
 async def test_leaving_waits_for_an_open_borrow_and_refuses_new_ones(ending, error):

@@ -191,6 +191,7 @@ def draw_script(seed, *, has_source):
     return script("\n".join([*parts, *checks, "print('checked')"]), first)
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("has_source", [True, False], ids=["from a file", "from stdin"])
 @pytest.mark.parametrize("seed", range(2))
 def test_a_class_is_the_same_in_a_worker(tmp_path, seed, has_source):

@@ -204,6 +204,7 @@ def test_a_module_that_the_script_reloads_is_reloaded_in_its_workers(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(390)
 @pytest.mark.parametrize("trials", [40, pytest.param(1000, marks=pytest.mark.heavy)])
 def test_classes_that_nothing_uses_are_freed_on_both_sides(tmp_path, trials):
@@ -381,6 +382,7 @@ def test_the_newest_syntax_that_this_python_has(tmp_path, version):
     run_script(tmp_path, NEW_SYNTAX.get(version, "assert there(lambda: 'ab'[1:]) == 'b'"))
 
 
+@pytest.mark.slow
 def test_a_module_that_was_loaded_by_its_path_is_not_taken_for_a_reloaded_one(tmp_path):
     run_script(
         tmp_path,

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.ordinary.support import run_script
 
 TRAINER = """
@@ -46,6 +48,7 @@ def test_all_of_a_scripts_code_shares_one_set_of_globals_in_a_worker(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_ranks_of_a_spawn_agree_and_a_restart_changes_nothing(tmp_path):
     run_script(
         tmp_path,
@@ -76,6 +79,7 @@ def test_the_ranks_of_a_spawn_agree_and_a_restart_changes_nothing(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_worker_sets_globals_for_its_own_workers_and_for_no_sibling(tmp_path):
     run_script(
         tmp_path,
@@ -143,6 +147,7 @@ def test_a_global_that_cannot_travel_is_named_with_the_code_that_uses_it(tmp_pat
     )
 
 
+@pytest.mark.slow
 def test_a_large_global_is_sent_once_and_keeps_its_byte_order(tmp_path):
     run_script(
         tmp_path,
@@ -157,6 +162,7 @@ def test_a_large_global_is_sent_once_and_keeps_its_byte_order(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_actors_own_children_run_the_script_only_if_it_has_a_guard(tmp_path):
     body = """
         import multiprocessing
@@ -172,6 +178,7 @@ def test_an_actors_own_children_run_the_script_only_if_it_has_a_guard(tmp_path):
     assert run_script(tmp_path, body + guarded)[0] == "-4\n"
 
 
+@pytest.mark.slow
 def test_a_workers_state_lasts_whether_a_spawn_or_a_function_brings_the_global(tmp_path):
     run_script(
         tmp_path,
@@ -231,6 +238,7 @@ def test_what_the_script_imported_from_a_library_is_the_workers_own(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_many_functions_that_use_one_large_global_do_not_each_keep_it(tmp_path):
     run_script(
         tmp_path,

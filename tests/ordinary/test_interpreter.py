@@ -23,6 +23,7 @@ class Plain(meshcore.Actor):
         return fn()
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize(
     "launcher", ["Local()", "Command('env', ['here'])"], ids=["local", "remote"]
 )
@@ -168,6 +169,7 @@ async def test_a_thread_that_plain_code_starts_is_waited_for_but_hides_no_death(
             await plain.call("run", lambda: sys.exit(3))
 
 
+@pytest.mark.slow
 async def test_workers_share_their_machines_cores_unless_the_user_has_set_a_count(monkeypatch):
     async def counts(_=None, count=2, **options):
         async with meshcore.open_procs(count, **options) as procs:
@@ -201,6 +203,7 @@ async def test_torch_and_blas_start_their_share_of_threads(monkeypatch):
         assert max(await plain.call("run", lambda: __import__("torch").get_num_threads())) <= half
 
 
+@pytest.mark.slow
 def test_fields_that_the_script_adds_to_records_reach_its_format(tmp_path):
     _, err = run_script(
         tmp_path,

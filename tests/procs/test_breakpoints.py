@@ -9,6 +9,8 @@ from meshcore._procs.console import _Console
 from tests.cli.support import script, terminal
 from tests.support import program
 
+pytestmark = pytest.mark.one_case
+
 SOURCE = """
 class A(Actor):
     @endpoint
@@ -106,6 +108,7 @@ def test_with_piped_input(tmp_path, method, typed, results):
     assert ("input has ended" in out) == (not typed)
 
 
+@pytest.mark.slow
 def test_pythonbreakpoint_turns_it_off(tmp_path):
     with program(tmp_path, script(SOURCE), "waits", env={"PYTHONBREAKPOINT": "0"}) as process:
         assert process.communicate("", timeout=40) == ("results [10, 11]\n", "")

@@ -16,6 +16,8 @@ import pytest
 
 from tests.support import all_exit_within, run_program
 
+pytestmark = pytest.mark.one_case
+
 PRELUDE = """
 import itertools, logging, os, sys, time, anyio, meshcore
 log = logging.getLogger("job")
@@ -152,6 +154,7 @@ report("left")
         assert numbers_in(read_all(owner)) == list(range(1000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["trio", "asyncio"])
 def test_ctrl_c_ends_the_program(backend):
     source = f"""
@@ -169,6 +172,7 @@ anyio.run(main, backend={backend!r})
         assert all_exit_within(20, [owner.pid]) and owner.wait() == -signal.SIGINT
 
 
+@pytest.mark.slow
 def test_meshcores_own_warnings_are_held_up_to_a_limit_and_then_counted():
     source = """
 for number in range(30_000):
@@ -182,6 +186,7 @@ report("done")
     assert note == f"{30_000 - len(kept)} warnings were dropped while their stream was full"
 
 
+@pytest.mark.slow
 def test_a_busy_owners_file_gets_every_record_of_a_handler_that_never_yields(tmp_path):
     source = f"""{PRELUDE}
 log_to(logging.FileHandler(sys.argv[1]))
@@ -210,6 +215,7 @@ sys.stdout = sys.__stdout__
         assert numbers_in(gzip.decompress(owner.output.read()).decode()) == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_held_lines_never_run_into_the_owners_own(tmp_path):
     source = f"""{PRELUDE}
 async def chatter():

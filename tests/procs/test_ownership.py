@@ -13,6 +13,8 @@ import pytest
 import meshcore
 from tests.support import ROOT, Worker, all_exit_within, hold_the_gil, marked_processes, program
 
+pytestmark = pytest.mark.one_case
+
 STUBBORN = """
     import contextlib, ctypes, os, signal, subprocess, sys, time, anyio, meshcore
 
@@ -72,6 +74,7 @@ def test_ctrl_c_gives_one_traceback_and_leaves_nothing(tmp_path, backend, doing)
     assert err.count("Traceback") == {"trio": 1, "asyncio": 2}[backend], err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["trio", "asyncio"])
 def test_a_second_ctrl_c_does_not_wait_for_the_grace(tmp_path, backend):
     with program(tmp_path, STUBBORN, backend, 600) as owner:
@@ -192,6 +195,7 @@ async def test_cancelling_the_start_leaves_nothing(after):
     assert marked_processes() == []
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_what_a_killed_worker_started_is_gone_by_its_restart_and_no_others_is():
     async def nest(_, port):

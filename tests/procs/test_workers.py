@@ -167,6 +167,7 @@ async def test_a_busy_owner_or_worker_is_not_dead_and_holds_up_nobody_else():  #
         assert list(logs[1:]) == [[], ["hello"], ["hello"]]
 
 
+@pytest.mark.slow
 async def test_a_stopped_process_is_reported_and_not_declared_dead(caplog):
     async with meshcore.open_procs(2, launcher=Local(2), config=Config(host_timeout=0.5)) as procs:
         workers = await procs.spawn(Worker)
@@ -180,6 +181,7 @@ async def test_a_stopped_process_is_reported_and_not_declared_dead(caplog):
         assert list(await workers.call(Worker.read_log)) == [[1], [1]]
 
 
+@pytest.mark.slow
 def test_running_out_of_descriptors_is_a_clear_error(tmp_path):
     out, _ = run_program(
         tmp_path,
@@ -201,6 +203,7 @@ def test_running_out_of_descriptors_is_a_clear_error(tmp_path):
     assert ["too many open files" in line for line in out.splitlines()] == [True, True]
 
 
+@pytest.mark.slow
 def test_output_that_the_owners_terminal_cannot_show_is_escaped(tmp_path):
     source = """
         import trio, meshcore

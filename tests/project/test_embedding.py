@@ -73,6 +73,7 @@ class A(meshcore.Actor):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(120)
 def test_a_portal_lasts_across_a_notebooks_cells(kernel):
     run, shut_down = kernel
@@ -163,6 +164,7 @@ def test_the_service_streams_cancels_restarts_and_stops(service):
     assert "Traceback" not in server.stderr.read() and all_exit_within(5, pids)
 
 
+@pytest.mark.slow
 def test_the_services_health_says_when_the_pool_is_past_its_restarts(service):
     _, client = service
     for _ in range(4):
@@ -172,6 +174,7 @@ def test_the_services_health_says_when_the_pool_is_past_its_restarts(service):
     assert response.status_code == 503
 
 
+@pytest.mark.slow
 def test_the_rl_loop_learns_and_its_crashed_generator_comes_back_current():
     done = subprocess.run(
         [sys.executable, ROOT / "docs/examples/rl_loop.py"], capture_output=True, text=True

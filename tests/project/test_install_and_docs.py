@@ -24,18 +24,25 @@ def examples(page):
 
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDES = {"README", "tutorial", "from-monarch", "from-ray"}
 
 
-@pytest.mark.parametrize(
-    ("code", "printed"),
-    [pytest.param(*example, id=page.stem) for page in PAGES for example in examples(page)],
-)
+def programs():
+    """A guide's first is quick. The other pages are about features that have their own tests."""
+    for page in PAGES:
+        for number, example in enumerate(examples(page)):
+            is_quick = page.stem in GUIDES and number == 0
+            yield pytest.param(*example, id=page.stem, marks=[] if is_quick else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize(("code", "printed"), list(programs()))
 def test_the_programs_in_the_docs_print_what_they_say(tmp_path, code, printed):
     (tmp_path / "example.py").write_text(code)
     assert printed
     assert run(sys.executable, "-W", "error", tmp_path / "example.py").splitlines() == printed
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_fresh_install_runs_the_readmes_example(tmp_path, source):
@@ -47,7 +54,7 @@ def test_a_fresh_install_runs_the_readmes_example(tmp_path, source):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     python = tmp_path / "venv/bin/python"
     pip = [sys.executable, "-m", "pip", "--python", python]
-    run(*pip, "install", "--constraint", ROOT / "constraints.txt", requirement)
+    run(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", requirement)
 
     code, printed = next(examples(ROOT / "README.md"))
     (tmp_path / "example.py").write_text(code)
@@ -55,6 +62,7 @@ def test_a_fresh_install_runs_the_readmes_example(tmp_path, source):
     assert list(tmp_path.glob("venv/lib/*/site-packages/meshcore/py.typed"))
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(180)
 def test_a_type_checker_knows_each_argument_and_result(tmp_path):
     program = """
@@ -118,6 +126,7 @@ def test_word_count_agrees_with_a_serial_count():
     assert counts_in(run(*WORD_COUNT, "--top", 10**6, *paths)) == serial
 
 
+@pytest.mark.slow
 def test_word_count_reads_text_as_people_save_it_and_names_what_it_cannot(tmp_path):
     (tmp_path / "a.txt").write_bytes("\ufeffDon\u2019t\r\n\r\nE\u0301TÉ don't हिंदी".encode())
     (tmp_path / "empty.txt").write_bytes(b"")
@@ -131,6 +140,7 @@ def test_word_count_reads_text_as_people_save_it_and_names_what_it_cannot(tmp_pa
     assert "absent' is not a file or a folder" in done.stderr
 
 
+@pytest.mark.slow
 def test_train_epochs_finds_the_true_weights():
     *epochs, steps, weights = run(
         sys.executable, ROOT / "docs/examples/train_epochs.py"

@@ -15,6 +15,7 @@ def run(script, *args):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["trio", "asyncio"])
 def test_the_soak_accounts_for_every_message_through_kills(backend):  # G2
     done = run("soak.py", "--minutes", "0.1", "--backend", backend)
@@ -22,6 +23,7 @@ def test_the_soak_accounts_for_every_message_through_kills(backend):  # G2
     assert re.search("kills|restarts", done.stdout)
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("job", ["actors", "calls_in_flight", "senders", "opens"])
 def test_each_load_runs(job):
     done = run("load.py", "--only", job, "--size", "3")

@@ -27,6 +27,7 @@ def jaccard(one, other):
     return len(first & second) / len(first | second)
 
 
+@pytest.mark.slow
 def test_groups_are_the_same_on_1_2_and_4_processes_and_recall_follows_exact_jaccard(tmp_path):
     chance, pairs = random.Random(0), []
     for seed in range(600):
@@ -82,6 +83,7 @@ def test_files_as_people_save_them_are_read_and_problems_are_named(tmp_path):
     assert done.returncode == 1 and "100% of 12 files" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(240)
 def test_pythons_encodings_are_near_duplicates():
     groups, _ = dedup()

@@ -223,6 +223,7 @@ async def test_a_fault_that_came_during_a_shielded_wait_is_raised_once():
     assert (await on_ranks(2, take_part))[0] == []
 
 
+@pytest.mark.slow
 @pytest.mark.simulate(seeds=1)
 async def test_a_batch_that_is_stored_wakes_one_of_many_waiting_tasks(monkeypatch):
     async def take_part(_):

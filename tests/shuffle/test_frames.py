@@ -101,6 +101,7 @@ def test_a_column_that_ranks_inferred_differently_is_one_column(first, second, d
     assert [*got.isna()] == [is_null for frame in frames for is_null in frame["v"].isna()]
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 async def test_bins_reach_a_process_that_has_not_used_pandas():

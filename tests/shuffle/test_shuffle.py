@@ -26,6 +26,7 @@ def chunks_from(sender):
     return [(chance.randrange(7), chance.randbytes(size)) for size in chance.sample(sizes, 182)]
 
 
+@pytest.mark.one_case
 @pytest.mark.anyio
 @pytest.mark.parametrize("limit", [math.inf, 4 * MB])
 async def test_each_chunk_reaches_its_owner_once_and_in_order_by_every_path(path, limit):  # G2
@@ -52,6 +53,7 @@ async def test_each_chunk_reaches_its_owner_once_and_in_order_by_every_path(path
         assert path.key in paths and (path.apart or len(paths) == 1)
 
 
+@pytest.mark.one_case
 @pytest.mark.anyio
 @pytest.mark.parametrize("limit", [0, 2**30])
 async def test_a_chunk_is_taken_at_once_and_comes_back_as_its_own_kind(limit):
@@ -87,6 +89,7 @@ async def test_a_chunk_is_taken_at_once_and_comes_back_as_its_own_kind(limit):
     assert 3 * MB < sent < 3 * MB + 20_000  # a slice of a table leaves its parent behind
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_small_chunks_are_batched():
     async def take_part(_):
@@ -228,6 +231,7 @@ def test_a_stuck_shuffle_says_whom_it_waits_for():
         simulate(on_ranks, 2, take_part, seed=0)
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_every_ucx_endpoint_is_made_on_entering():  # G5
     async def take_part(_):

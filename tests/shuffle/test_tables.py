@@ -35,6 +35,7 @@ def table_of(sender):
     return pa.concat_tables([table[:17], table[17:17], table[17:]])
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 @pytest.mark.parametrize("key", ["text", "number", "nothing", ["number", "text"]], ids=str)

@@ -195,6 +195,7 @@ async def test_a_barrier_at_a_stopped_server_says_that_its_outcome_is_unknown():
                 await store.barrier("init", 0, 2, timeout=0.1)
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
 def test_the_command_serves_on_exactly_its_address_until_it_is_told_to_stop(how):
     with command("127.0.0.2:0") as (server, address):

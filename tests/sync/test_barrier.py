@@ -53,6 +53,7 @@ async def test_the_action_runs_once_an_epoch_after_all_arrive_and_before_any_lea
     assert len(events) == 15
 
 
+@pytest.mark.one_case
 @pytest.mark.anyio
 @pytest.mark.parametrize("where", ["owner", "proc"])
 async def test_an_action_that_raises_is_every_partys_cause_and_the_next_epoch_works(where):  # G6

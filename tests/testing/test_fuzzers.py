@@ -1,5 +1,6 @@
 """The sweep's fixed seeds, proof that it can fail, and the fuzz targets without the fuzzer."""
 
+import itertools
 import random
 import subprocess
 import sys
@@ -32,22 +33,31 @@ from meshcore.sync._meeting import Meeting
 from tests.support import ROOT
 
 
-@pytest.mark.parametrize("first", range(0, 300, 50))
-def test_the_sweep(first):  # G1 to G7
-    histories = [run_seed(seed)[1] for seed in range(first, first + 50)]
+def batches(quick, total):
+    """The first `quick` seeds, and then slow batches that end at each multiple of 50."""
+    edges = [0, quick, *range(50, total + 1, 50)]
+    return [
+        pytest.param(range(a, b), id=f"{a} to {b - 1}", marks=[pytest.mark.slow] if a else [])
+        for a, b in itertools.pairwise(edges)
+    ]
+
+
+@pytest.mark.parametrize("seeds", batches(10, 300))
+def test_the_sweep(seeds):  # G1 to G7
+    histories = [run_seed(seed)[1] for seed in seeds]
     assert all(sum(each.tally()[what] for each in histories) for what in ("returns", "failures"))
 
 
-@pytest.mark.parametrize("first", range(0, 100, 50))
-def test_the_sweep_of_barriers_and_splits(first):  # G5, G6
-    tallies = [epochs.run_seed(seed) for seed in range(first, first + 50)]
+@pytest.mark.parametrize("seeds", batches(10, 100))
+def test_the_sweep_of_barriers_and_splits(seeds):  # G5, G6
+    tallies = [epochs.run_seed(seed) for seed in seeds]
     assert all(sum(each[what] for each in tallies) for what in ("epochs passed", "epochs broken"))
 
 
-@pytest.mark.parametrize("first", range(0, 100, 50))
+@pytest.mark.parametrize("seeds", batches(10, 100))
 @pytest.mark.parametrize("library", [exits, graphs, shuffles], ids=["exits", "graphs", "shuffles"])
-def test_the_sweep_of_a_library(library, first):  # G2, G3, G5, G6
-    tallies = [library.run_seed(seed) for seed in range(first, first + 50)]
+def test_the_sweep_of_a_library(library, seeds):  # G2, G3, G5, G6
+    tallies = [library.run_seed(seed) for seed in seeds]
     assert all(sum(each[what] for each in tallies) for what in tallies[0])
 
 
@@ -81,6 +91,7 @@ def test_those_sweeps_can_fail(monkeypatch, sweep, cls, name, sabotage, finding)
     assert finding in repr(caught.value)
 
 
+@pytest.mark.slow
 def test_a_seed_of_the_sweep_replays_exactly():
     assert [run_seed(seed)[0] for seed in range(8)] == [run_seed(seed)[0] for seed in range(8)]
 
