@@ -158,6 +158,7 @@ async def test_a_receiver_keeps_what_it_gets_even_after_the_block(path):  # G11
     assert [np.unique(array).tolist() for array in kept] == [[n % 256] for n in range(300)]
 
 
+@pytest.mark.slow
 @trio_only
 async def test_other_actors_are_answered_during_a_transfer(path):  # G7
     async with path.open() as procs:

@@ -139,7 +139,6 @@ def test_a_breakpoint_uses_the_prompts_own_terminal(repl):
 
 
 @pytest.mark.slow
-@pytest.mark.one_case
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGHUP])
 def test_being_killed_at_the_prompt_leaves_nothing(repl, how):  # G1
     pids = [pid for pid, _ in marked_processes()]

@@ -240,6 +240,7 @@ async def main():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["trio", "asyncio"])
 @pytest.mark.parametrize(
     ("body", "words", "mark"),

@@ -2,6 +2,7 @@ import pickle
 import struct
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -60,6 +61,7 @@ def test_a_frame_that_happens_to_end_like_an_announcement_is_left_alone():
         assert_same(round_trip(values), values)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(
     st.data(), hnp.scalar_dtypes() | hnp.array_dtypes(), hnp.array_shapes(min_dims=0, min_side=0)

@@ -121,6 +121,7 @@ async def test_a_result_is_taken_at_once_and_each_reader_has_its_own(size):
             assert [await run() for _ in range(3)] == [(0, 0, 0, 0)] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @both_kinds
 async def test_small_values_and_a_scripts_classes_leave_the_links_alone(kind):

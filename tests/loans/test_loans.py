@@ -226,6 +226,7 @@ async def test_the_lenders_death_leaves_views_valid_and_is_named(writable):  # G
             await loan.read_into(noise(MB))
 
 
+@pytest.mark.slow
 async def test_a_cancelled_read_does_not_touch_its_argument_afterwards(setting):  # G11
     where, make = setting
 

@@ -38,6 +38,7 @@ def numbers_in(chunk):
     return np.frombuffer(chunk, "i8") if isinstance(chunk, bytes) else np.asarray(chunk)
 
 
+@pytest.mark.one_case
 @pytest.mark.simulate(seeds=1)
 @pytest.mark.parametrize("limit", [0, 2**30])
 @pytest.mark.parametrize(

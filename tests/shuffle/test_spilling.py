@@ -113,7 +113,7 @@ async def test_any_shape_of_table_grows_memory_by_under_three_times_the_limit(sh
     assert max(growths) < 3 * LIMIT and sum(surpluses) == 0
 
 
-@pytest.mark.one_case
+@pytest.mark.slow
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 @pytest.mark.parametrize("when", ["entering", "spilling", "copying"])
 async def test_too_few_descriptors_is_reported_as_that(when):
