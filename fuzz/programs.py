@@ -151,7 +151,7 @@ class Subject(meshcore.Actor):
         if isinstance(padding, View):
             self.kept.append((id, padding))
         history.messages[id].starts.append((*self.name, history.tick()))
-        queues = meshcore.current_actor()._runner.handlers._mailbox.queues
+        queues = meshcore.current_actor()._cell.handlers._mailbox.queues
         waiting = [len(queue) for sender, queue in queues.items() if sender is not None]
         history.longest_queue = max([history.longest_queue, *waiting])
 
@@ -217,7 +217,7 @@ async def act(name, mesh, plan, chance, steps):
         target, ranks = pick(chance, mesh)
         kind = chance.choice(["cast"] * 5 + ["call"] * 2 + ["impatient call", "stream"])
         method = chance.choice(
-            sorted({"serial", "overlapping", "serial_too"} & {*mesh._spec.endpoints})
+            sorted({"serial", "overlapping", "serial_too"} & {*mesh._view.spec.endpoints})
         )
         message = Message(history.tick(), name, ranks, kind, history.tick())
         history.messages[message.id] = message

@@ -1,14 +1,17 @@
 """Actor meshes for trio and asyncio, in which nothing hangs or is lost without saying why."""
 
 from meshcore import launch
-from meshcore._actors.context import current_actor
+from meshcore._actors.client.streams import Stream
+from meshcore._actors.current import ActorContext, current_actor
 from meshcore._actors.endpoints import Actor, endpoint
 from meshcore._actors.grid import ValueMesh
-from meshcore._actors.meshes import ActorMesh
-from meshcore._actors.node import Node, open_node, open_port
+from meshcore._actors.handles.meshes import ActorMesh
+from meshcore._actors.handles.ports import PortPair, ReceivePort, SendPort
+from meshcore._actors.node import Node, NodeStatistics, open_node, open_port
 from meshcore._actors.policies import Restart
+from meshcore._actors.portals.actors import ActorPortal
 from meshcore._actors.portals.standalone import Portal
-from meshcore._actors.ports import ReceivePort, SendPort
+from meshcore._actors.supervision.spawning import Spawner
 from meshcore._base.config import TLS, Config
 from meshcore._base.errors import (
     ActorDied,
@@ -36,8 +39,10 @@ from meshcore._procs.procs import ProcMesh, open_procs
 __all__ = [
     "TLS",
     "Actor",
+    "ActorContext",
     "ActorDied",
     "ActorMesh",
+    "ActorPortal",
     "AuthenticationError",
     "BarrierBroken",
     "BarrierTimeout",
@@ -49,7 +54,9 @@ __all__ = [
     "Loan",
     "MeshError",
     "Node",
+    "NodeStatistics",
     "Placement",
+    "PortPair",
     "Portal",
     "ProcMesh",
     "ProtocolError",
@@ -58,6 +65,8 @@ __all__ = [
     "Restart",
     "SendPort",
     "SerializationError",
+    "Spawner",
+    "Stream",
     "SupervisionError",
     "TransferError",
     "Undeliverable",

@@ -79,7 +79,7 @@ class Listener(ABC):
 class Selector(ABC):
     """Watches all of a node's connections at once."""
 
-    can_poll = True  # whether something can become readable while the caller spins
+    can_poll = True  # whether its node may spin on it
 
     @abstractmethod
     def register(self, connection: Connection, on_readable: Callable[[], object]) -> None: ...
@@ -115,6 +115,44 @@ class Network(ABC):
 
     @abstractmethod
     def selector(self) -> Selector: ...
+
+
+class Pipe(ABC):
+    """Any process on its host can write to it. Each of these may be used on any thread."""
+
+    name: Any  # it can be pickled
+
+    @abstractmethod
+    def write(self, packet: bytes) -> bool:
+        """Up to PIPE_BUF bytes. It says whether there was room: all of them go, or none."""
+
+    @abstractmethod
+    def read_into(self, room: memoryview) -> int:
+        """What there is, which may be nothing."""
+
+    @abstractmethod
+    def is_readable(self) -> bool: ...
+
+    @abstractmethod
+    def block(self) -> None:
+        """As `wait`, for a thread."""
+
+    @abstractmethod
+    async def wait(self) -> None:
+        """Until it is readable."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Pipes(ABC):
+    @abstractmethod
+    def create(self, size: int) -> Pipe:
+        """It holds at most `size` bytes. May raise `OSError`."""
+
+    @abstractmethod
+    def open(self, name: Any) -> Pipe | None:
+        """Another process's, if it can be had."""
 
 
 class Process(ABC):
@@ -154,7 +192,7 @@ class Hosts(ABC):
 
     deadline = math.inf  # for their agents to be running
 
-    def on_enlisted(self) -> None:  # noqa: B027
+    def on_registered(self) -> None:  # noqa: B027
         """From now on, the agents themselves judge who is still there."""
 
     def name(self, index: int) -> str:

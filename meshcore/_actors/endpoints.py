@@ -1,4 +1,10 @@
-"""`Actor` and `endpoint`: what a user writes."""
+"""`Actor` and `endpoint`: what a user writes.
+
+`endpoint` only leaves a mark on a function. The marks are gathered from the class at each spawn,
+and travel in the mesh's spec, so a handle can check a call in a process that lacks the class.
+- A marked method is still an ordinary method, to be called, wrapped or overridden.
+- Whether an endpoint is async, a generator or concurrent is settled here, and never at a call.
+"""
 
 import contextlib
 import inspect
@@ -14,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 MARK: Final = "__meshcore_endpoint__"
 NAME: Final = "__meshcore_name__"
-VISIT: Final = "_meshcore_visit"
+IN_ACTOR: Final = "_meshcore_run"  # the endpoint by which a library runs its own code
 SERIAL: Final = 0
 UNLIMITED: Final = 1 << 60
 
@@ -35,14 +41,18 @@ class Actor:
 
         It may be plain or async. Unless it is overridden, such a cast fails the owner's block.
         """
-        raise returned_cast_error(message)
+        raise UnhandledDeadLetter(failure_of(message))
 
-    async def _meshcore_visit(self, fn: Callable[..., Awaitable[object]], *args: object) -> object:
+    async def _meshcore_run(self, fn: Callable[..., Awaitable[object]], *args: object) -> object:
         return await fn(*args)
 
 
-def returned_cast_error(message: Undeliverable) -> SupervisionError:
-    return SupervisionError(Failure(message.rank, message.destination, str(message)))
+class UnhandledDeadLetter(SupervisionError):
+    """An actor has left a cast that came back to the default handler, so no policy applies."""
+
+
+def failure_of(message: Undeliverable) -> Failure:
+    return Failure(message.rank, message.destination, str(message))
 
 
 class Endpoint(msgspec.Struct, frozen=True, array_like=True):

@@ -1,4 +1,10 @@
-"""What the three kinds of mesh share, and the simplest of them."""
+"""What the three kinds of mesh share, and the simplest of them.
+
+A mesh is a `Selection` of ranks from something that it does not own. Slicing makes a new one and
+does no I/O, so it works on any thread, and after the block has ended.
+- Two handles are equal if they select the same ranks of the same mesh, in the same shape.
+- Users keep pickles of a `ValueMesh`, so it keeps its module, its name and its slots.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Self, SupportsIndex, TypeVar, overload

@@ -1,4 +1,8 @@
-"""What an owner may ask to happen when something fails."""
+"""What an owner may ask to happen when something fails. `supervision.strategy` carries it out.
+
+- A policy is checked where it is given, so that a mistake in it does not wait for a failure.
+- Policies are compared by identity: the actors under one `Restart` object restart as one mesh.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -8,6 +12,7 @@ import attrs
 
 from meshcore._base.config import check_number
 from meshcore._base.errors import Failure, InvalidType, InvalidValue
+from meshcore._base.stored import Stored
 
 
 def check_callback(name: str, value: object, expected: str = "a function") -> None:
@@ -15,8 +20,8 @@ def check_callback(name: str, value: object, expected: str = "a function") -> No
         raise InvalidType(f"{name} must be {expected}, not {value!r}")
 
 
-@attrs.frozen(eq=False)
-class Restart:
+@attrs.frozen(eq=False, getstate_setstate=False)
+class Restart(Stored):
     """An `on_failure=` that makes failed actors again from the same arguments.
 
     Handles stay valid. Calls in flight raise `ActorDied`, and are never replayed. Messages sent

@@ -10,34 +10,39 @@ import msgspec
 
 from meshcore._agent import messages
 from meshcore._agent.interpreter import thread_limits
+from meshcore._agent.introspection.collector import ReportCollector, gather
+from meshcore._agent.introspection.examining import examine
+from meshcore._agent.introspection.reports import (
+    HostReport,
+    ProcessReport,
+    ProcessState,
+    ReportRequest,
+)
 from meshcore._agent.liveness import Liveness
 from meshcore._agent.messages import Boot, tell
 from meshcore._agent.output import LineReader, describe_exit, watch
-from meshcore._agent.survey.examining import examine
-from meshcore._agent.survey.reports import HostReport, ProcessReport, ProcessState, Wish
-from meshcore._agent.survey.surveyor import Surveyor, gather
 from meshcore._base.address import NodeRef, TcpAddress
-from meshcore._base.loop import Signal, start_protected
+from meshcore._base.loop import Notifier, start_protected
 from meshcore._base.shape import Shape
 from meshcore._delivery import relay
-from meshcore._delivery.peer import Fate, Peer
-from meshcore._delivery.post import Post, open_post
-from meshcore._delivery.roster import Member, Rosters, Update, publish
+from meshcore._delivery.membership import Member, Memberships, Update, publish
+from meshcore._delivery.peer import DownReason, Peer
+from meshcore._delivery.remoting import Remoting, open_remoting
 from meshcore._protocol.frames import AGENT, RELAY, Bytes
-from meshcore._transport.seams import Seams
+from meshcore._transport.platform import Platform
 from meshcore.abc import Process
 
 ANNOUNCEMENT = b"meshcore agent at "
 
 
-async def run_agent(boot: Boot, seams: Seams, announce: Callable[[bytes], object]) -> None:
+async def run_agent(boot: Boot, platform: Platform, announce: Callable[[bytes], object]) -> None:
     """Serve until the owner, or its agent, is gone. `announce` gets the line for the launcher."""
     config = attrs.evolve(boot.config, poll=0)  # the cores are for the workers
-    async with open_post(boot.ref(seams), boot.keyring, seams, config) as post:
+    async with open_remoting(boot.ref(platform), boot.keyring, platform, config) as remoting:
         if boot.tcp_host is not None:
-            post.listen(TcpAddress(boot.tcp_host, 0))
-        agent = _Agent(post, boot)
-        announce(ANNOUNCEMENT + msgspec.json.encode(post.ref) + b"\n")
+            remoting.listen(TcpAddress(boot.tcp_host, 0))
+        agent = _Agent(remoting, boot)
+        announce(ANNOUNCEMENT + msgspec.json.encode(remoting.ref) + b"\n")
         await agent.dismissed.wait()
 
 
@@ -51,23 +56,24 @@ class _Worker(msgspec.Struct, eq=False):
 
 
 class _Agent:
-    _enlisted: messages.Enlist
+    _registered: messages.Register
 
-    def __init__(self, post: Post, boot: Boot) -> None:
+    def __init__(self, remoting: Remoting, boot: Boot) -> None:
         self.dismissed = anyio.Event()
-        self._post = post
+        self._remoting = remoting
+        self._platform = remoting.platform
         self._boot = boot
-        self._rosters = Rosters(post)
-        self._liveness = Liveness(post, self._rosters, self.dismissed.set)
-        self._owner = post.peer(boot.owner)
+        self._memberships = Memberships(remoting)
+        self._liveness = Liveness(remoting, self._memberships, self.dismissed.set)
+        self._owner = remoting.peer(boot.owner)
         self._owner.on_death.append(self._on_owners_death)
         self._workers: dict[int, _Worker] = {}
         self._dead: dict[int, ProcessReport] = {}  # the latest at each rank
         self._unprinted = [0, 0]  # the cost of the stdout and the stderr that the owner has
-        self._printed = Signal()
-        self._surveyor = Surveyor(post)
-        self._surveyor.answer = self._survey
-        post.handlers[AGENT] = self._on_message
+        self._printed = Notifier()
+        self._collector = ReportCollector(remoting)
+        self._collector.answer = self._collect
+        remoting.handlers[AGENT] = self._on_message
 
     def _on_owners_death(self, owner: Peer) -> None:
         """The agents on other machines would otherwise wait out `host_timeout` (G1)."""
@@ -76,9 +82,9 @@ class _Agent:
 
     def _on_message(self, peer: Peer, head: bytes, body: Bytes) -> None:
         match message := messages.decode(body):
-            case messages.Enlist():
-                self._enlisted = message
-                self._post.handlers[RELAY] = self._forward
+            case messages.Register():
+                self._registered = message
+                self._remoting.handlers[RELAY] = self._forward
                 self._liveness.start(message)
             case messages.Start():
                 self._start(message)
@@ -95,17 +101,17 @@ class _Agent:
             case messages.Printed(is_stderr, cost):
                 self._unprinted[is_stderr] -= cost
                 self._printed.notify()
-            case messages.Beat():
+            case messages.Heartbeat():
                 self._liveness.heard_from(peer)
 
     def _start(self, order: messages.Start) -> None:
-        warden = self._enlisted.warden
-        name = messages.worker_id(warden, order.rank, order.incarnation)
-        ref = msgspec.structs.replace(self._post.ref, id=name, pid=0, tcp=None, warden=warden)
+        leader = self._registered.leader
+        name = messages.worker_id(leader, order.rank, order.incarnation)
+        ref = msgspec.structs.replace(self._remoting.ref, id=name, pid=0, tcp=None, leader=leader)
         worker = self._workers[order.rank] = _Worker(order.rank, order.incarnation, ref)
         env = {os.fsdecode(key): os.fsdecode(value) for key, value in order.env.items()}
         env |= thread_limits(env, order.neighbours)
-        start_protected(self._post.group, self._keep, worker, env)
+        start_protected(self._remoting.group, self._keep, worker, env)
 
     def _greet(self, peer: Peer) -> None:
         for worker in self._workers.values():
@@ -119,24 +125,26 @@ class _Agent:
             self._boot,
             id=worker.ref.id,
             rank=worker.rank,
-            agent=self._post.ref,
-            warden=worker.ref.warden,
+            agent=self._remoting.ref,
+            leader=worker.ref.leader,
         )
         try:
-            process = await self._post.seams.starter.start(messages.encode(boot), env)
+            process = await self._platform.starter.start(messages.encode(boot), env)
         except OSError as error:
-            fate = Fate(f"could not be started: {error.strerror}")
+            down_reason = DownReason(f"could not be started: {error.strerror}")
         else:
             try:
-                fate = await self._watch(worker, process)
+                down_reason = await self._watch(worker, process)
             finally:
                 process.close()
         del self._workers[worker.rank]
-        self._dead[worker.rank] = ProcessReport(worker.ref, ProcessState.DEAD, detail=fate.reason)
-        self._post.bury(worker.ref.id, fate)
-        self._report(worker, fate)
+        self._dead[worker.rank] = ProcessReport(
+            worker.ref, ProcessState.DEAD, detail=down_reason.reason
+        )
+        self._remoting.mark_down(worker.ref.id, down_reason)
+        self._report(worker, down_reason)
 
-    async def _watch(self, worker: _Worker, process: Process) -> Fate:
+    async def _watch(self, worker: _Worker, process: Process) -> DownReason:
         worker.process = process
         worker.ref = msgspec.structs.replace(worker.ref, pid=process.pid)
         if worker.doomed:
@@ -152,38 +160,38 @@ class _Agent:
         )
         on_stop = functools.partial(tell, self._owner, messages.Suspended(worker.rank))
         code = await watch(process, stdout, stderr, on_stop)
-        return Fate(describe_exit(code, stderr.tail), clean=code == 0)
+        return DownReason(describe_exit(code, stderr.tail), clean=code == 0)
 
-    def _report(self, worker: _Worker, fate: Fate | None = None) -> None:
-        member = Member(worker.rank, worker.incarnation, worker.ref, fate)
-        publish(self._post.peer(self._enlisted.warden), Update([member]))
+    def _report(self, worker: _Worker, down_reason: DownReason | None = None) -> None:
+        member = Member(worker.rank, worker.incarnation, worker.ref, down_reason)
+        publish(self._remoting.peer(self._registered.leader), Update([member]))
 
-    async def _survey(self, wish: Wish) -> list[HostReport]:
-        """A warden answers for every host, and any other agent for its own."""
-        me, enlisted = self._post.ref, self._enlisted
+    async def _collect(self, request: ReportRequest) -> list[HostReport]:
+        """A leader answers for every host, and any other agent for its own."""
+        me, registered = self._remoting.ref, self._registered
 
-        async def survey_host(agent: NodeRef) -> list[HostReport]:
+        async def collect_host(agent: NodeRef) -> list[HostReport]:
             if agent.id == me.id:
-                return [await self._survey_workers(wish)]
-            return await self._surveyor.ask(agent, wish)
+                return [await self._collect_workers(request)]
+            return await self._collector.ask(agent, request)
 
-        agents = enlisted.layout.agents if enlisted.warden.id == me.id else [me]
-        return [host for hosts in await gather(survey_host, agents) for host in hosts]
+        agents = registered.layout.agents if registered.leader.id == me.id else [me]
+        return [host for hosts in await gather(collect_host, agents) for host in hosts]
 
-    async def _survey_workers(self, wish: Wish) -> HostReport:
-        async def survey(ref: NodeRef) -> ProcessReport:
-            report = await examine(self._post.seams.network, ref, wish)
-            return await self._surveyor.complete(report, wish)
+    async def _collect_workers(self, request: ReportRequest) -> HostReport:
+        async def collect(ref: NodeRef) -> ProcessReport:
+            report = await examine(self._platform.network, ref, request)
+            return await self._collector.complete(report, request)
 
-        shape, workers = Shape(self._enlisted.sizes), self._workers.values()
+        shape, workers = Shape(self._registered.sizes), self._workers.values()
         reports = self._dead | {
             it.rank: ProcessReport(it.ref, ProcessState.STARTING) for it in workers
         }
         refs = {worker.rank: worker.ref for worker in workers if worker.peer}
-        reports |= zip(refs, await gather(survey, list(refs.values())), strict=True)
+        reports |= zip(refs, await gather(collect, list(refs.values())), strict=True)
         for rank, report in reports.items():
             report.label = f"worker{shape.label(rank)}"
-        return HostReport(self._post.ref.hostname, [reports[rank] for rank in sorted(reports)])
+        return HostReport(self._remoting.ref.hostname, [reports[rank] for rank in sorted(reports)])
 
     def _output(self, rank: int, is_stderr: bool, lines: bytes) -> None:
         output = messages.Output(rank, is_stderr, lines)
@@ -191,23 +199,21 @@ class _Agent:
         tell(self._owner, output)
 
     async def _wait_for_room(self, is_stderr: bool) -> None:
-        window = messages.output_window(len(self._enlisted.layout.agents))
+        window = messages.output_window(len(self._registered.layout.agents))
         while self._unprinted[is_stderr] > window:
             await self._printed.wait()
 
     def _find_port(self) -> TcpAddress:
-        listener = self._post.seams.network.listen(
-            TcpAddress(self._boot.tcp_host or "127.0.0.1", 0)
-        )
+        listener = self._platform.network.listen(TcpAddress(self._boot.tcp_host or "127.0.0.1", 0))
         listener.close()
         assert isinstance(listener.address, TcpAddress)
-        public = self._post.ref.tcp or listener.address
+        public = self._remoting.ref.tcp or listener.address
         return TcpAddress(public.host, listener.address.port)
 
     def _forward(self, sender: Peer, head: bytes, body: Bytes) -> None:
-        assert self._enlisted.host is not None
-        layout, host = self._enlisted.layout, self._enlisted.host
-        relay.forward(self._post, layout, host, self._worker_at, head, body)
+        assert self._registered.host is not None
+        layout, host = self._registered.layout, self._registered.host
+        relay.forward(self._remoting, layout, host, self._worker_at, head, body)
 
     def _worker_at(self, rank: int, incarnation: int) -> Peer | None:
         worker = self._workers.get(rank)

@@ -9,7 +9,7 @@ from meshcore._delivery.peer import Peer
 from meshcore._protocol.castplan import Layout
 from meshcore._protocol.frames import AGENT
 from meshcore._transport.keys import Keyring
-from meshcore._transport.seams import Seams
+from meshcore._transport.platform import Platform
 
 
 def output_window(hosts: int) -> int:
@@ -30,20 +30,20 @@ class Boot(msgspec.Struct):
     script: Script = Script()
     rank: int = 0  # these three are for a worker
     agent: NodeRef | None = None
-    warden: NodeRef | None = None
+    leader: NodeRef | None = None
 
-    def ref(self, seams: Seams) -> NodeRef:
-        return NodeRef(self.id, self.host, self.hostname, seams.pid, warden=self.warden)
+    def ref(self, platform: Platform) -> NodeRef:
+        return NodeRef(self.id, self.host, self.hostname, platform.pid, leader=self.leader)
 
 
 class _Message(msgspec.Struct, array_like=True, tag=True):
     pass
 
 
-class Enlist(_Message):
-    """From the owner, first of all. `host` is `None` for a warden that runs no workers."""
+class Register(_Message):
+    """From the owner, first of all. `host` is `None` for a leader that runs no workers."""
 
-    warden: NodeRef
+    leader: NodeRef
     layout: Layout
     host: int | None
     sizes: dict[str, int]
@@ -93,7 +93,7 @@ class Printed(_Message):
 class Logged(_Message):
     """A log record, for one of the owner's handlers. It may come twice, by two nodes."""
 
-    warden: str
+    leader: str
     worker: str
     number: int
     handler: int
@@ -115,12 +115,12 @@ class Hello(_Message):
     """From a worker, once it listens."""
 
 
-class Beat(_Message):
+class Heartbeat(_Message):
     pass
 
 
 Message = (
-    Enlist
+    Register
     | Start
     | Kill
     | FindPort
@@ -132,7 +132,7 @@ Message = (
     | Handled
     | Suspended
     | Hello
-    | Beat
+    | Heartbeat
 )
 
 encode = msgspec.msgpack.encode
@@ -144,5 +144,5 @@ def tell(peer: Peer, message: Message) -> None:
     peer.send(AGENT, b"", encode(message))
 
 
-def worker_id(warden: NodeRef, rank: int, incarnation: int) -> str:
-    return f"{warden.id}.{rank}.{incarnation}"
+def worker_id(leader: NodeRef, rank: int, incarnation: int) -> str:
+    return f"{leader.id}.{rank}.{incarnation}"

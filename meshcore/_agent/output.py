@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
-from meshcore._base.loop import Signal, start_protected
+from meshcore._base.loop import Notifier, start_protected
 from meshcore.abc import Process, Readable
 
 MAX_LINE = 1 << 20
@@ -20,7 +20,7 @@ class MemoryPipe(Readable):
 
     def __init__(self) -> None:
         self._pieces: deque[bytes] = deque()
-        self._changed = Signal()
+        self._changed = Notifier()
 
     def write(self, data: bytes) -> None:
         self._pieces.append(data)

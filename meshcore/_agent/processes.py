@@ -23,12 +23,12 @@ from meshcore.abc import Process, ProcessStarter, Readable
 # What a new interpreter runs. The owner's path may be the only one that has meshcore on it, and
 # collecting garbage during the imports would only slow them down.
 BOOTSTRAP = (
-    "import gc, marshal, sys; gc.disable(); order = marshal.load(sys.stdin.buffer); "
-    "sys.path[:] = order['path']; from meshcore._procs.main import main; main(order)"
+    "import gc, marshal, sys; gc.disable(); spec = marshal.load(sys.stdin.buffer); "
+    "sys.path[:] = spec['path']; from meshcore._procs.main import main; main(spec)"
 )
 
 
-class Order(msgspec.Struct, frozen=True):
+class ProcessSpec(msgspec.Struct, frozen=True):
     """What a new process is to be. It goes by an anonymous file, since `boot` holds the key."""
 
     boot: bytes
@@ -38,15 +38,15 @@ class Order(msgspec.Struct, frozen=True):
     parent: int
 
     def __repr__(self) -> str:
-        return "<Order>"
+        return "<ProcessSpec>"
 
     @classmethod
-    def here(cls, boot: bytes, env: Mapping[str, str]) -> "Order":
+    def here(cls, boot: bytes, env: Mapping[str, str]) -> "ProcessSpec":
         return cls(boot, dict(env), search_path(), native().name, os.getpid())
 
     @contextlib.contextmanager
     def as_file(self) -> Iterator[int]:
-        with open(memfd_create("meshcore-order"), "w+b") as file:
+        with open(memfd_create("meshcore-spec"), "w+b") as file:
             marshal.dump(msgspec.structs.asdict(self), file)
             file.seek(0)
             yield file.fileno()
@@ -72,14 +72,14 @@ class OutputPipe(Readable):
 class _Template(Process):
     """A template and its agent, as the owner sees them."""
 
-    def __init__(self, order: Order) -> None:
-        self._family = family_of(decode_boot(order.boot).id)
+    def __init__(self, spec: ProcessSpec) -> None:
+        self._family = family_of(decode_boot(spec.boot).id)
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as handover:
             self.stdout = stdout = OutputPipe(stack, handover)
             self.stderr = stderr = OutputPipe(stack, handover)
             self._popen = subprocess.Popen(
                 [sys.executable, *interpreter_flags(), "-c", BOOTSTRAP],
-                stdin=handover.enter_context(order.as_file()),
+                stdin=handover.enter_context(spec.as_file()),
                 stdout=stdout.write_end,
                 stderr=stderr.write_end,
                 start_new_session=True,  # so Ctrl-C reaches the owner alone: one traceback
@@ -115,20 +115,20 @@ class _Template(Process):
 class AgentStarter(ProcessStarter):
     async def start(self, boot: bytes, env: Mapping[str, str]) -> Process:
         await anyio.lowlevel.checkpoint()
-        return _Template(Order.here(boot, env))
+        return _Template(ProcessSpec.here(boot, env))
 
 
 class _Worker(Process):
-    def __init__(self, orders: socket.socket, order: Order) -> None:
+    def __init__(self, specs: socket.socket, spec: ProcessSpec) -> None:
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as handover:
             self.stdout = stdout = OutputPipe(stack, handover)
             self.stderr = stderr = OutputPipe(stack, handover)
             self._status, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             stack.enter_context(self._status)
             handover.enter_context(theirs)
-            file = handover.enter_context(order.as_file())
+            file = handover.enter_context(spec.as_file())
             fds = [file, stdout.write_end, stderr.write_end, theirs.fileno()]
-            socket.send_fds(orders, [b"w"], fds)
+            socket.send_fds(specs, [b"w"], fds)
             self._stack = stack.pop_all()
 
     async def next_status(self) -> int:
@@ -151,13 +151,13 @@ class _Worker(Process):
 
 
 class WorkerStarter(ProcessStarter):
-    def __init__(self, orders: socket.socket) -> None:
-        self._orders = orders
-        self._one_at_a_time = anyio.Lock()  # so that sending an order never blocks
+    def __init__(self, specs: socket.socket) -> None:
+        self._specs = specs
+        self._one_at_a_time = anyio.Lock()  # so that sending a spec never blocks
 
     async def start(self, boot: bytes, env: Mapping[str, str]) -> Process:
         async with self._one_at_a_time:
-            worker = _Worker(self._orders, Order.here(boot, env))
+            worker = _Worker(self._specs, ProcessSpec.here(boot, env))
             try:
                 worker.pid = await worker.next_status()
                 if worker.pid < 0:

@@ -7,9 +7,9 @@ when the owner or the agent ends, or on SIGTERM, it kills descendants until ther
 is stopped then, the kernel sends it SIGCONT. If it is killed itself, the kernel kills the workers,
 and the agent and the owner each kill what those had started.
 
-The agent asks for a worker by sending four descriptors: a file with the `Order`, stdout, stderr,
-and a socket of that worker's own. On that socket the template sends the pid (or minus an errno),
-`SUSPENDED` for each stop, and the exit code. Shutting the socket down kills the worker.
+The agent asks for a worker by sending four descriptors: a file with the `ProcessSpec`, stdout,
+stderr, and a socket of that worker's own. On that socket the template sends the pid (or minus an
+errno), `SUSPENDED` for each stop, and the exit code. Shutting the socket down kills the worker.
 """
 
 import contextlib
@@ -44,11 +44,11 @@ _REPORT_AFTER = 10.0  # a process that is stuck in the kernel must not hide a de
 
 
 class AsAgent(msgspec.Struct, frozen=True):
-    orders: socket.socket
+    specs: socket.socket
 
 
 class AsWorker(msgspec.Struct, frozen=True):
-    order_fd: int
+    spec_fd: int
 
 
 def name_process(name: str) -> None:
@@ -92,12 +92,12 @@ def serve(
     return role
 
 
-def _wake_on(orders: socket.socket) -> None:
+def _wake_on(specs: socket.socket) -> None:
     """Have the kernel send us SIGCONT when the agent speaks, or ends."""
     with contextlib.suppress(OSError):  # not every sandbox can
-        fcntl.fcntl(orders, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(orders, fcntl.F_SETSIG, signal.SIGCONT)
-        fcntl.fcntl(orders, fcntl.F_SETFL, os.O_ASYNC)
+        fcntl.fcntl(specs, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(specs, fcntl.F_SETSIG, signal.SIGCONT)
+        fcntl.fcntl(specs, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _end_family(family: int, number: int, frame: object) -> None:
@@ -117,9 +117,9 @@ def _fork() -> int:
 
 
 class _Template:
-    def __init__(self, orders: socket.socket, owner: int, agent_pid: int, family: int) -> None:
+    def __init__(self, specs: socket.socket, owner: int, agent_pid: int, family: int) -> None:
         self.exit_code = 0
-        self._orders = orders
+        self._specs = specs
         self._owner = owner
         self._agent_pid = agent_pid
         self._family = family
@@ -136,7 +136,7 @@ class _Template:
             each: signal.signal(each, lambda *_: None)
             for each in (signal.SIGCHLD, *_ENDING_SIGNALS)
         }
-        for fd in (self._orders.fileno(), self._owner, self._signals):
+        for fd in (self._specs.fileno(), self._owner, self._signals):
             self._poll.register(fd, select.POLLIN)
         while self._reap():
             for fd, _ in self._poll.poll(self._sweep()):
@@ -147,22 +147,22 @@ class _Template:
                     if ending := set(os.read(fd, 4096)) - {signal.SIGCHLD}:
                         self.exit_code = 128 + ending.pop()
                         return None
-                elif fd != self._orders.fileno():
+                elif fd != self._specs.fileno():
                     self._kill(fd)
-                elif worker := self._take_order():
+                elif worker := self._take_spec():
                     signal.set_wakeup_fd(-1)
                     for each, handler in handlers.items():
                         signal.signal(each, signal.SIG_DFL if each == signal.SIGCHLD else handler)
                     return worker
         return None
 
-    def _take_order(self) -> AsWorker | None:
-        _, fds, _, _ = socket.recv_fds(self._orders, 1, 4)
+    def _take_spec(self) -> AsWorker | None:
+        _, fds, _, _ = socket.recv_fds(self._specs, 1, 4)
         if len(fds) != 4:  # the agent has gone, and is about to be reaped
-            self._poll.unregister(self._orders)
+            self._poll.unregister(self._specs)
             os.kill(self._agent_pid, signal.SIGKILL if fds else 0)
             return None
-        order, stdout, stderr, status = fds
+        spec, stdout, stderr, status = fds
         try:
             pid = _fork()
         except OSError as error:
@@ -172,11 +172,11 @@ class _Template:
             descendants.mark_this_process(self._family)
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
-            self._orders.close()
+            self._specs.close()
             mine = (self._owner, self._signals, self._wakeup, *self._sockets.values())
             for fd in (stdout, stderr, status, *mine, *self._unreported):
                 os.close(fd)
-            return AsWorker(order)
+            return AsWorker(spec)
         _send(status, pid)
         for fd in fds if pid < 0 else fds[:3]:
             os.close(fd)

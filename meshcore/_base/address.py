@@ -75,7 +75,7 @@ class NodeRef(msgspec.Struct, frozen=True, array_like=True):
     hostname: str
     pid: int
     tcp: TcpAddress | None = None
-    warden: "NodeRef | None" = None  # the agent that answers for its liveness
+    leader: "NodeRef | None" = None  # the agent that answers for its liveness
 
     @property
     def unix(self) -> UnixAddress:

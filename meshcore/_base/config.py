@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias, get_args
 import attrs
 
 from meshcore._base.errors import InvalidType, InvalidValue
+from meshcore._base.stored import Stored
 
 MAX_MESSAGE_SIZE = 1 << 40
 
@@ -94,8 +95,8 @@ def _optional(kind: type) -> Callable[..., None]:
     return validate
 
 
-@attrs.frozen(kw_only=True)
-class Config:
+@attrs.frozen(kw_only=True, getstate_setstate=False)
+class Config(Stored):
     """Settings for a node or a mesh of processes. Times are in seconds.
 
     Attributes:

@@ -49,7 +49,7 @@ def native() -> Native:
     return _native(sniffio.current_async_library())
 
 
-class Signal:
+class Notifier:
     """Wakes whoever waits for some state to change. Notifying nobody costs nothing.
 
     It remembers nothing, so wait in a loop: `while not ready: await signal.wait()`.
@@ -173,6 +173,11 @@ def start_protected(group: TaskGroup, fn: Callable[[*Ts], Awaitable[object]], *a
 
 async def _protected(fn: Callable[..., Awaitable[object]], args: tuple[object, ...]) -> None:
     await fn(*args)
+
+
+def caller_frame() -> FrameType:
+    """That of whatever called the function which calls this."""
+    return sys._getframe(2)
 
 
 def is_background(frame: FrameType) -> bool:

@@ -1,11 +1,10 @@
-"""Who waits for whom, worked out from a survey."""
+"""Who waits for whom, worked out from a job's reports."""
 
 from collections.abc import Hashable, Iterator, Sequence
 
 import msgspec
 
-from meshcore._lowlevel import Awaited
-from meshcore._lowlevel.looking import (
+from meshcore._agent.introspection.reports import (
     Activity,
     ActorReport,
     HostReport,
@@ -13,6 +12,7 @@ from meshcore._lowlevel.looking import (
     ProcessState,
     processes_in,
 )
+from meshcore._base.waits import Awaited
 
 _MUTE = (ProcessState.STOPPED, ProcessState.SILENT)
 

@@ -13,16 +13,10 @@ import click
 import trio
 
 import meshcore
+from meshcore._base.errors import lone, summarize
+from meshcore._base.release import RELEASE
 from meshcore._cli.jobs import printable
-from meshcore._lowlevel import lone, summarize
-from meshcore._lowlevel.hosting import RELEASE
-from meshcore._lowlevel.looking import (
-    GpuProbe,
-    Missing,
-    describe_gpus,
-    describe_ucx,
-    turn_over_on_gpu,
-)
+from meshcore._memory.probes import GpuProbe, Missing, describe_gpus, describe_ucx, turn_over_on_gpu
 from meshcore.launch import Local
 
 _SIZE, _PATIENCE = 4 << 20, 60

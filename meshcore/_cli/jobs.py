@@ -9,19 +9,19 @@ import msgspec
 import trio
 
 from meshcore import Config, MeshError, Node
-from meshcore._lowlevel import lone, parse_address
-from meshcore._lowlevel.hosting import Keyring, NodeRef
-from meshcore._lowlevel.looking import (
+from meshcore._actors.core import open_hidden_node
+from meshcore._actors.node import node_of
+from meshcore._agent.introspection.jobs import Listing, find_jobs
+from meshcore._agent.introspection.reports import (
     HostReport,
-    Listing,
     ProcessState,
-    Wish,
-    find_jobs,
-    node_at,
-    open_bystander,
+    ReportRequest,
     processes_in,
-    survey,
 )
+from meshcore._base.address import NodeRef, parse_address
+from meshcore._base.errors import lone
+from meshcore._procs.introspection import collect_reports, node_at
+from meshcore._transport.keys import Keyring
 
 _CONNECT_PATIENCE = 3.0
 
@@ -59,20 +59,20 @@ def choose(address: str | None) -> list[Listing] | list[str]:
 async def reach(job: Listing | str) -> AsyncIterator[tuple[Node, NodeRef]]:
     """A node that the job will talk to, and the job's own."""
     if isinstance(job, str):
-        async with open_bystander(Keyring.generate(), Config()) as node:
-            yield node, await node_at(node, job, _CONNECT_PATIENCE)
+        async with open_hidden_node(Keyring.generate(), Config()) as core:
+            yield node_of(core), await node_at(node_of(core), job, _CONNECT_PATIENCE)
     else:
-        async with open_bystander(job.keyring, Config(tls=job.tls, encrypt=job.encrypt)) as node:
-            yield node, job.ref
+        async with open_hidden_node(job.keyring, Config(tls=job.tls, encrypt=job.encrypt)) as core:
+            yield node_of(core), job.ref
 
 
-async def survey_jobs(chosen: Sequence[Listing | str], wish: Wish) -> list[Job]:
+async def collect_jobs(chosen: Sequence[Listing | str], request: ReportRequest) -> list[Job]:
     jobs: list[Job] = []
     seen: set[str] = set()  # each rank of a join has a file, and leads to all the others
     for each in chosen:
         if isinstance(each, str) or each.ref.id not in seen:
             async with reach(each) as (node, ref):
-                hosts = with_whole_mailboxes(await survey(node, ref, wish))
+                hosts = with_whole_mailboxes(await collect_reports(node, ref, request))
             seen.update(process.ref.id for process in processes_in(hosts))
             jobs.append(
                 Job(each, None, hosts)
@@ -82,9 +82,9 @@ async def survey_jobs(chosen: Sequence[Listing | str], wish: Wish) -> list[Job]:
     return jobs
 
 
-def look_at(address: str | None, wish: Wish) -> list[Job]:
+def look_at(address: str | None, request: ReportRequest) -> list[Job]:
     with reporting_errors():
-        return trio.run(survey_jobs, choose(address), wish)
+        return trio.run(collect_jobs, choose(address), request)
 
 
 def print_each(jobs: list[Job], show: Callable[[list[HostReport]], None]) -> None:

@@ -6,9 +6,15 @@ from typing import Any
 
 import click
 
+from meshcore._agent.introspection.reports import (
+    Activity,
+    ActorReport,
+    HostReport,
+    ProcessReport,
+    ReportRequest,
+)
 from meshcore._cli.jobs import ADDRESS_HELP, Job, look_at, print_each, printable, seconds
 from meshcore._cli.tables import print_table
-from meshcore._lowlevel.looking import Activity, ActorReport, HostReport, ProcessReport, Wish
 
 _HEADS = ("NAME", "PID", "STATE", "HANDLER", "FOR", "MAILBOX", "MEMORY")
 
@@ -18,7 +24,7 @@ _HEADS = ("NAME", "PID", "STATE", "HANDLER", "FOR", "MAILBOX", "MEMORY")
 @click.option("--json", "as_json", is_flag=True, help="Print it as JSON.")
 def ps(address: str | None, as_json: bool) -> None:
     """Show a job's hosts, processes and actors, and what each is doing."""
-    jobs = look_at(address, Wish())
+    jobs = look_at(address, ReportRequest())
     if as_json:
         click.echo(json.dumps({"jobs": list(map(_job_json, jobs))}, indent=2))
     else:

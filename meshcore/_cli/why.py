@@ -5,10 +5,16 @@ from collections.abc import Iterator, Sequence
 
 import click
 
+from meshcore._agent.introspection.reports import (
+    Activity,
+    HostReport,
+    ProcessState,
+    ReportRequest,
+    processes_in,
+)
+from meshcore._base.waits import name_ranks
 from meshcore._cli.chains import Chains, Group
 from meshcore._cli.jobs import ADDRESS_HELP, look_at, print_each, printable, seconds
-from meshcore._lowlevel import name_ranks
-from meshcore._lowlevel.looking import Activity, HostReport, ProcessState, Wish, processes_in
 
 _MOST_INDENTS, _MOST_WAITS = 12, 4
 _CONDITIONS = {
@@ -21,7 +27,7 @@ _CONDITIONS = {
 @click.argument("address", required=False)
 def why(address: str | None) -> None:
     """Say what a job is waiting for, down to the code at the end of each chain."""
-    print_each(look_at(address, Wish(with_stacks=True)), explain)
+    print_each(look_at(address, ReportRequest(with_stacks=True)), explain)
 
 
 def explain(hosts: Sequence[HostReport]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from meshcore._codec.lifting import Lifter
+from meshcore._codec.extraction import BufferExtractor
 from meshcore._codec.pickler import reduce_swapped
 from meshcore._memory.kinds import Dress, HostKind, Kind, Shape
 from meshcore._memory.libraries import NUMPY, kind_of
@@ -22,12 +22,12 @@ class _Later(msgspec.Struct, frozen=True, eq=False):
         return self.reduced
 
 
-def reduce_array(value: Any, lifter: Lifter, seen: dict[Hashable, Any]) -> Any:
+def reduce_array(value: Any, extractor: BufferExtractor, seen: dict[Hashable, Any]) -> Any:
     """Like `value.__reduce__()`, or `NotImplemented` if it is no array that we know."""
     kind = kind_of(value)
     if kind is None:
         return NotImplemented
-    is_lifted = not isinstance(kind, HostKind) or lifter.wants(value.nbytes)
+    is_lifted = not isinstance(kind, HostKind) or extractor.wants(value.nbytes)
     if kind is NUMPY and not is_lifted:
         return _reduce_small(value)
     array, dress = kind.undress(value)

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from meshcore._base.errors import CallError, RemoteError, summarize
-from meshcore._codec.values import BadValue, Codec, Parcel
+from meshcore._codec.values import BadValue, Codec, Payload
 from meshcore._protocol.frames import Bytes
 
 _NOTE = "Raised in "
@@ -39,7 +39,7 @@ class _Packed(msgspec.Struct, array_like=True):
     links: list[_Link]
 
 
-def pack_exception(codec: Codec, error: BaseException, where: str, limit: int) -> Parcel:
+def pack_exception(codec: Codec, error: BaseException, where: str, limit: int) -> Payload:
     errors, numbers = [(error, 0)], {id(error): 0}
 
     def number(other: BaseException | None, depth: int) -> int | None:
@@ -50,9 +50,9 @@ def pack_exception(codec: Codec, error: BaseException, where: str, limit: int) -
 
     packed, definitions = _Packed(_note(error, where), []), list[Any]()
     for each, depth in errors:
-        parcel = _pack_one(codec, each, limit)
-        limit -= len(parcel.body)
-        definitions += parcel.definitions
+        payload = _pack_one(codec, each, limit)
+        limit -= len(payload.body)
+        definitions += payload.definitions
         members = None
         if isinstance(each, BaseExceptionGroup):
             members = [number(member, depth) or 0 for member in each.exceptions]
@@ -61,9 +61,9 @@ def pack_exception(codec: Codec, error: BaseException, where: str, limit: int) -
         cause, context = number(each.__cause__, depth + 1), number(each.__context__, depth + 1)
         name, suppresses = type(each).__name__, each.__suppress_context__
         packed.links.append(
-            _Link(name, summarize(each), cause, context, suppresses, members, ranks, parcel.body)
+            _Link(name, summarize(each), cause, context, suppresses, members, ranks, payload.body)
         )
-    return Parcel(msgspec.msgpack.encode(packed), definitions)
+    return Payload(msgspec.msgpack.encode(packed), definitions)
 
 
 def _note(error: BaseException, where: str) -> str:
@@ -77,7 +77,7 @@ def _note(error: BaseException, where: str) -> str:
     return note.encode(errors="backslashreplace").decode()
 
 
-def _pack_one(codec: Codec, error: BaseException, limit: int) -> Parcel:
+def _pack_one(codec: Codec, error: BaseException, limit: int) -> Payload:
     cls, fields = type(error), _fields_of(error)
     attempts: list[list[object]]
     if isinstance(error, BaseExceptionGroup):  # its own pickle would take its members along
@@ -93,12 +93,12 @@ def _pack_one(codec: Codec, error: BaseException, limit: int) -> Parcel:
     why = "it is too large to send"
     for values in attempts:
         try:
-            parcel = codec.pack_whole(values)
+            payload = codec.pack_whole(values)
         except BadValue as bad:
             why = f"it cannot be pickled: {bad.why}"
         else:
-            if len(parcel.body) <= limit:
-                return parcel
+            if len(payload.body) <= limit:
+                return payload
     return codec.pack_whole([why, None])
 
 

@@ -11,7 +11,7 @@ import msgspec
 
 from meshcore._base.errors import summarize
 from meshcore._codec.arrays import reduce_array, small_array
-from meshcore._codec.lifting import Lifter
+from meshcore._codec.extraction import BufferExtractor
 from meshcore._codec.pickler import IN_BAND, Pickler
 from meshcore._codec.script import functions
 from meshcore._codec.script.bindings import Untravelable
@@ -22,7 +22,7 @@ from meshcore._memory.parts import Part, Staged
 from meshcore._protocol.frames import Bytes
 
 
-class Parcel(msgspec.Struct):
+class Payload(msgspec.Struct):
     """Pickled values, and what has to reach a peer along with them."""
 
     body: bytes
@@ -53,7 +53,7 @@ class Attached:
     def _reduce_attached(
         self, definitions: list[Definition], attachments: list[Any]
     ) -> tuple[Any, ...]:
-        """Like `__reduce__`, but it may add to what the `Parcel` lists."""
+        """Like `__reduce__`, but it may add to what the `Payload` lists."""
         raise NotImplementedError
 
 
@@ -103,11 +103,11 @@ _NO_MODULE = " (install it where this arrived, or ship it with the launcher's co
 
 class _Pickler(Pickler):
     def __init__(self, table: Definitions, *, lifts: bool = True) -> None:
-        self.lifter = Lifter()
+        self.extractor = BufferExtractor()
         if lifts:
-            super().__init__(self.lifter, 5, self.lifter.on_buffer)
+            super().__init__(self.extractor, 5, self.extractor.on_buffer)
         else:
-            super().__init__(self.lifter, IN_BAND)
+            super().__init__(self.extractor, IN_BAND)
         self.lifts = lifts
         self.arrays: dict[Hashable, object] = {}
         self.table = table
@@ -126,9 +126,9 @@ class _Pickler(Pickler):
             if known_scope(obj):
                 return self.reduce_class(obj)
         elif isinstance(obj, _PARTS):
-            return self.lifter.reduce(obj)
+            return self.extractor.reduce(obj)
         elif self.lifts and hasattr(type(obj), "__dlpack__"):
-            reduced = reduce_array(obj, self.lifter, self.arrays)
+            reduced = reduce_array(obj, self.extractor, self.arrays)
             if reduced is not NotImplemented:
                 return reduced
         return super().reducer_override(obj)
@@ -158,45 +158,53 @@ _dump = pickle.Pickler.dump  # cloudpickle's only rewords one error, at a cost o
 class Codec:
     """Each value is a pickle of its own, so a failure has an index. They share one memo."""
 
-    def __init__(self, receiver: object, definitions: Definitions | None = None) -> None:
+    def __init__(self, definitions: Definitions | None = None, receiver: object = None) -> None:
         self.definitions = definitions or Definitions()
         self._plain = Unpacking(self.definitions, receiver, ())
         self._pickler = _Pickler(self.definitions)
 
-    def pack(self, values: Sequence[object]) -> Parcel:
-        """Large buffers are left where they are, as the parcel's `parts`."""
+    def bind(self, receiver: object) -> None:
+        """Say what the handles in arriving messages are to use."""
+        self._plain.receiver = receiver
+
+    def clone(self) -> "Codec":
+        """For another thread, since a codec is for one at a time."""
+        return Codec(self.definitions, self._plain.receiver)
+
+    def pack(self, values: Sequence[object]) -> Payload:
+        """Large buffers are left where they are, as the payload's `parts`."""
         pickler = self._pickler
         self._dump_all(pickler, values)
-        lifter, pieces = pickler.lifter, pickler.lifter.pieces
+        extractor, pieces = pickler.extractor, pickler.extractor.pieces
         if len(pieces) == len(values):
-            parcel = Parcel(b"".join(pieces))
+            payload = Payload(b"".join(pieces))
         else:
-            body, parts = lifter.separate()
-            parcel = Parcel(body, parts=parts)
-        if len(parcel.body) - lifter.kept > 512 or parcel.parts or pickler.arrays:
+            body, parts = extractor.separate()
+            payload = Payload(body, parts=parts)
+        if len(payload.body) - extractor.kept > 512 or payload.parts or pickler.arrays:
             # Clearing a memo takes as long as the largest that it has ever been.
             self._pickler = _Pickler(self.definitions)
         else:
             pieces.clear()
-            lifter.kept = 0
+            extractor.kept = 0
             pickler.clear_memo()
             pickler.globals_ref.clear()
             pickler.globals.clear()
         if pickler.definitions or pickler.attachments:
-            parcel.definitions, pickler.definitions = pickler.definitions, []
-            parcel.attachments, pickler.attachments = pickler.attachments, []
-        return parcel
+            payload.definitions, pickler.definitions = pickler.definitions, []
+            payload.attachments, pickler.attachments = pickler.attachments, []
+        return payload
 
-    def pack_whole(self, values: Sequence[object]) -> Parcel:
+    def pack_whole(self, values: Sequence[object]) -> Payload:
         """With everything in the body, however large."""
         pickler = _Pickler(self.definitions, lifts=False)
         self._dump_all(pickler, values)
-        return Parcel(b"".join(pickler.lifter.pieces), pickler.definitions, pickler.attachments)
+        return Payload(b"".join(pickler.extractor.pieces), pickler.definitions, pickler.attachments)
 
     def unpack(
         self, body: Bytes, count: int, attachments: Sequence[Any] = (), buffers: Sequence[Any] = ()
     ) -> list[Any]:
-        """`buffers` are what became of the parcel's `parts`."""
+        """`buffers` are what became of the payload's `parts`."""
         plain = self._plain
         token = _unpacking.set(
             Unpacking(plain.definitions, plain.receiver, attachments) if attachments else plain

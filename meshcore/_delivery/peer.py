@@ -10,29 +10,30 @@ import msgspec
 from anyio.abc import TaskGroup
 
 from meshcore._base.address import Address, NodeRef, UnixAddress
+from meshcore._base.deadline import Deadline
 from meshcore._base.errors import MeshError, ProtocolError
-from meshcore._base.loop import Signal, sleep_awake, start_protected
+from meshcore._base.loop import Notifier, sleep_awake, start_protected
 from meshcore._protocol.frames import ACK, BYE, MAX_BODY, PING, Bytes, Frame
 from meshcore._protocol.handshake import WrongNode
 from meshcore._protocol.session import Session, split
-from meshcore._transport.dial import Deadline, Dialler
-from meshcore._transport.gate import Gate, Proved
+from meshcore._transport.dial import Dialler
+from meshcore._transport.handshaker import Handshaker, Proved
 from meshcore._transport.link import Link
-from meshcore._transport.pump import Pump
-from meshcore._transport.seams import Seams
+from meshcore._transport.platform import Platform
+from meshcore._transport.reactor import Reactor
 from meshcore.abc import Connection
 
 Handler: TypeAlias = Callable[["Peer", bytes, Bytes], None]
 
 
-class Fate(msgspec.Struct, frozen=True, array_like=True):
+class DownReason(msgspec.Struct, frozen=True, array_like=True):
     """How a node ended. `reason` reads on from its name: "was killed by SIGKILL"."""
 
     reason: str
     clean: bool = False
 
 
-GONE = Fate("is gone")
+GONE = DownReason("is gone")
 
 # In host timeouts. Where agents are judging the same outage, their verdict must come first.
 _PATIENCE = 1.5
@@ -42,17 +43,17 @@ _LOOKS = 5
 class Wiring(msgspec.Struct, frozen=True):
     """What all the peers of a node share."""
 
-    seams: Seams
-    pump: Pump
-    gate: Gate
+    platform: Platform
+    reactor: Reactor
+    handshaker: Handshaker
     group: TaskGroup
     host_timeout: float
 
 
 class Peer:
-    """Messages sent here arrive once and in order, or `fate` gets set (G2, G3).
+    """Messages sent here arrive once and in order, or `down_reason` gets set (G2, G3).
 
-    A socket error only causes a redial. A `watched` peer dies when its warden says so. Any other
+    A socket error only causes a redial. A `watched` peer dies when its leader says so. Any other
     dies when its Unix socket refuses us, or its machine stays out of reach. No
     timer covers the handshake, since a busy process may take minutes to answer it (G8).
     """
@@ -68,7 +69,7 @@ class Peer:
         self.address = address
         self.handlers = handlers
         self.watched = False
-        self.fate: Fate | None = None
+        self.down_reason: DownReason | None = None
         self.on_death: list[Callable[[Peer], object]] = []
         self.session = Session()
         self.links: list[Link] = []
@@ -76,27 +77,27 @@ class Peer:
         self._link: Link | None = None  # the newest, on which we write
         self._dialling: anyio.CancelScope | None = None
         self._dialler: Dialler[Proved] | None = None
-        self._changed = Signal()
+        self._changed = Notifier()
 
-    def send(self, lane: int, head: bytes, body: Bytes = b"") -> None:
+    def send(self, protocol_id: int, head: bytes, body: Bytes = b"") -> None:
         """Never waits and never raises. A message to a dead peer goes nowhere."""
         if len(body) > MAX_BODY:
-            for part in split(lane, head, body):
+            for part in split(protocol_id, head, body):
                 self.send(*part)
         elif self._link is not None:
-            self._link.write(self.session.number(lane, head, body), self.session.take_ack())
-        elif self.fate is None:
-            self.session.number(lane, head, body)
+            self._link.write(self.session.number(protocol_id, head, body), self.session.take_ack())
+        elif self.down_reason is None:
+            self.session.number(protocol_id, head, body)
             self.connect()
 
     @property
     def is_written(self) -> bool:
-        return self.fate is not None or (self._link is not None and self._link.is_flushed)
+        return self.down_reason is not None or (self._link is not None and self._link.is_flushed)
 
     async def wait_written(self) -> None:
         """Wait until the kernel has all that was sent so far, or the peer is dead."""
         target = self.session.sent
-        while self.fate is None and self.session.acked < target:
+        while self.down_reason is None and self.session.acked < target:
             if self._link is None or self._link.closed:
                 await self._changed.wait()
             elif await self._link.flush():
@@ -105,7 +106,7 @@ class Peer:
     async def wait_linked(self) -> None:
         """Wait until there is a link, or the peer is dead."""
         self.connect()
-        while self.fate is None and self._link is None:
+        while self.down_reason is None and self._link is None:
             await self._changed.wait()
 
     async def wait_acknowledged(self) -> None:
@@ -113,23 +114,23 @@ class Peer:
         target = self.session.sent
         if self.session.acked < target:
             self.signal(PING)
-        while self.fate is None and self.session.acked < target:
+        while self.down_reason is None and self.session.acked < target:
             await self._changed.wait()
 
     async def wait_for_backlog(self, limit: int) -> None:
         """Wait until less than `limit` bytes are unacknowledged, or the peer is dead."""
-        while self.fate is None and self.session.backlog >= limit:
+        while self.down_reason is None and self.session.backlog >= limit:
             await self._changed.wait()
 
-    def signal(self, lane: int, head: bytes = b"") -> None:
+    def signal(self, protocol_id: int, head: bytes = b"") -> None:
         """Write a frame that has no number, if there is a link to write it on."""
         if self._link is not None:
-            self._link.write(Frame(lane, 0, head, b""), self.session.take_ack())
+            self._link.write(Frame(protocol_id, 0, head, b""), self.session.take_ack())
 
     def receive_relayed(self, frame: Frame) -> None:
-        if self.fate is None:
+        if self.down_reason is None:
             self._on_frames([frame], 0)
-            self._wiring.pump.soon(self._acknowledge)  # or the sender will suspect the relays
+            self._wiring.reactor.soon(self._acknowledge)  # or the sender will suspect the relays
 
     def bypass_relays(self) -> None:
         """Send directly whatever the relays have not been seen to deliver."""
@@ -143,14 +144,14 @@ class Peer:
 
     def connect(self) -> None:
         """Have a link from now on, without waiting for it."""
-        if self._link is None and self._dialling is None and self.fate is None:
+        if self._link is None and self._dialling is None and self.down_reason is None:
             self._dialling = anyio.CancelScope()
             start_protected(self._wiring.group, self._dial, self._dialling)
 
     def attach(self, connection: Connection, unread: bytes) -> None:
         """Take over a proved connection. If both ends dialled, both links stay, harmlessly."""
         ping = functools.partial(self.signal, PING)
-        link = Link(connection, self._wiring.pump, self._on_frames, ping)
+        link = Link(connection, self._wiring.reactor, self._on_frames, ping)
         self.links.append(link)
         start_protected(self._wiring.group, self._keep, link)
         # The peer may have written on ours already, and then blocked its loop (G8).
@@ -165,11 +166,11 @@ class Peer:
             while link.read():
                 pass
 
-    def bury(self, fate: Fate) -> None:
+    def mark_down(self, down_reason: DownReason) -> None:
         """The verdict is final."""
-        if self.fate is not None:
+        if self.down_reason is not None:
             return
-        self.fate = fate
+        self.down_reason = down_reason
         self._link = None
         self._stop_dialling()
         for link in self.links:
@@ -208,27 +209,27 @@ class Peer:
         for frame in frames:
             if frame.number:
                 for message in session.receive(frame):
-                    self._deliver(message.lane, message.head, message.body)
-            elif frame.lane == PING and frame.head:
+                    self._deliver(message.protocol_id, message.head, message.body)
+            elif frame.protocol_id == PING and frame.head:
                 for link in self.links:
                     link.write(Frame(ACK, 0, frame.head, b""), session.take_ack())
-            elif frame.lane == PING:
+            elif frame.protocol_id == PING:
                 self.signal(ACK)
-            elif frame.lane == BYE:
+            elif frame.protocol_id == BYE:
                 reason = frame.head.decode(errors="replace")
-                self.bury(Fate(reason or "has closed its node", clean=not reason))
+                self.mark_down(DownReason(reason or "has closed its node", clean=not reason))
         if session.ack_is_due:
             self.signal(ACK)
 
-    def _deliver(self, lane: int, head: bytes, body: Bytes) -> None:
-        if self.fate is not None:
+    def _deliver(self, protocol_id: int, head: bytes, body: Bytes) -> None:
+        if self.down_reason is not None:
             return
         try:
-            self.handlers.get(lane, _unexpected)(self, head, body)
+            self.handlers.get(protocol_id, _unexpected)(self, head, body)
         except (ProtocolError, msgspec.DecodeError) as error:
             # The message has been counted as received, so going on would lose it in silence.
             self.signal(BYE, f"could not read a message from this process: {error}".encode())
-            self.bury(Fate(f"sent a message that could not be read: {error}"))
+            self.mark_down(DownReason(f"sent a message that could not be read: {error}"))
 
     def _acknowledge(self) -> None:
         if self.session.owes_ack:
@@ -245,9 +246,9 @@ class Peer:
             if self.address is None:
                 return await self._wait_to_be_dialled()
             await anyio.lowlevel.checkpoint_if_cancelled()  # or we might replace a later dialler
-            seams = self._wiring.seams
+            platform = self._wiring.platform
             self._dialler = dialler = Dialler(
-                seams.network, seams.random, self.address, self._greet, self._proves_death
+                platform.network, platform.random, self.address, self._greet, self._proves_death
             )
             async with anyio.create_task_group() as group:
                 start_protected(group, self._lose_patience, dialler)
@@ -258,12 +259,12 @@ class Peer:
         try:
             connection, proved = await dialler.dial(Deadline.after(None))
         except (OSError, WrongNode):
-            if not self.watched:  # a warden's word is on its way, and says more
-                self.bury(GONE)
+            if not self.watched:  # a leader's word is on its way, and says more
+                self.mark_down(GONE)
         except MeshError as error:
-            self.bury(Fate(f"cannot be reached: {error}"))
+            self.mark_down(DownReason(f"cannot be reached: {error}"))
         else:
-            if self.fate is None:
+            if self.down_reason is None:
                 self._stop_dialling()
                 self.attach(connection, proved.unread)
             else:
@@ -271,7 +272,7 @@ class Peer:
 
     async def _greet(self, connection: Connection) -> Proved:
         try:
-            return await self._wiring.gate.prove(connection, dialler=True, wanted=self.ref.id)
+            return await self._wiring.handshaker.prove(connection, dialler=True, wanted=self.ref.id)
         except OSError:
             if self._link is not None:
                 self._stop_dialling()
@@ -288,19 +289,19 @@ class Peer:
             await anyio.sleep(patience / _LOOKS)
             far = not self.watched and not isinstance(self.address, UnixAddress)
             misses = misses + 1 if not dialler.greeting and (far or dialler.is_starved) else 0
-        self.bury(Fate(f"was out of reach for {patience:g} s ({dialler.history})"))
+        self.mark_down(DownReason(f"was out of reach for {patience:g} s ({dialler.history})"))
 
     async def _wait_to_be_dialled(self) -> None:
         if self.session.received:
             await sleep_awake(self._wiring.host_timeout * _PATIENCE, steps=5)
-        self.bury(Fate("is out of reach: it listens only on its own machine"))
+        self.mark_down(DownReason("is out of reach: it listens only on its own machine"))
 
 
 class Loopback(Peer):
     """A node as its own peer."""
 
-    def send(self, lane: int, head: bytes, body: Bytes = b"") -> None:
-        self._wiring.pump.soon(functools.partial(self._deliver, lane, head, body))
+    def send(self, protocol_id: int, head: bytes, body: Bytes = b"") -> None:
+        self._wiring.reactor.soon(functools.partial(self._deliver, protocol_id, head, body))
 
     @property
     def is_written(self) -> bool:
@@ -314,4 +315,4 @@ class Loopback(Peer):
 
 
 def _unexpected(peer: Peer, head: bytes, body: Bytes) -> None:
-    raise ProtocolError("this node has no use for that lane")
+    raise ProtocolError("this node has no use for that protocol")

@@ -11,11 +11,11 @@ from typing import NoReturn, TypeAlias
 import msgspec
 
 from meshcore._base.address import NodeRef
-from meshcore._base.loop import Signal, sleep_awake, start_protected
-from meshcore._delivery.bulk.shipment import Shipment
+from meshcore._base.loop import Notifier, sleep_awake, start_protected
+from meshcore._delivery.bulk.transfers import OutboundTransfer
+from meshcore._delivery.membership import Membership
 from meshcore._delivery.peer import Peer
-from meshcore._delivery.post import Post
-from meshcore._delivery.roster import Roster
+from meshcore._delivery.remoting import Remoting
 from meshcore._protocol import castplan
 from meshcore._protocol.castplan import Layout, Run, Stop
 from meshcore._protocol.frames import RELAY, Bytes, Frame
@@ -31,7 +31,7 @@ class Envelope(msgspec.Struct, array_like=True):
     """One frame of `origin`'s, for the ranks in `runs`. The frame's body is the envelope's."""
 
     origin: NodeRef
-    lane: int
+    protocol_id: int
     head: bytes
     runs: list[Run]
 
@@ -41,7 +41,7 @@ class Dispatch(msgspec.Struct):
 
     first_hops: list[Peer]
     relayed: Sequence[int] = ()  # ranks
-    shipments: Sequence[Shipment] = ()  # of its large data
+    transfers: Sequence[OutboundTransfer] = ()  # of its large data
 
     def via(self, layout: Layout | None, rank: int) -> tuple[str, ...]:
         if layout is None or rank not in self.relayed:
@@ -57,63 +57,73 @@ _decode = msgspec.msgpack.Decoder(Envelope).decode
 class Relays:
     """The sending and the receiving end, in a node that runs actors."""
 
-    def __init__(self, post: Post) -> None:
-        self._post = post
+    def __init__(self, remoting: Remoting) -> None:
+        self._remoting = remoting
         self._unconfirmed: dict[Peer, None] = {}
-        self._sent = Signal()
-        post.handlers[RELAY] = self._on_envelope
-        start_protected(post.group, self._bypass_stalled_relays)
+        self._sent = Notifier()
+        remoting.handlers[RELAY] = self._on_envelope
+        start_protected(remoting.group, self._bypass_stalled_relays)
 
     def send(
-        self, roster: Roster, peers: dict[int, Peer], lane: int, head: bytes, body: Bytes
+        self,
+        membership: Membership,
+        peers: dict[int, Peer],
+        protocol_id: int,
+        head: bytes,
+        body: Bytes,
     ) -> Dispatch:
         """Send to the live `peers`, given by rank: directly if they are on this host."""
-        here = self._post.ref.host
+        here = self._remoting.ref.host
         far = {rank: peer for rank, peer in peers.items() if peer.ref.host != here}
-        if len(far) < 2 or roster.layout is None:  # a joined mesh has no agents
+        if len(far) < 2 or membership.layout is None:  # a joined mesh has no agents
             far = {}
         near = [peer for rank, peer in peers.items() if rank not in far]
-        agents = self._relay(roster, far, lane, head, body) if far else []
+        agents = self._relay(membership, far, protocol_id, head, body) if far else []
         for peer in near:
-            peer.send(lane, head, body)
+            peer.send(protocol_id, head, body)
         return Dispatch(agents + near, list(far))
 
-    def multicast(self, roster: Roster, ranks: dict[Peer, int]) -> Multicast:
+    def multicast(self, membership: Membership, ranks: dict[Peer, int]) -> Multicast:
         """For the chunks that follow a message, to whichever of its peers still want them."""
 
-        def send(peers: list[Peer], lane: int, head: bytes, body: Bytes) -> list[Peer]:
-            # One that has been replaced is about to be buried, and its successor must get nothing.
+        def send(peers: list[Peer], protocol_id: int, head: bytes, body: Bytes) -> list[Peer]:
+            # One that has been replaced is as good as down, and its successor must get nothing.
             live = {
                 ranks[peer]: peer
                 for peer in peers
-                if roster.members[ranks[peer]].ref.id == peer.ref.id
+                if membership.members[ranks[peer]].ref.id == peer.ref.id
             }
-            return self.send(roster, live, lane, head, body).first_hops
+            return self.send(membership, live, protocol_id, head, body).first_hops
 
         return send
 
     def _relay(
-        self, roster: Roster, peers: dict[int, Peer], lane: int, head: bytes, body: Bytes
+        self,
+        membership: Membership,
+        peers: dict[int, Peer],
+        protocol_id: int,
+        head: bytes,
+        body: Bytes,
     ) -> list[Peer]:
-        layout = roster.layout
+        layout = membership.layout
         assert layout is not None
         first_hops: dict[Peer, None] = {}
-        for part_lane, part_head, part_body in split(lane, head, body):
+        for part_protocol_id, part_head, part_body in split(protocol_id, head, body):
             stops = []
             for rank, peer in peers.items():
-                frame = peer.session.number(part_lane, part_head, part_body)
+                frame = peer.session.number(part_protocol_id, part_head, part_body)
                 frame.relayed = True
-                stops.append(Stop(rank, roster.members[rank].incarnation, frame.number))
+                stops.append(Stop(rank, membership.members[rank].incarnation, frame.number))
             for host, runs in castplan.branch(layout, stops):
-                agent = self._post.peer(layout.agents[host])
-                envelope = Envelope(self._post.ref, part_lane, part_head, runs)
+                agent = self._remoting.peer(layout.agents[host])
+                envelope = Envelope(self._remoting.ref, part_protocol_id, part_head, runs)
                 agent.send(RELAY, _encode(envelope), part_body)
                 first_hops[agent] = None
         for peer in peers.values():
             self._unconfirmed[peer] = None
-            if self._post.ref.tcp is None:  # it will want to answer, and cannot dial us
+            if self._remoting.ref.tcp is None:  # it will want to answer, and cannot dial us
                 peer.connect()
-        roster.on_host_lost = self._bypass_all
+        membership.on_host_lost = self._bypass_all
         self._sent.notify()
         return list(first_hops)
 
@@ -130,7 +140,7 @@ class Relays:
                 peer: peer.session.acked for peer in self._unconfirmed if peer.session.unacked
             }
             self._unconfirmed = dict.fromkeys(before)
-            await sleep_awake(self._post.config.host_timeout / 10, steps=4)
+            await sleep_awake(self._remoting.config.host_timeout / 10, steps=4)
             for peer, acked in before.items():
                 if peer.session.acked == acked and peer in self._unconfirmed:
                     del self._unconfirmed[peer]
@@ -138,12 +148,12 @@ class Relays:
 
     def _on_envelope(self, agent: Peer, head: bytes, body: Bytes) -> None:
         envelope = _decode(head)
-        frame = Frame(envelope.lane, envelope.runs[0].number, envelope.head, body)
-        self._post.peer(envelope.origin).receive_relayed(frame)
+        frame = Frame(envelope.protocol_id, envelope.runs[0].number, envelope.head, body)
+        self._remoting.peer(envelope.origin).receive_relayed(frame)
 
 
 def forward(
-    post: Post,
+    remoting: Remoting,
     layout: Layout,
     host: int,
     worker_at: Callable[[int, int], Peer | None],
@@ -160,7 +170,7 @@ def forward(
         else:
             onward.append(stop)
     hops[:0] = [
-        (post.peer(layout.agents[at]), runs) for at, runs in castplan.branch(layout, onward)
+        (remoting.peer(layout.agents[at]), runs) for at, runs in castplan.branch(layout, onward)
     ]
     for peer, envelope.runs in hops:
         if peer is not None and peer.session.backlog < MAX_RELAY_BACKLOG:

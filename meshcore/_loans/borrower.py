@@ -7,15 +7,15 @@ from typing import Any
 
 import msgspec
 
-from meshcore._actors.exchange import Exchange
-from meshcore._actors.meshes import ask, target_of
-from meshcore._actors.messages import Ref
-from meshcore._actors.streams import Stream, StreamSend
+from meshcore._actors.client.calls import ask
+from meshcore._actors.client.streams import Stream, StreamCall
+from meshcore._actors.handles.runtime import Runtime
+from meshcore._actors.model.messages import Ref
 from meshcore._base.errors import ActorDied, TransferError, UsageError
-from meshcore._delivery.bulk.intake import Intake
+from meshcore._delivery.bulk.receiver import BulkReceiver
 from meshcore._loans.changes import Original
 from meshcore._loans.lender import ENDED, GpuShare, HostShare, Share, lenders
-from meshcore._loans.nests import Leaf
+from meshcore._loans.trees import Leaf
 from meshcore._memory.copying import copy_array
 from meshcore._memory.flat import is_on_gpu
 from meshcore._memory.gpu import GpuJob
@@ -33,17 +33,18 @@ class Use(enum.Enum):
 
 
 class Borrow:
-    def __init__(self, exchange: Exchange, ref: Ref, leaves: list[Leaf], use: Use) -> None:
+    def __init__(self, runtime: Runtime, ref: Ref, leaves: list[Leaf], use: Use) -> None:
         self.shared: dict[int, Any] = {}  # by index: views of the lender's own memory
-        self.mover = exchange.freight.depot.mover
-        self._sender = exchange.current_sender()
-        self._exchange = exchange
+        self._bulk_transport = runtime.payloads.bulk_transport
+        self.copier = self._bulk_transport.resources.copier
+        self._sender = runtime.client.current_sender()
+        self._remoting = runtime.remoting
         self._ref = ref
         self._leaves = {leaf.index: leaf for leaf in leaves}
         self._use = use
         self._originals: dict[int, Original] = {}
-        self._target = target_of(exchange, ref, "the loan")
-        self._send = StreamSend(self._target, "hold", (list(self._leaves),), {})
+        self._target = runtime.client.target(ref, "the loan")
+        self._send = StreamCall(self._target, "hold", (list(self._leaves),), {})
         self._mappings: dict[SegmentName, Mapping | None] = {}
 
     @contextlib.asynccontextmanager
@@ -59,7 +60,7 @@ class Borrow:
                 await self._wait_for_the_gpu()
 
     def job(self) -> GpuJob:
-        return GpuJob(self.mover, self._sender.contexts_now)
+        return GpuJob(self.copier, self._sender.contexts_now)
 
     async def read(self) -> dict[int, Any]:
         """Every array: the lender's own memory, or else a copy."""
@@ -70,7 +71,7 @@ class Borrow:
 
     async def note_originals(self, values: dict[int, Any]) -> None:
         for index in values.keys() - self.shared.keys():
-            self._originals[index] = Original(self.mover, self._sender.contexts_now)
+            self._originals[index] = Original(self.copier, self._sender.contexts_now)
             await self._originals[index].record(values[index])
 
     async def write_back(self, values: dict[int, Any]) -> None:
@@ -92,10 +93,10 @@ class Borrow:
         with self._explaining():
             await ask(self._target, "write", values, bool(direct))
         for index, value in direct.items():
-            await copy_array(self.mover, self.job(), self.shared[index], value)
+            await copy_array(self.copier, self.job(), self.shared[index], value)
 
     async def _make_views(self, shares: dict[int, Share]) -> None:
-        if self._ref.home.id == self._exchange.post.ref.id:
+        if self._ref.home.id == self._remoting.ref.id:
             values = lenders[self._ref].values
             self.shared = {at: values[at] for at in self._leaves if self._may_have(values[at])}
         for index, share in shares.items():
@@ -118,7 +119,7 @@ class Borrow:
             access = Access.SHARED if self._use is Use.WRITE else Access.PRIVATE
             # A reader cannot be kept from writing, and the next borrow must not see that.
             keep = self._use is not Use.READ
-            self._mappings[share.name] = self._intake().mapping_of(share.name, access, keep=keep)
+            self._mappings[share.name] = self._receiver().mapping_of(share.name, access, keep=keep)
         if (mapping := self._mappings[share.name]) is None or leaf.shape is None:
             return None
         memory = Region(mapping.address, mapping.size, mapping).view()
@@ -127,7 +128,7 @@ class Borrow:
     async def _map_gpu_memory(self, share: GpuShare) -> Any:
         if (device := share.name.find_device()) is None:
             return None
-        if (imported := self._intake().import_of(share.name, is_lent=True)) is None:
+        if (imported := self._receiver().import_of(share.name, is_lent=True)) is None:
             return None
         try:
             address = await imported.open(device) + share.tensor.address
@@ -137,8 +138,8 @@ class Borrow:
         tensor = msgspec.structs.replace(share.tensor, address=address, device=where)
         return share.kind.from_dlpack(dlpack.Offer(tensor, imported))
 
-    def _intake(self) -> Intake:
-        return self._exchange.freight.intake(self._exchange.post.peer(self._ref.home))
+    def _receiver(self) -> BulkReceiver:
+        return self._bulk_transport.receiver(self._remoting.peer(self._ref.home))
 
     async def _wait_for_the_gpu(self) -> None:
         """Work that is queued on the views counts as part of the borrow."""
@@ -154,6 +155,6 @@ class Borrow:
             yield
         except ActorDied:
             home = self._ref.home
-            if fate := self._exchange.post.peer(home).fate:
-                raise ActorDied(f"the lender {home.place} {fate.reason}") from None
+            if down_reason := self._remoting.peer(home).down_reason:
+                raise ActorDied(f"the lender {home.place} {down_reason.reason}") from None
             raise UsageError(f"the loan {home.place} {ENDED}") from None

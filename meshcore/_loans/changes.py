@@ -10,12 +10,12 @@ from typing import Any
 
 import msgspec
 
+from meshcore._memory.copier import SLICE, Copier
 from meshcore._memory.copying import assign, failing, scratch
 from meshcore._memory.flat import flatten
 from meshcore._memory.gpu import Contexts, GpuJob
 from meshcore._memory.kinds import GpuKind, HostKind
 from meshcore._memory.libraries import BYTES, NUMPY, kind_of
-from meshcore._memory.mover import SLICE, Mover
 from meshcore._memory.regions import Region
 
 
@@ -34,21 +34,21 @@ class Original:
 
     _items: memoryview
 
-    def __init__(self, mover: Mover, contexts: Contexts) -> None:
-        self._mover = mover
+    def __init__(self, copier: Copier, contexts: Contexts) -> None:
+        self._copier = copier
         self._contexts = contexts
 
     async def record(self, value: Any) -> None:
-        _, items = await flatten(value, self._mover, self._contexts)
+        _, items = await flatten(value, self._copier, self._contexts)
         with failing("there is no room to note what the borrower changes"):
-            self._items = scratch(self._mover, len(items) or 1).view()[: len(items)]
-        await assign(self._mover, BYTES, self._items, items)
+            self._items = scratch(self._copier, len(items) or 1).view()[: len(items)]
+        await assign(self._copier, BYTES, self._items, items)
 
     async def changes(self, value: Any) -> list[Change]:
         """`value` is that copy, or what has been put in its place."""
         import numpy
 
-        outline, items = await flatten(value, self._mover, self._contexts)
+        outline, items = await flatten(value, self._copier, self._contexts)
         if not items:
             return []
         size, changes = len(items) // int(numpy.prod(outline.shape)), []
@@ -58,7 +58,7 @@ class Original:
                 for each in (self._items, items)
             )
             for start in range(0, len(after), step := max(SLICE // size, 1)):
-                await self._mover.pace(SLICE)
+                await self._copier.pace(SLICE)
                 values = after[start : start + step]
                 mask = before[start : start + step] != values
                 if mask.all():

@@ -8,21 +8,21 @@ from typing import Any
 import anyio
 import msgspec
 
-from meshcore._actors.callers import Caller, current_caller
 from meshcore._actors.endpoints import Actor, endpoint
-from meshcore._actors.exchange import Exchange
-from meshcore._actors.messages import Ref
+from meshcore._actors.handles.runtime import Runtime
+from meshcore._actors.model.messages import Ref
+from meshcore._actors.running.callers import Caller, current_caller
 from meshcore._base.errors import TransferError, UsageError
-from meshcore._base.loop import Signal
+from meshcore._base.loop import Notifier
 from meshcore._base.waits import Waiting
 from meshcore._loans import changes
+from meshcore._memory.copier import BLOCKING
 from meshcore._memory.copying import copy_array
 from meshcore._memory.gpu import GpuJob
 from meshcore._memory.ipc import Export, IpcName
 from meshcore._memory.kinds import Dress, GpuKind, HostKind
 from meshcore._memory.libraries import BYTES, kind_of
 from meshcore._memory.mappings import SegmentName
-from meshcore._memory.mover import BLOCKING
 from meshcore._memory.pool import Block
 from meshcore._memory.shared import segment_around
 from meshcore._native import dlpack
@@ -55,16 +55,17 @@ lenders: weakref.WeakValueDictionary[Ref, "Lender"] = weakref.WeakValueDictionar
 class Lender(Actor):
     """A borrow is a stream that stays open. So it ends if the borrower dies, as any stream does."""
 
-    def __init__(self, exchange: Exchange, values: list[Any]) -> None:
+    def __init__(self, runtime: Runtime, values: list[Any]) -> None:
         self.values = values
-        self._exchange = exchange
+        self._node = runtime.remoting.ref
+        self._bulk_transport = runtime.payloads.bulk_transport
         self._shares: dict[int, Share] = {}
         self._blocks: dict[int, Block] = {}  # that the shares are in, by address
         self._users: list[Caller] = []
         self._on_unused: Callable[[], object] | None = None  # set once it refuses new borrows
         self._has_ended = False
         self._writes: dict[anyio.CancelScope, None] = {}
-        self._changed = Signal()
+        self._changed = Notifier()
 
     async def prepare(self, job: GpuJob) -> None:
         """Find what can be shared, and wait for the GPU work that the lender has queued."""
@@ -110,7 +111,7 @@ class Lender(Actor):
     @endpoint(concurrent=True)
     async def hold(self, indices: list[int]) -> AsyncIterator[dict[int, Share]]:
         if self._on_unused is not None:
-            raise UsageError(f"the loan {self._exchange.post.ref.place} {ENDED}")
+            raise UsageError(f"the loan {self._node.place} {ENDED}")
         with self._in_use():
             yield self._shares_for_caller(indices)
             await anyio.sleep_forever()
@@ -124,12 +125,12 @@ class Lender(Actor):
         """Each is a whole array, or the changes to one. In host memory they land in one step."""
         if not (values or is_writing_directly):
             return
-        mover = self._exchange.freight.depot.mover
+        copier = self._bulk_transport.resources.copier
         with self._in_use(), anyio.CancelScope() as scope:
             self._writes[scope] = None
             try:
                 for index, value in () if self._has_ended else values.items():
-                    mine, job = self.values[index], GpuJob(mover, {})
+                    mine, job = self.values[index], GpuJob(copier, {})
                     if isinstance(value, list):
                         await changes.apply(value, mine, job)
                     else:
@@ -138,7 +139,7 @@ class Lender(Actor):
                     return
             finally:
                 del self._writes[scope]
-        place = self._exchange.post.ref.place
+        place = self._node.place
         raise UsageError(f"the loan {place} {ENDED}, so nothing more can be written to it")
 
     def _share_gpu_memory(
@@ -161,16 +162,16 @@ class Lender(Actor):
         return GpuShare(kind, dress, export.name, tensor)
 
     def _shares_for_caller(self, indices: list[int]) -> dict[int, Share]:
-        freight, peer = self._exchange.freight, current_caller().peer
-        if not freight.depot.is_near(peer):
+        bulk_transport, peer = self._bulk_transport, current_caller().peer
+        if not bulk_transport.resources.is_near(peer):
             return {}
         shares = {index: self._shares[index] for index in indices if index in self._shares}
-        if peer.ref.id == self._exchange.post.ref.id:  # CUDA lets no process map its own memory
+        if peer.ref.id == self._node.id:  # CUDA lets no process map its own memory
             shares = {index: it for index, it in shares.items() if isinstance(it, HostShare)}
         names = {share.name for share in shares.values()}
         for block in self._blocks.values():
             if block.name in names:
-                freight.shipping.expose(peer, block)
+                bulk_transport.bulk_sender.expose(peer, block)
         return shares
 
     @contextlib.contextmanager
@@ -187,5 +188,5 @@ class Lender(Actor):
         if self._on_unused is not None and not self._users and self.values:
             self.values = []
             while self._blocks:
-                self._exchange.freight.shipping.withdraw(self._blocks.popitem()[1])
+                self._bulk_transport.bulk_sender.withdraw(self._blocks.popitem()[1])
             self._on_unused()

@@ -9,17 +9,17 @@ from typing import Any
 
 import anyio
 
-from meshcore._actors.context import node_var
-from meshcore._actors.exchange import Exchange
-from meshcore._actors.host import start_system_actor
-from meshcore._actors.meshes import arriving_exchange, enclosing_exchange
-from meshcore._actors.messages import Loss, Ref
-from meshcore._actors.node import Node, check_node
+from meshcore._actors.handles.runtime import Runtime, arriving_runtime, enclosing_runtime
+from meshcore._actors.model.context import node_var
+from meshcore._actors.model.messages import Ref
+from meshcore._actors.model.states import ExitKind, ExitReason
+from meshcore._actors.node import Node, check_node, core_of, resolve_node
+from meshcore._actors.running.cell import start_system_actor
 from meshcore._base.errors import InvalidType, UsageError
-from meshcore._loans import nests
+from meshcore._loans import trees
 from meshcore._loans.borrower import Borrow, Use
 from meshcore._loans.lender import ENDED, Lender, lenders
-from meshcore._loans.nests import Leaf
+from meshcore._loans.trees import Leaf
 from meshcore._memory.copying import copy_array
 from meshcore._memory.gpu import GpuJob
 from meshcore._memory.libraries import kind_of
@@ -33,10 +33,10 @@ class Loan:
     lender has died, it raises `ActorDied`.
     """
 
-    __slots__ = ("_exchange", "_ref", "_skeleton", "_writable")
+    __slots__ = ("_ref", "_runtime", "_skeleton", "_writable")
 
-    def __init__(self, exchange: Exchange | None, ref: Ref, skeleton: Any, writable: bool) -> None:
-        self._exchange = exchange
+    def __init__(self, runtime: Runtime | None, ref: Ref, skeleton: Any, writable: bool) -> None:
+        self._runtime = runtime
         self._ref = ref
         self._skeleton = skeleton
         self._writable = writable
@@ -67,9 +67,9 @@ class Loan:
                 await borrow.note_originals(values)
             else:
                 values = {index: _protect(value) for index, value in values.items()}
-            yield (nest := nests.fill(self._skeleton, values))
+            yield (tree := trees.fill(self._skeleton, values))
             if self._writable:  # which may have had an array replaced
-                (match := nests.Match(self._skeleton, nest)).check_settings_agree()
+                (match := trees.Match(self._skeleton, tree)).check_settings_agree()
                 await borrow.write_back({leaf.index: array for _, leaf, array in match.arrays})
             elif any(map(_was_written, values.values())):
                 raise self._read_only("a borrowed tensor was changed in place")
@@ -79,39 +79,39 @@ class Loan:
 
         If this is cancelled, `mine` may be partly written, and is not touched afterwards.
         """
-        (match := nests.Match(self._skeleton, mine)).check_can_be_read_into()
+        (match := trees.Match(self._skeleton, mine)).check_can_be_read_into()
         borrow = self._borrow(Use.COPY)
         async with borrow.open():
             values = await borrow.read()
             for _, leaf, array in match.arrays:
-                await copy_array(borrow.mover, borrow.job(), array, values[leaf.index])
+                await copy_array(borrow.copier, borrow.job(), array, values[leaf.index])
         match.copy_settings()
 
     async def write_from(self, mine: Any, /) -> None:
         """Copy `mine` into a writable loan. If this is cancelled, that may be partly written."""
         if not self._writable:
             raise self._read_only("write_from cannot write to it")
-        (match := nests.Match(self._skeleton, mine)).check_settings_agree()
+        (match := trees.Match(self._skeleton, mine)).check_settings_agree()
         borrow = self._borrow(Use.WRITE)
         async with borrow.open():
             await borrow.write({leaf.index: array for _, leaf, array in match.arrays})
 
     def __getitem__(self, key: Any) -> "Loan":
-        return Loan(self._exchange, self._ref, self._nest()[key], self._writable)
+        return Loan(self._runtime, self._ref, self._tree()[key], self._writable)
 
     def __iter__(self) -> Iterator[Any]:
-        nest = self._nest()
-        return iter(nest) if isinstance(nest, dict) else map(self.__getitem__, range(len(nest)))
+        tree = self._tree()
+        return iter(tree) if isinstance(tree, dict) else map(self.__getitem__, range(len(tree)))
 
     def __len__(self) -> int:
-        return len(self._nest())
+        return len(self._tree())
 
     def __bool__(self) -> bool:
         return True
 
     def __repr__(self) -> str:
         count, how = (
-            len(nests.leaves_of(self._skeleton)),
+            len(trees.leaves_of(self._skeleton)),
             "writable" if self._writable else "read-only",
         )
         return f"<{how} Loan of {count} array{'s' * (count != 1)} {self._ref.home.place}>"
@@ -123,15 +123,15 @@ class Loan:
         return self
 
     def _borrow(self, use: Use) -> Borrow:
-        self._exchange = self._exchange or enclosing_exchange("an unpickled loan")
-        return Borrow(self._exchange, self._ref, nests.leaves_of(self._skeleton), use)
+        self._runtime = self._runtime or enclosing_runtime("an unpickled loan")
+        return Borrow(self._runtime, self._ref, trees.leaves_of(self._skeleton), use)
 
     def _leaf(self, what: str) -> Leaf:
         if not isinstance(self._skeleton, Leaf) or self._skeleton.shape is None:
             raise InvalidType(f"only the loan of one array has a {what}; pick one with loan[key]")
         return self._skeleton
 
-    def _nest(self) -> Any:
+    def _tree(self) -> Any:
         if not isinstance(self._skeleton, dict | list | tuple):
             raise InvalidType("this loan has no parts; to lend part of an array, lend a slice")
         return self._skeleton
@@ -141,9 +141,9 @@ class Loan:
 
 
 def _arrive(ref: Ref, skeleton: Any, writable: bool) -> Loan:
-    if exchange := arriving_exchange():
-        exchange.arrived_homes.add(ref.home.id)
-    return Loan(exchange, ref, skeleton, writable)
+    if runtime := arriving_runtime():
+        runtime.arrivals.homes.add(ref.home.id)
+    return Loan(runtime, ref, skeleton, writable)
 
 
 def _protect(value: Any) -> Any:
@@ -175,9 +175,9 @@ def lend(
     check_node(node)
     if not isinstance(writable, bool):
         raise InvalidType(f"writable must be True or False, not {writable!r}")
-    skeleton, found = nests.outline(arrays)
+    skeleton, found = trees.outline(arrays)
     for path, value in found if writable else ():
-        nests.check_writable(kind_of(value), value, path, "the loan is to be writable")
+        trees.check_writable(kind_of(value), value, path, "the loan is to be writable")
     return _lend(skeleton, [value for _, value in found], writable, node)
 
 
@@ -185,25 +185,29 @@ def lend(
 async def _lend(
     skeleton: Any, values: list[Any], writable: bool, node: Node | None
 ) -> AsyncIterator[Loan]:
-    exchange = node._exchange if node else enclosing_exchange("lend()")
-    contexts = exchange.current_sender().contexts_now
-    lender = Lender(exchange, values)
+    core = core_of(resolve_node(node, "lend()"))
+    runtime, remoting = core.runtime, core.remoting
+    contexts = runtime.client.current_sender().contexts_now
+    lender = Lender(runtime, values)
     del values
-    await lender.prepare(GpuJob(exchange.freight.depot.mover, contexts))
+    await lender.prepare(GpuJob(core.bulk_transport.resources.copier, contexts))
     await anyio.lowlevel.checkpoint()
-    exchange.check_usable()
-    ref, context = Ref(exchange.post.ref, exchange.post.seams.new_id()), contextvars.copy_context()
+    runtime.guard.check_usable()
+    ref, context = (
+        Ref(remoting.ref, remoting.platform.new_id()),
+        contextvars.copy_context(),
+    )
     lenders[ref] = lender
-    context.run(node_var.set, node or node_var.get())
-    runner = context.run(start_system_actor, exchange, ref.id, "the loan", lender)
+    context.run(node_var.set, core)
+    cell = context.run(start_system_actor, runtime, ref.id, "the loan", lender)
     waits = True
     try:
-        yield Loan(exchange, ref, skeleton, writable)
+        yield Loan(runtime, ref, skeleton, writable)
     except BaseException as error:
         waits = isinstance(error, Exception)
         raise
     finally:
-        lender.close(functools.partial(runner.stop, ENDED, Loss.FOR_GOOD, drain=False))
+        lender.close(functools.partial(cell.stop, ExitReason(ExitKind.CLOSED, ENDED), drain=False))
         try:
             if waits:
                 await lender.wait_until_unused()

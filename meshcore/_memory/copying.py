@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from meshcore._base.errors import MeshError, TransferError, summarize
+from meshcore._memory.copier import SLICE, Copier
 from meshcore._memory.gpu import GpuJob
 from meshcore._memory.kinds import GpuKind, HostKind, Kind
 from meshcore._memory.libraries import kind_of
 from meshcore._memory.mappings import Mapping
-from meshcore._memory.mover import SLICE, Mover
 from meshcore._memory.regions import Region
 
 
-async def assign(mover: Mover, kind: HostKind, to: Any, source: Any) -> None:
+async def assign(copier: Copier, kind: HostKind, to: Any, source: Any) -> None:
     """`to[...] = source`, a slice at a time."""
     for into, piece in _slices(to, source):
-        await mover.pace(piece.nbytes)
+        await copier.pace(piece.nbytes)
         kind.assign(into, piece)
 
 
@@ -33,7 +33,7 @@ def _slices(to: Any, source: Any) -> Iterator[tuple[Any, Any]]:
             yield from _slices(to[start], source[start])
 
 
-async def copy_array(mover: Mover, job: GpuJob, to: Any, source: Any) -> None:
+async def copy_array(copier: Copier, job: GpuJob, to: Any, source: Any) -> None:
     """The two have the same shape and dtype. Raises `TransferError`."""
     to_kind, kind = kind_of(to), kind_of(source)
     assert to_kind is not None and kind is not None
@@ -41,20 +41,22 @@ async def copy_array(mover: Mover, job: GpuJob, to: Any, source: Any) -> None:
     (to, _), (source, _) = to_kind.undress(to), kind.undress(source)
     if source.nbytes:
         with failing("the array could not be copied"):
-            await _copy(mover, job, to_kind, to, kind, source)
+            await _copy(copier, job, to_kind, to, kind, source)
 
 
-async def _copy(mover: Mover, job: GpuJob, to_kind: Kind, to: Any, kind: Kind, source: Any) -> None:
+async def _copy(
+    copier: Copier, job: GpuJob, to_kind: Kind, to: Any, kind: Kind, source: Any
+) -> None:
     if to_kind is kind and isinstance(kind, HostKind):
-        return await assign(mover, kind, to, source)
-    dense = await _dense(mover, job, kind, source)
+        return await assign(copier, kind, to, source)
+    dense = await _dense(copier, job, kind, source)
     if isinstance(to_kind, HostKind):
         if dense.device is not None:
-            on_host = scratch(mover, dense.size)
+            on_host = scratch(copier, dense.size)
             await job.copy([(on_host, dense)])
             dense = on_host
         view = to_kind.view(dense.view(), to_kind.dtype(to), tuple(to.shape))
-        return await assign(mover, to_kind, to, view)
+        return await assign(copier, to_kind, to, view)
     assert isinstance(to_kind, GpuKind)
     if to_kind.is_dense(to):
         return await job.copy([(job.follow(to_kind, to)[0], dense)])
@@ -63,19 +65,19 @@ async def _copy(mover: Mover, job: GpuJob, to_kind: Kind, to: Any, kind: Kind, s
     await job.assign(to_kind, to, copy)
 
 
-async def _dense(mover: Mover, job: GpuJob, kind: Kind, array: Any) -> Region:
+async def _dense(copier: Copier, job: GpuJob, kind: Kind, array: Any) -> Region:
     if isinstance(kind, GpuKind):
         return await job.dense(kind, array)
     assert isinstance(kind, HostKind)
     if kind.is_dense(array):
         return Region(kind.address(array), array.nbytes, array)
-    region = scratch(mover, array.nbytes)
-    await assign(mover, kind, kind.view(region.view(), kind.dtype(array), array.shape), array)
+    region = scratch(copier, array.nbytes)
+    await assign(copier, kind, kind.view(region.view(), kind.dtype(array), array.shape), array)
     return region
 
 
-def scratch(mover: Mover, size: int) -> Region:
-    mapping = Mapping(mover, size)
+def scratch(copier: Copier, size: int) -> Region:
+    mapping = Mapping(copier, size)
     return Region(mapping.address, size, mapping)
 
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import msgspec
 
+from meshcore._memory.copier import Copier
 from meshcore._memory.copying import assign, failing
 from meshcore._memory.gpu import Contexts, GpuJob
 from meshcore._memory.kinds import Dress, GpuKind, HostKind, Kind, Shape
 from meshcore._memory.libraries import kind_of
-from meshcore._memory.mover import Mover
 from meshcore._memory.regions import Region
 
 
@@ -27,7 +27,7 @@ def is_on_gpu(value: object) -> bool:
     return isinstance(kind_of(value), GpuKind)
 
 
-async def flatten(value: Any, mover: Mover, contexts: Contexts) -> tuple[Outline, memoryview]:
+async def flatten(value: Any, copier: Copier, contexts: Contexts) -> tuple[Outline, memoryview]:
     """The items are in C order, and may be `value`'s own memory. Raises `TransferError`."""
     kind = kind_of(value)
     assert kind is not None
@@ -38,14 +38,14 @@ async def flatten(value: Any, mover: Mover, contexts: Contexts) -> tuple[Outline
     with failing("an array could not be copied"):
         items = memoryview(bytearray(array.nbytes))
         if isinstance(kind, GpuKind):
-            job = GpuJob(mover, contexts)
+            job = GpuJob(copier, contexts)
             await job.copy([(Region.of(items), await job.dense(kind, array))])
         elif isinstance(kind, HostKind) and items:
-            await assign(mover, kind, kind.view(items, outline.dtype, outline.shape), array)
+            await assign(copier, kind, kind.view(items, outline.dtype, outline.shape), array)
     return outline, items
 
 
-async def rebuild(outline: Outline, items: memoryview, mover: Mover, contexts: Contexts) -> Any:
+async def rebuild(outline: Outline, items: memoryview, copier: Copier, contexts: Contexts) -> Any:
     """An array in host memory is a view of `items`. Raises `TransferError`."""
     kind = outline.kind
     if isinstance(kind, HostKind):
@@ -53,7 +53,7 @@ async def rebuild(outline: Outline, items: memoryview, mover: Mover, contexts: C
     else:
         assert isinstance(kind, GpuKind)
         with failing("an array could not be put on a GPU"):
-            job = GpuJob(mover, contexts)
+            job = GpuJob(copier, contexts)
             array, region = job.new(kind, outline.dtype, outline.shape)
             await job.copy([(region, Region.of(items))])
     return outline.dress(array) if outline.dress else array

@@ -10,9 +10,9 @@ import time
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from meshcore._memory.copier import Copier
 from meshcore._memory.kinds import GpuKind, Shape
 from meshcore._memory.libraries import GPU_KINDS
-from meshcore._memory.mover import Mover
 from meshcore._memory.regions import Region
 from meshcore._native import dlpack
 from meshcore._native.cuda import Device, Stream, devices
@@ -29,10 +29,10 @@ def current_contexts() -> Contexts:
 
 
 class GpuJob:
-    """One send's, arrival's or loan's dealings with the GPUs."""
+    """One message's or loan's dealings with the GPUs."""
 
-    def __init__(self, mover: Mover, contexts: Contexts) -> None:
-        self._mover = mover
+    def __init__(self, copier: Copier, contexts: Contexts) -> None:
+        self._copier = copier
         self._contexts = contexts
         self._streams: dict[Device, Stream] = {}
         self._under_way: list[tuple[Region, Region]] = []
@@ -101,7 +101,7 @@ class GpuJob:
 
     async def settle(self, *, to_the_end: bool = False) -> None:
         """Wait for all that this job is behind; with `to_the_end`, even if cancelled."""
-        run = self._mover.run_to_the_end if to_the_end else self._mover.run_blocking
+        run = self._copier.run_to_the_end if to_the_end else self._copier.run_blocking
         for stream in list(self._streams.values()):
             if not _becomes_idle(stream):
                 await run(functools.partial(_wait, stream, self._under_way))
@@ -119,14 +119,16 @@ class GpuJob:
             if all(to.device and source.device for to, source in some):
                 _enqueue(stream, some)
                 if not _becomes_idle(stream):
-                    await self._mover.run_to_the_end(functools.partial(_wait, stream, some))
+                    await self._copier.run_to_the_end(functools.partial(_wait, stream, some))
             else:
-                await self._mover.run_to_the_end(functools.partial(_enqueue_and_wait, stream, some))
+                await self._copier.run_to_the_end(
+                    functools.partial(_enqueue_and_wait, stream, some)
+                )
 
     def abandon(self) -> None:
         """Hold what its snapshots touch until they are complete (G11)."""
         for stream in self._streams.values() if self._under_way else ():
-            self._mover.dispose(functools.partial(_wait, stream, self._under_way))
+            self._copier.dispose(functools.partial(_wait, stream, self._under_way))
 
     def _stream(self, device: Device) -> Stream:
         if device not in self._streams:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import msgspec
 
 from meshcore._base.errors import TransferError
-from meshcore._memory.mover import Mover
+from meshcore._memory.copier import Copier
 from meshcore._native.cuda import Device, devices
 
 
@@ -48,25 +48,25 @@ class Export:
         _exports[self.name.key] = self
 
 
-def allocate(mover: Mover, device: Device, size: int) -> Export:
+def allocate(copier: Copier, device: Device, size: int) -> Export:
     """Blocks."""
     address = device.allocate(size)
-    return Export(device, address, size, _Undo(mover, functools.partial(device.free, address)))
+    return Export(device, address, size, _Undo(copier, functools.partial(device.free, address)))
 
 
 class Import:
     """Another process's export, which is closed once nothing refers to this."""
 
     def __init__(
-        self, mover: Mover, name: IpcName, on_closed: Callable[[], object], *, is_lent: bool
+        self, copier: Copier, name: IpcName, on_closed: Callable[[], object], *, is_lent: bool
     ) -> None:
         """If it `is_lent`, the user's own kernels may touch it, on any stream."""
-        self._mover = mover
+        self._copier = copier
         self._name = name
         self._own: Export | None = None
         self._opens: list[tuple[Device, int]] = []
         # One finalizer does both, since a collection would run two in any order (G11).
-        self._undo = _Undo(mover, functools.partial(_close, self._opens, is_lent, on_closed))
+        self._undo = _Undo(copier, functools.partial(_close, self._opens, is_lent, on_closed))
 
     async def open(self, device: Device) -> int:
         """Its address for `device`, which raises `TransferError` if that cannot reach it."""
@@ -74,7 +74,7 @@ class Import:
             self._own = own
             return own.address
         if device not in dict(self._opens):
-            await self._mover.run_blocking(functools.partial(self._open, device))
+            await self._copier.run_blocking(functools.partial(self._open, device))
         return dict(self._opens)[device]
 
     def _open(self, device: Device) -> None:
@@ -92,11 +92,11 @@ def _close(opens: list[tuple[Device, int]], is_lent: bool, on_closed: Callable[[
 
 
 class _Undo:
-    def __init__(self, mover: Mover, undo: Callable[[], object]) -> None:
-        self._mover = mover
+    def __init__(self, copier: Copier, undo: Callable[[], object]) -> None:
+        self._copier = copier
         self._undo = undo
         self._pid = os.getpid()
 
     def __del__(self) -> None:
         if self._pid == os.getpid():  # a fork has no CUDA
-            self._mover.dispose(vars(self).pop("_undo"))
+            self._copier.dispose(vars(self).pop("_undo"))

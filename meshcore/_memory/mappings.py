@@ -13,8 +13,8 @@ from typing import Any
 
 import msgspec
 
+from meshcore._memory.copier import Copier
 from meshcore._memory.descriptors import open_theirs, place_of
-from meshcore._memory.mover import Mover
 from meshcore._native import address_of, ffi, libc
 from meshcore._native.linux import memfd_create
 
@@ -38,7 +38,7 @@ class Mapping:
     name: SegmentName | None = None
     size = 0
 
-    def __init__(self, mover: Mover, size: int, fd: int = -1, *, shared: bool = False) -> None:
+    def __init__(self, copier: Copier, size: int, fd: int = -1, *, shared: bool = False) -> None:
         """Unless it is `shared`, a write copies the page, and nobody else sees it."""
         flags = libc.MAP_SHARED if shared else libc.MAP_PRIVATE
         flags |= libc.MAP_ANONYMOUS if fd < 0 else libc.MAP_NORESERVE
@@ -47,13 +47,13 @@ class Mapping:
         if fd < 0:
             libc.madvise(pointer, size, libc.MADV_HUGEPAGE)
         self._unmap = functools.partial(_unmap, ffi.cast("char *", pointer), size)
-        self._mover = mover
+        self._copier = copier
         self.address = address_of(pointer)
         self.size = size
 
     def __del__(self) -> None:
         if self.size > _QUICK:
-            self._mover.dispose(self._unmap)
+            self._copier.dispose(self._unmap)
         elif self.size:
             self._unmap()
 
@@ -76,11 +76,11 @@ class Segment(Mapping):
 
     _fd = -1
 
-    def __init__(self, mover: Mover, size: int) -> None:
+    def __init__(self, copier: Copier, size: int) -> None:
         key = os.urandom(12)
         self._fd = memfd_create(_label(key))
         os.ftruncate(self._fd, size)
-        super().__init__(mover, size, self._fd, shared=True)
+        super().__init__(copier, size, self._fd, shared=True)
         self.name = SegmentName(key, size, place_of(self._fd))
 
     def seal(self) -> None:
@@ -101,10 +101,10 @@ class Exclusive(Mapping):
     mapping, made while the segment can still be opened.
     """
 
-    def __init__(self, mover: Mover, size: int, fd: int) -> None:
-        self._spares = [spare := Mapping(mover, size, fd)]
+    def __init__(self, copier: Copier, size: int, fd: int) -> None:
+        self._spares = [spare := Mapping(copier, size, fd)]
         _opened.add(spare)
-        super().__init__(mover, size, fd, shared=True)
+        super().__init__(copier, size, fd, shared=True)
 
     def make_private(self) -> None:
         """In one step, and with every write so far kept, whatever other threads are doing."""
@@ -123,7 +123,7 @@ class Access(enum.Enum):
     SHARED = enum.auto()  # every other process sees it
 
 
-def open_segment(mover: Mover, name: SegmentName, access: Access) -> Mapping | None:
+def open_segment(copier: Copier, name: SegmentName, access: Access) -> Mapping | None:
     """`None` if its maker has gone, or is another user's or container's, or we are at a limit."""
     if len(_opened) >= MAX_OPENED:
         return None
@@ -132,9 +132,9 @@ def open_segment(mover: Mover, name: SegmentName, access: Access) -> Mapping | N
         return None
     try:
         if access is Access.EXCLUSIVE:
-            mapping: Mapping = Exclusive(mover, name.size, fd)
+            mapping: Mapping = Exclusive(copier, name.size, fd)
         else:
-            mapping = Mapping(mover, name.size, fd, shared=access is Access.SHARED)
+            mapping = Mapping(copier, name.size, fd, shared=access is Access.SHARED)
     except OSError:
         return None
     finally:

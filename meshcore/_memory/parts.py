@@ -13,13 +13,13 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from meshcore._memory.copier import BLOCKING, SLICE, Copier, finish
 from meshcore._memory.copying import assign, failing, scratch
 from meshcore._memory.gpu import Contexts, GpuJob
 from meshcore._memory.kinds import GpuKind, HostKind, Kind, find_kind
 from meshcore._memory.libraries import BYTES, kind_of
 from meshcore._memory.mappings import Access, SegmentName, open_segment
-from meshcore._memory.mover import BLOCKING, SLICE, Mover, finish
-from meshcore._memory.pool import Hold, Pool
+from meshcore._memory.pool import BlockRef, Pool
 from meshcore._memory.regions import Region
 from meshcore._native.cuda import Device, devices
 
@@ -78,7 +78,7 @@ _FORMS: dict[type, Form] = {bytes: HostForm.BYTES, bytearray: HostForm.BYTEARRAY
 
 
 class Staged(msgspec.Struct, frozen=True, eq=False):
-    hold: Hold
+    block_ref: BlockRef
     start: int
     size: int
     form: Form
@@ -91,11 +91,11 @@ class Staging:
     what is safe beside other tasks: it copies `bytes`, and waits for the GPUs.
     """
 
-    def __init__(self, pool: Pool, mover: Mover, contexts: Contexts, *, shared: bool) -> None:
+    def __init__(self, pool: Pool, copier: Copier, contexts: Contexts, *, shared: bool) -> None:
         self._pool = pool
-        self._mover = mover
+        self._copier = copier
         self._shared = shared
-        self._job = GpuJob(mover, contexts)
+        self._job = GpuJob(copier, contexts)
         self._constant: list[tuple[Region, Part]] = []
 
     def add(self, parts: Sequence[Part | Staged]) -> list[Staged]:
@@ -103,14 +103,14 @@ class Staging:
         with self._copying():
             places = self._find_places([part for part in parts if isinstance(part, Part)])
             for part, place in places.items():
-                self._take(part, place.hold.region.part(place.start, place.size))
+                self._take(part, place.block_ref.region.part(place.start, place.size))
         return [places[part] if isinstance(part, Part) else part for part in parts]
 
     async def finish(self) -> None:
-        self._mover.begin()
+        self._copier.begin()
         with self._copying():
             for to, part in self._constant:
-                await assign(self._mover, BYTES, to.view(), part.array)
+                await assign(self._copier, BYTES, to.view(), part.array)
             await self._job.settle()
 
     @contextlib.contextmanager
@@ -133,8 +133,8 @@ class Staging:
         on_host = by_device[None]
         for device, some in by_device.items():
             if device is not None:
-                if hold := pool.on_device_now(device, _total(some)):
-                    places |= _lay_out(some, hold)
+                if block_ref := pool.on_device_now(device, _total(some)):
+                    places |= _lay_out(some, block_ref)
                 else:
                     on_host += some
         if on_host:
@@ -150,7 +150,7 @@ class Staging:
         if kind is BYTES and type(array.obj) is bytes:
             self._constant.append((to, part))
         elif to.size >= _WORTH_A_THREAD and kind.is_dense(array):
-            self._mover.copy_now(to, Region(kind.address(array), to.size, array))
+            self._copier.copy_now(to, Region(kind.address(array), to.size, array))
         else:
             kind.assign(kind.view(to.view(), kind.dtype(array), array.shape), array)
 
@@ -163,10 +163,10 @@ def _total(parts: Sequence[Part]) -> int:
     return max(sum(_aligned(part.size) for part in parts[:-1]) + parts[-1].size, 1)
 
 
-def _lay_out(parts: Sequence[Part], hold: Hold) -> dict[Part, Staged]:
+def _lay_out(parts: Sequence[Part], block_ref: BlockRef) -> dict[Part, Staged]:
     start, staged = 0, {}
     for part in parts:
-        staged[part] = Staged(hold, start, part.size, part.form)
+        staged[part] = Staged(block_ref, start, part.size, part.form)
         start += _aligned(part.size)
     return staged
 
@@ -174,10 +174,10 @@ def _lay_out(parts: Sequence[Part], hold: Hold) -> dict[Part, Staged]:
 class Unloading:
     """The receiver's side. GPU arrays are made first, since that says which device they are on."""
 
-    def __init__(self, forms: Sequence[Form], mover: Mover, contexts: Contexts) -> None:
+    def __init__(self, forms: Sequence[Form], copier: Copier, contexts: Contexts) -> None:
         self._forms = forms
-        self._mover = mover
-        self._job = GpuJob(mover, contexts)
+        self._copier = copier
+        self._job = GpuJob(copier, contexts)
         with failing("its arrays could not be put on a GPU"):
             self._arrays = {
                 index: self._job.new(find_kind(form.kind), form.dtype, form.shape)
@@ -209,25 +209,28 @@ class Unloading:
         file, array = io.BytesIO(bytes(region.size * (form is HostForm.BYTES))), bytearray()
         write = file.write if form is HostForm.BYTES else array.__iadd__
         for start in range(0, region.size, SLICE):
-            await self._mover.pace(SLICE)
+            await self._copier.pace(SLICE)
             write(view[start : start + SLICE])
         return file.getvalue() if form is HostForm.BYTES else array
 
 
-def unload_here(parts: Sequence[Staged], mover: Mover, contexts: Contexts) -> list[Any]:
+def unload_here(parts: Sequence[Staged], copier: Copier, contexts: Contexts) -> list[Any]:
     """Unload in the sender, blocking. Receivers may be reading the same memory."""
     with failing("its arrays could not be unloaded"):
-        blocks = {hold: _own_copy(hold, mover) for hold in {part.hold for part in parts}}
-    regions = [blocks[part.hold].part(part.start, part.size) for part in parts]
+        blocks = {
+            block_ref: _own_copy(block_ref, copier)
+            for block_ref in {part.block_ref for part in parts}
+        }
+    regions = [blocks[part.block_ref].part(part.start, part.size) for part in parts]
     return finish(Unloading([part.form for part in parts], BLOCKING, contexts).finish(regions))
 
 
-def _own_copy(hold: Hold, mover: Mover) -> Region:
-    name, region = hold.block.name, hold.region
+def _own_copy(block_ref: BlockRef, copier: Copier) -> Region:
+    name, region = block_ref.block.name, block_ref.region
     if region.device is not None:
         return region
-    if isinstance(name, SegmentName) and (mapping := open_segment(mover, name, Access.PRIVATE)):
-        return Region(mapping.address, region.size, (mapping, hold))
-    copy = scratch(mover, region.size)
+    if isinstance(name, SegmentName) and (mapping := open_segment(copier, name, Access.PRIVATE)):
+        return Region(mapping.address, region.size, (mapping, block_ref))
+    copy = scratch(copier, region.size)
     copy.view()[:] = region.view()
     return copy

@@ -5,79 +5,52 @@ Python has no way to do, and wakes a reader that sleeps. A write of up to PIPE_B
 torn, so a value goes in packets of that size. If the pipe fills, the writer gives the value up.
 """
 
-import contextlib
-import fcntl
-import io
-import os
 import select
 import struct
-import time
 from collections.abc import Callable
 
-import anyio
-import msgspec
-
-from meshcore._memory.descriptors import open_theirs, place_of
+from meshcore._transport.platform import Platform
+from meshcore.abc import Pipe
 
 MAX_VALUE = 64 << 10
 _ROOM = 256 << 10
 _HEAD = struct.Struct("<QqII")  # the writer, the tag, where this piece starts, and the whole size
 _PIECE = select.PIPE_BUF - _HEAD.size
 _NUDGE = _HEAD.pack(0, 0, 0, 0)
-# With both ends open, a reader never sees the end and a writer never gets SIGPIPE (G9).
-_FLAGS = os.O_RDWR | os.O_NONBLOCK
-
-
-class PipeName(msgspec.Struct, frozen=True, array_like=True):
-    place: bytes
-    link: str
 
 
 class PipeReader:
     """For one thread at a time, apart from `nudge`. Making one may raise `OSError`."""
 
-    def __init__(self, on_value: Callable[[int, bytes], object]) -> None:
-        ends = os.pipe()
-        try:
-            self._file = io.FileIO(os.open(f"/proc/self/fd/{ends[0]}", _FLAGS), "r+")
-        finally:
-            for end in ends:
-                os.close(end)
-        fd = self._file.fileno()
-        with contextlib.suppress(OSError):  # the user's pipes may have had their share
-            fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _ROOM)
-        self.name = PipeName(place_of(fd), f"pipe:[{os.fstat(fd).st_ino}]")
+    def __init__(self, platform: Platform, on_value: Callable[[int, bytes], object]) -> None:
+        self._pipe = pipe = platform.pipes.create(_ROOM)
+        self.name = pipe.name
+        self.block = pipe.block
+        self.wait = pipe.wait
+        self._clock = platform.clock
+        self._yield_core = platform.yield_core
         self._on_value = on_value
         self._buffer = memoryview(bytearray(_ROOM))
         self._pieces: dict[int, list[bytes]] = {}
-        self._poll = select.poll()
-        self._poll.register(fd, select.POLLIN)
 
     def spin(self, seconds: float) -> bool:
         """Poll until there is something to read, and say whether there is."""
-        poll, now = self._poll.poll, time.perf_counter
+        is_readable, now = self._pipe.is_readable, self._clock
         until = now() + seconds
-        while not poll(0):
+        while not is_readable():
             if now() > until:
                 return False
-            os.sched_yield()  # whoever we wait for may need this very core
+            self._yield_core()  # whoever we wait for may need this very core
         return True
-
-    def block(self) -> None:
-        self._poll.poll()
-
-    async def wait(self) -> None:
-        await anyio.wait_readable(self._file.fileno())
 
     def nudge(self) -> None:
         """End a wait. If the pipe is too full for that, no wait will last."""
-        if not self._file.closed:
-            self._file.write(_NUDGE)
+        self._pipe.write(_NUDGE)
 
     def read(self) -> None:
         """The buffer holds all that the pipe can, so no packet is ever cut."""
         data, at = self._buffer, 0
-        end = self._file.readinto(data) or 0
+        end = self._pipe.read_into(data)
         while at < end:
             writer, tag, start, size = _HEAD.unpack_from(data, at)
             at += _HEAD.size
@@ -89,7 +62,7 @@ class PipeReader:
                 self._on_value(tag, piece)
 
     def close(self) -> None:
-        self._file.close()
+        self._pipe.close()
         self._on_value = lambda tag, value: None
 
     def _gather(self, writer: int, tag: int, start: int, size: int, piece: bytes) -> None:
@@ -101,25 +74,20 @@ class PipeReader:
 
 
 class PipeWriter:
-    def __init__(self, fd: int, id: int) -> None:
-        self._file = io.FileIO(fd, "r+")
-        self._id = id
-
-    @classmethod
-    def open(cls, name: PipeName, id: int) -> "PipeWriter | None":
+    def __init__(self, pipe: Pipe, id: int) -> None:
         """`id` is not 0, and no other writer has it."""
-        fd = open_theirs(name.place, name.link, _FLAGS)
-        return None if fd is None else cls(fd, id)
+        self._pipe = pipe
+        self._id = id
 
     def write(self, tag: int, value: bytes) -> bool:
         """Whether it went. If not, the reader will never see any of it."""
-        size, write = len(value), self._file.write
+        size, write = len(value), self._pipe.write
         if size <= _PIECE:
-            return bool(write(_HEAD.pack(self._id, tag, 0, size) + value))
+            return write(_HEAD.pack(self._id, tag, 0, size) + value)
         return size <= MAX_VALUE and all(
             write(_HEAD.pack(self._id, tag, start, size) + value[start : start + _PIECE])
             for start in range(0, size, _PIECE)
         )
 
     def close(self) -> None:
-        self._file.close()
+        self._pipe.close()

@@ -11,11 +11,11 @@ import anyio
 import msgspec
 
 from meshcore._base.errors import TransferError
-from meshcore._base.loop import Signal
+from meshcore._base.loop import Notifier
+from meshcore._memory.copier import Copier
 from meshcore._memory.ipc import Export, allocate
 from meshcore._memory.mappings import Mapping, Segment
-from meshcore._memory.mover import Mover
-from meshcore._memory.regions import Claim, Region
+from meshcore._memory.regions import Finalizer, Region
 from meshcore._native.cuda import Device
 
 Block: TypeAlias = Mapping | Export
@@ -26,7 +26,7 @@ IDLE_SECONDS = 60.0
 _SMALLEST = 64 << 10
 
 
-class Hold(msgspec.Struct, frozen=True, eq=False):
+class BlockRef(msgspec.Struct, frozen=True, eq=False):
     """The use of a block, which goes back to the pool with the last reference to `region`."""
 
     block: Block
@@ -37,51 +37,51 @@ class Pool:
     """Nothing here waits for memory to come back."""
 
     def __init__(
-        self, mover: Mover, max_idle_bytes: int, call_soon: Callable[[Callable[[], object]], None]
+        self, copier: Copier, max_idle_bytes: int, call_soon: Callable[[Callable[[], object]], None]
     ) -> None:
         self.on_drop: Callable[[Block], object] = lambda block: None
         self.make_room: Callable[[], object] = lambda: None  # asked to let go of some segment
-        self._mover = mover
+        self._copier = copier
         self._max_idle_bytes = max_idle_bytes
         self._call_soon = call_soon
         self._idle: dict[Block, float] = {}  # and since when, oldest first
-        # Or a collection that found a hold in a cycle would finalize its block as well (G11).
+        # Or a collection that found a `BlockRef` in a cycle would finalize its block as well (G11).
         self._held: set[Block] = set()
         self._returned: deque[Block] = deque()
         self._segments: weakref.WeakSet[Segment] = weakref.WeakSet()
         self._spoiled: weakref.WeakSet[Block] = weakref.WeakSet()
         self._closed = False
-        self._changed = Signal()
+        self._changed = Notifier()
 
-    def private(self, size: int) -> Hold:
+    def private(self, size: int) -> BlockRef:
         try:
-            block = self._reuse(Mapping, size) or Mapping(self._mover, _round_up(size))
+            block = self._reuse(Mapping, size) or Mapping(self._copier, _round_up(size))
         except OSError as error:
             raise TransferError(f"no memory for {size} bytes: {error.strerror}") from None
-        return self._hold(block, size)
+        return self._block_ref(block, size)
 
-    def shared(self, size: int) -> Hold:
+    def shared(self, size: int) -> BlockRef:
         """A segment, or private memory if no more segments can be had."""
         block = self._reuse(Segment, size)
         if block is None and self._has_room_for_a_segment():
             with contextlib.suppress(OSError):
-                self._segments.add(block := Segment(self._mover, _round_up(size)))
-        return self._hold(block, size) if block else self.private(size)
+                self._segments.add(block := Segment(self._copier, _round_up(size)))
+        return self._block_ref(block, size) if block else self.private(size)
 
-    async def on_device(self, device: Device, size: int) -> Hold | None:
+    async def on_device(self, device: Device, size: int) -> BlockRef | None:
         """`None` if the GPU is full."""
-        make = functools.partial(allocate, self._mover, device, _round_up(size))
+        make = functools.partial(allocate, self._copier, device, _round_up(size))
         try:
-            block = self._reuse(Export, size, device) or await self._mover.run_blocking(make)
+            block = self._reuse(Export, size, device) or await self._copier.run_blocking(make)
         except TransferError:
             return None
-        return self._hold(block, size)
+        return self._block_ref(block, size)
 
-    def on_device_now(self, device: Device, size: int) -> Hold | None:
+    def on_device_now(self, device: Device, size: int) -> BlockRef | None:
         """The same with no checkpoint, so the loop waits if there is no block to reuse."""
         try:
             block = self._reuse(Export, size, device)
-            return self._hold(block or allocate(self._mover, device, _round_up(size)), size)
+            return self._block_ref(block or allocate(self._copier, device, _round_up(size)), size)
         except TransferError:
             return None
 
@@ -127,11 +127,11 @@ class Pool:
                 self._take_back()
         return len(self._segments) < MAX_SEGMENTS
 
-    def _hold(self, block: Block, size: int) -> Hold:
+    def _block_ref(self, block: Block, size: int) -> BlockRef:
         if not self._closed:
             self._held.add(block)
-        claim = Claim(functools.partial(self._give_back, block))
-        return Hold(block, Region(block.address, size, claim, block.device))
+        finalizer = Finalizer(functools.partial(self._give_back, block))
+        return BlockRef(block, Region(block.address, size, finalizer, block.device))
 
     def _give_back(self, block: Block) -> None:
         if not self._closed:

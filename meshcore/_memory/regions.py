@@ -9,7 +9,7 @@ from meshcore._native import address_of, ffi
 from meshcore._native.cuda import Device
 
 
-class Claim:
+class Finalizer:
     """Calls `on_release` when the last reference to it goes, on whichever thread that is."""
 
     __slots__ = ("_keep", "_on_release")

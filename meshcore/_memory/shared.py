@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
 from meshcore._base.errors import InvalidType, InvalidValue, TransferError
+from meshcore._memory.copier import BLOCKING
 from meshcore._memory.mappings import Segment
-from meshcore._memory.mover import BLOCKING
 from meshcore._memory.regions import Region
 
 MAX_SIZE = 1 << 46

@@ -1,4 +1,4 @@
-"""A block's agents, as its owner sees them: started, enlisted, heard from and ended."""
+"""A block's agents, as its owner sees them: started, registered, heard from and ended."""
 
 import functools
 import signal
@@ -17,11 +17,11 @@ from meshcore._agent.output import LineReader, describe_exit, watch
 from meshcore._base.address import NodeRef, TcpAddress
 from meshcore._base.config import Config
 from meshcore._base.errors import ConnectTimeout, MeshError
-from meshcore._base.loop import Signal, logger, start_protected
+from meshcore._base.loop import Notifier, logger, start_protected
 from meshcore._base.shape import Shape
-from meshcore._delivery.peer import Fate, Peer
-from meshcore._delivery.post import Post
-from meshcore._delivery.roster import Update, publish
+from meshcore._delivery.membership import Update, publish
+from meshcore._delivery.peer import DownReason, Peer
+from meshcore._delivery.remoting import Remoting
 from meshcore._procs.outlets import Feed
 from meshcore._procs.printing import Printer
 from meshcore._procs.records import Records
@@ -30,7 +30,7 @@ from meshcore._protocol.castplan import Layout
 from meshcore._protocol.frames import AGENT, Bytes
 from meshcore.abc import Hosts, Process
 
-ENDED = Fate("has ended with its block", clean=True)
+ENDED = DownReason("has ended with its block", clean=True)
 _EXIT_PATIENCE = 30.0  # a killed process can take a while to give back a GPU or a large heap
 _LAST_OUTPUT = 0.1  # what an aborted block gives a slow reader, so that the traceback comes last
 _SILENCE = 1.0  # after which an agent is no longer waited for to flush
@@ -38,7 +38,7 @@ _PRINTED_AT_ONCE = 64 << 10
 
 
 class _Agent(msgspec.Struct, eq=False):
-    host: int | None  # None for a warden that runs no workers
+    host: int | None  # None for a leader that runs no workers
     process: Process | None = None
     peer: Peer | None = None
     exited: bool = False
@@ -47,14 +47,14 @@ class _Agent(msgspec.Struct, eq=False):
 
 
 class Agents:
-    """The warden is an agent of the owner's, which for `Local(1)` runs the workers too."""
+    """The leader is an agent of the owner's, which for `Local(1)` runs the workers too."""
 
-    warden: Peer
+    leader: Peer
     layout: Layout
 
     def __init__(
         self,
-        post: Post,
+        remoting: Remoting,
         hosts: Hosts,
         count: int,
         shape: Shape,
@@ -62,7 +62,7 @@ class Agents:
         group: TaskGroup,
         fail: Callable[[BaseException], None],
     ) -> None:
-        self._post = post
+        self._remoting = remoting
         self._source = hosts
         self._shape = shape
         self._config = config
@@ -71,18 +71,18 @@ class Agents:
         self._hosts = [_Agent(host) for host in range(count)]
         is_alone = count == 1 and hosts.address is None
         self._all = self._hosts if is_alone else [_Agent(None), *self._hosts]
-        self._script = describe_script() if post.seams.is_real else Script()
+        self._script = describe_script() if remoting.platform.is_real else Script()
         self._printers = Printer("stdout"), Printer("stderr")
-        self._feed = Feed(post.seams, fail)
-        self._changed = Signal()
+        self._feed = Feed(remoting.platform, fail)
+        self._changed = Notifier()
         self._ports: list[TcpAddress] = []
-        self._enlisted = False
+        self._registered = False
         self._ending = False
 
     async def start(self) -> None:
-        post = self._post
-        if len(self._all) > 1 and post.tcp_host is None:
-            post.listen(TcpAddress("127.0.0.1", 0))
+        remoting = self._remoting
+        if len(self._all) > 1 and remoting.tcp_host is None:
+            remoting.listen(TcpAddress("127.0.0.1", 0))
         start_protected(self._group, self._feed.serve)
         for agent in self._all:
             start_protected(self._group, self._keep, agent)
@@ -94,16 +94,18 @@ class Agents:
         if len(peers) < len(self._all):
             late = [self._name(agent) for agent in self._all if not agent.peer]
             raise ConnectTimeout(f"not running at the launcher's timeout: {', '.join(late[:16])}")
-        self.warden = peers[0]
-        start_protected(self._group, Records(post, self._feed).serve, self.warden.ref)
+        self.leader = peers[0]
+        start_protected(self._group, Records(remoting, self._feed).serve, self.leader.ref)
         refs = tuple(peer.ref for peer in peers[-len(self._hosts) :])
         self.layout = Layout(refs, self._shape.size, self._config.fanout)
-        publish(self.warden, Update(layout=self.layout))  # before we subscribe, so we get it first
+        publish(self.leader, Update(layout=self.layout))  # before we subscribe, so we get it first
         for agent, peer in zip(self._all, peers, strict=True):
-            peer.watched = True  # by the warden, and by us, since we hold its process
-            tell(peer, messages.Enlist(self.warden.ref, self.layout, agent.host, dict(self._shape)))
-        self._enlisted = True
-        self._source.on_enlisted()
+            peer.watched = True  # by the leader, and by us, since we hold its process
+            tell(
+                peer, messages.Register(self.leader.ref, self.layout, agent.host, dict(self._shape))
+            )
+        self._registered = True
+        self._source.on_registered()
 
     def tell_host_of(self, rank: int, message: messages.Message) -> None:
         peer = self._hosts[self.layout.host_of(rank)].peer
@@ -121,16 +123,16 @@ class Agents:
         first = self._hosts[0].peer
         assert first is not None
         tell(first, messages.FindPort())
-        while not self._ports and first.fate is None:
+        while not self._ports and first.down_reason is None:
             await self._changed.wait()
         return self._ports.pop() if self._ports else None
 
     async def flush(self) -> None:
         """Wait for the output that is on its way, for as long as some keeps coming."""
-        live = [(agent, agent.peer) for agent in self._hosts if agent.peer and self._enlisted]
+        live = [(agent, agent.peer) for agent in self._hosts if agent.peer and self._registered]
         for _, peer in live:
             tell(peer, messages.Flush())
-        while any(not agent.flushed and peer.fate is None for agent, peer in live):
+        while any(not agent.flushed and peer.down_reason is None for agent, peer in live):
             with anyio.move_on_after(_SILENCE, shield=True) as silence:
                 await self._changed.wait()
             if silence.cancelled_caught:
@@ -151,7 +153,7 @@ class Agents:
         self._ending = True
         for agent in self._all:
             if agent.peer is not None:
-                agent.peer.bury(ENDED)
+                agent.peer.mark_down(ENDED)
 
     async def end(self) -> None:
         """Each takes along everything that is left on its host (G1)."""
@@ -189,29 +191,31 @@ class Agents:
             process.close()
             agent.exited = True
             self._changed.notify()
-        if not self._enlisted and not self._ending:
+        if not self._registered and not self._ending:
             self._fail(MeshError(f"{name} could not be started: it {how}"))
         if agent.peer is not None:
-            agent.peer.bury(Fate(how))
+            agent.peer.mark_down(DownReason(how))
 
     async def _launch(self, agent: _Agent) -> Process:
-        post, several = self._post, len(self._all) > 1
+        remoting, several = self._remoting, len(self._all) > 1
         boot = Boot(
-            id=f"{post.seams.new_id():x}",
-            keyring=post.keyring,
+            id=f"{remoting.platform.new_id():x}",
+            keyring=remoting.keyring,
             config=self._config,
-            owner=post.ref,
-            tcp_host=self._source.address or post.tcp_host,
-            host=post.ref.host,
-            hostname=post.ref.hostname,
+            owner=remoting.ref,
+            tcp_host=self._source.address or remoting.tcp_host,
+            host=remoting.ref.host,
+            hostname=remoting.ref.hostname,
             script=self._script,
         )
         if several and agent.host is not None:
             boot.host += f"/{boot.id}"
             boot.hostname += f"/{agent.host}"
         if agent.host is None:
-            return await post.seams.starter.start(messages.encode(boot), {})
-        return await self._source.start_agent(agent.host, messages.encode(boot), post.seams.starter)
+            return await remoting.platform.starter.start(messages.encode(boot), {})
+        return await self._source.start_agent(
+            agent.host, messages.encode(boot), remoting.platform.starter
+        )
 
     def _on_stdout(self, agent: _Agent, lines: bytes) -> None:
         for line in lines.splitlines(keepends=True):
@@ -219,16 +223,16 @@ class Agents:
             if not found:
                 self._print("[agent]", False, line)
             elif not self._ending:
-                peer = agent.peer = self._post.peer(msgspec.json.decode(ref, type=NodeRef))
+                peer = agent.peer = self._remoting.peer(msgspec.json.decode(ref, type=NodeRef))
                 peer.handlers = {**peer.handlers, AGENT: functools.partial(self._on_message, agent)}
                 peer.on_death.append(functools.partial(self._on_death, agent))
                 self._changed.notify()
 
     def _on_death(self, agent: _Agent, peer: Peer) -> None:
-        assert peer.fate is not None
+        assert peer.down_reason is not None
         self._changed.notify()
-        if self._enlisted and not self._ending and agent.host is not None:
-            publish(self.warden, host_lost(agent.host, peer.ref.hostname, peer.fate.reason))
+        if self._registered and not self._ending and agent.host is not None:
+            publish(self.leader, host_lost(agent.host, peer.ref.hostname, peer.down_reason.reason))
 
     def _on_message(self, agent: _Agent, peer: Peer, head: bytes, body: Bytes) -> None:
         match message := messages.decode(body):

@@ -10,13 +10,13 @@ from typing import Final
 
 import anyio
 
+from meshcore._actors.client.calls import ask
+from meshcore._actors.client.client import Client
+from meshcore._actors.client.streams import Stream, StreamCall
+from meshcore._actors.core import NodeCore
 from meshcore._actors.endpoints import Actor, endpoint
-from meshcore._actors.exchange import Exchange
-from meshcore._actors.host import start_system_actor
-from meshcore._actors.meshes import ask, target_of
-from meshcore._actors.messages import Ref
-from meshcore._actors.node import Node
-from meshcore._actors.streams import Stream, StreamSend
+from meshcore._actors.model.messages import Ref
+from meshcore._actors.running.cell import start_system_actor
 from meshcore._base.address import NodeRef
 from meshcore._procs import outlets
 from meshcore._procs.printing import text_for
@@ -61,8 +61,8 @@ terminal_var: contextvars.ContextVar[Terminal | None] = contextvars.ContextVar(
 class _Console(Actor):
     """In a worker that has workers of its own, it passes everything on to its owner's."""
 
-    def __init__(self, exchange: Exchange, owner: NodeRef | None) -> None:
-        self._above = RemoteConsole(exchange, owner) if owner else None
+    def __init__(self, client: Client, owner: NodeRef | None) -> None:
+        self._above = RemoteConsole(client, owner) if owner else None
         self._terminal = terminal_var.get() or Terminal()
 
     @endpoint(concurrent=True)
@@ -95,20 +95,20 @@ def _show(text: str) -> None:
     outlets.put(text_for("stdout", text))
 
 
-def open_console(node: Node) -> None:
+def open_console(node: NodeCore) -> None:
     """It lasts as long as the node."""
-    if _CONSOLE not in node._exchange.recipients:
-        console = _Console(node._exchange, node._owner)
-        start_system_actor(node._exchange, _CONSOLE, "the terminal", console)
+    if _CONSOLE not in node.runtime.server.recipients:
+        console = _Console(node.runtime.client, node.plan.owner)
+        start_system_actor(node.runtime, _CONSOLE, "the terminal", console)
 
 
 class RemoteConsole:
-    def __init__(self, exchange: Exchange, owner: NodeRef) -> None:
-        self._target = target_of(exchange, Ref(owner, _CONSOLE), "the terminal")
+    def __init__(self, client: Client, owner: NodeRef) -> None:
+        self._target = client.target(Ref(owner, _CONSOLE), "the terminal")
 
     def turn(self, who: str) -> Stream[None]:
         """The terminal is ours from its one item until it is left."""
-        return Stream(lambda: StreamSend(self._target, "turn", (who,), {}), bare=True)
+        return Stream(lambda: StreamCall(self._target, "turn", (who,), {}), bare=True)
 
     async def converse(self, output: str, prompt: str | None) -> str | None:
         """Show `output`, and with a `prompt`, read a line."""

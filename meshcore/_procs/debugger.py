@@ -14,11 +14,11 @@ from typing import Any
 
 import attrs
 
-from meshcore._actors.context import actor_var
-from meshcore._actors.node import open_bystander
+from meshcore._actors.core import open_hidden_node
+from meshcore._actors.model.context import actor_var
 from meshcore._actors.portals.standalone import Portal
+from meshcore._agent.introspection.stacks import is_users, thread_frames
 from meshcore._agent.messages import Boot
-from meshcore._agent.survey.stacks import is_users, thread_frames
 from meshcore._base.errors import ActorDied
 from meshcore._procs.console import RemoteConsole
 
@@ -30,7 +30,7 @@ def set_trace(boot: Boot, backend: Any, frame: FrameType, header: str | None) ->
         debugger = earlier
     else:
         actor = actor_var.get()
-        who = actor._runner.description if actor else f"worker {boot.rank}"
+        who = actor.cell.description if actor else f"worker {boot.rank}"
         debugger = _Debugger(_Line(boot, backend, who), frame)
     if header is not None:
         debugger.message(header)
@@ -74,8 +74,8 @@ class _Line(io.TextIOBase):
     @contextlib.asynccontextmanager
     async def _call_up(self) -> AsyncIterator[RemoteConsole]:
         boot = self._boot
-        async with open_bystander(boot.keyring, attrs.evolve(boot.config, trace=None)) as node:
-            console = RemoteConsole(node._exchange, boot.owner)
+        async with open_hidden_node(boot.keyring, attrs.evolve(boot.config, trace=None)) as node:
+            console = RemoteConsole(node.runtime.client, boot.owner)
             async with console.turn(self._who) as granted:
                 await anext(granted)
                 yield console

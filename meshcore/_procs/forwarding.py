@@ -15,8 +15,8 @@ import anyio
 import attrs
 import msgspec
 
-from meshcore._actors.exchange import Exchange
-from meshcore._actors.node import open_bystander
+from meshcore._actors.core import open_hidden_node
+from meshcore._actors.handles.runtime import Runtime
 from meshcore._actors.portals.standalone import Portal
 from meshcore._agent.messages import Boot, Handled, Logged, decode, tell
 from meshcore._delivery.peer import Peer
@@ -27,13 +27,13 @@ _ANSWER_EVERY = 256 << 10
 
 
 class Forwarding:
-    def __init__(self, exchange: Exchange, boot: Boot) -> None:
-        assert boot.warden is not None
-        self._exchange = exchange
+    def __init__(self, runtime: Runtime, boot: Boot) -> None:
+        assert boot.leader is not None
+        self._guard = runtime.guard
         self._boot = boot
-        self._warden = boot.warden.id
+        self._leader = boot.leader.id
         self._pid = os.getpid()
-        self._owner = exchange.post.peer(boot.owner)
+        self._owner = runtime.remoting.peer(boot.owner)
         self._lock = threading.RLock()  # a finalizer or a signal's handler may log
         self._numbers = itertools.count(1)
         self._unwritten: deque[Logged] = deque()
@@ -47,21 +47,21 @@ class Forwarding:
 
     def forward(self, handler: int, record: bytes, may_wait: bool) -> bool:
         """From any thread. It says whether the record is on its way."""
-        if os.getpid() != self._pid or self._exchange.closed:
+        if os.getpid() != self._pid or self._guard.is_closed:
             return False
         with self._lock:
-            logged = Logged(self._warden, self._boot.id, next(self._numbers), handler, record)
+            logged = Logged(self._leader, self._boot.id, next(self._numbers), handler, record)
             self._size += len(record)
             self._unasked += len(record)
             if self._unasked >= _ANSWER_EVERY:
                 logged.wants_answer, self._unasked = True, 0
             self._unwritten.append(logged)
             self._unsent.append(logged)
-            if self._exchange.is_on_its_loop() and self._owner.session.backlog < _WINDOW:
+            if self._guard.is_on_its_loop() and self._owner.session.backlog < _WINDOW:
                 self._send()
             elif not self._is_due:
                 self._is_due = True
-                self._exchange.call_soon(self._send)
+                self._guard.call_soon(self._send)
         if self._size > _WINDOW and may_wait and threading.get_ident() not in self._handing_over:
             self._wait_for_room()
         return True
@@ -97,8 +97,8 @@ class Forwarding:
             self._on_handled(number)
             answered.set()
 
-        async with open_bystander(boot.keyring, attrs.evolve(boot.config, trace=None)) as node:
-            owner = node._exchange.post.peer(boot.owner)
+        async with open_hidden_node(boot.keyring, attrs.evolve(boot.config, trace=None)) as node:
+            owner = node.remoting.peer(boot.owner)
             _listen(owner, on_handled)
             owner.on_death.append(lambda _: answered.set())
             with self._lock:

@@ -17,15 +17,16 @@ from typing import Any, NoReturn
 import anyio
 import msgspec
 
-from meshcore._actors.node import current_seams
-from meshcore._actors.signals import let_actors_set_handlers
+from meshcore._actors.platform import current_platform
+from meshcore._actors.portals.signals import let_actors_set_handlers
 from meshcore._agent import template
 from meshcore._agent.agent import run_agent
 from meshcore._agent.descendants import AGENT_NAME, family_of, kill_family
 from meshcore._agent.interpreter import interpreter_flags
 from meshcore._agent.messages import Boot, decode_boot
-from meshcore._agent.processes import BOOTSTRAP, Order, WorkerStarter
+from meshcore._agent.processes import BOOTSTRAP, ProcessSpec, WorkerStarter
 from meshcore._base.errors import lone
+from meshcore._base.loop import caller_frame
 from meshcore._native.linux import PR_SET_PTRACER, pidfd_open, prctl
 from meshcore._procs.script import stand_in_for
 from meshcore._procs.worker import run_worker
@@ -37,12 +38,12 @@ _LAST_WORDS = 0.25  # for an agent on its owner's machine
 
 
 def main(fields: dict[str, Any]) -> None:
-    order = Order(**fields)
-    if (boot := decode_boot(order.boot)).agent is None:
-        _be_template(boot, order.backend, pidfd_open(order.parent), lambda: None, _LAST_WORDS)
+    spec = ProcessSpec(**fields)
+    if (boot := decode_boot(spec.boot)).agent is None:
+        _be_template(boot, spec.backend, pidfd_open(spec.parent), lambda: None, _LAST_WORDS)
     else:
-        _get_ready(order.backend)
-        _be_worker(boot, order.backend)
+        _get_ready(spec.backend)
+        _be_worker(boot, spec.backend)
 
 
 def run_template(boot: Boot, backend: str, lifeline: int, on_exit: Callable[[], object]) -> None:
@@ -69,17 +70,17 @@ def _be_template(
     if isinstance(role, template.AsAgent):
         template.name_process(AGENT_NAME)
         try:
-            return anyio.run(_agent, boot, role.orders, backend=backend)
+            return anyio.run(_agent, boot, role.specs, backend=backend)
         finally:
             kill_family(family_of(boot.id))  # the template may be dying too, with no word yet (G1)
-    with open(role.order_fd, "rb") as file:
-        order = Order(**marshal.load(file))
-    os.environ.update(order.env)
+    with open(role.spec_fd, "rb") as file:
+        spec = ProcessSpec(**marshal.load(file))
+    os.environ.update(spec.env)
     # A launcher starts the template with no flags.
     lacks_flags = Counter(boot.script.flags) - Counter(interpreter_flags())
-    if lacks_flags or any(name.startswith(_NEEDS_EXEC) for name in order.env):
-        _exec(order, boot.script.flags)
-    _be_worker(decode_boot(order.boot), order.backend)
+    if lacks_flags or any(name.startswith(_NEEDS_EXEC) for name in spec.env):
+        _exec(spec, boot.script.flags)
+    _be_worker(decode_boot(spec.boot), spec.backend)
 
 
 def _be_worker(boot: Boot, backend: str) -> None:
@@ -108,7 +109,7 @@ def _be_worker(boot: Boot, backend: str) -> None:
 def _breakpoint(boot: Boot, backend: str, *, header: str | None = None) -> None:
     from meshcore._procs import debugger  # pdb is slow to import
 
-    debugger.set_trace(boot, backend, sys._getframe(1), header)
+    debugger.set_trace(boot, backend, caller_frame(), header)
 
 
 async def _warm_up() -> None:
@@ -117,19 +118,19 @@ async def _warm_up() -> None:
         anyio.Event()
 
 
-async def _agent(boot: Boot, orders: socket.socket) -> None:
-    seams = msgspec.structs.replace(current_seams(boot.config), starter=WorkerStarter(orders))
-    with orders:
-        await run_agent(boot, seams, lambda line: os.write(1, line))
+async def _agent(boot: Boot, specs: socket.socket) -> None:
+    platform = msgspec.structs.replace(current_platform(boot.config), starter=WorkerStarter(specs))
+    with specs:
+        await run_agent(boot, platform, lambda line: os.write(1, line))
 
 
 async def _worker(boot: Boot) -> None:
     let_actors_set_handlers()
-    await run_worker(boot, current_seams(boot.config))
+    await run_worker(boot, current_platform(boot.config))
 
 
-def _exec(order: Order, flags: list[str]) -> NoReturn:
-    extra = [entry for entry in order.env.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    with msgspec.structs.replace(order, path=extra + order.path).as_file() as file:
+def _exec(spec: ProcessSpec, flags: list[str]) -> NoReturn:
+    extra = [entry for entry in spec.env.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    with msgspec.structs.replace(spec, path=extra + spec.path).as_file() as file:
         os.dup2(file, 0)
     os.execv(sys.executable, [sys.executable, *flags, "-c", BOOTSTRAP])

@@ -24,8 +24,8 @@ from typing import Any
 
 import anyio
 
-from meshcore._base.loop import Signal
-from meshcore._transport.seams import Seams
+from meshcore._base.loop import Notifier
+from meshcore._transport.platform import Platform
 
 _TURN = 0.005  # of writing, after which the loop goes on
 _FINISH_LINE = 0.02  # how long it waits in the middle of a line, lest a print of its own come there
@@ -211,12 +211,12 @@ def _finish() -> None:
 class Feed:
     """What one block has to write, from its loop."""
 
-    def __init__(self, seams: Seams, fail: Callable[[Exception], object]) -> None:
-        self._seams = seams
+    def __init__(self, platform: Platform, fail: Callable[[Exception], object]) -> None:
+        self._platform = platform
         self._fail = fail
         self._thread: int | None = threading.get_ident()  # None once it is closed
         self._held = 0
-        self._written = Signal()
+        self._written = Notifier()
         self._turns = threading.Condition()
 
     def put(self, piece: Piece, on_written: Callable[[], object]) -> None:
@@ -228,11 +228,11 @@ class Feed:
                 if error is not None:  # a closed pipe, say: the body's own print would raise it too
                     self._fail(error)
             elif self._thread is not None:
-                self._seams.threads.call_soon(lambda: on_done(error))
+                self._platform.threads.call_soon(lambda: on_done(error))
 
         self._held += 1
         piece.feed, piece.on_done = self, on_done
-        if not self._seams.is_real:  # a simulation must not depend on a reader's pace
+        if not self._platform.is_real:  # a simulation must not depend on a reader's pace
             piece.fd = NEVER_FULL
         try:
             put(piece)
@@ -267,6 +267,6 @@ class Feed:
 
         with self._turns:
             if self._thread is not None:
-                self._seams.threads.call_soon(run)
+                self._platform.threads.call_soon(run)
             self._turns.wait_for(lambda: has_run or self._thread is None)
         return has_run

@@ -4,15 +4,15 @@ from collections.abc import Callable, Collection, Sequence
 
 import anyio
 
-from meshcore._actors.calls import Call
-from meshcore._actors.crew import hosts_spec
-from meshcore._actors.exchange import Exchange
-from meshcore._actors.sending import Target
+from meshcore._actors.client.calls import Call
+from meshcore._actors.client.client import Target
+from meshcore._actors.handles.runtime import Runtime
+from meshcore._actors.supervision.children import node_services_spec
 from meshcore._agent import messages
 from meshcore._base.config import Config
-from meshcore._base.loop import Signal, logger
+from meshcore._base.loop import Notifier, logger
 from meshcore._base.shape import Shape
-from meshcore._delivery.peer import Fate, Peer
+from meshcore._delivery.peer import DownReason, Peer
 from meshcore._procs.agents import Agents
 from meshcore._procs.placement import Env, Placement, encode_variables
 
@@ -23,26 +23,30 @@ class ProcPool:
     can_replace = True
 
     def __init__(
-        self, exchange: Exchange, agents: Agents, shape: Shape, env: Env, config: Config
+        self, runtime: Runtime, agents: Agents, shape: Shape, env: Env, config: Config
     ) -> None:
-        self.anchor = agents.warden.ref
+        self.seed_node = agents.leader.ref
         self.shape = shape
-        self.on_death: Callable[[int, Fate, bool], None] = lambda rank, fate, host_lost: None
-        self._exchange = exchange
+        self.on_death: Callable[[int, DownReason, bool], None] = (
+            lambda rank, down_reason, host_lost: None
+        )
+        self._runtime = runtime
         self._agents = agents
         self._env = env
         self._config = config
-        self._roster = exchange.rosters.follow(self.anchor)
-        self._roster.followers[self] = None  # before any route, so a failure precedes its effects
-        self._hosts = exchange.routes(hosts_spec(self.anchor, shape, config))
+        self._membership = runtime.client.memberships.follow(self.seed_node)
+        self._membership.followers[self] = (
+            None  # before any route, so a failure precedes its effects
+        )
+        self._services = runtime.client.routes(node_services_spec(self.seed_node, shape, config))
         self._incarnations = [-1] * shape.size
         self._running: set[int] = set()  # asked for, and not yet seen to have died
         self._retired: set[int] = set()  # any death is as planned
-        self._dismissed = False  # a clean exit is as planned
+        self._is_terminating = False  # a clean exit is as planned
         self._ranks: dict[Peer, int] = {}
-        self._verdicts: dict[int, Fate] = {}
+        self._verdicts: dict[int, DownReason] = {}
         self._rendezvous = ""
-        self._changed = Signal()
+        self._changed = Notifier()
 
     @property
     def running(self) -> Collection[int]:
@@ -56,7 +60,7 @@ class ProcPool:
             return
         self.retire(procs)
         with anyio.move_on_after(self._config.grace):
-            await self._dismiss(procs, drain=False, to_restart=True)
+            await self._terminate(procs, drain=False, to_restart=True)
         await self._kill(procs)
         if as_a_mesh and callable(self._env):
             self._rendezvous = str(await self._agents.find_port() or self._rendezvous)
@@ -69,23 +73,23 @@ class ProcPool:
                 rank, self._incarnations[rank], env, self._agents.neighbours(rank)
             )
             self._agents.tell_host_of(rank, start)
-        self.roster_changed(list(procs))  # its host may be lost already
+        self.membership_changed(list(procs))  # its host may be lost already
         await self.wait_until_started(procs)
 
     async def wait_until_started(self, procs: Collection[int]) -> None:
         for rank in procs:
-            while not self._dismissed and (rank in self._retired or self._is_starting(rank)):
+            while not self._is_terminating and (rank in self._retired or self._is_starting(rank)):
                 await self._changed.wait()
 
-    async def dismiss(self, *, drain: bool) -> None:
-        self._dismissed = True
+    async def terminate_children(self, *, drain: bool) -> None:
+        self._is_terminating = True
         self._changed.notify()
         self._agents.widen_output()
-        await self._dismiss(range(self.shape.size), drain=drain, to_restart=False)
+        await self._terminate(range(self.shape.size), drain=drain, to_restart=False)
 
     async def close(self) -> None:
         """Kill what is left, and let its last output through."""
-        self._dismissed = True
+        self._is_terminating = True
         self._changed.notify()
         if late := [self.shape.label(rank) for rank in sorted(self.running)]:
             shown = ", ".join(late[:8]) + (", ..." if len(late) > 8 else "")
@@ -100,42 +104,51 @@ class ProcPool:
             await self._agents.flush()
         self._agents.disown()
 
-    def roster_changed(self, ranks: Sequence[int]) -> None:
-        roster, deaths = self._roster, []
+    def membership_changed(self, ranks: Sequence[int]) -> None:
+        membership, deaths = self._membership, []
         for rank in ranks:
-            host_lost = roster.ending or self._agents.layout.host_of(rank) in roster.lost_hosts
-            fate = roster.fate(rank) if host_lost or self._has_reported(rank) else None
-            if fate is not None and rank in self._running:
+            host_lost = (
+                membership.ending or self._agents.layout.host_of(rank) in membership.lost_hosts
+            )
+            down_reason = (
+                membership.down_reason(rank) if host_lost or self._has_reported(rank) else None
+            )
+            if down_reason is not None and rank in self._running:
                 self._running.remove(rank)
-                deaths.append((rank, self._verdicts.pop(rank, fate), bool(host_lost)))
-            elif fate is None and self._has_reported(rank):
-                peer = self._exchange.post.peer(roster.members[rank].ref)
+                deaths.append((rank, self._verdicts.pop(rank, down_reason), bool(host_lost)))
+            elif down_reason is None and self._has_reported(rank):
+                peer = self._runtime.remoting.peer(membership.members[rank].ref)
                 if peer not in self._ranks:
-                    peer.on_death.append(self._on_burial)
+                    peer.on_death.append(self._on_peer_down)
                     self._ranks[peer] = rank
-        # Only now, since a supervisor's response changes the roster, and so comes back here.
-        for rank, fate, host_lost in deaths:
-            expected = rank in self._retired or (self._dismissed and fate.clean)
-            if not expected and not self._exchange.closed:
-                self.on_death(rank, fate, host_lost)
+        # Only now, since a supervisor's response changes the membership, and so comes back here.
+        for rank, down_reason, host_lost in deaths:
+            expected = rank in self._retired or (self._is_terminating and down_reason.clean)
+            if not expected and not self._runtime.guard.is_closed:
+                self.on_death(rank, down_reason, host_lost)
         self._changed.notify()
 
-    def _on_burial(self, peer: Peer) -> None:
+    def _on_peer_down(self, peer: Peer) -> None:
         """A live worker that this node has given up on is of no use, so make its death a fact."""
         rank = self._ranks.pop(peer)
-        is_current = rank in self._running and self._roster.members[rank].ref.id == peer.ref.id
-        if peer.fate and is_current and self._has_reported(rank) and not self._exchange.closed:
-            self._verdicts[rank] = peer.fate
+        is_current = rank in self._running and self._membership.members[rank].ref.id == peer.ref.id
+        if (
+            peer.down_reason
+            and is_current
+            and self._has_reported(rank)
+            and not self._runtime.guard.is_closed
+        ):
+            self._verdicts[rank] = peer.down_reason
             self._agents.tell_host_of(rank, messages.Kill(rank))
 
     def _has_reported(self, rank: int) -> bool:
-        member = self._roster.members.get(rank)
+        member = self._membership.members.get(rank)
         return member is not None and member.incarnation == self._incarnations[rank]
 
     def _is_starting(self, rank: int) -> bool:
         return rank in self._running and not self._has_reported(rank)
 
-    async def _dismiss(self, procs: Collection[int], *, drain: bool, to_restart: bool) -> None:
+    async def _terminate(self, procs: Collection[int], *, drain: bool, to_restart: bool) -> None:
         running = [rank for rank in procs if rank in self._running]
         unborn = [rank for rank in running if self._is_starting(rank)]
         self.retire(unborn)
@@ -143,7 +156,10 @@ class ProcPool:
             self._agents.tell_host_of(rank, messages.Kill(rank))
         if started := tuple(rank for rank in running if not self._is_starting(rank)):
             call = Call(
-                Target(self._exchange, self._hosts, started), "dismiss", (drain, to_restart), {}
+                Target(self._runtime.client, self._services, started),
+                "terminate_children",
+                (drain, to_restart),
+                {},
             )
             call.start(patient=True)
         await self._wait_until_gone(running)

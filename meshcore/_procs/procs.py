@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, ParamSpec, Self, TypeVar
 
@@ -10,18 +10,19 @@ import anyio
 import attrs
 import msgspec
 
-from meshcore._actors.context import node_var
+from meshcore._actors.client.calls import ask
+from meshcore._actors.client.client import Target
+from meshcore._actors.core import NodeCore, enter_node
 from meshcore._actors.endpoints import Actor
-from meshcore._actors.exchange import Exchange
 from meshcore._actors.grid import HandleGrid
-from meshcore._actors.meshes import ActorMesh, arriving_exchange, ask, enclosing_exchange, target_of
-from meshcore._actors.messages import Ref
-from meshcore._actors.node import Node, check_node, enter_node, open_node
+from meshcore._actors.handles.meshes import ActorMesh, view_of
+from meshcore._actors.handles.runtime import Runtime, arriving_runtime, enclosing_runtime
+from meshcore._actors.model.context import node_var
+from meshcore._actors.model.messages import Ref
+from meshcore._actors.node import Node, check_node, core_of, node_of, open_node
 from meshcore._actors.policies import Policy, check_callback, check_policy
-from meshcore._actors.spawning import Spawner
-from meshcore._actors.supervisor import Supervisor
-from meshcore._actors.tracing import tracing
-from meshcore._base.block import Block
+from meshcore._actors.supervision.spawning import Spawner
+from meshcore._actors.supervision.supervisor import Supervisor
 from meshcore._base.config import Config, check_same_links, config_or
 from meshcore._base.errors import (
     Failure,
@@ -32,8 +33,9 @@ from meshcore._base.errors import (
     UsageError,
     lone,
 )
+from meshcore._base.owner_scope import OwnerScope
 from meshcore._base.shape import Selection, Shape, parse_shape
-from meshcore._delivery.peer import Fate
+from meshcore._delivery.peer import DownReason
 from meshcore._procs.agents import Agents
 from meshcore._procs.console import open_console
 from meshcore._procs.launcher import Local
@@ -48,9 +50,9 @@ MAX_PER_HOST = 1024
 
 
 class Ownership(msgspec.Struct, frozen=True):
-    node: Node
+    node: NodeCore
     supervisor: Supervisor
-    block: Block[Any]
+    block: OwnerScope[Any]
     rank: int | None = None  # in a joined mesh
 
 
@@ -60,26 +62,26 @@ class ProcMesh(HandleGrid):
     Whoever spawns through it, the actors belong to that block.
     """
 
-    __slots__ = ("_anchor", "_exchange", "_keeper", "_ownership")
+    __slots__ = ("_ownership", "_runtime", "_seed_node", "_supervisor")
 
     def __init__(
         self,
-        exchange: Exchange | None,
-        keeper: Ref,
-        anchor: str,
+        runtime: Runtime | None,
+        supervisor: Ref,
+        seed_node: str,
         selection: Selection,
         ownership: Ownership | None = None,
     ) -> None:
-        self._exchange = exchange
-        self._keeper = keeper
-        self._anchor = anchor
+        self._runtime = runtime
+        self._supervisor = supervisor
+        self._seed_node = seed_node
         self._selection = selection
         self._ownership = ownership
 
     @property
     def node(self) -> Node:
         """The owner's node."""
-        return self._owned("node").node
+        return node_of(self._owned("node").node)
 
     @property
     def rank(self) -> int:
@@ -108,7 +110,7 @@ class ProcMesh(HandleGrid):
 
     def options(self, *, name: str | None = None, on_failure: Policy = None) -> Spawner:
         """Options for one `spawn`: a name for `lookup`, and a policy in place of the block's."""
-        owner = self._ownership.supervisor if self._ownership else self._keeper
+        owner = self._ownership.supervisor if self._ownership else self._supervisor
         return Spawner(self._bound, owner, self._selection, name, on_failure)
 
     async def restart(self) -> None:
@@ -116,30 +118,30 @@ class ProcMesh(HandleGrid):
 
         Calls in flight raise `ActorDied`. Once begun, the restart goes on if this is cancelled.
         """
-        self._bound.check_usable()
-        await ask(
-            target_of(self._bound, self._keeper, "the owner"), "restart", self._selection.ranks
-        )
+        self._bound.guard.check_usable()
+        await ask(self._bound.client.supervisor(self._supervisor), "restart", self._selection.ranks)
 
     def __repr__(self) -> str:
         return f"<ProcMesh of shape {self.shape!r}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self._keeper, self._anchor, self._selection)
+        return _arrive, (self._supervisor, self._seed_node, self._selection)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def _identity(self) -> object:
-        return self._anchor
+        return self._seed_node
 
     def _select(self, selection: Selection) -> Self:
-        return type(self)(self._exchange, self._keeper, self._anchor, selection, self._ownership)
+        return type(self)(
+            self._runtime, self._supervisor, self._seed_node, selection, self._ownership
+        )
 
     @property
-    def _bound(self) -> Exchange:
-        self._exchange = self._exchange or enclosing_exchange("an unpickled handle")
-        return self._exchange
+    def _bound(self) -> Runtime:
+        self._runtime = self._runtime or enclosing_runtime("an unpickled handle")
+        return self._runtime
 
     def _owned(self, what: str) -> Ownership:
         if self._ownership is None:
@@ -147,8 +149,28 @@ class ProcMesh(HandleGrid):
         return self._ownership
 
 
-def _arrive(keeper: Ref, anchor: str, selection: Selection) -> ProcMesh:
-    return ProcMesh(arriving_exchange(), keeper, anchor, selection)
+def locate(mesh: ActorMesh[Any] | ProcMesh) -> tuple[str, Sequence[int]]:
+    """The id of a handle's seed node, and the rank under it of each of the handle's processes."""
+    if isinstance(mesh, ProcMesh):
+        return mesh._seed_node, mesh._selection.ranks
+    if not isinstance(mesh, ActorMesh):
+        raise InvalidType(f"expected a mesh of actors or processes, not {mesh!r}")
+    spec, ranks = view_of(mesh).spec, view_of(mesh).selection.ranks
+    return spec.seed_node.id, [spec.procs[rank] for rank in ranks]
+
+
+def target_of(mesh: ActorMesh[Any] | ProcMesh) -> Target | None:
+    """The actors, or the processes' node services. Only their owner can reach the latter."""
+    if isinstance(mesh, ActorMesh):
+        return view_of(mesh).target
+    if mesh._ownership is None:
+        return None
+    children = mesh._ownership.supervisor.children
+    return Target(mesh._bound.client, children.services, mesh._selection.ranks)
+
+
+def _arrive(supervisor: Ref, seed_node: str, selection: Selection) -> ProcMesh:
+    return ProcMesh(arriving_runtime(), supervisor, seed_node, selection)
 
 
 class _Plan(msgspec.Struct, frozen=True):
@@ -207,48 +229,49 @@ def open_procs(
 async def _open_procs(
     plan: _Plan, config: Config | None, node: Node | None
 ) -> AsyncIterator[ProcMesh]:
-    if node is None:
-        node = node_var.get()
-        # A context can outlive its block, or be carried to another loop or into a fork.
-        if node is not None and not node._exchange.is_on_its_loop():
-            node = None
+    enclosing: NodeCore | None = node_var.get()
+    # A context can outlive its block, or be carried to another loop or into a fork.
+    if node is None and enclosing is not None and enclosing.runtime.guard.is_on_its_loop():
+        node = node_of(enclosing)
     async with open_node(config=config) if node is None else contextlib.nullcontext(node) as node:
-        node._exchange.check_usable()
-        config = config or node._exchange.post.config
-        check_same_links(config, node._exchange.post.config)
-        grace, tracer = min(config.grace, node._grace_limit), node._exchange.tracer
+        core = core_of(node)
+        core.runtime.guard.check_usable()
+        config = config or core.plan.config
+        check_same_links(config, core.plan.config)
+        grace, tracer = min(config.grace, core.plan.grace_limit), core.tracing.tracer
         trace = config.trace or (tracer.path if tracer else None)
         config = attrs.evolve(config, grace=grace, trace=trace)
-        node._exchange.freight.enable(config.bulk)
-        block: Block[ProcMesh] = Block()
-        service = functools.partial(_serve, plan, config, node, block)
-        async with enter_node(node), block.open(service) as procs:
+        core.bulk_transport.enable(config.bulk)
+        block: OwnerScope[ProcMesh] = OwnerScope()
+        service = functools.partial(_serve, plan, config, core, block)
+        async with enter_node(core), block.open(service) as procs:
             yield procs
 
 
-async def _serve(plan: _Plan, config: Config, node: Node, block: Block[ProcMesh]) -> None:
+async def _serve(plan: _Plan, config: Config, node: NodeCore, block: OwnerScope[ProcMesh]) -> None:
     open_console(node)
     # Getting the hosts is given up if the block is. Once they are in use, that sees to the end.
-    with tracing(node._exchange, config.trace, "owner", None), block.gently():
-        async with plan.launcher.open(node, config) as hosts:
+    with node.tracing.trace(config.trace, "owner", None), block.gently():
+        async with plan.launcher.open(node_of(node), config) as hosts:
             with anyio.CancelScope(shield=True):
                 await _run_on(hosts, plan, config, node, block)
 
 
 async def _run_on(
-    hosts: Hosts, plan: _Plan, config: Config, node: Node, block: Block[ProcMesh]
+    hosts: Hosts, plan: _Plan, config: Config, node: NodeCore, block: OwnerScope[ProcMesh]
 ) -> None:
-    exchange, count = node._exchange, plan.launcher.hosts
+    runtime, count = node.runtime, plan.launcher.hosts
     async with anyio.create_task_group() as group:
-        agents = Agents(exchange.post, hosts, count, plan.shape, config, group, block.fail)
+        agents = Agents(runtime.remoting, hosts, count, plan.shape, config, group, block.fail)
         try:
             with block.gently():
                 if hosts.address is not None:
-                    node._listen_for_hosts(hosts.address)
+                    node.listen_for_hosts(hosts.address)
                 await agents.start()
-                pool = ProcPool(exchange, agents, plan.shape, plan.env, config)
+                pool = ProcPool(runtime, agents, plan.shape, plan.env, config)
             if not block.is_aborted:
-                with contextlib.closing(exchange.board.add_warden(agents.warden.ref.id)):
+                status_table = runtime.server.status_table
+                with contextlib.closing(status_table.add_leader(agents.leader.ref.id)):
                     await _supervise(plan, config, node, block, pool)
         except Exception as error:
             block.fail(lone(error))
@@ -259,23 +282,27 @@ async def _run_on(
 
 
 async def _supervise(
-    plan: _Plan, config: Config, node: Node, block: Block[ProcMesh], pool: ProcPool
+    plan: _Plan, config: Config, node: NodeCore, block: OwnerScope[ProcMesh], pool: ProcPool
 ) -> None:
     supervisor = Supervisor(
-        node._exchange, node._names, pool, block, config, plan.on_failure, plan.on_undeliverable
+        node.supervisors, pool, block, config, plan.on_failure, plan.on_undeliverable
     )
 
-    def died_at_birth(rank: int, fate: Fate, host_lost: bool) -> None:
-        reason = f"worker{plan.shape.label(rank)} did not start: it {fate.reason}"
+    def died_at_birth(rank: int, down_reason: DownReason, host_lost: bool) -> None:
+        reason = f"worker{plan.shape.label(rank)} did not start: it {down_reason.reason}"
         block.fail(SupervisionError(Failure(rank, None, reason)))
 
     async def start() -> ProcMesh:
         pool.on_death = died_at_birth
         await pool.replace(range(plan.shape.size), as_a_mesh=True)
-        pool.on_death = supervisor.judge.process_died
+        pool.on_death = supervisor.strategy.process_died
         ownership = Ownership(node, supervisor, block)
         return ProcMesh(
-            node._exchange, supervisor.ref, pool.anchor.id, Selection.whole(plan.shape), ownership
+            node.runtime,
+            supervisor.ref,
+            pool.seed_node.id,
+            Selection.whole(plan.shape),
+            ownership,
         )
 
     await supervisor.run(start)

@@ -13,12 +13,12 @@ from typing import Any
 import anyio
 import msgspec
 
-from meshcore._actors.logs import handler_with
+from meshcore._actors.running.logs import handler_with
 from meshcore._agent import messages
 from meshcore._base.address import NodeRef
 from meshcore._base.loop import logger
 from meshcore._delivery.peer import Peer
-from meshcore._delivery.post import Post
+from meshcore._delivery.remoting import Remoting
 from meshcore._procs import outlets
 from meshcore._procs.outlets import NEVER_FULL, Feed, Piece, Text
 from meshcore._protocol.frames import AGENT, Bytes
@@ -84,21 +84,23 @@ class _Source(msgspec.Struct):
 class Records:
     """Those of one block's workers. `forwarding.py` has the other end."""
 
-    def __init__(self, post: Post, feed: Feed) -> None:
-        self._post = post
+    def __init__(self, remoting: Remoting, feed: Feed) -> None:
+        self._remoting = remoting
         self._feed = feed
         self._sources: weakref.WeakKeyDictionary[Peer, _Source] = weakref.WeakKeyDictionary()
 
-    async def serve(self, warden: NodeRef) -> None:
-        self._post.handlers[AGENT] = _on_message
-        _blocks[warden.id] = self
+    async def serve(self, leader: NodeRef) -> None:
+        self._remoting.handlers[AGENT] = _on_message
+        _blocks[leader.id] = self
         try:
             await anyio.sleep_forever()
         finally:
-            del _blocks[warden.id]
+            del _blocks[leader.id]
 
     def take(self, sender: Peer, logged: messages.Logged) -> None:
-        source = self._sources.setdefault(self._post.peers.get(logged.worker, sender), _Source())
+        source = self._sources.setdefault(
+            self._remoting.peers.get(logged.worker, sender), _Source()
+        )
         if logged.wants_answer:
             source.askers[sender] = None
         source.unwritten += 1
@@ -112,12 +114,12 @@ class Records:
             _on_written(source)
 
 
-_blocks: dict[str, Records] = {}  # by warden
+_blocks: dict[str, Records] = {}  # by leader
 
 
 def _on_message(peer: Peer, head: bytes, body: Bytes) -> None:
     message = messages.decode(body)
-    if isinstance(message, messages.Logged) and (records := _blocks.get(message.warden)):
+    if isinstance(message, messages.Logged) and (records := _blocks.get(message.leader)):
         records.take(peer, message)
 
 

@@ -1,40 +1,48 @@
-"""What a worker does: open a node, tell its agent, and serve until it is dismissed."""
+"""What a worker does: open a node, tell its agent, and serve until it is told to stop."""
 
 import os
 from collections.abc import Callable
 
 import attrs
 
-from meshcore._actors.exchange import Exchange
-from meshcore._actors.node import NodePlan, run_node
-from meshcore._actors.settings import Settings
+from meshcore._actors.core import NodePlan, run_node
+from meshcore._actors.handles.runtime import Runtime
+from meshcore._actors.running.settings import Settings
 from meshcore._agent.messages import Boot, Hello, tell
 from meshcore._base.address import TcpAddress
 from meshcore._procs.forwarding import Forwarding
-from meshcore._transport.seams import Seams
+from meshcore._transport.platform import Platform
 
 # A nested block that is left normally may use its grace twice, and must still end within ours.
 _NESTED_SHARE = 0.4
 
 
-async def run_worker(boot: Boot, seams: Seams) -> None:
+async def run_worker(boot: Boot, platform: Platform) -> None:
     assert boot.agent is not None
     config = attrs.evolve(boot.config, grace=boot.config.grace * _NESTED_SHARE)
     listen = None if boot.tcp_host is None else TcpAddress(boot.tcp_host, 0)
     plan = NodePlan(
-        boot.ref(seams), boot.keyring, seams, config, listen, boot.rank, config.grace, boot.owner
+        boot.ref(platform),
+        boot.keyring,
+        platform,
+        config,
+        listen,
+        boot.rank,
+        config.grace,
+        boot.owner,
     )
     async with run_node(plan) as node:
-        node._exchange.sharing.owner = boot.owner.id
-        if seams.is_real:
-            node._host.follow = _follower(node._exchange, boot)
-        tell(node._exchange.post.peer(boot.agent), Hello())
-        await node._host.dismissed.wait()
+        sharing = node.runtime.payloads.sharing
+        sharing.owner = boot.owner.id
+        if platform.is_real:
+            node.service.follow = _follower(node.runtime, boot)
+        tell(node.remoting.peer(boot.agent), Hello())
+        await node.service.terminated.wait()
 
 
-def _follower(exchange: Exchange, boot: Boot) -> Callable[[Settings], None]:
+def _follower(runtime: Runtime, boot: Boot) -> Callable[[Settings], None]:
     latest = Settings(path=list(map(os.fsdecode, boot.script.path)))
-    forward = Forwarding(exchange, boot).forward
+    forward = Forwarding(runtime, boot).forward
 
     def follow(settings: Settings) -> None:
         nonlocal latest

@@ -1,10 +1,10 @@
 """Frames: what two nodes send each other once the handshake is done.
 
-    lane u8 | head size u32 | body size u32 | number u64 | ack u64 | head | body
+    protocol_id u8 | head size u32 | body size u32 | number u64 | ack u64 | head | body
 
 `number` counts the frames of one session from 1, and `ack` is the highest number up to which
 the sender has received them all. A body over `MAX_BODY` goes as `PART` frames, followed by one
-with the lane, the head and the rest. `ACK`, `PING` and `BYE` frames have no number.
+with the `protocol_id`, the head and the rest. `ACK`, `PING` and `BYE` frames have no number.
 """
 
 import struct
@@ -20,12 +20,12 @@ ACK: Final = 0
 PING: Final = 1  # asks for an ACK; if it has a head, for one with that head on every link
 BYE: Final = 2  # the session is over; a head says why, unless the sender is simply leaving
 PART: Final = 3
-ROSTER: Final = 4  # each lane from here on belongs to the part that it is named for
+MEMBERSHIP: Final = 4  # each protocol id from here on belongs to the part that it is named for
 RELAY: Final = 5
 AGENT: Final = 6
 ACTORS: Final = 7
 BULK: Final = 8
-SURVEY: Final = 9
+INTROSPECTION: Final = 9
 
 MAX_HEAD: Final = 4 << 20
 MAX_BODY: Final = 1 << 20
@@ -35,7 +35,7 @@ HEADER: Final = struct.Struct("<BIIQQ")
 
 
 class Frame(msgspec.Struct, gc=False):
-    lane: int
+    protocol_id: int
     number: int
     head: bytes
     body: Bytes
@@ -45,7 +45,7 @@ class Frame(msgspec.Struct, gc=False):
 def encode_front(frame: Frame, ack: int) -> bytes:
     """All of `frame` but its body."""
     head = frame.head
-    return HEADER.pack(frame.lane, len(head), len(frame.body), frame.number, ack) + head
+    return HEADER.pack(frame.protocol_id, len(head), len(frame.body), frame.number, ack) + head
 
 
 class FrameDecoder:
@@ -88,9 +88,9 @@ class FrameDecoder:
         while start < size:
             end = head_at = start + HEADER.size
             if end <= size:
-                lane, head_size, body_size, number, ack = HEADER.unpack_from(data, start)
-                if lane > SURVEY or (number == 0) != (lane < PART):
-                    raise ProtocolError(f"no frame has lane {lane} and number {number}")
+                protocol_id, head_size, body_size, number, ack = HEADER.unpack_from(data, start)
+                if protocol_id > INTROSPECTION or (number == 0) != (protocol_id < PART):
+                    raise ProtocolError(f"no frame has protocol {protocol_id} and number {number}")
                 if head_size > MAX_HEAD or body_size > MAX_BODY:
                     raise ProtocolError(
                         f"a frame of {head_size} + {body_size} bytes is past the limit "
@@ -102,7 +102,7 @@ class FrameDecoder:
                     if body_at <= size:
                         body = bytearray(body_size)
                         body[: size - body_at] = memoryview(data)[body_at:]
-                        self._long = Frame(lane, number, data[head_at:body_at], body), ack
+                        self._long = Frame(protocol_id, number, data[head_at:body_at], body), ack
                         self.room = memoryview(body)[size - body_at :]
                         break
                     end = body_at
@@ -110,7 +110,7 @@ class FrameDecoder:
                 self._pieces.append(data[start:])
                 self._missing = end - size
                 break
-            frames.append(Frame(lane, number, data[head_at:body_at], data[body_at:end]))
+            frames.append(Frame(protocol_id, number, data[head_at:body_at], data[body_at:end]))
             self.ack = ack
             start = end
         return frames

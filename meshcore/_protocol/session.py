@@ -20,13 +20,13 @@ _ACK_AFTER = 128 << 10
 _FRAME_COST = 2 << 10
 
 
-def split(lane: int, head: bytes, body: Bytes) -> Iterator[tuple[int, bytes, Bytes]]:
-    """The lane, head and body of each frame of one message."""
+def split(protocol_id: int, head: bytes, body: Bytes) -> Iterator[tuple[int, bytes, Bytes]]:
+    """The protocol id, head and body of each frame of one message."""
     while len(body) > MAX_BODY:
         view = memoryview(body)
         yield PART, b"", view[:MAX_BODY]
         body = view[MAX_BODY:]
-    yield lane, head, body
+    yield protocol_id, head, body
 
 
 class Session:
@@ -42,9 +42,9 @@ class Session:
         self._parts = bytearray()
         self._owed = 0
 
-    def number(self, lane: int, head: bytes, body: Bytes) -> Frame:
+    def number(self, protocol_id: int, head: bytes, body: Bytes) -> Frame:
         self.sent += 1
-        frame = Frame(lane, self.sent, head, body)
+        frame = Frame(protocol_id, self.sent, head, body)
         self.unacked.append(frame)
         self.backlog += len(head) + len(body)
         return frame
@@ -68,12 +68,12 @@ class Session:
         while True:
             self.received += 1
             self._owed += _FRAME_COST + len(frame.body)
-            if frame.lane == PART or self._parts:
+            if frame.protocol_id == PART or self._parts:
                 self._parts += frame.body
                 if len(self._parts) > MAX_MESSAGE_SIZE:
                     raise ProtocolError(f"a message is past the limit of {MAX_MESSAGE_SIZE} bytes")
-                if frame.lane != PART:
-                    ready.append(Frame(frame.lane, frame.number, frame.head, self._parts))
+                if frame.protocol_id != PART:
+                    ready.append(Frame(frame.protocol_id, frame.number, frame.head, self._parts))
                     self._parts = bytearray()
             else:
                 ready.append(frame)

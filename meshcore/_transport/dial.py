@@ -1,43 +1,25 @@
 """The one dialler, for everything that connects (G5)."""
 
 import errno
-import math
 from collections.abc import Awaitable, Callable
 from random import Random
 from typing import Generic, TypeVar
 
 import anyio
-import msgspec
 from anyio.abc import TaskGroup
 
 from meshcore._base.address import Address, TcpAddress
-from meshcore._base.config import check_number
+from meshcore._base.deadline import Deadline
 from meshcore._base.errors import ConnectTimeout
 from meshcore._base.loop import logger, start_protected
 from meshcore.abc import Connection, Network
 
 T = TypeVar("T")
 
-# How long after a barrier's deadline its caller waits to hear who is missing. G5 allows 50 ms.
-LAST_WORD = 0.035
-
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.5
 _RESOLVE_EVERY = 5.0
 _CONNECT_PATIENCE = 3.5  # past this the kernel retries too rarely to notice a network that heals
 _OUT_OF_RESOURCES = {errno.EMFILE, errno.ENFILE, errno.ENOMEM}
-
-
-class Deadline(msgspec.Struct, frozen=True):
-    """One `timeout=`, however many steps it has to cover."""
-
-    timeout: float
-    at: float
-
-    @classmethod
-    def after(cls, timeout: float | None) -> "Deadline":
-        timeout = math.inf if timeout is None else timeout
-        check_number("timeout", timeout, 0)
-        return cls(timeout, anyio.current_time() + timeout)
 
 
 class Dialler(Generic[T]):

@@ -7,10 +7,10 @@ from typing import TypeVar
 import anyio
 
 from meshcore._base.errors import ProtocolError
-from meshcore._base.loop import Signal, logger
+from meshcore._base.loop import Notifier, logger
 from meshcore._protocol.frames import Frame, FrameDecoder, encode_front
 from meshcore._transport.backlog import Backlog, send_some
-from meshcore._transport.pump import Pump
+from meshcore._transport.reactor import Reactor
 from meshcore._transport.tls import LONGEST_RECORD
 from meshcore.abc import Connection
 
@@ -34,12 +34,12 @@ class Link:
     def __init__(
         self,
         connection: Connection,
-        pump: Pump,
+        reactor: Reactor,
         on_frames: Callable[[list[Frame], int], None],
         ping: Callable[[bytes], None],
     ) -> None:
         self._connection = connection
-        self._pump = pump
+        self._reactor = reactor
         self._on_frames = on_frames
         self._ping = ping
         self._is_watching = False
@@ -49,9 +49,9 @@ class Link:
         self._backlog: Backlog = deque()
         self._queued = 0  # bytes that have ever been in it
         self._dequeued = 0
-        self._changed = Signal()
+        self._changed = Notifier()
         self.closed = False
-        pump.selector.register(connection, self.read)
+        reactor.selector.register(connection, self.read)
 
     def write(self, frame: Frame, ack: int) -> None:
         if len(frame.body) < _COPY_LIMIT:
@@ -93,7 +93,7 @@ class Link:
         return bool(data)
 
     def feed(self, data: bytes) -> None:
-        self._pump.bytes_received += len(data)
+        self._reactor.bytes_received += len(data)
         self._decode(self._decoder.feed, data)
 
     def _read_into(self, room: memoryview) -> bool:
@@ -102,7 +102,7 @@ class Link:
         except OSError:
             size = 0
         if size:
-            self._pump.bytes_received += size
+            self._reactor.bytes_received += size
             self._decode(self._decoder.filled, size)
         elif size is not None:
             self.close()
@@ -119,7 +119,7 @@ class Link:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self._pump.selector.unregister(self._connection)
+            self._reactor.selector.unregister(self._connection)
             self._scope.cancel()
             self._changed.notify()
 
@@ -157,7 +157,7 @@ class Link:
                 sent = self._connection.send_nowait(data)
             except OSError:
                 sent = 0  # `run` will meet the same error, where it is safe to act on it
-            self._pump.bytes_sent += sent
+            self._reactor.bytes_sent += sent
             if sent == len(data):
                 return
             data = memoryview(data)[sent:]
@@ -167,6 +167,6 @@ class Link:
 
     def _send_backlog(self) -> None:
         sent = send_some(self._connection, self._backlog)
-        self._pump.bytes_sent += sent
+        self._reactor.bytes_sent += sent
         self._dequeued += sent
         self._changed.notify()

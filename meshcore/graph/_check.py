@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from meshcore import DeadlockError
-from meshcore._lowlevel import InvalidType, InvalidValue
+from meshcore._base.errors import InvalidType, InvalidValue
 from meshcore.graph._schedule import Compute, Operation, Read, Schedule, Write, as_capacity
 
 

@@ -5,8 +5,8 @@ import pickle
 import types
 from typing import Any
 
-from meshcore._lowlevel.dataflow import is_array
-from meshcore.graph._nests import fill, hollow
+from meshcore._memory.flat import is_array
+from meshcore.graph._trees import fill, hollow
 
 _CONSTANT = {type(None), bool, int, float, complex, str, bytes}
 _IDENTITIES = type, types.FunctionType, types.MethodType, types.ModuleType

@@ -8,12 +8,12 @@ from typing import Any, Literal, NoReturn
 import msgspec
 
 from meshcore import ActorMesh, DeadlockError
-from meshcore._lowlevel import InvalidType, InvalidValue
-from meshcore._lowlevel.dataflow import find_endpoint, identify
+from meshcore._base.errors import InvalidType, InvalidValue
+from meshcore._lowlevel import MeshInfo
 from meshcore.graph._model import CALLER, Edge, Model, Task
-from meshcore.graph._nests import hollow
 from meshcore.graph._plan import Plan
 from meshcore.graph._schedule import as_capacity
+from meshcore.graph._trees import hollow
 
 
 class _Origin(msgspec.Struct, frozen=True):
@@ -75,9 +75,10 @@ class Graph:
         An argument is a `Value`, a constant, or lists, tuples and dictionaries of those. Constants
         are sent once, when the plan is opened.
         """
-        key, name = identify(actor)
-        method, is_async = find_endpoint(actor, method)
-        nest, values = hollow((args, kwargs), lambda each: isinstance(each, Value))
+        info = MeshInfo.of_one(actor)
+        key, name = info.key(), info.label()
+        method, is_async = info.endpoint(method)
+        tree, values = hollow((args, kwargs), lambda each: isinstance(each, Value))
         for value in values:
             self._check_own(value, "an argument")
         if key not in self._parties:
@@ -86,7 +87,7 @@ class Graph:
             self._namesakes[name] += 1
             count = self._namesakes[name]
             self._names[self._parties[key]] = name if count == 1 else f"{name} ({count})"
-        args, kwargs = nest.items if values else nest
+        args, kwargs = tree.items if values else tree
         task = Task(len(self._tasks), self._parties[key], method, is_async, args, kwargs, [], [])
         self._tasks.append((task, values))
         return Value(self, _Origin(task.party, task.id, task.label))

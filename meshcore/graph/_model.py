@@ -56,7 +56,7 @@ class Verb(enum.Enum):
 Step = tuple[Verb, Any]  # and an edge, or a task
 
 
-class Script(msgspec.Struct, frozen=True):
+class ActorProgram(msgspec.Struct, frozen=True):
     """What an actor is told of the graph."""
 
     party: int

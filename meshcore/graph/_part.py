@@ -21,25 +21,24 @@ from typing import Any, Final, TypeAlias, TypeVar, TypeVarTuple
 import anyio
 
 from meshcore import TransferError
-from meshcore._lowlevel import (
+from meshcore._base.loop import (
     cancellations,
     has_changed,
     is_cancelled,
-    pack_error,
     split_cancellation,
     stray_cancellation,
 )
-from meshcore._lowlevel.dataflow import Cancelled, Job, Parcel, Sealed, Turn
+from meshcore._lowlevel import Cancelled, InboundPayload, Job, Payload, SerialPermit, pack_error
 from meshcore.graph import _torch
+from meshcore.graph._channels import NOTHING, Channels, news_tag
 from meshcore.graph._copies import copy_of
-from meshcore.graph._mail import NOTHING, Mail, news_tag
-from meshcore.graph._model import CALLER, Edge, Script, Task, Verb
-from meshcore.graph._nests import fill
+from meshcore.graph._model import CALLER, ActorProgram, Edge, Task, Verb
 from meshcore.graph._transfers import Transfers
+from meshcore.graph._trees import fill
 
 
 class Need(enum.Enum):
-    MAIL = enum.auto()
+    MESSAGE = enum.auto()
     THREAD = enum.auto()
 
 
@@ -52,22 +51,28 @@ _SKIPPED: Final[Any] = object()
 
 
 class Part:
-    def __init__(self, script: Script, mail: Mail, arrived: dict[int, Sealed], turn: Turn) -> None:
-        self.transfers = Transfers(script, mail, arrived)
+    def __init__(
+        self,
+        program: ActorProgram,
+        channels: Channels,
+        arrived: dict[int, InboundPayload],
+        permit: SerialPermit,
+    ) -> None:
+        self.transfers = Transfers(program, channels, arrived)
         self.is_on_thread = False
         self.is_stopped = False
         self.scope = anyio.CancelScope()  # the one that wishes are awaited in
-        self._script = script
-        self._tray = mail.tray
-        self._routes = mail.routes
+        self._program = program
+        self._inbox = channels.inbox
+        self._routes = channels.routes
         self._arrived = arrived
-        self._turn = turn
-        self._done = mail.tray.pack(None, "None")
+        self._permit = permit
+        self._done = channels.inbox.pack(None, "None")
         self.has_changed_context = False  # that of the task which drives it
         self._may_block_the_loop = any(
-            verb is Verb.COMPUTE and task.is_async for verb, task in script.steps
+            verb is Verb.COMPUTE and task.is_async for verb, task in program.steps
         )
-        tasks = [task.id for verb, task in script.steps if verb is Verb.COMPUTE]
+        tasks = [task.id for verb, task in program.steps if verb is Verb.COMPUTE]
         self._next_task = dict(itertools.pairwise(tasks))
         self._run = self._first_tag = 0
         self._is_skipping = False
@@ -96,27 +101,27 @@ class Part:
         }
         steps = [
             (actions[verb], item)
-            for verb, item in self._script.steps
+            for verb, item in self._program.steps
             if verb is not Verb.WRITE or self._is_acknowledged(item)
         ]
         for run in itertools.count():
-            self._run, self._first_tag, self._is_skipping = run, run * self._script.width, False
+            self._run, self._first_tag, self._is_skipping = run, run * self._program.width, False
             self._cancelled.discard(run - 1)
             for action, item in steps:
                 yield from action(item)
 
     def _is_acknowledged(self, edge: Edge) -> bool:
-        return edge.capacity < self._script.max_in_flight
+        return edge.capacity < self._program.max_in_flight
 
     def _read(self, edge: Edge) -> Steps[None]:
         tag, value, room = self._first_tag + edge.id, _SKIPPED, None
         while tag not in self._arrived:
-            yield Need.MAIL
-        if sealed := self._arrived.pop(tag):
+            yield Need.MESSAGE
+        if inbound := self._arrived.pop(tag):
             try:
-                value = self._tray.open(sealed, edge.name)
+                value = self._inbox.open(inbound, edge.name)
                 if edge.is_torch:
-                    room = _torch.make_room(value, self._tray.sender.contexts)
+                    room = _torch.make_room(value, self._inbox.owner.contexts)
             except Exception as error:
                 value = _SKIPPED
                 yield functools.partial(self._report, error, edge.name)
@@ -129,39 +134,39 @@ class Part:
 
     def _compute(self, task: Task) -> Steps[None]:
         inputs = [self.values.pop(edge.id) for edge in task.inputs]
-        parcel = _SKIPPED
+        payload = _SKIPPED
         for value in inputs:
             self._is_skipping |= value is _SKIPPED
         try:
             if not self._is_skipping:
-                parcel = yield from self._call(task, inputs)
+                payload = yield from self._call(task, inputs)
             del inputs
         except Exception as error:
             yield functools.partial(self._report, error, task.label)
-        self._is_skipping = parcel is _SKIPPED
+        self._is_skipping = payload is _SKIPPED
         if self._is_skipping:
-            parcel = self._skip(task)
+            payload = self._skip(task)
         for edge in task.outputs:
             if edge.reader != task.party and not edge.is_torch:
                 route = self._routes[edge.reader]
-                what = parcel if edge.carries or self._is_skipping else self._done
+                what = payload if edge.carries or self._is_skipping else self._done
                 route.send(self._first_tag + edge.id, what, is_only=len(task.outputs) == 1)
-                if self._may_block_the_loop and not route.courier.is_clear:
-                    yield self._standing_aside(route.courier.wait_until_clear)
+                if self._may_block_the_loop and not route.inbox_sender.is_clear:
+                    yield self._standing_aside(route.inbox_sender.wait_until_clear)
 
     def _write(self, edge: Edge) -> Steps[None]:
         if edge.is_torch:
-            tag, (header, cargo) = self._first_tag + edge.id, self.values.pop(edge.id)
-            yield self._standing_aside(self.transfers.send, tag, edge.reader, header, cargo)
+            tag, (header, tensors) = self._first_tag + edge.id, self.values.pop(edge.id)
+            yield self._standing_aside(self.transfers.send, tag, edge.reader, header, tensors)
         elif self._run >= edge.capacity:
-            tag = self._first_tag - int(edge.capacity) * self._script.width + edge.id
+            tag = self._first_tag - int(edge.capacity) * self._program.width + edge.id
             while self._arrived.pop(tag, None) is None:
-                yield Need.MAIL
+                yield Need.MESSAGE
 
     def _call(self, task: Task, inputs: list[Any]) -> Steps[Any]:
-        """It gives the parcel for the task's ordinary edges."""
-        yield from self._have_turn(on_thread=not task.is_async)
-        method = getattr(self._turn.actor, task.method)
+        """It gives the payload for the task's ordinary edges."""
+        yield from self._have_permit(on_thread=not task.is_async)
+        method = getattr(self._permit.actor, task.method)
         args, kwargs = fill(task.args, inputs), fill(task.kwargs, inputs)
         self._job = self._run, (job := Job())  # first, so that a cancellation finds it or is found
         if self.is_stopped:
@@ -179,11 +184,11 @@ class Part:
             if self._run in self._cancelled or self.is_stopped:
                 return _SKIPPED
             raise RuntimeError(f"a block that {task.label} held open has failed") from None
-        parcel, large = self._keep(task, result)
+        payload, large = self._keep(task, result)
         if large:
             yield functools.partial(self._stage, task, job := Job(), large)
             _outcome_of(job)
-        return parcel
+        return payload
 
     async def _await(
         self, task: Task, job: Job, method: Callable[..., Any], args: Any, kwargs: Any
@@ -205,18 +210,18 @@ class Part:
             self.has_changed_context = has_changed(context)
             job.scopes.clear()
         try:  # here, since there may be a checkpoint before the next step
-            parcel, large = self._keep(task, result)
+            payload, large = self._keep(task, result)
         except Exception as error:
             job.error = error
             return
         if large:
             with anyio.CancelScope(shield=True):  # the task has ended, even if its run is cancelled
                 await self._stage(task, job, large)
-        job.result = parcel
+        job.result = payload
 
-    def _have_turn(self, *, on_thread: bool) -> Steps[None]:
-        if not self._turn.is_held or self._turn.is_wanted:
-            yield self._turn.take
+    def _have_permit(self, *, on_thread: bool) -> Steps[None]:
+        if not self._permit.is_held or self._permit.is_wanted:
+            yield self._permit.take
         if on_thread and not self.is_on_thread:
             yield Need.THREAD
 
@@ -224,30 +229,30 @@ class Part:
         """For a wait on another actor, which may in turn be waiting for a handler of ours (G6)."""
 
         def wish() -> Awaitable[None]:
-            self._turn.release()
+            self._permit.release()
             return wait(*args)
 
         return wish
 
-    def _keep(self, task: Task, result: Any) -> tuple[Parcel, list[Parcel]]:
+    def _keep(self, task: Task, result: Any) -> tuple[Payload, list[Payload]]:
         """Take what each edge needs of `result`.
 
-        It gives the parcel for the ordinary ones, and all the parcels that have yet to be staged.
+        It gives the payload for the ordinary ones, and all the payloads that have yet to be staged.
         """
-        parcel, parcels, what = NOTHING, [], f"the result of {task.label}"
+        payload, payloads, what = NOTHING, [], f"the result of {task.label}"
         for edge in task.outputs:
             if edge.reader == task.party:
                 is_next = edge.target == self._next_task[task.id]
                 self.values[edge.id] = result if is_next else copy_of(result)
             elif edge.is_torch:
-                header, cargo = _torch.take_apart(result)
-                parcels.append(self._tray.pack(header, what))
-                self.values[edge.id] = parcels[-1], cargo
-            elif edge.carries and parcel is NOTHING:
-                parcels.append(parcel := self._tray.pack(result, what))
-        return parcel, [each for each in parcels if each.parts]
+                header, tensors = _torch.take_apart(result)
+                payloads.append(self._inbox.pack(header, what))
+                self.values[edge.id] = payloads[-1], tensors
+            elif edge.carries and payload is NOTHING:
+                payloads.append(payload := self._inbox.pack(result, what))
+        return payload, [each for each in payloads if each.parts]
 
-    def _skip(self, task: Task) -> Parcel:
+    def _skip(self, task: Task) -> Payload:
         """As `_keep`, for a task with no result."""
         for edge in task.outputs:
             if edge.reader == task.party:
@@ -256,15 +261,15 @@ class Part:
                 self.values[edge.id] = NOTHING, None
         return NOTHING
 
-    async def _stage(self, task: Task, job: Job, parcels: list[Parcel]) -> None:
+    async def _stage(self, task: Task, job: Job, payloads: list[Payload]) -> None:
         try:
-            await self._tray.stage_each(parcels, f"the result of {task.label}")
+            await self._inbox.stage(payloads, f"the result of {task.label}")
         except TransferError as error:
             job.error = error
 
     async def _report(self, error: Exception, label: str) -> None:
-        parcel = self._tray.pack(pack_error(error, within=f", at {label}"), "an error")
-        self._routes[CALLER].send(news_tag(self._run, self._script.width), parcel)
+        payload = self._inbox.pack(pack_error(error, within=f", at {label}"), "an error")
+        self._routes[CALLER].send(news_tag(self._run, self._program.width), payload)
 
 
 def _outcome_of(job: Job) -> Any:

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-from meshcore._lowlevel import as_whole
-from meshcore.graph._conductor import open_graph
+from meshcore._base.config import as_whole
+from meshcore.graph._driver import open_graph
 from meshcore.graph._mermaid import draw
 from meshcore.graph._model import Model, Step, Verb
 from meshcore.graph._placing import place

@@ -3,8 +3,8 @@
 A run is numbered and all its inputs are sent with no checkpoint, so the actors get all of it or
 none. It keeps its place among those in flight until it has passed through, waited for or not.
 
-There is no task for reading the mail, which would add two turns of the loop to every run. Whoever
-has waited longest reads it for all.
+There is no task for reading the channels, which would add two turns of the loop to every run.
+Whoever has waited longest reads them for all.
 """
 
 import copy
@@ -14,10 +14,12 @@ from typing import Any
 import anyio
 
 from meshcore import ActorDied
-from meshcore._lowlevel import InvalidType, Signal, Waiting, awaited, logger, native
-from meshcore._lowlevel.dataflow import Parcel, Sealed, visit, with_casts_unstarted
+from meshcore._base.errors import InvalidType
+from meshcore._base.loop import Notifier, logger, native
+from meshcore._base.waits import Waiting
+from meshcore._lowlevel import InboundPayload, MeshInfo, Payload, run_in_actor
+from meshcore.graph._channels import NOTHING, Channels, news_tag
 from meshcore.graph._copies import copy_of
-from meshcore.graph._mail import NOTHING, Mail, news_tag
 from meshcore.graph._model import CALLER, Edge, Model
 
 
@@ -25,35 +27,35 @@ def cannot_run(death: ActorDied) -> ActorDied:
     return ActorDied(f"the graph cannot run: {death}")
 
 
-def _share_memory(parcels: dict[int, Parcel]) -> bool:
+def _share_memory(payloads: dict[int, Payload]) -> bool:
     """They do if one array is in several inputs."""
-    if len(parcels) < 2:
+    if len(payloads) < 2:
         return False
-    holds = [hold for each in parcels.values() for hold in {part.hold for part in each.parts}]
-    return len(set(holds)) < len(holds)
+    blocks = [ref for each in payloads.values() for ref in {it.block_ref for it in each.parts}]
+    return len(set(blocks)) < len(blocks)
 
 
 class _Run:
-    __slots__ = ("changed", "error", "is_over", "missing", "number", "outputs", "parcels")
+    __slots__ = ("changed", "error", "is_over", "missing", "number", "outputs", "payloads")
 
-    def __init__(self, parcels: dict[int, Parcel], missing: int) -> None:
-        self.parcels = parcels  # by input
+    def __init__(self, payloads: dict[int, Payload], missing: int) -> None:
+        self.payloads = payloads  # by input
         self.number = -1
         self.missing = missing
-        self.outputs: dict[int, Sealed] = {}  # by edge
-        self.error: Sealed | None = None
+        self.outputs: dict[int, InboundPayload] = {}  # by edge
+        self.error: InboundPayload | None = None
         self.is_over = False
-        self.changed = Signal()
+        self.changed = Notifier()
 
 
 class Runs:
-    def __init__(self, model: Model, mail: Mail, limit: int) -> None:
+    def __init__(self, model: Model, channels: Channels, limit: int) -> None:
         self.ending: Exception | None = None
         self._refusal: Exception | None = None
         self._model = model
-        self._mail = mail
-        self._tray = mail.tray
-        self._routes = mail.routes
+        self._channels = channels
+        self._inbox = channels.inbox
+        self._routes = channels.routes
         self._limit = limit
         self._checkpoint = native().checkpoint
         self._width = model.width
@@ -63,7 +65,7 @@ class Runs:
         sources = [edge.source for edge in self._feeds if edge.carries]
         self._used = {source: f"input {source} of the graph" for source in sorted(sources)}
         self._is_each_used_once = len(sources) == len(self._used)
-        self._start = self._tray.pack(None, "None")
+        self._start = self._inbox.pack(None, "None")
         self._count = 0
         self._queued: OrderedDict[_Run, None] = OrderedDict()
         self._flying: dict[int, _Run] = {}
@@ -71,7 +73,7 @@ class Runs:
         self._waiters: OrderedDict[_Run, None] = OrderedDict()
         self._failed: deque[int] = deque(maxlen=4 * limit)  # the latest runs that have
         self._drainer = _Run({}, 0)
-        self._all_gone = Signal()
+        self._all_gone = Notifier()
 
     @property
     def is_idle(self) -> bool:
@@ -85,18 +87,18 @@ class Runs:
             raise InvalidType(f"this graph takes {wanted}, not {given}")
         self._check_open()
         await anyio.lowlevel.checkpoint_if_cancelled()
-        behind = with_casts_unstarted(self._model.actors)
-        parcels = {at: self._tray.pack(inputs[at], what) for at, what in self._used.items()}
+        behind = MeshInfo.with_unstarted_casts(self._model.actors)
+        payloads = {at: self._inbox.pack(inputs[at], what) for at, what in self._used.items()}
         echoes = {edge.id: copy_of(inputs[edge.source]) for edge in self._echoes}
-        if large := [at for at, parcel in parcels.items() if parcel.parts]:
+        if large := [at for at, payload in payloads.items() if payload.parts]:
             what = " or ".join(self._used[at] for at in large)
-            await self._tray.stage_each([parcels[at] for at in large], what)
+            await self._inbox.stage([payloads[at] for at in large], what)
         for actor in behind:  # G3
             await self._follow_casts(actor)
         self._check_open()
 
-        run = _Run(parcels, len(self._results))
-        del parcels
+        run = _Run(payloads, len(self._results))
+        del payloads
         self._queued[run] = None
         self._launch()
         try:
@@ -104,21 +106,21 @@ class Runs:
         finally:
             self._let_go(run)
         if run.error is not None:
-            raise self._tray.open(run.error, "an error").unpack()
+            raise self._inbox.open(run.error, "an error").unpack()
         if not run.is_over:
             raise self._again(self.ending)
         outputs = [self._output(edge, run, echoes) for edge in self._model.outputs]
         return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
 
-    def on_value(self, tag: int, sealed: Sealed) -> None:
+    def on_value(self, tag: int, inbound: InboundPayload) -> None:
         number, edge = divmod(tag, self._width)
         waited = self._waited_for.get(number)
         if tag == news_tag(number, self._width):
-            self._on_error(number, sealed)
+            self._on_error(number, inbound)
         elif run := self._flying.get(number):
             run.missing -= 1
             if waited is not None:
-                run.outputs[edge] = sealed
+                run.outputs[edge] = inbound
             if not run.missing:
                 self._land(run)
 
@@ -133,7 +135,7 @@ class Runs:
         if self.ending is None:
             self.ending = error
             self._queued.clear()
-            self._mail.nudge()  # each waiter wakes the next
+            self._channels.nudge()  # each waiter wakes the next
 
     async def wait_until_nobody_waits(self) -> None:
         while self._waiters:
@@ -144,19 +146,19 @@ class Runs:
             return Waiting("waits to start a run of a graph")
         number, run = next(iter(self._flying.items()))
         lacking = [f" lacks {edge.name}" for edge in self._results if edge.id not in run.outputs]
-        actors = [each for one in self._model.actors for each in awaited(one, [0])]
+        actors = [each for one in self._model.actors for each in MeshInfo(one).awaited([0])]
         return Waiting(f"waits for a graph, whose run {number}{[*lacking, ' goes on'][0]}", actors)
 
-    def _on_error(self, number: int, sealed: Sealed) -> None:
+    def _on_error(self, number: int, inbound: InboundPayload) -> None:
         """A run has one error, as a call to a mesh does."""
         if number in self._failed:
             return
         self._failed.append(number)
         if run := self._waited_for.get(number):
-            run.error, run.is_over = sealed, True
+            run.error, run.is_over = inbound, True
             run.changed.notify()
         else:
-            error = self._tray.open(sealed, "an error").unpack()
+            error = self._inbox.open(inbound, "an error").unpack()
             logger.warning("a run of a graph failed after it had been cancelled", exc_info=error)
 
     def _check_open(self) -> None:
@@ -170,7 +172,7 @@ class Runs:
 
     async def _follow_casts(self, actor: Any) -> None:
         try:
-            await visit(actor, anyio.lowlevel.checkpoint)
+            await run_in_actor(actor, anyio.lowlevel.checkpoint)
         except ActorDied as error:
             raise cannot_run(error) from None
 
@@ -179,12 +181,12 @@ class Runs:
             run, _ = self._queued.popitem(last=False)
             run.number, self._count = self._count, self._count + 1
             self._flying[run.number] = self._waited_for[run.number] = run
-            first_tag, parcels, run.parcels = run.number * self._width, run.parcels, {}
-            is_only = self._is_each_used_once and not _share_memory(parcels)
+            first_tag, payloads, run.payloads = run.number * self._width, run.payloads, {}
+            is_only = self._is_each_used_once and not _share_memory(payloads)
             for edge in self._feeds:
-                parcel = parcels[edge.source] if edge.carries else self._start
+                payload = payloads[edge.source] if edge.carries else self._start
                 route = self._routes[edge.reader]
-                route.send(first_tag + edge.id, parcel, is_only=is_only)
+                route.send(first_tag + edge.id, payload, is_only=is_only)
 
     def _land(self, run: _Run) -> None:
         del self._flying[run.number]
@@ -202,7 +204,7 @@ class Runs:
         try:
             await self._checkpoint()
             while not run.is_over and self.ending is None:
-                await (self._mail.wait() if next(iter(waiters)) is run else run.changed.wait())
+                await (self._channels.wait() if next(iter(waiters)) is run else run.changed.wait())
         finally:
             del waiters[run]
             (next(iter(waiters)).changed if waiters else self._all_gone).notify()
@@ -215,9 +217,9 @@ class Runs:
         if run.missing and self.ending is None:
             run.outputs.clear()
             for route in self._routes.values():
-                route.courier.send(news_tag(run.number, self._width), NOTHING)
+                route.inbox_sender.send(news_tag(run.number, self._width), NOTHING)
 
     def _output(self, edge: Edge, run: _Run, echoes: dict[int, object]) -> Any:
         if edge.writer == CALLER:
             return echoes[edge.id]
-        return self._tray.open(run.outputs.pop(edge.id), edge.name)
+        return self._inbox.open(run.outputs.pop(edge.id), edge.name)

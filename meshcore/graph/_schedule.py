@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import attrs
 
-from meshcore._lowlevel import as_whole
+from meshcore._base.config import as_whole
 
 
 @attrs.frozen

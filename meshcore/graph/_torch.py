@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from meshcore import UsageError
-from meshcore._lowlevel.dataflow import Contexts, current_contexts
-from meshcore.graph._nests import fill, hollow
+from meshcore._memory.gpu import Contexts, current_contexts
+from meshcore.graph._trees import fill, hollow
 
 _TAG = 0x6D657368  # gloo keeps these apart from the user's own sends
 
@@ -28,7 +28,7 @@ class Header(msgspec.Struct, frozen=True):
     outlines: list[_Outline]
 
 
-class Cargo(msgspec.Struct, frozen=True):
+class TensorPayload(msgspec.Struct, frozen=True):
     """Copies of the tensors, and the GPU and stream on which those are being made."""
 
     tensors: list[Any]
@@ -45,7 +45,7 @@ def own_rank(actor: str) -> int:
     return int(dist.get_rank())
 
 
-def take_apart(value: object) -> tuple[Header, Cargo]:
+def take_apart(value: object) -> tuple[Header, TensorPayload]:
     """Tensors that the group cannot move stay in the header."""
     import torch
 
@@ -64,33 +64,33 @@ def take_apart(value: object) -> tuple[Header, Cargo]:
     template, tensors = hollow(value, can_move)
     outlines = [_Outline(tuple(t.shape), t.dtype, t.device.type, t.requires_grad) for t in tensors]
     copies = [t.detach().clone(memory_format=torch.contiguous_format) for t in tensors]
-    return Header(template, outlines), Cargo(copies, current_contexts())
+    return Header(template, outlines), TensorPayload(copies, current_contexts())
 
 
-def make_room(header: Header, contexts: Contexts) -> Cargo:
+def make_room(header: Header, contexts: Contexts) -> TensorPayload:
     import torch
 
     with _using(contexts := contexts or current_contexts()):
         tensors = [torch.empty(o.shape, dtype=o.dtype, device=o.device) for o in header.outlines]
-    return Cargo(tensors, contexts)
+    return TensorPayload(tensors, contexts)
 
 
-def move(cargo: Cargo, rank: int, *, sends: bool) -> None:
+def move(tensors: TensorPayload, rank: int, *, sends: bool) -> None:
     """It blocks, on any thread. The tensors are then ready on every stream."""
     import torch
 
     operation: Callable[..., object] = torch.distributed.send if sends else torch.distributed.recv
-    with _using(cargo.contexts):
-        for tensor in cargo.tensors:  # as bytes, since no backend takes every dtype
+    with _using(tensors.contexts):
+        for tensor in tensors.tensors:  # as bytes, since no backend takes every dtype
             operation(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8), rank, tag=_TAG)
-        for device in {tensor.device for tensor in cargo.tensors if tensor.is_cuda}:
+        for device in {tensor.device for tensor in tensors.tensors if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
 
 
-def put_together(header: Header, cargo: Cargo) -> Any:
-    for tensor, outline in zip(cargo.tensors, header.outlines, strict=True):
+def put_together(header: Header, tensors: TensorPayload) -> Any:
+    for tensor, outline in zip(tensors.tensors, header.outlines, strict=True):
         tensor.requires_grad_(outline.requires_grad)
-    return fill(header.template, cargo.tensors)
+    return fill(header.template, tensors.tensors)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from meshcore._lowlevel import Local
+from meshcore._procs.launcher import Local
 
 if TYPE_CHECKING:
     from meshcore.launch._attach import Attach

@@ -13,18 +13,16 @@ import anyio
 import msgspec
 
 from meshcore import MeshError
-from meshcore._lowlevel import TcpAddress
-from meshcore._lowlevel.hosting import (
-    Certificates,
-    Keyring,
-    TlsConnection,
-    decode_boot,
-    host_identity,
-    own_addresses,
-    run_template,
-)
+from meshcore._agent.messages import decode_boot
+from meshcore._base.address import TcpAddress
+from meshcore._procs.main import run_template
+from meshcore._transport.certificates import Certificates
+from meshcore._transport.interfaces import own_addresses
+from meshcore._transport.keys import Keyring
+from meshcore._transport.sockets import host_identity
+from meshcore._transport.tls import TlsConnection
 from meshcore.launch._code import unpack_code
-from meshcore.launch._greeting import (
+from meshcore.launch._handshake import (
     REPLY,
     SIZE,
     VERSIONS,

@@ -1,8 +1,8 @@
 """The launcher for agents that are already waiting, and those agents.
 
 `meshcore agent --listen` is an ordinary node with one actor. For each job that actor starts
-`meshcore agent` as any launcher would, and relays its standard streams. Once the agent is enlisted,
-losing that relay ends nothing, for the job's own agents are the better judges (G8).
+`meshcore agent` as any launcher would, and relays its standard streams. Once the agent has
+registered, losing that relay ends nothing, for the job's own agents are the better judges (G8).
 """
 
 import contextlib
@@ -25,7 +25,8 @@ from meshcore import (
     open_node,
     open_port,
 )
-from meshcore._lowlevel import InvalidValue, parse_tcp_address
+from meshcore._base.address import parse_tcp_address
+from meshcore._base.errors import InvalidValue
 from meshcore.abc import Readable
 from meshcore.launch._remote import PathLike, Remote, Shells, first_error_only, words
 from meshcore.launch._shells import Relayed, Subprocess, ending, relaying
@@ -79,7 +80,7 @@ class Attach(Remote):
         async with relaying(relays) as shells:
             yield list(zip(self._addresses, shells, strict=True))
 
-    async def _relay(self, node: Node, doorman: ActorMesh[Any], shell: Relayed) -> None:
+    async def _relay(self, node: Node, service: ActorMesh[Any], shell: Relayed) -> None:
         async def give_input(stdin: SendPort[bytes | None]) -> None:
             with contextlib.suppress(MeshError):  # the output tells why
                 while data := await shell.stdin.receive():
@@ -87,8 +88,8 @@ class Attach(Remote):
                 await stdin.send(b"")
             hung_up.set()
 
-        async def tell_when_enlisted(stdin: SendPort[bytes | None]) -> None:
-            await shell.enlisted.wait()
+        async def tell_when_registered(stdin: SendPort[bytes | None]) -> None:
+            await shell.registered.wait()
             with contextlib.suppress(MeshError):
                 await stdin.send(None)
 
@@ -96,24 +97,24 @@ class Attach(Remote):
         async with open_port(0, node) as (send, receive), anyio.create_task_group() as group:
             try:
                 async with send:
-                    await doorman.call_one("start", self._python, send)
+                    await service.call_one("start", self._python, send)
                 async for kind, data in receive:
                     if kind == _STDIN:
                         group.start_soon(give_input, data)
-                        group.start_soon(tell_when_enlisted, data)
+                        group.start_soon(tell_when_registered, data)
                     elif kind == _EXIT:
                         shell.on_exit(data)
                     else:
                         shell.on_output(kind, data)
                 shell.on_loss("`meshcore agent --listen` was stopped")
             except MeshError as error:
-                if shell.enlisted.is_set():
+                if shell.registered.is_set():
                     await hung_up.wait()
                 shell.on_loss(str(error))
             group.cancel_scope.cancel()
 
 
-class Doorman(Actor):
+class AgentService(Actor):
     @endpoint
     async def start(self, python: str | None, output: SendPort[tuple[int, Any]]) -> None:
         """`output` gets a port for an agent's stdin, then what that writes, then its exit code."""
@@ -131,16 +132,16 @@ async def _keep(shell: Subprocess, output: SendPort[tuple[int, Any]]) -> None:
             await tell(fd, data)
 
     async def feed() -> None:
-        is_enlisted = False
+        is_registered = False
         with contextlib.suppress(MeshError):
             async for data in receive:
                 if data is None:
-                    is_enlisted = True
+                    is_registered = True
                 elif data:
                     await shell.send(data)
                 else:
                     shell.kill()
-        if not is_enlisted:
+        if not is_registered:
             shell.kill()
 
     async with ending([shell]), output, open_port(0) as (send, receive):
@@ -161,6 +162,6 @@ async def _keep(shell: Subprocess, output: SendPort[tuple[int, Any]]) -> None:
 async def open_for_jobs(address: str, config: Config) -> AsyncIterator[str]:
     """Take jobs for the length of the block. It gives the address, with its port filled in."""
     async with open_node(str(parse_tcp_address(address)), config) as node:
-        doorman = await node.options(name=_NAME).spawn(Doorman)
+        service = await node.options(name=_NAME).spawn(AgentService)
         yield node.address
-        await doorman.aclose()
+        await service.aclose()

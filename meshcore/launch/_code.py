@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from meshcore._lowlevel import InvalidValue
+from meshcore._base.errors import InvalidValue
 
 MAX_BYTES, MAX_FILES = 256 << 20, 50_000
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 
 from meshcore import Node
-from meshcore._lowlevel import InvalidValue
+from meshcore._base.errors import InvalidValue
 from meshcore.launch._remote import PathLike, Remote, Shells, words
 from meshcore.launch._shells import Subprocess, ending
 

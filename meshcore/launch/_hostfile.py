@@ -5,9 +5,11 @@ import ipaddress
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
 
-from meshcore._lowlevel import InvalidValue, TcpAddress
+import attrs
+
+from meshcore._base.address import TcpAddress
+from meshcore._base.errors import InvalidValue
 from meshcore.launch._remote import words
 
 _MAX_FILE = 16 << 20
@@ -20,7 +22,8 @@ _LOGIN = re.compile(
 _SETTING = re.compile(r"(?:max[_-]?slots|slots(?:[_-]max)?|cpus?|count)=[0-9]+", re.IGNORECASE)
 
 
-class Login(NamedTuple):
+@attrs.frozen
+class Login:
     user: str | None
     host: str
     port: int | None
@@ -48,7 +51,7 @@ def parse_hosts(hosts: object) -> list[Login]:
         logins = [_parse(name.strip(), "hosts") for name in names if name.strip()]
     unique: dict[Login, Login] = {}
     for login in logins:
-        unique.setdefault(login._replace(host=login.host.lower()), login)
+        unique.setdefault(attrs.evolve(login, host=login.host.lower()), login)
     if not unique:
         raise InvalidValue(f"there is no host in {str(hosts)!r}")
     return list(unique.values())
@@ -82,7 +85,7 @@ def _read(path: Path) -> list[Login]:
                     f"{where}: in a hostfile {host!r} means {login.port} slots, not a port; "
                     "put that in ssh's config"
                 )
-            logins.append(login._replace(port=None))
+            logins.append(attrs.evolve(login, port=None))
     return logins
 
 

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 import msgspec
 
 from meshcore import MeshError, UsageError
-from meshcore._lowlevel import InvalidValue, TcpAddress, parse_tcp_address
+from meshcore._base.address import TcpAddress, parse_tcp_address
+from meshcore._base.errors import InvalidValue
 from meshcore.launch._slurm import scontrol
 
 # The innermost first, since srun may start mpirun or torchrun.

@@ -8,8 +8,13 @@ from contextlib import AbstractAsyncContextManager
 import anyio
 
 from meshcore import Config, ConnectTimeout, ProcMesh, UsageError
-from meshcore._lowlevel import Deadline, TcpAddress, as_whole, current_seams, parse_tcp_address
-from meshcore._lowlevel.hosting import MAX_RANKS, NodeRef, config_or, open_joiner, shared_key
+from meshcore._actors.platform import current_platform
+from meshcore._base.address import NodeRef, TcpAddress, parse_tcp_address
+from meshcore._base.config import as_whole, config_or
+from meshcore._base.deadline import Deadline
+from meshcore._base.shape import MAX_SIZE as MAX_RANKS
+from meshcore._procs.joined import open_joiner
+from meshcore._transport.keys import shared_key
 from meshcore.launch._job import Job, find_address, find_rank
 from meshcore.launch._remote import warn_of_ucx
 from meshcore.launch._rendezvous import open_rendezvous
@@ -56,8 +61,8 @@ def join(
 async def _join(
     rank: int, size: int, address: TcpAddress | None, timeout: float | None, config: Config
 ) -> AsyncIterator[ProcMesh]:
-    deadline, seams = Deadline.after(timeout), current_seams(config)
-    if not seams.is_real:
+    deadline, platform = Deadline.after(timeout), current_platform(config)
+    if not platform.is_real:
         raise UsageError("join() cannot be simulated")
     shared_key()  # a key file that cannot be used is better heard of now
     has_store = address is None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
@@ -66,7 +71,7 @@ async def _join(
     if address is None:
         raise ConnectTimeout(f"Slurm did not say where rank 0 is within {timeout:g} s")
     job = Job(rank, size, address, has_store)
-    async with open_joiner(rank, size, seams, config) as joiner:
+    async with open_joiner(rank, size, platform, config) as joiner:
         async with open_rendezvous(job, deadline, config) as rendezvous:
             me = joiner.listen(await rendezvous.find_own_address(config.interface))
             refs = await rendezvous.swap("nodes", me, NodeRef, is_last=True)

@@ -9,8 +9,9 @@ from typing import Any
 import anyio
 
 from meshcore import MeshError, Node, UsageError
-from meshcore._lowlevel import InvalidType, logger, summarize
-from meshcore._lowlevel.hosting import post_of, run_blocking
+from meshcore._actors.node import core_of
+from meshcore._base.errors import InvalidType, summarize
+from meshcore._base.loop import logger
 from meshcore.launch._remote import PathLike, Remote, Shells
 from meshcore.launch._shells import Relayed, relaying
 
@@ -61,7 +62,8 @@ class Ray(Remote):
                 yield [(f"Ray bundle {at}", shell) for at, shell in enumerate(shells)]
         finally:
             with anyio.move_on_after(10, shield=True):  # this kills the actors too
-                await run_blocking(node, lambda: ray.util.remove_placement_group(group))
+                copier = core_of(node).bulk_transport.resources.copier
+                await copier.run_blocking(lambda: ray.util.remove_placement_group(group))
 
     async def _wait_for_resources(self, node: Node, ready: Any) -> None:
         try:
@@ -141,6 +143,7 @@ async def _relay(node: Node, actor: Any, shell: Relayed) -> None:
 
 async def _get(node: Node, reference: Any) -> Any:
     done, future = anyio.Event(), reference.future()
-    future.add_done_callback(lambda _: post_of(node).seams.threads.call_soon(done.set))
+    threads = core_of(node).plan.platform.threads
+    future.add_done_callback(lambda _: threads.call_soon(done.set))
     await done.wait()
     return future.result()

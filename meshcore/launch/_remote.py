@@ -20,32 +20,21 @@ import msgspec
 from anyio.abc import TaskGroup
 
 from meshcore import Config, ConnectTimeout, MeshError, Node, UsageError
-from meshcore._lowlevel import (
-    Deadline,
-    InvalidType,
-    InvalidValue,
-    TcpAddress,
-    check_number,
-    current_seams,
-    leaves,
-    logger,
-    native,
-    start_protected,
-)
-from meshcore._lowlevel.hosting import (
-    MAX_HOSTS,
-    Keyring,
-    LineReader,
-    decode_boot,
-    describe_exit,
-    own_addresses,
-    post_of,
-    run_blocking,
-    watch,
-)
+from meshcore._actors.node import core_of
+from meshcore._actors.platform import current_platform
+from meshcore._agent.messages import decode_boot
+from meshcore._agent.output import LineReader, describe_exit, watch
+from meshcore._base.address import TcpAddress
+from meshcore._base.config import check_number
+from meshcore._base.deadline import Deadline
+from meshcore._base.errors import InvalidType, InvalidValue, leaves
+from meshcore._base.loop import logger, native, start_protected
+from meshcore._procs.launcher import MAX_HOSTS
+from meshcore._transport.interfaces import own_addresses
+from meshcore._transport.keys import Keyring
 from meshcore.abc import Connection, Hosts, Launcher, Listener, Process, ProcessStarter
 from meshcore.launch._code import pack_code
-from meshcore.launch._greeting import REPLY, SIZE, VERSIONS, Go, Hello, Reply, line, proof
+from meshcore.launch._handshake import REPLY, SIZE, VERSIONS, Go, Hello, Reply, line, proof
 from meshcore.launch._sealing import Recipient, seal
 from meshcore.launch._shells import Shell
 
@@ -92,11 +81,12 @@ class Remote(Launcher):
 
     @contextlib.asynccontextmanager
     async def open(self, node: Node, config: Config) -> AsyncIterator[Hosts]:
-        if not post_of(node).seams.is_real:
+        if not core_of(node).plan.platform.is_real:
             raise UsageError("in a simulation, the launcher is Local(hosts=...)")
         warn_of_ucx(config)
         addresses = own_addresses(config.interface)
-        code = await run_blocking(node, lambda: _Code.pack(self._code)) if self._code else _Code()
+        copier = core_of(node).bulk_transport.resources.copier
+        code = await copier.run_blocking(lambda: _Code.pack(self._code)) if self._code else _Code()
         deadline = Deadline.after(self._timeout)  # G5
         async with self._start(node) as shells:
             if self._has_a_queue:
@@ -129,7 +119,8 @@ class _Survey:
 
     async def run(self, addresses: list[str]) -> tuple[str, list[Reply]]:
         """The owner's address, and what each host said."""
-        network = current_seams(Config()).network  # an agent has not been told the job's Config yet
+        # An agent has not been told the job's Config yet.
+        network = current_platform(Config()).network
         with contextlib.ExitStack() as stack:
             listeners = []
             for ip in addresses:
@@ -252,9 +243,9 @@ class _RemoteHosts(Hosts):
         self._sends_key = sends_key
         self._path = _users_path()
 
-    def on_enlisted(self) -> None:
+    def on_registered(self) -> None:
         for _, shell in self._shells:
-            shell.on_enlisted()
+            shell.on_registered()
 
     def name(self, index: int) -> str:
         return self._shells[index][0]

@@ -16,21 +16,19 @@ import attrs
 import msgspec
 
 from meshcore import AuthenticationError, Config, ConnectTimeout, MeshError, ProtocolError
-from meshcore._lowlevel import (
-    LAST_WORD,
-    Deadline,
-    Dialler,
-    InvalidValue,
-    TcpAddress,
-    barrier_timeout,
-    current_seams,
-)
-from meshcore._lowlevel.hosting import SocketConnection, own_addresses, shared_key
+from meshcore._actors.platform import current_platform
+from meshcore._base.address import TcpAddress
+from meshcore._base.deadline import LAST_WORD, Deadline
+from meshcore._base.errors import InvalidValue, barrier_timeout
+from meshcore._transport.connections import SocketConnection
+from meshcore._transport.dial import Dialler
+from meshcore._transport.interfaces import own_addresses
+from meshcore._transport.keys import shared_key
 from meshcore.abc import Connection
 from meshcore.launch._job import Job
 from meshcore.launch._sealing import seal_line, unseal_line
 from meshcore.store import Store, StoreError, open_store
-from meshcore.store._lines import ping
+from meshcore.store._pool import ping
 from meshcore.store._server import open_server
 
 T = TypeVar("T")
@@ -123,11 +121,11 @@ async def open_rendezvous(
         ends = _Ends(sock.getsockname()[0], sock.getpeername()[0])
         return ends, job.has_store or await ping(connection) is None
 
-    seams = current_seams(in_clear := attrs.evolve(config, encrypt=False, tls=None))
+    platform = current_platform(in_clear := attrs.evolve(config, encrypt=False, tls=None))
     async with contextlib.AsyncExitStack() as stack:
         if job.rank == 0 and not job.has_store:
             await _serve_unless_served(job.address, config, stack)
-        dialler = Dialler(seams.network, seams.random, job.address, look)
+        dialler = Dialler(platform.network, platform.random, job.address, look)
         connection, (ends, is_clear) = await dialler.dial(
             deadline, "Has rank 0 of join() started there?"
         )

@@ -12,15 +12,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 import anyio
 
 from meshcore import MeshError
-from meshcore._lowlevel import Signal
-from meshcore._lowlevel.hosting import (
-    SYS_PIDFD_OPEN,
-    MemoryPipe,
-    OutputPipe,
-    SocketConnection,
-    kill_session,
-    pidfd_open,
-)
+from meshcore._agent.descendants import kill_session
+from meshcore._agent.output import MemoryPipe
+from meshcore._agent.processes import OutputPipe
+from meshcore._base.loop import Notifier
+from meshcore._native.linux import SYS_PIDFD_OPEN, pidfd_open
+from meshcore._transport.connections import SocketConnection
 from meshcore.abc import Process
 
 _PATIENCE = 2.0  # for each of: the end of its stdin, SIGTERM and SIGKILL
@@ -59,7 +56,7 @@ class Shell(Process):
     async def send(self, data: bytes) -> None:
         """To its stdin. If it has ended this does nothing, and `wait` says how."""
 
-    def on_enlisted(self) -> None:
+    def on_registered(self) -> None:
         pass
 
 
@@ -134,15 +131,15 @@ class Relayed(Shell):
         self.stdout: MemoryPipe = MemoryPipe()
         self.stderr: MemoryPipe = MemoryPipe()
         self.stdin = MemoryPipe()
-        self.enlisted = anyio.Event()
+        self.registered = anyio.Event()
         self._code: int | None = None
-        self._exited = Signal()
+        self._exited = Notifier()
 
     def on_output(self, fd: int, data: bytes) -> None:
         (self.stdout if fd == 1 else self.stderr).write(data)
 
-    def on_enlisted(self) -> None:
-        self.enlisted.set()
+    def on_registered(self) -> None:
+        self.registered.set()
 
     def on_exit(self, code: int) -> None:
         self._code = code if self._code is None else self._code

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 import anyio
 
 from meshcore import MeshError, Node, UsageError
-from meshcore._lowlevel import logger
-from meshcore._lowlevel.hosting import LineReader, describe_exit, watch
+from meshcore._agent.output import LineReader, describe_exit, watch
+from meshcore._base.loop import logger
 from meshcore.launch._command import run_commands
 from meshcore.launch._remote import PathLike, Remote, Shells, word, words
 from meshcore.launch._shells import Subprocess, ending

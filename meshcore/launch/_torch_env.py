@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable
 
 from meshcore import Placement
-from meshcore._lowlevel import InvalidType, InvalidValue, as_whole, parse_tcp_address
+from meshcore._base.address import parse_tcp_address
+from meshcore._base.config import as_whole
+from meshcore._base.errors import InvalidType, InvalidValue
 
 
 def torch_env(

@@ -11,8 +11,8 @@ from typing import Any, Self
 import anyio
 
 from meshcore import TransferError
-from meshcore._lowlevel.dataflow import Tray
-from meshcore.shuffle._intake import Intake
+from meshcore._lowlevel import Inbox
+from meshcore.shuffle._receiver import Receiver
 from meshcore.shuffle._records import Rows, decode
 from meshcore.shuffle._store import ON_DISK, ON_GPU, Store
 
@@ -28,7 +28,7 @@ class Chunks:
         self._piles: deque[memoryview] = deque()
         self._at = 0  # in the first of those
         self._tables: Iterator[Any] = iter(())  # what is left of the latest record
-        agreement = partitions.intake.agreement
+        agreement = partitions.receiver.agreement
         self._unseen = list(agreement.families.values()) if agreement else []
         self._lock = anyio.Lock(fast_acquire=True)
 
@@ -52,15 +52,15 @@ class Chunks:
                     await self._read()
                 else:
                     piles.append(store.view(self._places.popleft()))
-            chunk, self._at = await decode(piles[0], self._at, self._owner.tray)
+            chunk, self._at = await decode(piles[0], self._at, self._owner.inbox)
             if self._at == len(piles[0]):
                 piles.popleft()
                 self._at = 0
             return self._conform(chunk) if type(chunk) is Rows else chunk
 
     def _conform(self, rows: Rows) -> Any:
-        assert self._owner.intake.agreement is not None
-        family = self._owner.intake.agreement.family_of(rows.table)
+        assert self._owner.receiver.agreement is not None
+        family = self._owner.receiver.agreement.family_of(rows.table)
         if family in self._unseen:
             self._unseen.remove(family)
         self._tables = iter(family.conform(rows.table, rows.digests))
@@ -75,7 +75,7 @@ class Chunks:
                 break
         piles: list[memoryview] = []
         try:  # to the end, since the file may be closed as soon as this is cancelled
-            await self._owner.tray.mover.run_to_the_end(lambda: piles.extend(store.read(places)))
+            await self._owner.inbox.copier.run_to_the_end(lambda: piles.extend(store.read(places)))
         except OSError as error:
             raise TransferError(f"what was spilled cannot be read back: {error}") from error
         self._piles += piles
@@ -86,11 +86,17 @@ class Chunks:
 
 class Partitions:
     def __init__(
-        self, numbers: range, store: Store, intake: Intake, tray: Tray, step: Step, read_size: int
+        self,
+        numbers: range,
+        store: Store,
+        receiver: Receiver,
+        inbox: Inbox,
+        step: Step,
+        read_size: int,
     ) -> None:
-        self.intake = intake
+        self.receiver = receiver
         self.store = store
-        self.tray = tray
+        self.inbox = inbox
         self.step = step
         self.read_size = read_size
         self._numbers = iter(numbers)

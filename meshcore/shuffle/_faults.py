@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import msgspec
 
 from meshcore import ActorDied
-from meshcore._lowlevel import CausedError, PackedError
+from meshcore._base.errors import CausedError
+from meshcore._lowlevel import PackedError
 
 
 class ShuffleBroken(CausedError):

@@ -14,21 +14,16 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from meshcore._lowlevel import (
-    Block,
-    Deadline,
-    barrier_timeout,
-    current_actors_fate,
-    lone,
-    start_protected,
-    summarize,
-)
-from meshcore._lowlevel.dataflow import Sealed
-from meshcore.shuffle._circle import Circle, Word
+from meshcore._base.deadline import Deadline
+from meshcore._base.errors import barrier_timeout, lone, summarize
+from meshcore._base.loop import start_protected
+from meshcore._base.owner_scope import OwnerScope
+from meshcore._lowlevel import InboundPayload, current_exit_reason
 from meshcore.shuffle._faults import Fault, ShuffleBroken
 from meshcore.shuffle._files import lack_of_descriptors
-from meshcore.shuffle._intake import Intake
 from meshcore.shuffle._outbox import Outbox
+from meshcore.shuffle._rank_group import ControlMessage, RankGroup
+from meshcore.shuffle._receiver import Receiver
 from meshcore.shuffle._snapshots import Snapshots
 from meshcore.shuffle._store import Store
 from meshcore.shuffle._waits import Ranks, Waits
@@ -41,28 +36,30 @@ _LATE = 0.5  # past a deadline by this much, it is this rank's own loop that was
 
 
 class Member:
-    def __init__(self, circle: Circle, folder: str | None, block: "Block[Member]") -> None:
-        self.circle = circle
-        limit = circle.seat.memory_limit
+    def __init__(
+        self, rank_group: RankGroup, folder: str | None, block: "OwnerScope[Member]"
+    ) -> None:
+        self.rank_group = rank_group
+        limit = rank_group.address.memory_limit
         self.step = int(min(max(limit / 32, 1 << 20), 8 << 20))  # bytes to work on at a time
         self.store = Store(limit, folder)
-        self.intake = Intake(circle, self.store, self.step)
-        self.snapshots = Snapshots(max(limit / 2, 2 * self.step), folder, circle.tray.mover)
+        self.receiver = Receiver(rank_group, self.store, self.step)
+        self.snapshots = Snapshots(max(limit / 2, 2 * self.step), folder, rank_group.inbox.copier)
         self.survey: Survey | None = None  # of the tables that it has yet to report
-        self.waits = Waits(circle)
+        self.waits = Waits(rank_group)
         self.outboxes: dict[int, Outbox] = {}
         self.is_finishing = False
         self._block = block
         self._counted: set[int] = set()
         self._has_entered = self._has_left = False
-        circle.on_word, circle.on_fault = self._on_word, self._on_fault
+        rank_group.on_message, rank_group.on_fault = self._on_message, self._on_fault
 
     async def serve(self, deadline: Deadline) -> None:
-        circle = self.circle
-        with contextlib.closing(circle.tray), contextlib.closing(self.store):
+        rank_group = self.rank_group
+        with contextlib.closing(rank_group.inbox), contextlib.closing(self.store):
             async with anyio.create_task_group() as group:
-                with circle.attending(group):
-                    start_protected(group, self.intake.run)
+                with rank_group.attending(group):
+                    start_protected(group, self.receiver.run)
                     try:
                         with self._block.gently(), contextlib.suppress(ShuffleBroken):
                             await self._enter(deadline)
@@ -76,63 +73,65 @@ class Member:
 
     def leave(self, error: Exception | None, *, was_cancelled: bool = False) -> None:
         """Tell the others, unless they have been told or need no more of this rank."""
-        circle = self.circle
+        rank_group = self.rank_group
         if self._has_left:
             return
         self._has_left = True
-        self.waits.refusal = f"the block of shuffle {circle.name!r} has ended"
-        circle.changed.notify()
-        if circle.rank in circle.done:
+        self.waits.refusal = f"the block of shuffle {rank_group.name!r} has ended"
+        rank_group.changed.notify()
+        if rank_group.rank in rank_group.done:
             return
         if error is not None:
-            circle.blame(circle.rank, f"raised {summarize(lone(error))}", lone(error))
-        elif was_cancelled and (fate := current_actors_fate()):
-            circle.mourn(circle.rank, fate)
+            rank_group.blame(rank_group.rank, f"raised {summarize(lone(error))}", lone(error))
+        elif was_cancelled and (exit_reason := current_exit_reason()):
+            rank_group.mourn(rank_group.rank, exit_reason)
         else:
-            circle.blame(circle.rank, "was cancelled" if was_cancelled else "left before finish()")
+            rank_group.blame(
+                rank_group.rank, "was cancelled" if was_cancelled else "left before finish()"
+            )
 
     async def finish(self) -> None:
-        circle, waits = self.circle, self.waits
+        rank_group, waits = self.rank_group, self.waits
         self.is_finishing = True
-        await waits.until_none("its own inserts", lambda: [circle.rank] * bool(waits.inserts))
+        await waits.until_none("its own inserts", lambda: [rank_group.rank] * bool(waits.inserts))
         await self._report_tables()
         for rank, outbox in self.outboxes.items():
             await outbox.flush()
             if rank not in self._counted:
                 self._counted.add(rank)
-                circle.tell(rank, Word.COUNT, outbox.batches_sent)
+                rank_group.tell(rank, ControlMessage.COUNT, outbox.batches_sent)
         await waits.until_none("finish()", self._unfinished)
 
     async def _report_tables(self) -> None:
         if self.survey is None:
             return
-        parcel = self.circle.tray.pack(self.survey.report(), what := "a table's schema")
-        if parcel.parts:
-            await self.circle.tray.stage(parcel, what)
+        payload = self.rank_group.inbox.pack(self.survey.report(), what := "a table's schema")
+        if payload.parts:
+            await self.rank_group.inbox.stage([payload], what)
             self.waits.check()
         if self.survey is not None:  # or another task was quicker
             self.survey = None
             for outbox in self.outboxes.values():
-                outbox.send_news(parcel)
+                outbox.send_news(payload)
 
     async def _enter(self, deadline: Deadline) -> None:
-        circle, everyone = self.circle, range(self.circle.size)
+        rank_group, everyone = self.rank_group, range(self.rank_group.size)
         with anyio.CancelScope(deadline=deadline.at):
             await self._wait_to_connect("open_shuffle()", self._absent, deadline)
             self._check_settings()
             # Not all ranks begin with the same one. Its own is last, so that once it is done the
             # others have had its counts.
-            for rank in [*everyone[circle.rank + 1 :], *everyone[: circle.rank + 1]]:
-                self.outboxes[rank] = Outbox(circle, self.waits, rank)
+            for rank in [*everyone[rank_group.rank + 1 :], *everyone[: rank_group.rank + 1]]:
+                self.outboxes[rank] = Outbox(rank_group, self.waits, rank)
                 self.outboxes[rank].send_probe()
             return await self._wait_to_connect("a connection", self._unconnected, deadline)
         self._check_descriptors()
-        circle.fail(self._timed_out(deadline))
+        rank_group.fail(self._timed_out(deadline))
         self.waits.check()
 
     async def _wait_to_connect(self, what: str, ranks: Ranks, deadline: Deadline) -> None:
         """A rank with no descriptors may reach nobody, so it has to say so before they time out."""
-        while self.circle.tray.exchange.post.seams.is_real:
+        while self.rank_group.inbox.platform.is_real:
             with anyio.move_on_after(min(_SLOW, max(deadline.timeout / 2, 0.01))):
                 return await self.waits.until_none(what, ranks)
             self._check_descriptors()
@@ -141,56 +140,60 @@ class Member:
     def _check_descriptors(self) -> None:
         if error := lack_of_descriptors():
             why = f"cannot connect to the other ranks: {error.strerror}"
-            self.circle.blame(self.circle.rank, why, error)
+            self.rank_group.blame(self.rank_group.rank, why, error)
 
     def _absent(self) -> list[int]:
-        circle = self.circle
-        if len(circle.seats) == circle.size:
+        rank_group = self.rank_group
+        if len(rank_group.addresses) == rank_group.size:
             return []
-        return [rank for rank in range(circle.size) if rank not in circle.seats]
+        return [rank for rank in range(rank_group.size) if rank not in rank_group.addresses]
 
     def _unconnected(self) -> list[int]:
         """A rank that is stuck keeps others from sending their first batch, not from storing."""
         deaf = [rank for rank, outbox in self.outboxes.items() if outbox.in_flight]
-        return sorted(deaf or (rank for rank in self.outboxes if not self.intake.stored[rank]))
+        return sorted(deaf or (rank for rank in self.outboxes if not self.receiver.stored[rank]))
 
     def _unfinished(self) -> list[int]:
-        circle = self.circle
-        if len(circle.done) == circle.size:
+        rank_group = self.rank_group
+        if len(rank_group.done) == rank_group.size:
             return []
-        awaited = self.intake.counts if len(self.intake.counts) < circle.size else circle.done
-        return [rank for rank in range(circle.size) if rank not in awaited]
+        awaited = (
+            self.receiver.counts if len(self.receiver.counts) < rank_group.size else rank_group.done
+        )
+        return [rank for rank in range(rank_group.size) if rank not in awaited]
 
     def _timed_out(self, deadline: Deadline) -> Fault:
-        circle, was_stuck = self.circle, anyio.current_time() > deadline.at + _LATE
+        rank_group, was_stuck = self.rank_group, anyio.current_time() > deadline.at + _LATE
         absent = [] if was_stuck else self._absent()
-        missing = absent or ([] if was_stuck else self._unconnected()) or [circle.rank]
-        what = f"shuffle {circle.name!r}"
-        text = str(barrier_timeout(what, circle.size, missing, deadline.timeout))
+        missing = absent or ([] if was_stuck else self._unconnected()) or [rank_group.rank]
+        what = f"shuffle {rank_group.name!r}"
+        text = str(barrier_timeout(what, rank_group.size, missing, deadline.timeout))
         text += "" if absent else " (came, but did not get connected; is its process busy?)"
         return Fault(missing[0], text, missing=missing)
 
     def _check_settings(self) -> None:
-        circle, first = self.circle, self.circle.seats[0].partitions
-        for rank, seat in sorted(circle.seats.items()):
-            if seat.partitions != first:
-                circle.blame(rank, f"has partitions={seat.partitions}, and rank 0 has {first}")
+        rank_group, first = self.rank_group, self.rank_group.addresses[0].partitions
+        for rank, address in sorted(rank_group.addresses.items()):
+            if address.partitions != first:
+                rank_group.blame(
+                    rank, f"has partitions={address.partitions}, and rank 0 has {first}"
+                )
         try:
             if self.store.folder is not None:
                 self.store.open_file()
         except OSError as error:
             why = f"cannot spill to {self.store.folder!r}: {error.strerror}"
-            circle.blame(circle.rank, why, error)
+            rank_group.blame(rank_group.rank, why, error)
         self.waits.check()
 
-    def _on_word(self, rank: int, word: Word, sealed: Sealed) -> None:
-        if word in (Word.BATCH, Word.TABLES):
-            self.intake.take(rank, word, sealed)
-        elif word is Word.COUNT:
-            self.intake.count(rank, self.circle.tray.open(sealed, "a count"))
+    def _on_message(self, rank: int, kind: ControlMessage, inbound: InboundPayload) -> None:
+        if kind in (ControlMessage.BATCH, ControlMessage.TABLES):
+            self.receiver.take(rank, kind, inbound)
+        elif kind is ControlMessage.COUNT:
+            self.receiver.count(rank, self.rank_group.inbox.open(inbound, "a count"))
         else:
-            self.outboxes[rank].in_flight -= self.circle.tray.open(sealed, "a weight")
-            self.circle.changed.notify()
+            self.outboxes[rank].in_flight -= self.rank_group.inbox.open(inbound, "a weight")
+            self.rank_group.changed.notify()
 
     def _on_fault(self, fault: Fault) -> None:
         if self._has_entered:

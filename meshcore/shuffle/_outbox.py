@@ -7,8 +7,8 @@ from typing import Any
 import anyio
 import msgspec
 
-from meshcore._lowlevel.dataflow import Parcel
-from meshcore.shuffle._circle import Circle, Word
+from meshcore._lowlevel import Payload
+from meshcore.shuffle._rank_group import ControlMessage, RankGroup
 from meshcore.shuffle._records import ALIGNMENT, Record
 from meshcore.shuffle._snapshots import Snapshot, Written
 from meshcore.shuffle._waits import Waits
@@ -45,15 +45,15 @@ class _Pile:
 
 
 class Outbox:
-    def __init__(self, circle: Circle, waits: Waits, rank: int) -> None:
+    def __init__(self, rank_group: RankGroup, waits: Waits, rank: int) -> None:
         # All that is filling, leaving and arriving at one rank comes to a fifth of its limit.
-        limit = min(circle.seat.memory_limit, circle.seats[rank].memory_limit)
-        share = limit / (5 * circle.size * (2 * WINDOW + 1))
+        limit = min(rank_group.address.memory_limit, rank_group.addresses[rank].memory_limit)
+        share = limit / (5 * rank_group.size * (2 * WINDOW + 1))
         self.in_flight = 0
         self.batches_sent = 0
         self.bytes_sent = 0
         self._batch_size = int(min(max(share, _SMALLEST_BATCH), _LARGEST_BATCH))
-        self._circle = circle
+        self._rank_group = rank_group
         self._waits = waits
         self._rank = rank
         self._piles: dict[int, _Pile] = {}
@@ -64,7 +64,7 @@ class Outbox:
 
     def send_probe(self) -> None:
         """An empty batch, which makes whatever connection the others will need."""
-        data = self._join([bytes(_SMALLEST_BATCH)]) if self._circle.tray.bulk == "ucx" else b""
+        data = self._join([bytes(_SMALLEST_BATCH)]) if self._rank_group.inbox.bulk == "ucx" else b""
         self._send(self._pack(Batch(self._new_lot(), data)))
 
     async def insert(self, partition: int, record: Record, snapshot: Snapshot) -> None:
@@ -82,16 +82,20 @@ class Outbox:
         weight = min(WINDOW, -(-size // self._batch_size))
         if self._size and self._lot is None:  # what is filling goes first, whenever it is sent
             self._lot = self._new_lot()
-        parcel = self._pack(Batch(self._new_lot(), chunk, piles, size, payload=size, weight=weight))
-        await self._circle.tray.stage(parcel, "a chunk")
+        payload = self._pack(
+            Batch(self._new_lot(), chunk, piles, size, payload=size, weight=weight)
+        )
+        await self._rank_group.inbox.stage([payload], "a chunk")
         await self.flush()
         await self._wait_for_room()
-        self._send(parcel, weight)
+        self._send(payload, weight)
         self.bytes_sent += size
 
-    def send_news(self, parcel: Parcel) -> None:
+    def send_news(self, payload: Payload) -> None:
         """Of tables. It is counted with the batches, so that no rank is done without it."""
-        self._circle.couriers[self._rank].send(self._circle.tag(Word.TABLES), parcel, is_only=False)
+        self._rank_group.inbox_senders[self._rank].send(
+            self._rank_group.tag(ControlMessage.TABLES), payload, is_only=False
+        )
         self.batches_sent += 1
 
     async def flush(self) -> None:
@@ -150,16 +154,18 @@ class Outbox:
         size = sum(map(len, pieces))
         if size < _WORTH_A_BLOCK:
             return b"".join(pieces)
-        data, room = self._circle.tray.allocate(size)
+        data, room = self._rank_group.inbox.allocate(size)
         at = 0
         for piece in pieces:
             room[at : (at := at + len(piece))] = piece
         return data
 
-    def _pack(self, batch: Batch) -> Parcel:
-        return self._circle.tray.pack(batch, "a chunk")
+    def _pack(self, batch: Batch) -> Payload:
+        return self._rank_group.inbox.pack(batch, "a chunk")
 
-    def _send(self, parcel: Parcel, weight: int = 1) -> None:
-        self._circle.couriers[self._rank].send(self._circle.tag(Word.BATCH), parcel)
+    def _send(self, payload: Payload, weight: int = 1) -> None:
+        self._rank_group.inbox_senders[self._rank].send(
+            self._rank_group.tag(ControlMessage.BATCH), payload
+        )
         self.in_flight += weight
         self.batches_sent += 1

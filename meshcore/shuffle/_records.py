@@ -12,16 +12,10 @@ from typing import Any
 
 import msgspec
 
-from meshcore._lowlevel import InvalidType, summarize
-from meshcore._lowlevel.dataflow import (
-    BLOCKING,
-    Mover,
-    Outline,
-    Tray,
-    flatten,
-    is_array,
-    rebuild,
-)
+from meshcore._base.errors import InvalidType, summarize
+from meshcore._lowlevel import Inbox
+from meshcore._memory.copier import BLOCKING, Copier
+from meshcore._memory.flat import Outline, flatten, is_array, rebuild
 from meshcore.shuffle._ipc import read_table, table_pieces, write_table
 from meshcore.shuffle._snapshots import Kept, Snapshot
 
@@ -62,7 +56,7 @@ def _padding(form: int, at: int) -> int:
     return 0 if form < _Form.ARRAY else -at % ALIGNMENT
 
 
-async def encode(chunk: Any, tray: Tray, snapshot: Snapshot) -> Record:
+async def encode(chunk: Any, inbox: Inbox, snapshot: Snapshot) -> Record:
     """Its payload is not the user's to change. This is no checkpoint."""
     if isinstance(chunk, bytes):
         return Record(_Form.BYTES, chunk)
@@ -73,7 +67,7 @@ async def encode(chunk: Any, tray: Tray, snapshot: Snapshot) -> Record:
         items = memoryview(pickle.PickleBuffer(chunk).raw() if is_dense else chunk.tobytes())
         return Record(_Form.BYTES, snapshot.keep([items]))
     if is_array(chunk):
-        described, items = await _flatten(chunk, BLOCKING, tray)
+        described, items = await _flatten(chunk, BLOCKING, inbox)
         return Record(_Form.ARRAY, snapshot.keep([items]), described)
     if pa := sys.modules.get("pyarrow"):
         if isinstance(chunk, pa.Table | pa.RecordBatch):
@@ -88,14 +82,14 @@ async def encode(chunk: Any, tray: Tray, snapshot: Snapshot) -> Record:
     )
 
 
-async def encode_from_gpu(chunk: Any, tray: Tray) -> tuple[bytes, memoryview]:
+async def encode_from_gpu(chunk: Any, inbox: Inbox) -> tuple[bytes, memoryview]:
     """The head and the payload of a record that starts a pile."""
-    described, items = await _flatten(chunk, tray.mover, tray)
+    described, items = await _flatten(chunk, inbox.copier, inbox)
     return Record(_Form.ARRAY, items, described).head(0), items
 
 
-async def _flatten(chunk: Any, mover: Mover, tray: Tray) -> tuple[bytes, memoryview]:
-    outline, items = await flatten(chunk, mover, tray.sender.contexts_now)
+async def _flatten(chunk: Any, copier: Copier, inbox: Inbox) -> tuple[bytes, memoryview]:
+    outline, items = await flatten(chunk, copier, inbox.owner.contexts_now)
     try:
         return pickle.dumps(msgspec.structs.astuple(outline)), items
     except Exception as error:
@@ -106,7 +100,7 @@ def encode_rows(table: Any, digests: dict[Any, bytes]) -> Record:
     return Record(_Form.ROWS, write_table(table), pickle.dumps(digests) if digests else b"")
 
 
-async def decode(pile: memoryview, at: int, tray: Tray) -> tuple[Any, int]:
+async def decode(pile: memoryview, at: int, inbox: Inbox) -> tuple[Any, int]:
     """The chunk whose record starts `at` bytes into `pile`, and where the next one starts."""
     form, described, size = _HEADER.unpack_from(pile, at)
     at += _HEADER.size + described
@@ -116,7 +110,7 @@ async def decode(pile: memoryview, at: int, tray: Tray) -> tuple[Any, int]:
         chunk = bytes(payload) if form == _Form.BYTES else bytearray(payload)
     elif form == _Form.ARRAY:
         outline = Outline(*pickle.loads(pile[at - described : at]))
-        chunk = await rebuild(outline, payload, tray.mover, tray.sender.contexts_now)
+        chunk = await rebuild(outline, payload, inbox.copier, inbox.owner.contexts_now)
     else:
         chunk = _decode_table(form, payload, pile[at - described : at])
     return chunk, start + size

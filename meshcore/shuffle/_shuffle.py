@@ -11,12 +11,15 @@ import anyio
 import attrs
 
 from meshcore import UsageError, current_actor
-from meshcore._lowlevel import Block, Deadline, InvalidType, as_whole, check_number, leaves
-from meshcore._lowlevel.dataflow import is_on_gpu
-from meshcore.shuffle._circle import Circle
+from meshcore._base.config import as_whole, check_number
+from meshcore._base.deadline import Deadline
+from meshcore._base.errors import InvalidType, leaves
+from meshcore._base.owner_scope import OwnerScope
+from meshcore._memory.flat import is_on_gpu
 from meshcore.shuffle._extraction import Partitions
 from meshcore.shuffle._faults import ShuffleBroken
 from meshcore.shuffle._member import Member
+from meshcore.shuffle._rank_group import RankGroup
 from meshcore.shuffle._records import encode
 from meshcore.shuffle._snapshots import Snapshot
 
@@ -48,14 +51,14 @@ class Shuffle:
     def __init__(self, member: Member) -> None:
         self._member = member
         self._waits = member.waits
-        circle = member.circle
-        self._count = circle.seat.partitions
+        rank_group = member.rank_group
+        self._count = rank_group.address.partitions
         self._kinds: Kinds = {}  # of the keys that it has told the others of
         self._mine = Partitions(
-            range(circle.rank, self._count, circle.size),
+            range(rank_group.rank, self._count, rank_group.size),
             member.store,
-            member.intake,
-            circle.tray,
+            member.receiver,
+            rank_group.inbox,
             self._before_reading,
             read_size=member.step // 4,
         )
@@ -70,14 +73,14 @@ class Shuffle:
             partition = as_whole("partition", partition, 0, self._count - 1)
         snapshot = await self._begin_insert()
         try:
-            outbox = self._member.outboxes[partition % self._member.circle.size]
+            outbox = self._member.outboxes[partition % self._member.rank_group.size]
             if (
                 type(chunk) is not bytes
                 and is_on_gpu(chunk)
                 and chunk.nbytes > _WORTH_THE_GPUS_PATH
             ):
                 return await outbox.insert_from_gpu(partition, chunk)
-            record = await encode(chunk, self._member.circle.tray, snapshot)
+            record = await encode(chunk, self._member.rank_group.inbox, snapshot)
             await self._waits.take_a_breath()
             await outbox.insert(partition, record, snapshot)
         finally:
@@ -103,7 +106,7 @@ class Shuffle:
                     await outboxes[partition % len(outboxes)].insert(partition, record, snapshot)
                     has_begun = True
         except BaseException:
-            if has_begun and not (self._member.circle.fault or self._waits.refusal):
+            if has_begun and not (self._member.rank_group.fault or self._waits.refusal):
                 self._waits.refusal = (
                     "an insert_table() was cut short, so the shuffle lacks some rows"
                 )
@@ -131,7 +134,7 @@ class Shuffle:
         member = self._member
         return ShuffleStatistics(
             sum(outbox.bytes_sent for outbox in member.outboxes.values()),
-            member.intake.bytes_received,
+            member.receiver.bytes_received,
             member.store.bytes_spilled,
             self._waits.seconds,
         )
@@ -140,21 +143,23 @@ class Shuffle:
         from meshcore.shuffle._tables.keys import find_clash
         from meshcore.shuffle._tables.survey import Survey
 
-        member, circle = self._member, self._member.circle
+        member, rank_group = self._member, self._member.rank_group
         if clash := find_clash(split.kinds, self._kinds):
             raise InvalidType(
                 f"the key {clash[0]} cannot be compared with the key {clash[1]}, which rank "
-                f"{circle.rank} has inserted already; cast one of them"
+                f"{rank_group.rank} has inserted already; cast one of them"
             )
         # Every rank holds what all send, and that comes to an eighth of the lowest limit.
-        share = min(seat.memory_limit for seat in circle.seats.values()) / (8 * circle.size)
+        share = min(address.memory_limit for address in rank_group.addresses.values()) / (
+            8 * rank_group.size
+        )
         member.survey = member.survey or Survey(max(share, _LEAST_FOR_DICTIONARIES))
         split.sort(self._count, member.step, member.survey, snapshot)
         if not split.kinds.keys() <= self._kinds.keys():
             self._kinds = split.kinds | self._kinds
-            parcel = circle.tray.pack(self._kinds, "the kinds of some keys")
+            payload = rank_group.inbox.pack(self._kinds, "the kinds of some keys")
             for outbox in member.outboxes.values():
-                outbox.send_news(parcel)
+                outbox.send_news(payload)
 
     async def _begin_insert(self) -> Snapshot:
         await anyio.lowlevel.checkpoint_if_cancelled()
@@ -169,13 +174,13 @@ class Shuffle:
         self._waits.inserts -= 1
         self._waits.see_that_it_is_told()
         if self._member.is_finishing:
-            self._member.circle.changed.notify()
+            self._member.rank_group.changed.notify()
 
     async def _before_reading(self) -> None:
         await anyio.lowlevel.checkpoint_if_cancelled()
         if not self._member.is_finishing:
             raise UsageError("extract() comes after finish()")
-        if len(self._member.circle.done) < self._member.circle.size:
+        if len(self._member.rank_group.done) < self._member.rank_group.size:
             await self._member.finish()
         self._waits.check()
         await self._waits.take_a_breath()
@@ -228,18 +233,18 @@ async def _open(
         raise UsageError(
             "open_shuffle() is entered in an endpoint, by every rank of a mesh"
         ) from None
-    block: Block[Member] = Block()
+    block: OwnerScope[Member] = OwnerScope()
     deadline = Deadline.after(timeout)
 
     async def serve() -> None:
-        await Member(Circle(name, partitions, memory_limit), folder, block).serve(deadline)
+        await Member(RankGroup(name, partitions, memory_limit), folder, block).serve(deadline)
 
     async with block.open(serve) as member:
         try:
             with member.waits.body as body:
                 yield Shuffle(member)
-            if body.cancelled_caught and member.circle.fault:
-                raise member.circle.fault.to_error()
+            if body.cancelled_caught and member.rank_group.fault:
+                raise member.rank_group.fault.to_error()
         except Exception as error:
             member.leave(error)
             first, *others = leaves(error)  # each task that was waiting raised it; once is enough

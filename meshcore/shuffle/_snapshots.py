@@ -12,7 +12,7 @@ from typing import TypeAlias
 import msgspec
 
 from meshcore import TransferError
-from meshcore._lowlevel.dataflow import Mover
+from meshcore._memory.copier import Copier
 from meshcore.shuffle._files import name_folder, open_temporary, read_at, write_at
 
 
@@ -32,9 +32,9 @@ _TRIFLE = 1 << 10  # less than its task takes
 class Snapshots:
     """One rank's."""
 
-    def __init__(self, room: float, folder: str | None, mover: Mover) -> None:
+    def __init__(self, room: float, folder: str | None, copier: Copier) -> None:
         self.room = room
-        self.mover = mover
+        self.copier = copier
         self._folder = folder
         self._file: io.FileIO | None = None
         self._size = 0
@@ -59,7 +59,7 @@ class Snapshots:
         assert self._file is not None
         room = memoryview(bytearray(size))
         try:  # to the end, since the file may be closed as soon as this is cancelled
-            await self.mover.run_to_the_end(functools.partial(read_at, self._file, start, room))
+            await self.copier.run_to_the_end(functools.partial(read_at, self._file, start, room))
         except OSError as error:
             raise TransferError(f"a copy that was written out cannot be read: {error}") from error
         return room
@@ -67,7 +67,7 @@ class Snapshots:
     def forget(self, writer: "Snapshot") -> None:
         self.writers.remove(writer)
         if self._file is not None and not self.writers:
-            self.mover.dispose(self._file.close)  # freeing its pages may take a while
+            self.copier.dispose(self._file.close)  # freeing its pages may take a while
             self._file, self._size = None, 0
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import anyio
 
 from meshcore import UsageError
-from meshcore._lowlevel import Waiting, awaited, name_ranks
-from meshcore.shuffle._circle import Circle
+from meshcore._base.waits import Waiting, name_ranks
+from meshcore._lowlevel import MeshInfo
+from meshcore.shuffle._rank_group import RankGroup
 
 _BURST = 0.001  # how long a run of calls may keep the loop, which has to take in batches too
 
@@ -14,11 +15,11 @@ Ranks = Callable[[], Sequence[int]]
 
 
 class Waits:
-    def __init__(self, circle: Circle) -> None:
+    def __init__(self, rank_group: RankGroup) -> None:
         self.body = anyio.CancelScope()
         self.inserts = 0  # that are under way
         self.refusal: str | None = None  # why the shuffle is of no more use here
-        self._circle = circle
+        self._rank_group = rank_group
         self._waits: list[tuple[str, Ranks]] = []
         self._waited = self._waiting_since = self._burst_ends = 0.0
         self._is_told = False
@@ -28,16 +29,16 @@ class Waits:
         return self._waited + (anyio.current_time() - self._waiting_since if self._waits else 0)
 
     def check(self) -> None:
-        self._circle.tray.exchange.check_usable()
+        self._rank_group.inbox.check_usable()
         if self.refusal is not None:
             raise UsageError(self.refusal)
-        if self._circle.fault is not None:
+        if self._rank_group.fault is not None:
             self._is_told = True
-            raise self._circle.fault.to_error()
+            raise self._rank_group.fault.to_error()
 
     def see_that_it_is_told(self) -> None:
         """Cancel the body of a broken shuffle, unless one of its methods will raise or has (G6)."""
-        if self._circle.fault and not (self._is_told or self._waits or self.inserts):
+        if self._rank_group.fault and not (self._is_told or self._waits or self.inserts):
             self.body.cancel()
 
     async def take_a_breath(self) -> None:
@@ -56,7 +57,7 @@ class Waits:
         self._waits.append(wait := (what, ranks))
         try:
             while ranks():
-                await self._circle.changed.wait()
+                await self._rank_group.changed.wait()
                 self.check()
         finally:
             self._waits.remove(wait)
@@ -66,6 +67,6 @@ class Waits:
 
     def _describe_wait(self) -> Waiting | None:
         for what, ranks in self._waits:
-            text = f"waits in shuffle {self._circle.name!r} for {what} at {name_ranks(ranks())}"
-            return Waiting(text, awaited(self._circle.mesh, ranks()))
+            text = f"waits in shuffle {self._rank_group.name!r} for {what} at {name_ranks(ranks())}"
+            return Waiting(text, MeshInfo(self._rank_group.mesh).awaited(ranks()))
         return None

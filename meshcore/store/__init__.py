@@ -2,7 +2,7 @@
 
 from meshcore import BarrierTimeout
 from meshcore.store._client import Store, open_store
-from meshcore.store._line import StoreError
+from meshcore.store._connection import StoreError
 from meshcore.store._server import StoreServer, open_store_server
 
 __all__ = [

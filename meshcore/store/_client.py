@@ -11,21 +11,13 @@ from typing import Any, TypeAlias
 import anyio
 
 from meshcore import BarrierTimeout, Config
-from meshcore._lowlevel import (
-    LAST_WORD,
-    Deadline,
-    InvalidType,
-    InvalidValue,
-    TcpAddress,
-    as_whole,
-    barrier_timeout,
-    check_number,
-    config_or,
-    logger,
-    parse_tcp_address,
-)
-from meshcore.store._line import StoreError
-from meshcore.store._lines import Lines, Parse, Pending
+from meshcore._base.address import TcpAddress, parse_tcp_address
+from meshcore._base.config import as_whole, check_number, config_or
+from meshcore._base.deadline import LAST_WORD, Deadline
+from meshcore._base.errors import InvalidType, InvalidValue, barrier_timeout
+from meshcore._base.loop import logger
+from meshcore.store._connection import StoreError
+from meshcore.store._pool import ConnectionPool, Parse, Pending
 from meshcore.store._wire import (
     MAX_COUNT,
     MAX_KEY,
@@ -53,8 +45,8 @@ class Store:
     `StoreError` once the server is lost.
     """
 
-    def __init__(self, lines: Lines) -> None:
-        self._lines = lines
+    def __init__(self, pool: ConnectionPool) -> None:
+        self._pool = pool
         self._pops: dict[bytes, deque[Pending]] = {}  # whose callers were cancelled
 
     async def set(self, key: str, value: Value) -> None:
@@ -134,9 +126,9 @@ class Store:
                 pop = self._pops[encoded].popleft()
             else:
                 await self._wait([encoded])
-                pop = await self._lines.start(request(Op.QUEUE_POP, encoded), _popped)
+                pop = await self._pool.start(request(Op.QUEUE_POP, encoded), _popped)
             try:
-                if (value := await self._lines.finish("queue_pop", pop)) is not None:
+                if (value := await self._pool.finish("queue_pop", pop)) is not None:
                     return bytes(value)
             except anyio.get_cancelled_exc_class():
                 self._pops.setdefault(encoded, deque()).appendleft(pop)
@@ -171,7 +163,7 @@ class Store:
                 request(Op.APPEND, roll, b"%d " % rank),
                 request(Op.BARRIER, counter, world_size),
             ]
-            return await self._lines.wait("a barrier", b"".join(arrival), writes=True)
+            return await self._pool.wait("a barrier", b"".join(arrival), writes=True)
         with anyio.CancelScope(deadline=anyio.current_time() + LAST_WORD):
             if roll is not None:
                 arrived = set(map(int, (await self._ask(_string, Op.GET, roll)).split()))
@@ -190,7 +182,7 @@ class Store:
 
         size = b"%d" % world_size
         agree = request(Op.COMPARE_SET, b"meshcore/size" + key, b"", size)
-        agreed, round = await self._lines.ask("a barrier", agree + request(Op.ADD, count, 0), parse)
+        agreed, round = await self._pool.ask("a barrier", agree + request(Op.ADD, count, 0), parse)
         if agreed != size:
             raise InvalidValue(
                 f"barrier {key[1:].decode()!r} has world_size {int(agreed)}, not {world_size}"
@@ -202,22 +194,22 @@ class Store:
 
     async def _wait(self, keys: list[bytes]) -> None:
         if not await self._exist(keys):  # which needs no connection of its own
-            await self._lines.wait("a wait", request(Op.WAIT, keys))
+            await self._pool.wait("a wait", request(Op.WAIT, keys))
 
     async def _ask(self, parse: Parse, op: Op, *fields: object) -> Any:
-        return await self._lines.ask(_NAMES[op], request(op, *fields), parse)
+        return await self._pool.ask(_NAMES[op], request(op, *fields), parse)
 
     async def _tell(self, op: Op, *fields: object) -> None:
         """These have no reply, so a ping's says that they are done."""
         if len(data := request(op, *fields)) > MAX_REQUEST:
             raise InvalidValue(f"{len(data)} bytes at once is past the limit of {MAX_REQUEST}")
-        await self._lines.ask(_NAMES[op], data + _PING, _pong)
+        await self._pool.ask(_NAMES[op], data + _PING, _pong)
 
     async def _push_back(self) -> None:
         with anyio.move_on_after(_LINGER, shield=True), contextlib.suppress(StoreError):
             for key, pops in list(self._pops.items()):
                 while pops:
-                    if (value := await self._lines.finish("queue_pop", pops[0])) is not None:
+                    if (value := await self._pool.finish("queue_pop", pops[0])) is not None:
                         await self._tell(Op.QUEUE_PUSH, key, value)
                     pops.popleft()
         if any(self._pops.values()):
@@ -316,11 +308,11 @@ def open_store(
 async def _open_store(
     address: TcpAddress, timeout: float | None, worker: bool, config: Config
 ) -> AsyncIterator[Store]:
-    with contextlib.closing(Lines(address, timeout, config)) as lines:
-        await lines.open(Deadline.after(timeout))
+    with contextlib.closing(ConnectionPool(address, timeout, config)) as pool:
+        await pool.open(Deadline.after(timeout))
         if worker:
-            await lines.ask("add", request(Op.ADD, b"init/", 1), _integer)
-        store = Store(lines)
+            await pool.ask("add", request(Op.ADD, b"init/", 1), _integer)
+        store = Store(pool)
         try:
             yield store
         finally:

@@ -12,25 +12,17 @@ import attrs
 from anyio.abc import TaskGroup
 
 from meshcore import AuthenticationError, Config, ProtocolError
-from meshcore._lowlevel import (
-    BYTES_PER_TURN,
-    Backlog,
-    Block,
-    Proved,
-    Pump,
-    TcpAddress,
-    check_number,
-    config_or,
-    current_seams,
-    listen,
-    logger,
-    parse_tcp_address,
-    resolve,
-    send_some,
-    start_protected,
-)
+from meshcore._base.address import TcpAddress, parse_tcp_address
+from meshcore._base.config import check_number, config_or
+from meshcore._base.loop import logger, start_protected
+from meshcore._base.owner_scope import OwnerScope
+from meshcore._lowlevel import current_platform
+from meshcore._transport.backlog import BYTES_PER_TURN, Backlog, send_some
+from meshcore._transport.handshaker import Proved
+from meshcore._transport.listening import listen, resolve
+from meshcore._transport.reactor import Reactor
 from meshcore.abc import Connection, Listener
-from meshcore.store._gate import Errors, gate_for, has_stalled
+from meshcore.store._handshake import Errors, handshaker_for, has_stalled
 from meshcore.store._table import Session, Table
 
 
@@ -53,7 +45,7 @@ class _Client:
         self._is_handling = False
         self._is_flushing = False
         self._is_watching = False
-        server.pump.selector.register(connection, self._read)
+        server.reactor.selector.register(connection, self._read)
 
     def write(self, pieces: Sequence[bytes]) -> None:
         self._output += pieces
@@ -65,7 +57,7 @@ class _Client:
         del self._server.clients[self]
         self._session.close()
         if not self._is_flushing:
-            self._server.pump.selector.unregister(self._connection)
+            self._server.selector.unregister(self._connection)
         self._connection.close()
 
     def _read(self) -> None:
@@ -74,7 +66,7 @@ class _Client:
         except OSError:
             data = b""
         if data:
-            self._server.pump.bytes_received += len(data)
+            self._server.reactor.bytes_received += len(data)
             self._session.reader.buffer += data
             self._handle()
         elif data is not None:
@@ -112,7 +104,7 @@ class _Client:
             pass  # the task will meet it again
         if self._output or then_handle:
             self._is_flushing = True
-            self._server.pump.selector.unregister(self._connection)
+            self._server.selector.unregister(self._connection)
             start_protected(self._server.group, self._flush)
 
     async def _flush(self) -> None:
@@ -123,14 +115,15 @@ class _Client:
         except OSError:
             return self.close()
         self._is_flushing = False
-        self._server.pump.selector.register(self._connection, self._read)
+        self._server.selector.register(self._connection, self._read)
         self._handle()
 
 
 class _Server:
-    def __init__(self, table: Table, pump: Pump, group: TaskGroup) -> None:
+    def __init__(self, table: Table, reactor: Reactor, group: TaskGroup) -> None:
         self.table = table
-        self.pump = pump
+        self.reactor = reactor
+        self.selector = reactor.selector
         self.group = group
         self.clients: dict[_Client, None] = {}
 
@@ -168,25 +161,31 @@ def open_store_server(
 def open_server(
     address: TcpAddress, config: Config, warn_of: Errors, max_bytes: int = 1 << 30
 ) -> AbstractAsyncContextManager[StoreServer]:
-    block: Block[StoreServer] = Block()
+    block: OwnerScope[StoreServer] = OwnerScope()
     return block.open(functools.partial(_serve, address, config, warn_of, max_bytes, block))
 
 
 async def _serve(
-    address: TcpAddress, config: Config, warn_of: Errors, max_bytes: int, block: Block[StoreServer]
+    address: TcpAddress,
+    config: Config,
+    warn_of: Errors,
+    max_bytes: int,
+    block: OwnerScope[StoreServer],
 ) -> None:
-    seams = current_seams(config)
-    network = seams.network
+    platform = current_platform(config)
+    network = platform.network
     with contextlib.ExitStack() as stack, block.gently():
         listener = listen(network, await resolve(network, address))
         stack.callback(listener.close)
-        selector = stack.enter_context(contextlib.closing(network.selector()))
-        pump = Pump(selector, config.poll, seams.threads)
+        reactor = Reactor(platform, config.poll)
+        stack.callback(reactor.selector.close)
         async with anyio.create_task_group() as group:
-            server = stack.enter_context(contextlib.closing(_Server(Table(max_bytes), pump, group)))
-            start_protected(group, pump.run)
-            if gate := gate_for(config, seams, warn_of):
-                start_protected(group, gate.admit, listener, group, server.adopt)
+            server = stack.enter_context(
+                contextlib.closing(_Server(Table(max_bytes), reactor, group))
+            )
+            start_protected(group, reactor.run)
+            if handshaker := handshaker_for(config, platform, warn_of):
+                start_protected(group, handshaker.admit, listener, group, server.adopt)
             else:
                 start_protected(group, server.accept, listener)
             await block.serve(StoreServer(str(listener.address)))

@@ -8,23 +8,25 @@ from typing import Any
 import attrs
 
 from meshcore import ActorMesh, Node, ProcMesh, endpoint
-from meshcore._lowlevel import Deadline, InvalidType, as_whole, check_number
+from meshcore._base.config import as_whole, check_number
+from meshcore._base.deadline import Deadline
+from meshcore._base.errors import InvalidType
 from meshcore.sync._coordinator import MAX_PARTIES, Coordinator, check_place, meet, open_coordinator
-from meshcore.sync._meeting import Break, Meeting, call_users
+from meshcore.sync._epoch_barrier import Abort, EpochBarrier, call_users
 
 
 class BarrierCoordinator(Coordinator):
     @endpoint
     async def set_up(self, action: Callable[[int], object] | None, parties: int) -> None:
-        self._meeting = Meeting(
+        self._epoch_barrier = EpochBarrier(
             parties, None if action is None else lambda epoch, _: call_users(action, epoch)
         )
 
     @endpoint(concurrent=True)
-    async def wait(self, rank: int, timeout: float) -> int | Break:
-        meeting, deadline = self.meeting, Deadline.after(timeout)
-        too_late = await meeting.outlast_predecessor(rank, deadline)
-        return too_late or await meeting.wait(rank, deadline)
+    async def wait(self, rank: int, timeout: float) -> int | Abort:
+        epoch_barrier, deadline = self.epoch_barrier, Deadline.after(timeout)
+        too_late = await epoch_barrier.outlast_predecessor(rank, deadline)
+        return too_late or await epoch_barrier.wait(rank, deadline)
 
 
 @attrs.frozen

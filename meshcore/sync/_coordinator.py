@@ -16,16 +16,10 @@ from meshcore import (
     ProcMesh,
     SerializationError,
 )
-from meshcore._lowlevel import (
-    LAST_WORD,
-    ByReference,
-    Deadline,
-    InvalidType,
-    InvalidValue,
-    check_node,
-    enclosing_node,
-)
-from meshcore.sync._meeting import Break, Meeting
+from meshcore._base.deadline import LAST_WORD, Deadline
+from meshcore._base.errors import InvalidType, InvalidValue
+from meshcore._lowlevel import ByReference, check_node, resolve_node
+from meshcore.sync._epoch_barrier import Abort, EpochBarrier
 
 MAX_PARTIES = 1 << 20
 
@@ -33,16 +27,16 @@ MAX_PARTIES = 1 << 20
 class Coordinator(Actor):
     """It is set up by a call, not by its constructor, so that a restarted one knows it is not."""
 
-    _meeting: Meeting | None = None
+    _epoch_barrier: EpochBarrier | None = None
 
     @property
-    def meeting(self) -> Meeting:
-        if self._meeting is None:
+    def epoch_barrier(self) -> EpochBarrier:
+        if self._epoch_barrier is None:
             raise ActorDied("it was restarted, and has lost count")
-        return self._meeting
+        return self._epoch_barrier
 
 
-def check_place(proc: object, node: object) -> None:
+def check_place(proc: object, node: Node | None) -> None:
     check_node(node)
     if proc is None:
         return
@@ -62,7 +56,7 @@ async def open_coordinator(
     *settings: object,
 ) -> AsyncIterator[ActorMesh[Any]]:
     """In this process `fn` is the very function, and in another a copy."""
-    mesh = await (proc or node or enclosing_node(what)).spawn(cls)
+    mesh = await (proc or resolve_node(node, what)).spawn(cls)
     try:
         given = ByReference(fn) if proc is None else fn
         await mesh.call_one("set_up", given, *settings)
@@ -86,7 +80,7 @@ async def meet(coordinator: ActorMesh[Any], rank: int, timeout: float | None, *a
     deadline = Deadline.after(timeout)
     with anyio.CancelScope(deadline=deadline.at + LAST_WORD), needing_the_coordinator():
         outcome = await coordinator.call_one("wait", rank, deadline.timeout, *args)
-        if isinstance(outcome, Break):
+        if isinstance(outcome, Abort):
             raise outcome.to_error()
         return outcome
     await anyio.lowlevel.checkpoint_if_cancelled()

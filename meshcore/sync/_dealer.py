@@ -1,4 +1,4 @@
-"""The split's coordinator: a meeting at each epoch's start, and then a `Deal` from the source."""
+"""The split's coordinator: a barrier at each epoch's start, and then the source's items."""
 
 import contextlib
 import functools
@@ -16,26 +16,25 @@ from typing import Any, NoReturn, TypeAlias
 import anyio
 
 from meshcore import ActorDied, SerializationError, UsageError, current_actor, endpoint
+from meshcore._base.deadline import Deadline
+from meshcore._base.errors import summarize
+from meshcore._base.loop import Notifier, logger, no_stray_cancellation
+from meshcore._base.waits import Waiting, name_ranks
 from meshcore._lowlevel import (
-    Deadline,
+    Inbox,
+    Packed,
     PackedError,
-    Signal,
-    Waiting,
+    Payload,
     current_caller,
-    current_scheduler,
-    logger,
-    name_ranks,
-    no_stray_cancellation,
-    run_on_own_thread,
-    summarize,
+    current_cell,
+    open_inbox,
 )
-from meshcore._lowlevel.dataflow import Packed, Parcel, Tray, open_tray
+from meshcore.sync._assignment import Assignment
 from meshcore.sync._coordinator import Coordinator
-from meshcore.sync._deal import Deal
-from meshcore.sync._meeting import Break, Meeting, call_users
+from meshcore.sync._epoch_barrier import Abort, EpochBarrier, call_users
 
 # Some items; and if they are the last, how many were dropped or what went wrong.
-Pulled: TypeAlias = tuple[list[Any], int | Break | None]
+Pulled: TypeAlias = tuple[list[Any], int | Abort | None]
 
 _END: Any = object()
 _MOMENT, _CLOSING_SECONDS = 0.002, 5.0
@@ -52,26 +51,26 @@ class _Unsendable:
         raise self._error
 
 
-def _snapshot(item: object, tray: Tray) -> tuple[object, Parcel | None]:
-    """The item as it is now; and a parcel, if that must be staged before the source goes on."""
+def _snapshot(item: object, inbox: Inbox) -> tuple[object, Payload | None]:
+    """The item as it is now; and a payload, if that must be staged before the source goes on."""
     if item is _END or type(item) in _CONSTANT:
         return item, None
     try:
-        parcel = tray.pack(item, "the item")
+        payload = inbox.pack(item, "the item")
     except SerializationError as error:
         return _Unsendable(error), None
-    return Packed(parcel), parcel if parcel.parts else None
+    return Packed(payload), payload if payload.parts else None
 
 
 class _Epoch:
-    def __init__(self, number: int, deal: Deal, meeting: Meeting) -> None:
+    def __init__(self, number: int, deal: Assignment, epoch_barrier: EpochBarrier) -> None:
         self.number = number
-        self._meeting = meeting
+        self._epoch_barrier = epoch_barrier
         self.deal = deal
-        self.failure: Break | None = None
+        self.failure: Abort | None = None
         self.finished: set[int] = set()  # ranks that have been told of the end
-        self.dealt = Signal()
-        self.wanted = Signal()
+        self.dealt = Notifier()
+        self.wanted = Notifier()
         self.drawing = anyio.CancelScope()
         self.source_closed = anyio.Event()
         self._drawn: deque[Any] = deque()
@@ -91,40 +90,40 @@ class _Epoch:
     def _describe_wait(self) -> Waiting:
         if ranks := self.deal.laggards():
             text = f"waits in epoch {self.number} for {name_ranks(ranks)} to catch up"
-            return Waiting(text, self._meeting.parties_at(ranks), True)
+            return Waiting(text, self._epoch_barrier.parties_at(ranks), True)
         text = f"waits in epoch {self.number} for the source"
-        return Waiting(text, self._meeting.coordinator, True)
+        return Waiting(text, self._epoch_barrier.coordinator, True)
 
-    async def draw_from(self, source: Iterator[Any] | AsyncIterator[Any], tray: Tray) -> None:
+    async def draw_from(self, source: Iterator[Any] | AsyncIterator[Any], inbox: Inbox) -> None:
         """Until it ends, or `drawing` is cancelled."""
-        deal, call_soon = self.deal, current_scheduler()
+        deal, call_soon = self.deal, current_cell().call_soon
         while not deal.is_over:
             if (room := deal.room()) <= 0:
                 await self.wanted.wait()
             elif isinstance(source, AsyncIterator):
-                await self._stage_and_deal(*_snapshot(await anext(source, _END), tray), tray)
+                await self._stage_and_deal(*_snapshot(await anext(source, _END), inbox), inbox)
                 await anyio.lowlevel.checkpoint()
             else:
-                draw = functools.partial(self._draw, source, room, tray, call_soon)
+                draw = functools.partial(self._draw, source, room, inbox, call_soon)
                 try:
-                    large = await run_on_own_thread(draw)
+                    large = await current_cell().run_on_own_thread(draw)
                 finally:
                     self._deal_what_was_drawn()
                 if large is not None:
-                    await self._stage_and_deal(*large, tray)
+                    await self._stage_and_deal(*large, inbox)
                     del large
 
     def _draw(
-        self, source: Iterator[Any], count: int, tray: Tray, call_soon: Callable[..., None]
-    ) -> tuple[object, Parcel] | None:
+        self, source: Iterator[Any], count: int, inbox: Inbox, call_soon: Callable[..., None]
+    ) -> tuple[object, Payload] | None:
         """On the thread. Each item is passed on at once, since the next may be slow to come.
 
         It stops at one with large data, which only the loop can stage.
         """
         for _ in range(count):
-            item, parcel = _snapshot(next(source, _END), tray)
-            if parcel is not None:
-                return item, parcel
+            item, payload = _snapshot(next(source, _END), inbox)
+            if payload is not None:
+                return item, payload
             self._drawn.append(item)
             if not self._is_announced:
                 self._is_announced = True
@@ -133,9 +132,9 @@ class _Epoch:
                 break
         return None
 
-    async def _stage_and_deal(self, item: object, parcel: Parcel | None, tray: Tray) -> None:
-        if parcel is not None:
-            await tray.stage(parcel, "an item")
+    async def _stage_and_deal(self, item: object, payload: Payload | None, inbox: Inbox) -> None:
+        if payload is not None:
+            await inbox.stage([payload], "an item")
         self._drawn.append(item)
         self._deal_what_was_drawn()
 
@@ -157,8 +156,8 @@ class SplitCoordinator(Coordinator):
         self, make_source: Callable[[int], Any], size: int, equal: bool, prefetch: int, first: int
     ) -> None:
         self._make_source = make_source
-        self._make_deal = functools.partial(Deal, prefetch=prefetch, equal=equal)
-        self._meeting = Meeting(
+        self._make_deal = functools.partial(Assignment, prefetch=prefetch, equal=equal)
+        self._epoch_barrier = EpochBarrier(
             size,
             self._begin,
             action_name="make_source",
@@ -168,13 +167,13 @@ class SplitCoordinator(Coordinator):
         )
 
     @endpoint(concurrent=True)
-    async def wait(self, rank: int, timeout: float, ticket: object) -> tuple[int, Pulled] | Break:
+    async def wait(self, rank: int, timeout: float, ticket: object) -> tuple[int, Pulled] | Abort:
         deadline = Deadline.after(timeout)
-        if too_late := await self.meeting.outlast_predecessor(rank, deadline):
+        if too_late := await self.epoch_barrier.outlast_predecessor(rank, deadline):
             return too_late
         if (epoch := self._epoch) and rank in epoch.deal.tickets:
             raise UsageError(f"rank {rank} is still inside epoch {epoch.number}")
-        if isinstance(number := await self.meeting.wait(rank, deadline, ticket), Break):
+        if isinstance(number := await self.epoch_barrier.wait(rank, deadline, ticket), Abort):
             return number
         if (epoch := self._epoch_of(rank, ticket)) and epoch.deal.is_equal:
             with anyio.move_on_after(_MOMENT):  # a quick source saves each rank a round trip
@@ -207,21 +206,21 @@ class SplitCoordinator(Coordinator):
             epoch.dealt.notify()
             self._leave(epoch, rank)
             if was_told:
-                self.meeting.note_told(rank)
+                self.epoch_barrier.note_told(rank)
             elif why and not epoch.failure:
-                news = Break.caused(epoch.number, f"rank {rank}, {current_caller()}, {why}", error)
-                self.meeting.announce(self._abandon(epoch, news), by=rank)
+                news = Abort.caused(epoch.number, f"rank {rank}, {current_caller()}, {why}", error)
+                self.epoch_barrier.announce(self._abandon(epoch, news), by=rank)
 
     def _epoch_of(self, rank: int, ticket: object) -> _Epoch | None:
         epoch = self._epoch
         return epoch if epoch and epoch.deal.tickets.get(rank) == ticket else None
 
-    def _on_gone(self, rank: int, why: str) -> Break | None:
+    def _on_gone(self, rank: int, why: str) -> Abort | None:
         epoch = self._epoch
         if epoch is None or rank not in epoch.deal.tickets:
             return None  # it has had its share, so the others can finish theirs
         self._leave(epoch, rank)
-        news = Break.caused(epoch.number, why, ActorDied(why))
+        news = Abort.caused(epoch.number, why, ActorDied(why))
         return news if epoch.failure else self._abandon(epoch, news)
 
     def _leave(self, epoch: _Epoch, rank: int) -> None:
@@ -231,7 +230,7 @@ class SplitCoordinator(Coordinator):
             epoch.deal.abandon()
             epoch.drawing.cancel()
 
-    def _abandon(self, epoch: _Epoch, failure: Break) -> Break:
+    def _abandon(self, epoch: _Epoch, failure: Abort) -> Abort:
         epoch.failure = failure
         epoch.deal.abandon()
         epoch.drawing.cancel()
@@ -241,20 +240,20 @@ class SplitCoordinator(Coordinator):
     async def _begin(self, number: int, tickets: dict[int, object]) -> None:
         if self._epoch is not None and not self._epoch.source_closed.is_set():
             await self._epoch.source_closed.wait()
-        self.meeting.is_used = True
+        self.epoch_barrier.is_used = True
         source = await call_users(self._make_source, number, then=_iterator_of)
         if not isinstance(source, Iterator | AsyncIterator):  # it came from async code
-            source = await run_on_own_thread(functools.partial(_iterator_of, source))
+            source = await current_cell().run_on_own_thread(functools.partial(_iterator_of, source))
         await anyio.lowlevel.checkpoint_if_cancelled()
-        self._epoch = _Epoch(number, self._make_deal(tickets), self.meeting)
+        self._epoch = _Epoch(number, self._make_deal(tickets), self.epoch_barrier)
         current_actor().nursery.start_soon(self._run_source, self._epoch, source)
 
     async def _run_source(self, epoch: _Epoch, source: Iterator[Any] | AsyncIterator[Any]) -> None:
         try:
             with no_stray_cancellation():
                 try:
-                    with epoch.drawing, contextlib.closing(open_tray(lambda *_: None)) as tray:
-                        await epoch.draw_from(source, tray)
+                    with epoch.drawing, contextlib.closing(open_inbox(lambda *_: None)) as inbox:
+                        await epoch.draw_from(source, inbox)
                 finally:
                     # Shielded, since the block may be ending.
                     with anyio.move_on_after(_CLOSING_SECONDS, shield=True):
@@ -262,9 +261,9 @@ class SplitCoordinator(Coordinator):
         except (Exception, SystemExit) as error:
             if epoch.failure is None:  # the items that came before it are still dealt
                 why = f"its source raised {summarize(error)}"
-                epoch.failure = Break.caused(epoch.number, why, error)
+                epoch.failure = Abort.caused(epoch.number, why, error)
                 epoch.deal.is_over = True
-                self.meeting.announce(epoch.failure)
+                self.epoch_barrier.announce(epoch.failure)
                 epoch.dealt.notify()
         finally:
             epoch.source_closed.set()
@@ -279,4 +278,4 @@ async def _close(source: object) -> None:
     if isinstance(source, AsyncGenerator):
         await source.aclose()
     elif isinstance(source, Generator) and getattr(source, "gi_frame", True):
-        await run_on_own_thread(source.close)
+        await current_cell().run_on_own_thread(source.close)

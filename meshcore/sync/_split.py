@@ -12,14 +12,9 @@ import anyio
 import attrs
 
 from meshcore import ActorMesh, BarrierBroken, Node, ProcMesh, UsageError
-from meshcore._lowlevel import (
-    InvalidType,
-    StartedCall,
-    check_number,
-    current_actors_fate,
-    pack_error,
-    summarize,
-)
+from meshcore._base.config import check_number
+from meshcore._base.errors import InvalidType, summarize
+from meshcore._lowlevel import StartedCall, current_exit_reason, pack_error
 from meshcore.sync._coordinator import (
     MAX_PARTIES,
     check_place,
@@ -28,7 +23,7 @@ from meshcore.sync._coordinator import (
     open_coordinator,
 )
 from meshcore.sync._dealer import SplitCoordinator
-from meshcore.sync._meeting import Break
+from meshcore.sync._epoch_barrier import Abort
 
 T = TypeVar("T")
 
@@ -160,9 +155,9 @@ class Batches(Generic[T]):
         except Exception as error:  # such as an item that cannot be pickled
             self._ending = error
 
-    def _add(self, items: list[T], end: int | Break | None) -> None:
+    def _add(self, items: list[T], end: int | Abort | None) -> None:
         self._items += items
-        if isinstance(end, Break):
+        if isinstance(end, Abort):
             self._ending = end.to_error()
         elif end is not None:
             self.dropped, self._ending = end, StopAsyncIteration()
@@ -174,7 +169,7 @@ class Batches(Generic[T]):
             if isinstance(error, Exception):
                 why, packed = f"raised {summarize(error)}", pack_error(error, shard._coordinator)
             elif error is not None:
-                why = current_actors_fate() or "was cancelled"
+                why = current_exit_reason() or "was cancelled"
             news = self._ticket, self._used, self._was_told, why, packed
             StartedCall(shard._coordinator, "leave", shard.rank, *news)
 

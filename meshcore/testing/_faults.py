@@ -1,6 +1,6 @@
 import attrs
 
-from meshcore._lowlevel import check_number
+from meshcore._base.config import check_number
 
 
 @attrs.frozen(kw_only=True)

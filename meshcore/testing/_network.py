@@ -11,7 +11,8 @@ from typing import cast
 
 import trio
 
-from meshcore._lowlevel import Address, Signal, TcpAddress
+from meshcore._base.address import Address, TcpAddress
+from meshcore._base.loop import Notifier
 from meshcore.abc import Connection, Listener, Network, Selector
 from meshcore.testing._world import World
 
@@ -32,7 +33,7 @@ class Fabric:
         self.listeners: dict[Address | int, SimListener] = {}  # TCP ones by port
         self.ports = itertools.count(30_000)
         self.ends: dict[End, None] = {}
-        self.healed = Signal()
+        self.healed = Notifier()
         self._cut_off: dict[str, float] = {}  # until when
 
     def is_cut(self, a: SimNetwork, b: SimNetwork) -> bool:
@@ -71,7 +72,7 @@ class End(Connection):
         self._at_end = False
         self._broken = False
         self._closed = False
-        self._changed = Signal()
+        self._changed = Notifier()
         network.ends[self] = network.fabric.ends[self] = None
 
     @property
@@ -137,10 +138,11 @@ class End(Connection):
 
     def reset(self) -> None:
         """Both ends lose some of what they have not read, and then get an error."""
+        world = self.network.fabric.world
         for end in (self, self.other):
             end._broken = True
             end._coming.clear()
-            del end._arrived[self.network.fabric.world.random.randint(0, len(end._arrived)) :]
+            del end._arrived[world.random.randint(0, len(end._arrived)) :]
             end.deliver()
 
     def deliver(self) -> None:
@@ -173,7 +175,7 @@ class SimListener(Listener):
         self.network = network
         self.address = address
         self.backlog: deque[End] = deque()
-        self.changed = Signal()
+        self.changed = Notifier()
 
     async def accept(self) -> Connection:
         await trio.lowlevel.checkpoint()
@@ -189,12 +191,11 @@ class SimListener(Listener):
 
 
 class _SimSelector(Selector):
-    can_poll = False
-
-    def __init__(self) -> None:
+    def __init__(self, can_poll: bool) -> None:
+        self.can_poll = can_poll
         self._callbacks: dict[End, Callable[[], object]] = {}
         self._ready: dict[End, None] = {}
-        self._changed = Signal()
+        self._changed = Notifier()
 
     def register(self, connection: Connection, on_readable: Callable[[], object]) -> None:
         end = cast(End, connection)
@@ -285,7 +286,7 @@ class SimNetwork(Network):
         return listener
 
     def selector(self) -> Selector:
-        return _SimSelector()
+        return _SimSelector(can_poll=self.fabric.world.chance(0.5))
 
 
 def _key(address: Address) -> Address | int:

@@ -8,24 +8,24 @@ import random
 import signal
 import traceback
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import trio
 
-from meshcore._lowlevel import Signal, lone
-from meshcore._lowlevel.hosting import (
-    Boot,
-    Keyring,
-    MemoryPipe,
-    Seams,
-    decode_boot,
-    run_agent,
-    run_worker,
-    seams_var,
-)
+from meshcore._actors.platform import platform_var
+from meshcore._agent.agent import run_agent
+from meshcore._agent.messages import Boot, decode_boot
+from meshcore._agent.output import MemoryPipe
+from meshcore._base.errors import lone
+from meshcore._base.loop import Notifier
+from meshcore._procs.worker import run_worker
+from meshcore._transport.keys import Keyring
+from meshcore._transport.platform import Platform
 from meshcore.abc import Process, ProcessStarter
 from meshcore.testing._network import Fabric, SimNetwork
+from meshcore.testing._pipes import SimPipes
 from meshcore.testing._threads import SimThreads
-from meshcore.testing._world import World
+from meshcore.testing._world import SpinClock, World
 
 process_var: contextvars.ContextVar[SimProcess | None] = contextvars.ContextVar(
     "meshcore_simulated_process", default=None
@@ -39,11 +39,12 @@ class Machine:
         self.world = world
         self.fabric = Fabric(world, self._on_write)
         self.keyring = Keyring(bytes(16), bytes(32))
+        self.pipes: dict[int, Any] = {}
         self.pids = itertools.count(1)
         self.living: dict[SimNetwork, SimProcess] = {}
         self.agents: set[str] = set()  # the id of each that there has been
         self.unwinding = 0  # processes whose tasks have not ended
-        self.changed = Signal()
+        self.changed = Notifier()
         self.longest_timeout = 30.0
         self.context = contextvars.copy_context()  # what a new process starts with
         self.program = SimProcess(self, None, None)
@@ -75,21 +76,25 @@ class SimProcess(Process, ProcessStarter):
         self.code: int | None = None
         host, hostname = (boot.host, boot.hostname) if boot else ("simulated", "simulated")
         self.network = SimNetwork(machine.fabric, host)
-        self.seams = Seams(
+        self.platform = Platform(
             network=self.network,
             starter=self,
             threads=SimThreads(machine.world),
+            pipes=SimPipes(self.network, machine.pipes),
             random=random.Random(machine.world.random.getrandbits(64)),
             host=host,
             hostname=hostname,
             pid=self.pid,
             keyring=machine.keyring,
             is_real=False,
+            clock=SpinClock(machine.world),
+            yield_core=lambda: None,
+            cast_stride=machine.world.random.choice([1, 2, 3, 16]),
         )
         self._machine = machine
         self._children: dict[SimProcess, None] = {}
         self._scope = trio.CancelScope()
-        self._changed = Signal()
+        self._changed = Notifier()
         self._on_stop: Callable[[], object] = lambda: None
         machine.living[self.network] = self
 
@@ -99,7 +104,7 @@ class SimProcess(Process, ProcessStarter):
 
     def enter(self) -> None:
         process_var.set(self)
-        seams_var.set(self.seams)
+        platform_var.set(self.platform)
 
     async def start(self, boot: bytes, env: Mapping[str, str]) -> Process:
         await trio.lowlevel.checkpoint()
@@ -140,9 +145,9 @@ class SimProcess(Process, ProcessStarter):
         try:
             with self._scope:
                 if self.is_worker:
-                    await run_worker(self.boot, self.seams)
+                    await run_worker(self.boot, self.platform)
                 else:
-                    await run_agent(self.boot, self.seams, self.stdout.write)
+                    await run_agent(self.boot, self.platform, self.stdout.write)
         except BaseException as raised:
             error = lone(raised)
             if isinstance(error, SystemExit):

@@ -18,8 +18,9 @@ import trio
 import trio.testing
 
 from meshcore import ActorMesh, ProcMesh, UsageError
-from meshcore._lowlevel import check_number, logger
-from meshcore._lowlevel.hosting import locate
+from meshcore._base.config import check_number
+from meshcore._base.loop import logger
+from meshcore._procs.procs import locate
 from meshcore.testing import _stuck, _trio
 from meshcore.testing._faults import Faults
 from meshcore.testing._processes import Machine, SimProcess, process_var
@@ -98,17 +99,17 @@ class Simulation:
             self._outages_end = max(self._outages_end, self._world.now() + seconds)
 
     def _processes(self, mesh: Mesh) -> list[SimProcess]:
-        anchor, ranks = locate(mesh)
+        seed_node, ranks = locate(mesh)
         if not trio.lowlevel.in_trio_run():
             raise UsageError("from a plain def endpoint, cause faults through the portal")
-        if anchor not in self._machine.agents:
+        if seed_node not in self._machine.agents:
             raise UsageError(
                 "faults are for the workers of open_procs, not for a node's own actors"
             )
         return [
             process
             for process in self._machine.living.values()
-            if (boot := process.boot) and boot.warden and boot.warden.id == anchor
+            if (boot := process.boot) and boot.leader and boot.leader.id == seed_node
             if boot.rank in ranks
         ]
 

@@ -7,7 +7,8 @@ from types import FrameType
 import trio
 
 from meshcore import MeshError
-from meshcore._lowlevel.looking import actor_name, find_wait
+from meshcore._actors.model.context import actor_name
+from meshcore._base.waits import find_wait
 from meshcore.testing._processes import process_var
 from meshcore.testing._trio import deadline_of
 from meshcore.testing._world import World

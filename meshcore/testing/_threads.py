@@ -11,7 +11,7 @@ from typing import Any
 
 import trio
 
-from meshcore._lowlevel import Signal
+from meshcore._base.loop import Notifier
 from meshcore.abc import Handoff, ThreadRunner
 from meshcore.testing._world import World
 
@@ -21,7 +21,7 @@ _current = threading.local()
 class _Thread:
     def __init__(self, world: World, fn: Callable[[], object], name: str) -> None:
         self.can_run: Callable[[], bool] = lambda: True
-        self.changed = Signal()
+        self.changed = Notifier()
         self._world = world
         self._fn = fn
         self._go = threading.Semaphore(0)
@@ -70,22 +70,35 @@ class _Thread:
             self._stopped.release()
 
 
-class _Handoff:
+class ThreadWait:
+    """Where a simulated thread blocks, for something that another thread or the loop will do."""
+
     def __init__(self, world: World) -> None:
         self._world = world
-        self._items: deque[Any] = deque()
         self._waiter: _Thread | None = None
 
-    def put(self, item: Any, /) -> None:
-        self._items.append(item)
-        if self._waiter is not None:
-            self._world.soon(self._waiter.changed.notify)
-
-    def get(self) -> Any:
+    def block_until(self, can_run: Callable[[], bool]) -> None:
         self._waiter = getattr(_current, "thread", None)
         if self._waiter is None:
             raise RuntimeError("in a simulation, only an actor's own thread can use its portal")
-        self._waiter.block_until(lambda: bool(self._items))
+        self._waiter.block_until(can_run)
+
+    def wake(self) -> None:
+        if self._waiter is not None:
+            self._world.soon(self._waiter.changed.notify)
+
+
+class _Handoff:
+    def __init__(self, world: World) -> None:
+        self._items: deque[Any] = deque()
+        self._wait = ThreadWait(world)
+
+    def put(self, item: Any, /) -> None:
+        self._items.append(item)
+        self._wait.wake()
+
+    def get(self) -> Any:
+        self._wait.block_until(lambda: bool(self._items))
         return self._items.popleft()
 
 

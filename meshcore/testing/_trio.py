@@ -2,25 +2,25 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
+from unittest import mock
 
 import trio
-import trio._core._run
 import trio.testing
+from trio._core import _run
 
 
 @contextlib.contextmanager
 def seeded_scheduling(seed: int) -> Iterator[None]:
     """trio shuffles each batch of runnable tasks. Make it do so the same way each time."""
-    run: Any = trio._core._run
-    flag, state = run._ALLOW_DETERMINISTIC_SCHEDULING, run._r.getstate()
-    run._ALLOW_DETERMINISTIC_SCHEDULING = True
-    run._r.seed(seed)
+    shuffler = _run._r
+    state = shuffler.getstate()
+    shuffler.seed(seed)
     try:
-        yield
+        with mock.patch.object(_run, "_ALLOW_DETERMINISTIC_SCHEDULING", True):
+            yield
     finally:
-        run._ALLOW_DETERMINISTIC_SCHEDULING = flag
-        run._r.setstate(state)
+        shuffler.setstate(state)
 
 
 def deadline_of(task: trio.lowlevel.Task) -> float:

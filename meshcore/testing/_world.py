@@ -14,19 +14,39 @@ from typing import NoReturn
 
 import trio
 
-from meshcore._lowlevel import Signal
-from meshcore._lowlevel.looking import TASK_PREFIX
+from meshcore._base.loop import TASK_PREFIX, Notifier
 from meshcore.testing._faults import Faults
 
 _RECORD = struct.Struct("<cqd")
 _COLLECT_EVERY = 500_000  # steps
 # The runtime's own tasks never rest for good, so they say nothing about progress. But these run
 # the user's callbacks, or wait out a grace.
-_FOREGROUND = tuple(TASK_PREFIX + name for name in ("Block.", "Supervisor.", "ReturnDesk."))
+_FOREGROUND = tuple(
+    TASK_PREFIX + name for name in ("OwnerScope.", "Supervisor.", "DeadLetterQueue.")
+)
 
 
 def is_background(task: trio.lowlevel.Task) -> bool:
     return task.name.startswith(TASK_PREFIX) and not task.name.startswith(_FOREGROUND)
+
+
+class SpinClock:
+    """One process's `Platform.clock`. Virtual time stands still while anything spins.
+
+    So this moves on each time that it is read, by a step that the seed gives it. Now and then it
+    jumps, as if the process had lost its core, which keeps the longest `Config.poll` short.
+    """
+
+    def __init__(self, world: "World") -> None:
+        self._random = random.Random(world.random.getrandbits(64))
+        self._step = self._random.choice([40e-6, 150e-6, 1e-3])
+        self._now = world.now
+        self._spun = 0.0
+
+    def __call__(self) -> float:
+        draw = self._random.random()
+        self._spun += 2 if draw < 0.03 else draw * self._step
+        return self._now() + self._spun
 
 
 class World(trio.abc.Instrument):
@@ -43,8 +63,8 @@ class World(trio.abc.Instrument):
         self._digest = hashlib.sha256()
         self._loop_thread = threading.get_ident()
         self._timers: list[tuple[float, int, Callable[[], object]]] = []
-        self._chores: deque[Callable[[], object]] = deque()
-        self._changed = Signal()
+        self._callbacks: deque[Callable[[], object]] = deque()
+        self._changed = Notifier()
 
     @property
     def fingerprint(self) -> str:
@@ -67,7 +87,7 @@ class World(trio.abc.Instrument):
 
     def soon(self, callback: Callable[[], object]) -> None:
         """A simulated thread may call this too, since the loop stands still while one runs."""
-        self._chores.append(callback)
+        self._callbacks.append(callback)
         if threading.get_ident() == self._loop_thread:
             self.wake()
 
@@ -77,9 +97,9 @@ class World(trio.abc.Instrument):
     async def run(self) -> NoReturn:
         while True:
             with trio.move_on_at(self._timers[0][0] if self._timers else math.inf):
-                await (trio.lowlevel.checkpoint() if self._chores else self._changed.wait())
-            for _ in range(len(self._chores)):
-                self._chores.popleft()()
+                await (trio.lowlevel.checkpoint() if self._callbacks else self._changed.wait())
+            for _ in range(len(self._callbacks)):
+                self._callbacks.popleft()()
             while self._timers and self._timers[0][0] <= self.now():
                 heapq.heappop(self._timers)[2]()
 

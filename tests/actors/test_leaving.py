@@ -69,13 +69,16 @@ async def test_casts_between_actors_are_handled_for_as_long_as_there_is_progress
 
 
 @simulated
-async def test_so_are_those_whose_sender_has_died():
+@pytest.mark.parametrize("since", [None, 1], ids=["just now", "a while ago"])
+async def test_so_are_those_whose_sender_has_died(since):
     async with meshcore.open_procs(2, on_failure=lambda _: None) as procs:
         sink, stage = await procs[0].spawn(Worker), await procs[1].spawn(Worker)
         for _ in range(5):
             await stage.call_one(Worker.run, forward, sink, 4)
         await trio.sleep(1)
         meshcore.testing.current_simulation().kill(stage)
+        if since:
+            await trio.sleep(since)
     assert events == ["handled"] * 5
 
 

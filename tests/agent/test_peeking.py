@@ -4,12 +4,12 @@ import argparse
 
 import pytest
 
-from meshcore._agent.survey.peeking import line_at, read_stacks
+from meshcore._agent.introspection.peeking import line_at, read_stacks
 from tests.support import program
 
 PRELUDE = """
 import sys, threading, time
-from meshcore._agent.survey.peeking import signposted
+from meshcore._agent.introspection.peeking import signposted
 """
 
 

@@ -262,7 +262,7 @@ async def test_a_dead_senders_casts_are_handled_up_to_the_first_that_is_not_whol
         await to.cast(Worker.note, "first")
         await to.flush()
         os.kill(pid, signal.SIGSTOP)
-        casts = meshcore.current_actor()._runner.sender.casts
+        casts = meshcore.current_actor()._cell.identity.casts
         async with anyio.create_task_group() as group:
             group.start_soon(to.cast, Worker.note, noise(40 * MB))
             await until(lambda: len(casts) == 1)
@@ -280,7 +280,7 @@ async def test_a_dead_senders_casts_are_handled_up_to_the_first_that_is_not_whol
         os.kill(pid, signal.SIGCONT)
 
         async def nothing_is_queued(self):
-            await until(lambda: not meshcore.current_actor()._runner.handlers._mailbox.queues)
+            await until(lambda: not meshcore.current_actor()._cell.handlers._mailbox.queues)
 
         await mesh[1].call_one(Worker.run, nothing_is_queued)
         assert await mesh[1].call_one(Worker.read_log) == ["first"]
@@ -362,7 +362,7 @@ async def test_a_scatter_copies_what_its_ranks_have_in_common_once(path):
         firsts = [functools.partial(scribble, mine=np.full(MB, n, "u1")) for n in range(3)]
         totals = await mesh.scatter(Worker.run, firsts, array=array, data=bytes(8 * MB))
         assert list(totals) == [16 * MB, 17 * MB, 18 * MB]
-        pool = procs.node._exchange.freight.depot.pool
+        pool = procs.node._core.bulk_transport.resources.pool
         await until(lambda: len(pool._idle) >= 4)
         assert sum(block.size for block in pool._idle) < 24 * MB
 

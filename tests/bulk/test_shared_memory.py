@@ -256,7 +256,7 @@ def test_no_array_library_is_imported_until_the_user_has(tmp_path):
 @pytest.mark.anyio
 async def test_a_block_whose_hold_was_collected_in_a_cycle_is_sound_when_used_again():  # G11
     def use_twice(_):
-        pool = meshcore.current_actor().node._exchange.freight.depot.pool
+        pool = meshcore.current_actor().node._core.bulk_transport.resources.pool
         for take in (pool.private, pool.shared) * 2:
             cycle = [take(MB)]  # as an exception's traceback may hold one
             cycle[0].region.view()[:] = bytes(MB)

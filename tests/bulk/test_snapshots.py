@@ -162,7 +162,7 @@ def test_however_arrow_data_is_nested_a_slice_has_no_other_rows_bytes(kind, star
     for inner in containers(items):
         for array in [inner, *containers(inner)]:
             rows = array.slice(start, length)
-            body = Codec(None).pack([rows]).body
+            body = Codec().pack([rows]).body
             arrived = pickle.loads(body)
             arrived.validate(full=True)
             assert (arrived.type, arrived.to_pylist()) == (rows.type, rows.to_pylist())
@@ -174,7 +174,7 @@ def test_a_slice_that_arrow_cannot_cut_out_is_refused_and_not_sent_whole():
     values = pa.array(["1", "2"], pa.json_())
     runs = pa.RunEndEncodedArray.from_arrays(pa.array([1, 2], pa.int32()), values)
     with pytest.raises(BadValue, match=r"arrow\.json"):
-        Codec(None).pack([runs.slice(1)])
+        Codec().pack([runs.slice(1)])
 
 
 @pytest.mark.parametrize(("start", "length"), [(0, 10), (501, 10), (9990, 10), (7, 0)])
@@ -182,8 +182,8 @@ def test_a_slice_of_arrow_data_sends_only_its_own_rows(start, length):
     table = pa.table(columns(10_000), metadata={"kept": "yes"})
     rows = table.slice(start, length)
     for value in [rows, *rows.to_batches(), *rows.columns]:
-        parcel = Codec(None).pack([value])
-        assert parcel.size < 10_000
-        arrived = pickle.loads(parcel.body)
+        payload = Codec().pack([value])
+        assert payload.size < 10_000
+        arrived = pickle.loads(payload.body)
         assert arrived.to_pylist() == value.to_pylist()
         assert repr(getattr(arrived, "schema", None)) == repr(getattr(value, "schema", None))

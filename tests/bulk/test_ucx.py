@@ -84,7 +84,7 @@ async def test_a_peer_that_is_stopped_midway_is_waited_for_without_spinning(path
             await midway(procs.node, path)
             os.kill(pid, signal.SIGSTOP)
             await anyio.sleep(0.3)
-            turns = procs.node._exchange.freight.depot.fabric.worker
+            turns = procs.node._core.bulk_transport.resources.ucx_worker.native
             progress, calls = turns.progress, []
             turns.progress = lambda: calls.append(0) or progress()
             await anyio.sleep(0.5)

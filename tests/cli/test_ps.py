@@ -230,7 +230,7 @@ def test_looking_disturbs_no_call_and_no_sleep(tmp_path):
 @pytest.mark.slow
 def test_the_loop_goes_on_while_a_report_on_many_handlers_is_written(tmp_path):
     source = """
-    from meshcore._actors import inspection
+    from meshcore._actors.diagnostics import inspection
 
     class A(Actor):
         @endpoint(concurrent=True)

@@ -95,7 +95,11 @@ async def test_ranks_below_a_real_relay_outlive_it(how):
         3, launcher=Local(3), config=config, on_failure=failures.append, on_undeliverable=id
     ) as procs:
         workers = await procs.spawn(Worker)
-        relay = procs.node._exchange.rosters.follow(workers._spec.anchor).layout.agents[0].pid
+        relay = (
+            procs.node._core.runtime.client.memberships.follow(workers._view.spec.seed_node)
+            .layout.agents[0]
+            .pid
+        )
         for number in range(600):
             if number == 300:
                 os.kill(relay, how)

@@ -203,7 +203,7 @@ async def test_the_real_ucx_is_given_gpu_pointers_if_it_has_cuda(standin, receiv
 
     async def used_the_host(_):
         await anyio.wait_all_tasks_blocked()
-        pool = meshcore.current_actor().node._exchange.freight.depot.pool
+        pool = meshcore.current_actor().node._core.bulk_transport.resources.pool
         return any(block.device is None for block in pool._idle)
 
     async with meshcore.open_procs(2, env=env, **ROUTES["ucx"]) as procs:

@@ -27,8 +27,8 @@ async def keep(worker, loan):
 
 
 async def start_to_leave(_):
-    for intake in meshcore.current_actor().node._exchange.freight._intakes.values():
-        intake.close_mappings()
+    for receiver in meshcore.current_actor().node._core.bulk_transport._receivers.values():
+        receiver.close_mappings()
 
 
 async def test_views_are_the_lenders_own_memory_after_its_queued_work():

@@ -43,7 +43,7 @@ async def test_what_carries_an_agents_stdin_sees_neither_the_key_nor_the_code(tm
     async with meshcore.open_procs(1, launcher=launcher, config=LOOPBACK) as procs:
         mesh = await procs.spawn(Worker)
         assert await mesh.call_one(Worker.run, lambda _: __import__("carried").WORD) == "a secret"
-        key = procs.node._exchange.post.keyring.tree_key
+        key = procs.node._core.remoting.keyring.tree_key
     seen = (tmp_path / "seen").read_bytes()
     assert b"versions" in seen and key not in seen and b"a secret" not in seen
 

@@ -239,7 +239,7 @@ async def test_a_moment_without_descriptors_is_no_death():
 
 async def test_a_worker_that_sends_what_cannot_be_read_is_killed_and_reported():
     def babble(_):
-        for peer in meshcore.current_actor().node._exchange.post.peers.values():
+        for peer in meshcore.current_actor().node._core.remoting.peers.values():
             if peer.ref.pid == owner:
                 peer.send(frames.ACTORS, b"\xc1")
 

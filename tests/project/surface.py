@@ -8,18 +8,15 @@ import re
 import attrs
 
 import meshcore.abc
-from meshcore._actors.context import ActorContext
-from meshcore._actors.node import NodeStatistics
-from meshcore._actors.spawning import Spawner
 from tests.support import ROOT
 
 PAGE = ROOT / "docs/reference.md"
 MODULES = ["", ".store", ".sync", ".graph", ".shuffle", ".launch", ".testing", ".abc"]
-UNNAMED = [ActorContext, Spawner, NodeStatistics]  # what public functions give
 GIVEN = {  # classes of which users get instances, and make none
     *("ActorMesh", "ProcMesh", "ValueMesh", "Node", "Loan", "ReceivePort", "SendPort", "Store"),
     *("StoreServer", "Barrier", "Batches", "Shard", "Plan", "Value", "Shuffle", "Simulation"),
     *("Run", "ShuffleStatistics", "ActorContext", "Spawner", "NodeStatistics"),
+    *("ActorPortal", "PortPair", "Stream"),
 }
 HEAD = """\
 # Reference
@@ -73,6 +70,24 @@ def members(cls):
             yield name, ""
 
 
+def functions_of(thing):
+    """A function, or the methods and properties that users call on a class."""
+    if inspect.isfunction(thing):
+        yield thing
+    for name in dir(thing) if inspect.isclass(thing) else ():
+        is_for_users = not name.startswith("_") or name in ("__aenter__", "__getitem__", "__iter__")
+        member = inspect.getattr_static(thing, name)
+        function = getattr(member, "fget", None) or getattr(member, "func", member)
+        if is_for_users and inspect.isfunction(function) and not is_seam(thing, name):
+            yield function
+
+
+def return_type(function):
+    annotation = function.__annotations__.get("return")
+    namespace = inspect.unwrap(function).__globals__
+    return eval(annotation, namespace) if isinstance(annotation, str) else annotation
+
+
 def entry(name, thing):
     title = name
     if inspect.isclass(thing) and issubclass(thing, Exception):
@@ -103,7 +118,6 @@ def render():
         }
         parts += [entry(name, it) for name, it in fresh.items()]
         seen.update(things.values())
-    parts += ["## What functions give", *(entry(cls.__name__, cls) for cls in UNNAMED)]
     return "\n\n".join(parts) + "\n"
 
 

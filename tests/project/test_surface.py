@@ -1,5 +1,6 @@
 import importlib
 import re
+import typing
 
 import meshcore
 from tests.project import surface
@@ -33,3 +34,32 @@ def test_links_in_the_docs_lead_somewhere_and_the_readme_lists_each_page():
                 re.sub(r"[^\w -]", "", it).lower() for it in re.findall(r"(?m)^#+ (.*)", text)
             ]
             assert not anchor or anchor in [it.replace(" ", "-") for it in titles], (page, anchor)
+
+
+def test_every_type_that_a_public_call_gives_is_public():
+    modules = [importlib.import_module(f"meshcore{suffix}") for suffix in surface.MODULES]
+    public = [getattr(module, name) for module in modules for name in module.__all__]
+    given = {
+        (kind, function.__qualname__)
+        for thing in public
+        for function in surface.functions_of(thing)
+        for kind in classes_in(surface.return_type(function))
+    }
+    assert (meshcore.Stream, "ActorMesh.stream") in given
+    ours = {(kind, name) for kind, name in given if kind.__module__.startswith("meshcore")}
+    assert {(kind, name) for kind, name in ours if kind not in public} == set()
+
+
+def classes_in(annotation):
+    parts = annotation if isinstance(annotation, list) else typing.get_args(annotation)
+    for part in parts:
+        yield from classes_in(part)
+    if isinstance(kind := typing.get_origin(annotation) or annotation, type):
+        yield kind
+
+
+def test_the_files_that_the_architecture_page_names_are_there():
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    assert "server/mailbox.py" in paths
+    found = [path for path in paths if any(ROOT.glob(f"meshcore/**/{path}"))]
+    assert set(paths) - set(found) == {"native/declarations/"}

@@ -236,8 +236,8 @@ def test_a_stuck_shuffle_says_whom_it_waits_for():
 async def test_every_ucx_endpoint_is_made_on_entering():  # G5
     async def take_part(_):
         async with open_shuffle("s", 3) as shuffle:
-            fabric = meshcore.current_actor().node._exchange.freight.depot.fabric
-            fabric.worker.connect = None  # so a later one would raise
+            ucx_worker = meshcore.current_actor().node._core.bulk_transport.resources.ucx_worker
+            ucx_worker.native.connect = None  # so a later one would raise
             for partition in range(3):
                 await shuffle.insert(partition, noise(3 * MB))
             return len((await drain(shuffle))[rank()])

@@ -6,7 +6,7 @@ import trustme
 
 import meshcore
 from meshcore import AuthenticationError, ProtocolError
-from meshcore.store import StoreError, _gate, open_store, open_store_server
+from meshcore.store import StoreError, _handshake, open_store, open_store_server
 from tests.store.test_store import CLEAR, command, every_operation
 from tests.support import Worker
 from tests.transport.relay import DOWN, UP, relay_to
@@ -30,7 +30,7 @@ async def test_whoever_is_on_the_way_can_read_only_after_the_opt_out(tmp_path, k
 @pytest.mark.parametrize("way", [UP, DOWN])
 @pytest.mark.parametrize("place", [3, 20])  # a record's length, and its content
 async def test_an_altered_byte_is_an_error_and_never_a_wrong_value(way, place, monkeypatch):
-    monkeypatch.setattr(_gate, "STALL", 0.05)
+    monkeypatch.setattr(_handshake, "STALL", 0.05)
     async with open_store_server() as server, relay_to(server.address) as relay:
         async with open_store(relay.address) as store:
             relay.alter(way, place, 0x01)

@@ -138,8 +138,8 @@ async def test_clients_start_before_the_server_and_meet_again_and_again():
     assert passed == [0] * 5 + [1] * 5 + [2] * 5
 
 
-@on_sockets
-async def test_a_barrier_that_times_out_names_the_missing_ranks(patient_last_word):  # G5
+@pytest.mark.simulate(seeds=5)  # on a busy machine, six connections may outlast the timeout
+async def test_a_barrier_that_times_out_names_the_missing_ranks():  # G5
     async def arrive(rank):
         began = anyio.current_time()
         with pytest.raises(

@@ -13,23 +13,26 @@ from hypothesis import strategies as st
 
 from fuzz import epochs, exits, graphs, shuffles, targets
 from fuzz.sweep import run_seed
-from meshcore._actors.exchange import Exchange
-from meshcore._actors.handlers import Handlers
-from meshcore._actors.runner import Runner
-from meshcore._actors.sending import Send
-from meshcore._actors.shutdown import Shutdown
+from meshcore._actors.client.responses import Responses
+from meshcore._actors.client.sender import Sender
+from meshcore._actors.client.sending import ClientCall
+from meshcore._actors.running.cell import ActorCell
+from meshcore._actors.server.handlers import Handlers
+from meshcore._actors.supervision.shutdown import Shutdown
 from meshcore._base.address import NodeRef
-from meshcore._delivery.bulk.intake import Intake
+from meshcore._delivery.bulk.receiver import BulkReceiver
+from meshcore._memory.pipes import PipeWriter
 from meshcore._protocol.frames import ACTORS, Frame, encode_front
 from meshcore._protocol.session import Session
 from meshcore._protocol.window import Window
+from meshcore._transport.reactor import Reactor
 from meshcore.graph._part import Need, Part
 from meshcore.graph._runs import Runs
-from meshcore.shuffle._circle import Circle
 from meshcore.shuffle._outbox import Outbox
+from meshcore.shuffle._rank_group import RankGroup
 from meshcore.store._wire import Op, request
-from meshcore.sync._deal import Deal
-from meshcore.sync._meeting import Meeting
+from meshcore.sync._assignment import Assignment
+from meshcore.sync._epoch_barrier import EpochBarrier
 from tests.support import ROOT
 
 
@@ -61,7 +64,38 @@ def test_the_sweep_of_a_library(library, seeds):  # G2, G3, G5, G6
     assert all(sum(each[what] for each in tallies) for what in tallies[0])
 
 
-def never_take_a_turn(part, *, on_thread):
+def test_the_seed_decides_whether_each_fast_path_is_taken(monkeypatch):
+    def spy(cls, name, outcome_of):
+        def method(self, *args):
+            result = real(self, *args)
+            seen[cls].add(outcome_of(self, result))
+            return result
+
+        real, seen[cls] = getattr(cls, name), set()
+        monkeypatch.setattr(cls, name, method)
+
+    seen = {}
+    spy(Reactor, "_take_turn", lambda *_: "Reactor.run" in trio.lowlevel.current_task().name)
+    spy(Sender, "may_skip_checkpoint", lambda _, skips: skips)
+    spy(PipeWriter, "write", lambda _, went: went)
+    for seed in range(10):
+        run_seed(seed)
+        graphs.run_seed(seed)
+    assert seen == {cls: {False, True} for cls in (Reactor, Sender, PipeWriter)}
+
+
+def claim_that_a_full_pipe_took_it(writer, tag, value, real=PipeWriter.write):
+    return real(writer, tag, value) or len(value) < 1000
+
+
+async def poll_inline_and_lose_callbacks(reactor, is_done, real=Reactor.poll_inline):
+    if reactor._awake and reactor._poll:
+        await trio.lowlevel.checkpoint()
+        reactor._callbacks.clear()
+    await real(reactor, is_done)
+
+
+def never_take_the_permit(part, *, on_thread):
     yield from [Need.THREAD] * (on_thread and not part.is_on_thread)
 
 
@@ -73,14 +107,16 @@ def deal_twice(deal, rank):
 @pytest.mark.parametrize(
     ("sweep", "cls", "name", "sabotage", "finding"),
     [
-        (epochs, Deal, "take", deal_twice, "dealt twice"),
-        (epochs, Meeting, "_lose", lambda *_: None, "Stuck"),
+        (epochs, Assignment, "take", deal_twice, "dealt twice"),
+        (epochs, EpochBarrier, "_lose", lambda *_: None, "Stuck"),
         (exits, Shutdown, "settle", lambda _: trio.sleep(0), "was making progress"),
-        (exits, Runner, "_report_overdue", lambda *_: None, "exit was lost"),
-        (graphs, Part, "_have_turn", never_take_a_turn, "overlapped"),
+        (exits, ActorCell, "_report_overdue", lambda *_: None, "exit was lost"),
+        (graphs, Part, "_have_permit", never_take_the_permit, "overlapped"),
         (shuffles, Outbox, "_add", lambda *_: None, "lost"),
-        (shuffles, Circle, "_on_death", lambda *_: None, "G6"),
+        (shuffles, RankGroup, "_on_death", lambda *_: None, "G6"),
         (graphs, Runs, "_land", lambda *_: None, "Stuck"),
+        (graphs, PipeWriter, "write", claim_that_a_full_pipe_took_it, "Stuck"),
+        (epochs, Reactor, "poll_inline", poll_inline_and_lose_callbacks, "Stuck"),
     ],
 )
 def test_those_sweeps_can_fail(monkeypatch, sweep, cls, name, sabotage, finding):
@@ -97,7 +133,7 @@ def test_a_seed_of_the_sweep_replays_exactly():
 
 
 def is_a_cast(frame):
-    head = msgspec.msgpack.decode(frame.head) if frame.lane == ACTORS else [None]
+    head = msgspec.msgpack.decode(frame.head) if frame.protocol_id == ACTORS else [None]
     return head[0] == 0 and head[4] == 1
 
 
@@ -112,17 +148,18 @@ def keep_duplicates(monkeypatch):
     real = Session.receive
     monkeypatch.setattr(Session, "receive", receive)
     # Or the sender would trip over the second acknowledgement, before the sweep had its turn.
-    monkeypatch.setattr("meshcore._actors.exchange.Exchange._on_notices", _forgiving_notices())
+    monkeypatch.setattr(Responses, "_on_acks", _forgiving_acks())
 
 
-def _forgiving_notices():
-    def on_notices(exchange, contact, notices, body):
-        notices.started = [id for id in notices.started if id in contact.legs]
-        notices.done = [id for id in dict.fromkeys(notices.done) if id in contact.legs]
-        real(exchange, contact, notices, body)
+def _forgiving_acks():
+    def on_acks(responses, association, acks, body):
+        pending = responses.pending[association]
+        acks.started = [id for id in acks.started if id in pending]
+        acks.done = [id for id in dict.fromkeys(acks.done) if id in pending]
+        real(responses, association, acks, body)
 
-    real = Exchange._on_notices
-    return on_notices
+    real = Responses._on_acks
+    return on_acks
 
 
 def let_early_frames_overtake(monkeypatch):
@@ -139,17 +176,17 @@ def let_early_frames_overtake(monkeypatch):
 
 
 def return_to_a_bystander(monkeypatch):
-    def take_return(handlers, message):
-        others = [each for each in born if each is not handlers._runner and each.spec.keeper]
+    def take_dead_letter(handlers, message):
+        others = [each for each in born if each is not handlers._owner and each.spec.supervisor]
         real(random.Random(0).choice(others).handlers if others else handlers, message)
 
-    def init(runner, *args):
-        real_init(runner, *args)
-        born[:] = [*(each for each in born if not each.exchange.closed), runner]
+    def init(cell, *args):
+        real_init(cell, *args)
+        born[:] = [*(each for each in born if not each.runtime.guard.is_closed), cell]
 
-    real, real_init, born = Handlers.take_return, Runner.__init__, []
-    monkeypatch.setattr(Runner, "__init__", init)
-    monkeypatch.setattr(Handlers, "take_return", take_return)
+    real, real_init, born = Handlers.take_dead_letter, ActorCell.__init__, []
+    monkeypatch.setattr(ActorCell, "__init__", init)
+    monkeypatch.setattr(Handlers, "take_dead_letter", take_dead_letter)
 
 
 def ignore_the_window(monkeypatch):
@@ -157,12 +194,12 @@ def ignore_the_window(monkeypatch):
 
 
 def release_segments_on_arrival(monkeypatch):
-    def map_segment(intake, inbound, name):
-        real(intake, inbound, name)
-        intake.release(inbound.offer.id)
+    def map_segment(receiver, inbound, name):
+        real(receiver, inbound, name)
+        receiver.release(inbound.offer.id)
 
-    real = Intake.map_segment
-    monkeypatch.setattr(Intake, "map_segment", map_segment)
+    real = BulkReceiver.map_segment
+    monkeypatch.setattr(BulkReceiver, "map_segment", map_segment)
 
 
 def copy_after_a_checkpoint(monkeypatch):
@@ -170,8 +207,8 @@ def copy_after_a_checkpoint(monkeypatch):
         await trio.lowlevel.checkpoint()
         await real(send)
 
-    real = Send.stage
-    monkeypatch.setattr(Send, "stage", stage)
+    real = ClientCall.stage
+    monkeypatch.setattr(ClientCall, "stage", stage)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -11,7 +11,8 @@ import trio
 
 import meshcore
 from meshcore._base.address import TcpAddress
-from meshcore._transport.dial import Deadline, Dialler
+from meshcore._base.deadline import Deadline
+from meshcore._transport.dial import Dialler
 from meshcore._transport.sockets import SocketNetwork
 
 

@@ -13,7 +13,7 @@ import pytest
 import meshcore
 from meshcore import AuthenticationError, Config, ProtocolError
 from meshcore._base.address import TcpAddress, parse_address
-from meshcore._transport import gate, link, tls
+from meshcore._transport import handshaker, link, tls
 from meshcore._transport.certificates import Certificates, own_identity
 from meshcore._transport.sockets import SocketNetwork
 from tests.bulk.samples import MB, noise
@@ -30,8 +30,10 @@ async def relayed(config=None):
     async with meshcore.open_node("127.0.0.1:0", config) as server:
         await server.options(name="w").spawn(Worker)
         async with relay_to(server.address) as relay, meshcore.open_node(config=config) as client:
-            post = client._exchange.post
-            post.ref = type(post.ref)(post.ref.id, "elsewhere", "elsewhere", post.ref.pid)
+            remoting = client._core.remoting
+            remoting.ref = type(remoting.ref)(
+                remoting.ref.id, "elsewhere", "elsewhere", remoting.ref.pid
+            )
             yield relay, client
 
 
@@ -51,7 +53,7 @@ async def test_whoever_is_on_the_way_can_read_only_after_the_opt_out(config):
 @pytest.mark.parametrize("way", [UP, DOWN])
 async def test_an_altered_byte_in_a_handshake_costs_one_more_attempt(way, monkeypatch):
     monkeypatch.setattr(tls, "HANDSHAKE_STALL", 0.05)
-    monkeypatch.setattr(gate, "HANDSHAKE_TIMEOUT", 0.3)
+    monkeypatch.setattr(handshaker, "HANDSHAKE_TIMEOUT", 0.3)
     async with relayed() as (relay, client):
         await client.lookup(relay.address, "w")
         length, before = len(relay.seen[way]), relay.connections
@@ -92,7 +94,7 @@ async def test_a_record_that_is_only_late_breaks_nothing(monkeypatch):  # G8
     monkeypatch.setattr(link, "_STALL", 0.01)
     async with relayed() as (relay, client):
         worker = await client.lookup(relay.address, "w")
-        (peer,) = [each for each in client._exchange.post.peers.values() if each.links]
+        (peer,) = [each for each in client._core.remoting.peers.values() if each.links]
         connection, sock = peer.links[0]._connection, peer.links[0]._connection.socket
 
         class Slow:
@@ -157,7 +159,7 @@ async def test_neither_end_can_be_talked_into_the_others_setting(of_server, of_c
         await server.options(name="w").spawn(Worker)
         with pytest.raises(ProtocolError, match=rf"{text}.*Config\.encrypt"):
             await client.lookup(server.address, "w", timeout=20)
-        assert await client.lookup(str(server._exchange.post.ref.unix), "w")
+        assert await client.lookup(str(server._core.remoting.ref.unix), "w")
 
 
 @pytest.mark.anyio

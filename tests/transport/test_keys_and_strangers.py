@@ -11,7 +11,7 @@ import pytest
 
 import meshcore
 from meshcore._protocol import frames
-from meshcore._transport import gate
+from meshcore._transport import handshaker
 from meshcore._transport.certificates import Certificates
 from meshcore._transport.keys import shared_key
 from tests.support import Worker, marked_processes
@@ -61,7 +61,7 @@ def test_an_unfit_key_file_is_named(key_file, data, mode, why):
 @pytest.mark.anyio
 async def test_a_process_tree_keeps_its_key_to_itself_and_listens_only_on_this_machine(key_file):
     async with meshcore.open_procs(1) as procs:
-        key = procs.node._exchange.post.keyring.tree_key
+        key = procs.node._core.remoting.keyring.tree_key
         tcp = "".join(pathlib.Path("/proc/net", name).read_text() for name in ("tcp", "tcp6"))
         assert len(marked_processes()) == 3
         for pid, _ in marked_processes():
@@ -92,7 +92,7 @@ async def until_closed(stream):
 @pytest.mark.anyio
 @pytest.mark.parametrize("how", ["in clear", "in clear, where TLS is due", "under TLS"])
 async def test_strangers_cost_only_their_own_connections(tmp_path, monkeypatch, how):
-    monkeypatch.setattr(gate, "HANDSHAKE_TIMEOUT", 0.3)
+    monkeypatch.setattr(handshaker, "HANDSHAKE_TIMEOUT", 0.3)
     greeting = b"meshcore\x02\x00" + bytes([*os.sys.version_info[:2], 1]) + bytes(48)
     config = meshcore.Config(encrypt=how != "in clear")
     context = Certificates(None).for_dialling() if how == "under TLS" else None
@@ -123,7 +123,7 @@ async def test_strangers_cost_only_their_own_connections(tmp_path, monkeypatch, 
 
 @pytest.mark.anyio
 async def test_a_crowd_of_silent_strangers_does_not_keep_a_real_peer_out(monkeypatch):
-    monkeypatch.setattr(gate, "MAX_UNPROVED", 4)
+    monkeypatch.setattr(handshaker, "MAX_UNPROVED", 4)
     async with meshcore.open_node("127.0.0.1:0") as server, meshcore.open_node() as client:
         await server.options(name="w").spawn(Worker)
         host, port = server.address.split(":")
@@ -139,7 +139,7 @@ async def test_a_frame_past_its_limit_costs_that_connection_and_no_message(caplo
         await server.options(name="w").spawn(Worker)
         worker = await client.lookup(server.address, "w")
         await worker.cast(Worker.note, 1)
-        (link,) = client._exchange.post.peers[server._exchange.post.ref.id].links
+        (link,) = client._core.remoting.peers[server._core.remoting.ref.id].links
         link._write(frames.HEADER.pack(frames.ACTORS, 0, 1 << 30, 99, 0))
         await worker.cast(Worker.note, 2)
         assert await worker.call_one(Worker.read_log) == [1, 2]

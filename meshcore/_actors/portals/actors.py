@@ -1,4 +1,10 @@
-"""The way from an actor's threads to its event loop."""
+"""The way from an actor's threads to its event loop.
+
+Each use starts a task in the actor's own task group, as a stand-in for the job that is blocked.
+- Cancelling the job cancels that task, and the thread then sees `Cancelled`.
+- While a serial handler waits here, that task counts as the handler, for finding deadlocks (G6).
+- Once the actor has ended, no task is started, and every use raises `Cancelled`.
+"""
 
 import contextlib
 import contextvars
@@ -10,10 +16,9 @@ from typing import Any, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
-from meshcore._actors.context import CARRIED, contexts_var
+from meshcore._actors.model.context import CARRIED, Identity, contexts_var
 from meshcore._actors.portals.base import ON_THE_LOOP, BasePortal, Cancelled
-from meshcore._actors.sender import Sender
-from meshcore._actors.threads import Job, job_var
+from meshcore._actors.portals.threads import Job, job_var
 from meshcore._base.errors import UsageError, lone
 from meshcore._base.loop import native, no_stray_cancellation
 from meshcore._memory.gpu import current_contexts
@@ -33,33 +38,33 @@ class ActorPortal(BasePortal):
         self,
         threads: ThreadRunner,
         group: TaskGroup,
-        sender: Sender,
+        identity: Identity,
         on_error: Callable[[Exception], None],
     ) -> None:
         self._threads = threads
         self._group: TaskGroup | None = group
-        self._sender = sender
+        self._identity = identity
         self._on_error = on_error
         self._loop_thread = threading.get_ident()
         self._context = contextvars.copy_context()
 
     def _run(self, fn: Callable[[], Awaitable[Any]]) -> Any:
-        job, sender = job_var.get() or Job(), self._sender
-        has_turn = job_var.get() is not None and sender.turn is not None
+        job, actor = job_var.get() or Job(), self._identity
+        is_serial = job_var.get() is not None and actor.serial_task is not None
 
         async def call() -> Any:
-            turn = sender.turn
+            displaced = actor.serial_task
             with anyio.CancelScope() as scope:
                 job.scopes[scope] = None
-                if has_turn:  # the serial handler is this task, for as long as it waits
-                    sender.turn = native().current_task()
+                if is_serial:  # the serial handler is this task, for as long as it waits
+                    actor.serial_task = native().current_task()
                 try:
                     if not job.cancelled:
                         return await fn()
                 finally:
                     del job.scopes[scope]
-                    if has_turn:
-                        sender.turn = turn
+                    if is_serial:
+                        actor.serial_task = displaced
             raise Cancelled
 
         return _take(self._start(call))
@@ -116,10 +121,12 @@ class ActorPortal(BasePortal):
         if job_var.get() is None:
             contexts_var.set(current_contexts())
         else:
-            self._sender.contexts = current_contexts()
+            self._identity.contexts = current_contexts()
 
-    def _close(self) -> None:
-        self._group = None
+
+def close_portal(portal: ActorPortal) -> None:
+    """For when its actor has ended. It is no method, since users hold the portal."""
+    portal._group = None
 
 
 def _take(handoff: Handoff) -> Any:

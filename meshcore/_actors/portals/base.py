@@ -1,4 +1,8 @@
-"""What the two kinds of portal have in common."""
+"""What the two kinds of portal have in common: blocking code asks, and a task on the loop does it.
+
+- The thread waits for the outcome, and gets one however the loop or the actor ends (G6).
+- A context manager or a generator is entered, stepped and left by one task, as cancel scopes need.
+"""
 
 import contextlib
 import functools
@@ -12,13 +16,12 @@ from collections.abc import (
     Iterator,
 )
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
 import anyio
 
 from meshcore._base.errors import InvalidType
-from meshcore._base.loop import Signal, call_either
+from meshcore._base.loop import Notifier, call_either
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,8 +34,6 @@ class Cancelled(BaseException):
 
 
 class BasePortal(ABC):
-    _is_at_exit = False
-
     @overload
     def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     @overload
@@ -57,16 +58,13 @@ class BasePortal(ABC):
     def _run(self, fn: Callable[[], Awaitable[Any]]) -> Any: ...
 
 
-# The portal whose own loop this is, if there is one.
-portal_var: ContextVar[BasePortal | None] = ContextVar("meshcore_portal", default=None)
-
 _END: Any = object()
 
 
 @contextlib.asynccontextmanager
 async def _pulling(iterable: AsyncIterable[T]) -> AsyncIterator[Callable[[], Awaitable[T]]]:
     """Step `iterable` on demand, all in one task, as a generator with a cancel scope needs."""
-    changed, wanted = Signal(), False
+    changed, wanted = Notifier(), False
     outcomes: list[tuple[Any, Exception | None]] = []
 
     async def step() -> None:

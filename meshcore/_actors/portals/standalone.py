@@ -1,4 +1,10 @@
-"""`Portal`: an event loop on a thread, for scripts and notebooks."""
+"""`Portal`: an event loop on a thread, for scripts and notebooks.
+
+This is the side of the threads that call it, and `tasks` is the side of its loop.
+- A call gets an outcome even if the loop is ending as it is made (G6).
+- Ctrl-C returns only once the call's task has ended, so nothing runs on behind the prompt.
+- A block's failure is raised once, by the first call, exit or `close` that can raise it.
+"""
 
 import atexit
 import contextlib
@@ -14,8 +20,9 @@ from typing import Any, Literal, Self, TypeVar
 
 import anyio
 
-from meshcore._actors.portals.base import ON_THE_LOOP, BasePortal, Cancelled, portal_var
-from meshcore._actors.portals.errands import Errand, Hold
+from meshcore._actors.model.context import portal_var
+from meshcore._actors.portals.base import ON_THE_LOOP, BasePortal, Cancelled
+from meshcore._actors.portals.tasks import PortalContext, PortalTask
 from meshcore._base.errors import InvalidType, InvalidValue, MeshError, UsageError, summarize
 from meshcore._base.loop import logger, name_the_loop, threadsafe_scheduler
 
@@ -27,7 +34,7 @@ _PARTING = 1.0  # at exit, for what is cancelled. Workers end with this process 
 
 class _Wrapped(threading.local):
     def __init__(self) -> None:
-        self.holds: list[Hold] = []
+        self.contexts: list[PortalContext] = []
 
 
 class Portal(BasePortal):
@@ -43,10 +50,11 @@ class Portal(BasePortal):
     def __init__(self, *, backend: Literal["trio", "asyncio"] = "trio") -> None:
         if backend not in ("trio", "asyncio"):
             raise InvalidValue(f'backend must be "trio" or "asyncio", not {backend!r}')
-        self._entered: list[Hold] = []
+        self._entered: list[PortalContext] = []
         self._wrapped = _Wrapped()
-        self._errands: set[Errand] = set()
+        self._tasks: set[PortalTask] = set()
         self._is_closed = False
+        self._is_exiting = False
         self._lock = threading.Lock()
         self._pid = os.getpid()
         started: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
@@ -63,18 +71,18 @@ class Portal(BasePortal):
 
         Since it may outlast them, it is not inside any block from `wrap`.
         """
-        hold, value = self._hold(manager, list(self._entered))
-        self._entered.append(hold)
+        held, value = self._hold(manager, list(self._entered))
+        self._entered.append(held)
         return value
 
     @contextlib.contextmanager
     def wrap(self, manager: AbstractAsyncContextManager[T], /) -> Iterator[T]:
         """Use an async context manager in a `with` statement. A task holds it open meanwhile."""
-        hold, value = self._hold(manager, self._around())
-        (holds := self._wrapped.holds).append(hold)
+        held, value = self._hold(manager, self._around())
+        (contexts := self._wrapped.contexts).append(held)
         with contextlib.ExitStack() as stack:
-            stack.push(functools.partial(self._leave, hold))
-            stack.callback(holds.remove, hold)
+            stack.push(functools.partial(self._leave, held))
+            stack.callback(contexts.remove, held)
             yield value
 
     def close(self) -> None:
@@ -99,27 +107,29 @@ class Portal(BasePortal):
         stack = contextlib.ExitStack()
         stack.callback(self._stop)
         entered, self._entered = self._entered, []
-        for hold in entered:
-            stack.push(functools.partial(self._leave, hold))
+        for held in entered:
+            stack.push(functools.partial(self._leave, held))
         stack.__exit__(kind, error, traceback)
 
     def _run(self, fn: Callable[[], Awaitable[Any]]) -> Any:
-        errand = Errand(fn, self._around())
-        self._perform(errand)
-        return self._outcome(errand)
+        task = PortalTask(fn, self._around())
+        self._perform(task)
+        return self._outcome(task)
 
-    def _hold(self, manager: AbstractAsyncContextManager[T], around: list[Hold]) -> tuple[Hold, T]:
+    def _hold(
+        self, manager: AbstractAsyncContextManager[T], around: list[PortalContext]
+    ) -> tuple[PortalContext, T]:
         if not hasattr(manager, "__aenter__"):
             raise InvalidType(
                 f"expected an async context manager, such as open_procs(4), not {manager!r:.200}"
             )
-        self._perform(hold := Hold(manager, around))
-        if not hold.was_entered:
-            self._outcome(hold)
-        return hold, hold.value
+        self._perform(held := PortalContext(manager, around))
+        if not held.was_entered:
+            self._outcome(held)
+        return held, held.value
 
-    def _around(self) -> list[Hold]:
-        return self._entered + self._wrapped.holds
+    def _around(self) -> list[PortalContext]:
+        return self._entered + self._wrapped.contexts
 
     def _check_usable(self) -> None:
         if self._pid != os.getpid():
@@ -129,34 +139,34 @@ class Portal(BasePortal):
         if threading.current_thread() is self._thread:
             raise UsageError(ON_THE_LOOP)
 
-    def _perform(self, errand: Errand) -> None:
+    def _perform(self, task: PortalTask) -> None:
         self._check_usable()
-        with self._interruptible(errand):
+        with self._interruptible(task):
             with self._lock:
                 if self._is_closed:
                     raise UsageError(_CLOSED)
-                self._errands.add(errand)
-                self._call_soon(lambda: self._context.run(self._start, errand))
-            errand.answered.wait()
+                self._tasks.add(task)
+                self._call_soon(lambda: self._context.run(self._start, task))
+            task.answered.wait()
 
     @contextlib.contextmanager
-    def _interruptible(self, errand: Errand) -> Iterator[None]:
+    def _interruptible(self, task: PortalTask) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            if errand in self._errands:
-                self._call_soon(errand.cancel)
-                errand.over.wait()  # a second Ctrl-C gives this up
+            if task in self._tasks:
+                self._call_soon(task.cancel)
+                task.over.wait()  # a second Ctrl-C gives this up
             raise
 
-    def _outcome(self, errand: Errand) -> Any:
-        error, errand.error = errand.error, None
+    def _outcome(self, task: PortalTask) -> Any:
+        error, task.error = task.error, None
         if error is None:
-            return errand.result
-        failing = [hold for hold in errand.around if hold.is_failing]
-        for hold in failing:
-            hold.over.wait()
-        self._entered = [hold for hold in self._entered if hold not in failing]
+            return task.result
+        failing = [held for held in task.around if held.is_failing]
+        for held in failing:
+            held.over.wait()
+        self._entered = [held for held in self._entered if held not in failing]
         error = next((each for each in map(_failure_of, failing) if each is not None), error)
         if isinstance(error, Cancelled):
             if self._is_closed:
@@ -167,18 +177,20 @@ class Portal(BasePortal):
         finally:
             del error
 
-    def _leave(self, hold: Hold, kind: object, error: BaseException | None, _: object) -> bool:
+    def _leave(
+        self, held: PortalContext, kind: object, error: BaseException | None, _: object
+    ) -> bool:
         if self._pid != os.getpid():
             return False
         if threading.current_thread() is self._thread:  # the collector has found a generator
-            self._call_soon(functools.partial(hold.leave, error))
+            self._call_soon(functools.partial(held.leave, error))
             return False
-        with self._interruptible(hold):
-            self._call_soon(functools.partial(hold.leave, error))
-            hold.over.wait()
-        if (failure := _failure_of(hold)) is not None and failure is not error:
+        with self._interruptible(held):
+            self._call_soon(functools.partial(held.leave, error))
+            held.over.wait()
+        if (failure := _failure_of(held)) is not None and failure is not error:
             raise failure
-        return bool(hold.result)
+        return bool(held.result)
 
     def _stop(self) -> None:
         atexit.unregister(self._at_exit)
@@ -194,7 +206,7 @@ class Portal(BasePortal):
         """Leave the blocks as `close` would, except that a stuck cast cannot hang the process."""
         if self._pid != os.getpid():
             return
-        self._is_at_exit, all_left = True, threading.Event()
+        self._is_exiting, all_left = True, threading.Event()
         self._call_soon(
             lambda: self._context.run(self._group.start_soon, self._leave_all, all_left)
         )
@@ -217,8 +229,8 @@ class Portal(BasePortal):
         finally:
             with self._lock:
                 self._is_closed = True
-            for errand in list(self._errands):  # asked for as the loop was ending
-                errand.end()
+            for task in list(self._tasks):  # asked for as the loop was ending
+                task.end()
 
     async def _serve(self, started: "queue.SimpleQueue[BaseException | None]") -> None:
         portal_var.set(self)
@@ -229,23 +241,28 @@ class Portal(BasePortal):
             started.put(None)
             await anyio.sleep_forever()
 
-    def _start(self, errand: Errand) -> None:
+    def _start(self, task: PortalTask) -> None:
         async def run() -> None:
             try:
-                await errand.run()
+                await task.run()
             finally:
-                self._errands.remove(errand)
+                self._tasks.remove(task)
 
         if not self._group.cancel_scope.cancel_called:
             self._group.start_soon(run, name="meshcore portal")
 
     async def _leave_all(self, all_left: threading.Event) -> None:
-        for hold in reversed(self._entered):
-            hold.leave(None)
-            while not hold.over.is_set():
-                await hold.changed.wait()
+        for held in reversed(self._entered):
+            held.leave(None)
+            while not held.over.is_set():
+                await held.changed.wait()
         all_left.set()
 
 
-def _failure_of(hold: Hold) -> BaseException | None:
-    return None if isinstance(hold.error, Cancelled) else hold.error
+def is_exiting(portal: Portal) -> bool:
+    """Whether it is being closed because Python exits, so that nobody is there to press Ctrl-C."""
+    return portal._is_exiting
+
+
+def _failure_of(held: PortalContext) -> BaseException | None:
+    return None if isinstance(held.error, Cancelled) else held.error

@@ -3,8 +3,8 @@
 import click
 import trio
 
+from meshcore._agent.introspection.jobs import Listing
 from meshcore._cli.jobs import NO_JOBS, choose, reporting_errors
-from meshcore._lowlevel.looking import Listing
 
 
 def _shape(_: object, __: object, text: str | None) -> int | dict[str, int] | None:

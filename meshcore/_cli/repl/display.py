@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshcore import ActorMesh, ProcMesh, ValueMesh
+from meshcore._base.shape import Shape
 from meshcore._cli.tables import print_table
-from meshcore._lowlevel import Shape
-from meshcore._lowlevel.looking import whereabouts
+from meshcore._procs.introspection import whereabouts
 
 _FIRST, _LAST, _WIDEST = 12, 4, 120
 

@@ -20,7 +20,7 @@ from typing import Any
 
 import trio
 
-from meshcore._lowlevel.looking import Terminal
+from meshcore._procs.console import Terminal
 
 _CONTINUES = re.compile(r"\s|#|(else|elif|except|finally)\b")
 

@@ -13,8 +13,10 @@ from typing import Any
 
 import trio
 
-from meshcore._lowlevel import lone
-from meshcore._lowlevel.looking import actor_name, is_runtime, thread_frames
+from meshcore._actors.model.context import actor_name
+from meshcore._agent.introspection.stacks import is_runtime, thread_frames
+from meshcore._base.errors import lone
+from meshcore._base.loop import caller_frame
 
 _FILE = "<stdin "
 _in_statement = contextvars.ContextVar("meshcore_in_statement", default=False)
@@ -65,7 +67,7 @@ class Interpreter:
 def set_trace() -> None:
     """For `breakpoint()` in this process. pdb must not take Ctrl-C over, or step into the loop."""
     ours = ["meshcore.*", "trio.*", "anyio.*", "outcome.*"]
-    pdb.Pdb(skip=ours, nosigint=True).set_trace(sys._getframe(1))
+    pdb.Pdb(skip=ours, nosigint=True).set_trace(caller_frame())
 
 
 def _is_in_an_actor() -> bool:

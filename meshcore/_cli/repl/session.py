@@ -14,23 +14,20 @@ from typing import Any
 import trio
 
 import meshcore
-from meshcore._cli.jobs import printable, reach, survey_jobs, with_whole_mailboxes
+from meshcore._agent.introspection.jobs import Listing
+from meshcore._agent.introspection.reports import HostReport, ReportRequest, processes_in
+from meshcore._base.config import as_whole
+from meshcore._base.errors import InvalidValue
+from meshcore._cli.jobs import collect_jobs, printable, reach, with_whole_mailboxes
 from meshcore._cli.ps import print_tree
 from meshcore._cli.repl.display import display
 from meshcore._cli.repl.reading import Editor, open_terminal, read_statement
 from meshcore._cli.repl.running import Interpreter, set_trace, show_error
 from meshcore._cli.why import explain
-from meshcore._lowlevel import InvalidValue, as_whole
-from meshcore._lowlevel.hosting import host_identity, pidfd_open, pidfd_send_signal
-from meshcore._lowlevel.looking import (
-    HostReport,
-    Listing,
-    Terminal,
-    Wish,
-    processes_in,
-    survey_own,
-    terminal_var,
-)
+from meshcore._native.linux import pidfd_open, pidfd_send_signal
+from meshcore._procs.console import Terminal, terminal_var
+from meshcore._procs.introspection import collect_own_reports
+from meshcore._transport.sockets import host_identity
 
 _PATIENCE = 15.0
 
@@ -38,22 +35,22 @@ _PATIENCE = 15.0
 class _Session:
     def __init__(self, namespace: dict[str, Any], terminal: Terminal) -> None:
         self.namespace = namespace
-        self.look: Callable[[Wish], list[HostReport]] = lambda wish: []
+        self.look: Callable[[ReportRequest], list[HostReport]] = lambda request: []
         self.interpreter = Interpreter(namespace)
         self._terminal = terminal
         namespace.update(ps=self.ps, why=self.why, kill=self.kill, exit=sys.exit, quit=sys.exit)
 
     def ps(self) -> None:
         """Show the hosts, processes and actors, and what each is doing."""
-        print_tree(self.look(Wish()))
+        print_tree(self.look(ReportRequest()))
 
     def why(self) -> None:
         """Say what each waiting handler waits for."""
-        explain(self.look(Wish(with_stacks=True)))
+        explain(self.look(ReportRequest(with_stacks=True)))
 
     def kill(self, rank: int) -> None:
         """Send SIGKILL to one worker, and wait until it has gone."""
-        owner = next(processes_in(self.look(Wish())))
+        owner = next(processes_in(self.look(ReportRequest())))
         workers = [process for host in owner.hosts for process in host.processes]
         if not workers:
             raise InvalidValue("this job has no workers that can be seen")
@@ -103,8 +100,8 @@ def _report(text: object) -> None:
     print(printable(str(text)), file=sys.stderr, flush=True)
 
 
-def _look_from(node: meshcore.Node, wish: Wish) -> list[HostReport]:
-    return with_whole_mailboxes(survey_own(node, wish))
+def _look_from(node: meshcore.Node, request: ReportRequest) -> list[HostReport]:
+    return with_whole_mailboxes(collect_own_reports(node, request))
 
 
 async def with_procs(shape: int | dict[str, int]) -> None:
@@ -131,9 +128,9 @@ async def with_procs(shape: int | dict[str, int]) -> None:
 
 
 async def attached_to(job: Listing | str) -> None:
-    def look(wish: Wish) -> list[HostReport]:
+    def look(request: ReportRequest) -> list[HostReport]:
         with meshcore.Portal() as portal:
-            return portal.run(survey_jobs, [job], wish)[0].hosts
+            return portal.run(collect_jobs, [job], request)[0].hosts
 
     async def lookup(name: str) -> meshcore.ActorMesh[Any]:
         """A mesh that the job has named, perhaps since."""
@@ -141,7 +138,9 @@ async def attached_to(job: Listing | str) -> None:
 
     async with _open_session() as session, reach(job) as (node, ref):
         address = job if isinstance(job, str) else str(ref.unix)
-        owners = [process for process in processes_in(look(Wish())) if process.ref.id == ref.id]
+        owners = [
+            process for process in processes_in(look(ReportRequest())) if process.ref.id == ref.id
+        ]
         meshes = {name: await lookup(name) for owner in owners for name in owner.names}
         usable = (name for name in meshes if name.isidentifier() and not keyword.iskeyword(name))
         session.look = look

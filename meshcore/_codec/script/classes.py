@@ -17,13 +17,7 @@ import msgspec
 
 from meshcore._codec.script import statements
 from meshcore._codec.script.functions import annotations_of
-from meshcore._codec.script.scopes import (
-    Absent,
-    ClassScope,
-    class_scope,
-    find_class,
-    set_attribute,
-)
+from meshcore._codec.script.scopes import Absent, ClassScope, class_scope, find_class, set_attribute
 
 # These come with the empty class, or are caches.
 _NOT_BOUND = (

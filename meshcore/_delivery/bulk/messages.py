@@ -5,10 +5,10 @@ from typing import Final
 import msgspec
 
 from meshcore._delivery.peer import Peer
-from meshcore._memory.fabric import Reach
 from meshcore._memory.ipc import IpcName
 from meshcore._memory.mappings import SegmentName
 from meshcore._memory.parts import Form
+from meshcore._memory.ucx_worker import Reach
 from meshcore._protocol.frames import BULK, Bytes
 
 SHM: Final = "shm"
@@ -90,36 +90,36 @@ class Wanted(_Message, tag=4):
     id: int
 
 
-# For UCX; see lines.py
+# For UCX; see ucx_connection.py
 
 
-class _LineMessage(_Message):
+class _UcxMessage(_Message):
     generation: int
 
 
-class Hello(_LineMessage, tag=5):
+class Hello(_UcxMessage, tag=5):
     version: str
     address: bytes
 
 
-class Ready(_LineMessage, tag=6):
+class Ready(_UcxMessage, tag=6):
     id: int
     tag: int
     into_gpu: bool  # UCX fails unless both ends have CUDA, so either both use it or neither
 
 
-class Sent(_LineMessage, tag=7):
+class Sent(_UcxMessage, tag=7):
     id: int
     chunks: int
     failure: str
 
 
-class Broken(_LineMessage, tag=8):
+class Broken(_UcxMessage, tag=8):
     reason: str
 
 
-LineMessage = Hello | Ready | Sent | Broken
-Message = Chunk | Aborted | Forget | Receipts | Wanted | LineMessage
+UcxMessage = Hello | Ready | Sent | Broken
+Message = Chunk | Aborted | Forget | Receipts | Wanted | UcxMessage
 
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Message).decode

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 from pyarrow import types
 
-from meshcore._lowlevel import InvalidType
+from meshcore._base.errors import InvalidType
 from meshcore.shuffle._tables.hashing import STRINGS
 from meshcore.shuffle._tables.nesting import Path
 

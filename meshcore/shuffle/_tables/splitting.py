@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from meshcore._lowlevel import InvalidType, InvalidValue
+from meshcore._base.errors import InvalidType, InvalidValue
 from meshcore.shuffle._ipc import read_table, table_pieces, with_stand_ins
 from meshcore.shuffle._records import Record, encode_rows
 from meshcore.shuffle._snapshots import Kept, Snapshot

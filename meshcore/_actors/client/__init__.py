@@ -1,0 +1,1 @@
+"""Following an outgoing request to its outcome."""

@@ -1,0 +1,99 @@
+"""The table of this node's pending subcalls, and what comes back about them.
+
+- A subcall is in the table from its commit until its outcome is passed on, or its peer dies.
+  Cancelling does not take it out: the peer still owes an outcome, which gives the room back.
+- A response's ports and large data are taken as it arrives, though it may have to wait its turn.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+
+from meshcore._actors.client.subcalls import SubCall
+from meshcore._actors.model.messages import Acks, Item, Raised, Refused, Reply
+from meshcore._actors.wire.association import Association
+from meshcore._actors.wire.dispatcher import Dispatcher
+from meshcore._actors.wire.payloads import Bundle, Payloads
+from meshcore._delivery.peer import DownReason
+from meshcore._protocol.frames import Bytes
+
+
+class Responses:
+    def __init__(self, dispatcher: Dispatcher, payloads: Payloads) -> None:
+        self.pending: defaultdict[Association, dict[int, SubCall]] = defaultdict(dict)  # by id
+        self._payloads = payloads
+        dispatcher.on(Reply, self._on_reply)
+        dispatcher.on(Item, self._on_item)
+        dispatcher.on(Raised, self._on_raised)
+        dispatcher.on(Refused, self._on_refused)
+        dispatcher.on(Acks, self._on_acks)
+        dispatcher.on_peer_down(self._on_peer_down)
+
+    def _on_reply(self, association: Association, reply: Reply, body: Bytes) -> None:
+        if reply.bulk:
+            return self._on_item(association, reply, body)
+        # Nothing can be ahead of a call's only response, so this one needs no queue.
+        subcall = self.pending[association].pop(reply.id)
+        subcall.is_pending = False
+        subcall.call.answered(subcall, self._payloads.receive(association, reply, body, {}))
+        subcall.close()
+
+    def _on_item(self, association: Association, item: Item | Reply, body: Bytes) -> None:
+        subcall = self.pending[association][item.id]
+        if item.bulk:
+            subcall.release_room()
+        contexts = subcall.call.sender.contexts
+        inbound = self._payloads.receive(association, item, body, contexts)
+        deliver = functools.partial(subcall.call.answered, subcall, inbound)
+        if isinstance(item, Reply):
+            deliver = functools.partial(self._end, subcall, deliver)
+        subcall.in_order(deliver, inbound.buffers if isinstance(inbound, Bundle) else None)
+
+    def _on_raised(self, association: Association, raised: Raised, body: Bytes) -> None:
+        def report() -> None:
+            subcall.call.raised(subcall, self._payloads.open_error(inbound))
+
+        subcall = self.pending[association][raised.id]
+        inbound = self._payloads.receive(association, raised, body, {})
+        subcall.in_order(functools.partial(self._end, subcall, report))
+
+    def _on_refused(self, association: Association, refused: Refused, body: Bytes) -> None:
+        subcall = self.pending[association][refused.id]
+        call, route = subcall.call, subcall.route
+        if call.actor == route.spec.id:  # or the route leads to another mesh of that name by now
+            route.refused(refused.reason, refused.retryability, call.version)
+        miss = functools.partial(call.missed, subcall, refused.reason, maybe_ran=refused.maybe_ran)
+        subcall.in_order(functools.partial(self._end, subcall, miss))
+
+    def _on_acks(self, association: Association, acks: Acks, body: Bytes) -> None:
+        pending = self.pending[association]
+        for id in acks.started:
+            pending[id].release_room()
+        for id in acks.done:
+            subcall = pending[id]
+            if subcall.arriving:
+                finish = functools.partial(subcall.call.finished, subcall)
+                subcall.in_order(functools.partial(self._end, subcall, finish))
+            else:  # every cast comes this way, so it is spared the partials
+                del pending[id]
+                subcall.is_pending = False
+                subcall.call.finished(subcall)
+                subcall.close()
+
+    def _end(self, subcall: SubCall, report: Callable[[], object]) -> None:
+        if subcall.is_pending:  # or its peer has died since, and the whole table has gone
+            assert subcall.association is not None
+            del self.pending[subcall.association][subcall.call.id]
+            subcall.is_pending = False
+        report()
+        subcall.close()
+
+    def _on_peer_down(self, association: Association, reason: DownReason) -> None:
+        subcalls = self.pending.pop(association, {}).values()
+        for subcall in subcalls:
+            subcall.is_pending = False
+        # Routes come first, or the room that these give back would let sends commit to the dead.
+        for route in dict.fromkeys(subcall.route for subcall in subcalls):
+            route.refresh()
+        for subcall in subcalls:
+            subcall.cut_off(reason.reason)

@@ -1,0 +1,211 @@
+"""Whether a message to a rank should be sent now, wait, or fail.
+
+News of a rank comes from the membership and from refusals, in either order. So `refresh` works
+the answer out afresh from all that is known.
+- A route is open, dead or waiting. A restart holds an open route for all but priority sends, so
+  that `on_restart` can call in.
+- A refusal from an earlier incarnation never counts against a later one.
+- All of a route's windows are updated before any sender is woken, so none acts on half a change.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from meshcore._actors.model.messages import MeshSpec
+from meshcore._actors.model.states import Retryability
+from meshcore._actors.wire.association import Association
+from meshcore._base.address import NodeRef
+from meshcore._delivery.membership import Member, Membership, Phase
+from meshcore._protocol.window import Admission, Window
+
+
+class _Refusal(msgspec.Struct, frozen=True):
+    reason: str
+    retryability: Retryability
+    version: int  # of the refused request
+
+
+class Route:
+    """It is dead if it has a `down_reason`, open if it has an `association`, or else waiting."""
+
+    __slots__ = (
+        "_refusal",
+        "association",
+        "down_reason",
+        "held",
+        "last_chosen",
+        "load",
+        "proc",
+        "rank",
+        "routes",
+        "windows",
+    )
+
+    def __init__(self, routes: Routes, rank: int) -> None:
+        self.routes = routes
+        self.rank = rank
+        self.proc = routes.spec.procs[rank]
+        self.association: Association | None = None
+        self.down_reason: str | None = None
+        self.held = False
+        self.load = 0  # this node's messages that are waiting for it, queued or running
+        self.last_chosen = 0
+        self.windows: weakref.WeakKeyDictionary[SendQueue, SendWindow] = weakref.WeakKeyDictionary()
+        self._refusal: _Refusal | None = None
+        self.refresh()
+
+    @property
+    def spec(self) -> MeshSpec:
+        return self.routes.spec
+
+    @property
+    def label(self) -> str:
+        return self.spec.label(self.rank)
+
+    @property
+    def member(self) -> Member | None:
+        """The latest process at this rank, if one has started."""
+        membership = self.routes.membership
+        return membership.members.get(self.proc)
+
+    def describe(self, ref: NodeRef | None = None) -> str:
+        ref = ref or (self.member.ref if self.member else None)
+        return f"{self.label} {ref.place}" if ref else self.label
+
+    def burden(self) -> tuple[bool, bool, int, int]:
+        """`choose` takes the least."""
+        if self.association is not None and self.association.peer.down_reason is not None:
+            self.refresh()
+        return (
+            self.down_reason is not None,
+            self.association is None or self.held,
+            self.load,
+            self.last_chosen,
+        )
+
+    def window(self, queue: SendQueue) -> SendWindow:
+        window = self.windows.get(queue)
+        if window is None:
+            window = self.windows[queue] = SendWindow(self, queue.priority)
+        return window
+
+    def refused(self, reason: str, retryability: Retryability, version: int) -> None:
+        known = self._refusal
+        is_news = known is None or (known.retryability, known.version) < (retryability, version)
+        if is_news and retryability is not Retryability.NOW:
+            self._refusal = _Refusal(reason, retryability, version)
+            self.refresh()
+
+    def start_afresh(self) -> None:
+        """Its routes now lead to another mesh."""
+        self.proc, self._refusal = self.routes.spec.procs[self.rank], None
+
+    def refresh(self) -> None:
+        spec, membership = self.routes.spec, self.routes.membership
+        status = membership.statuses.get((spec.id, self.proc))
+        phase = status.phase if status else Phase.OPEN
+        if status and self._refusal and self._refusal.version < status.generation:
+            self._refusal = None  # that was an earlier incarnation
+        refusal, death, member = self._refusal, membership.down_reason(self.proc), self.member
+        lost = refusal.reason if refusal else death.reason if death else None
+
+        self.association, self.down_reason, self.held = None, None, phase is Phase.HELD
+        if self.routes.is_suspended or self.routes.down_reason:
+            self.down_reason = self.routes.down_reason
+        elif status and phase is Phase.ENDED:
+            self.down_reason = status.reason
+        elif membership.ending or (refusal and refusal.retryability is Retryability.NEVER):
+            self.down_reason = lost
+        elif phase is Phase.DOWN:
+            pass  # sends wait for its successor
+        elif lost:  # its supervisor has yet to say whether it will be restarted
+            self.down_reason = None if spec.restarts else lost
+        elif member is not None:
+            association = self.routes.association_for(member.ref)
+            if association.peer.down_reason is None:
+                self.association = association
+            else:
+                self.down_reason = association.peer.down_reason.reason
+
+        windows = list(self.windows.values())
+        for window in windows:
+            window.refresh()
+        for window in windows:
+            window.wake()
+
+
+class SendQueue(Admission):
+    """One sender's ordinary sends, or those that it makes as part of a restart."""
+
+    __slots__ = ("__weakref__", "priority")
+
+    def __init__(self, *, priority: bool) -> None:
+        super().__init__()
+        self.priority = priority
+
+
+class SendWindow(Window):
+    """One queue's window on one route."""
+
+    __slots__ = ("_priority", "route")
+
+    def __init__(self, route: Route, priority: bool) -> None:
+        super().__init__(route.routes.spec.window, route.routes.spec.window_bytes)
+        self.route = route
+        self._priority = priority
+        self.refresh()
+
+    def refresh(self) -> None:
+        route = self.route
+        self.shut = route.down_reason is None and (
+            route.association is None or (route.held and not self._priority)
+        )
+
+
+class Routes:
+    """Shared by all of a node's handles on one mesh."""
+
+    def __init__(
+        self,
+        spec: MeshSpec,
+        membership: Membership,
+        association_for: Callable[[NodeRef], Association],
+    ) -> None:
+        self.spec = spec
+        self.membership = membership
+        self.association_for = association_for
+        self.is_suspended = False
+        self.down_reason: str | None = None  # that of every route, whatever the membership says
+        self._by_proc: dict[int, Route] = {}
+        membership.followers[self] = None
+
+    def __getitem__(self, rank: int) -> Route:
+        proc = self.spec.procs[rank]
+        if proc not in self._by_proc:
+            self._by_proc[proc] = Route(self, rank)
+        return self._by_proc[proc]
+
+    def suspend(self) -> None:
+        """Have sends wait until `resume`."""
+        self.is_suspended, self.down_reason = True, None
+        self.membership_changed(list(self._by_proc))
+
+    def resume(self, spec: MeshSpec, membership: Membership, down_reason: str | None) -> None:
+        """`spec` may be of another mesh, in the same shape."""
+        self.is_suspended, self.down_reason = False, down_reason
+        if spec.id != self.spec.id:
+            del self.membership.followers[self]
+            self.spec, self.membership, membership.followers[self] = spec, membership, None
+            for route in self._by_proc.values():
+                route.start_afresh()
+            self._by_proc = {route.proc: route for route in self._by_proc.values()}
+        self.membership_changed(list(self._by_proc))
+
+    def membership_changed(self, ranks: Sequence[int]) -> None:
+        for proc in ranks:
+            if route := self._by_proc.get(proc):
+                route.refresh()

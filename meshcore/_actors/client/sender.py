@@ -1,0 +1,84 @@
+"""A sender: an actor, or all of a node's code that is outside any actor.
+
+Order and room are kept for each sender, whichever of its tasks sends (G3, G7).
+- It keeps each cast until that has been handled or has come back, so it makes any `Undeliverable`
+  itself, and no relay has to (G4).
+- A cast that comes back is given to somebody, or else counted and logged.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+
+import msgspec
+
+from meshcore._actors.client.routes import Route, SendQueue
+from meshcore._actors.client.subcalls import SubCall
+from meshcore._actors.model.context import Identity
+from meshcore._actors.model.messages import MeshSpec
+from meshcore._base.errors import Undeliverable
+from meshcore._base.loop import Notifier, logger
+from meshcore._delivery.remoting import Remoting
+
+_PAUSE = 200e-6  # between casts, that ends a run of them
+
+
+class Counters(msgspec.Struct, eq=False):
+    """Counts over all of a node's senders."""
+
+    casts_dropped: int = 0
+
+
+# It is offered each cast that comes back, and says whether it took it.
+OnReturn: TypeAlias = Callable[[Undeliverable, Route], bool]
+
+
+class Sender(Identity):
+    def __init__(
+        self, remoting: Remoting, counters: Counters, id: int, name: str, on_return: OnReturn
+    ) -> None:
+        super().__init__(remoting.ref.id, id, name)
+        self.rank: int | None = None  # an actor's
+        self.ordinary = SendQueue(priority=False)
+        self.priority = SendQueue(priority=True)
+        self.casts: dict[SubCall, None] = {}  # those not yet handled or returned, oldest first
+        self.casts_sent = 0
+        self.casts_dropped = 0
+        self.changed = Notifier()
+        self.before_raising: Callable[[MeshSpec], Awaitable[None]] | None = None  # `ActorDied`
+        self._clock, self._stride = remoting.platform.clock, remoting.platform.cast_stride
+        self._streak, self._latest_cast = 0, 0.0
+        self._counters = counters
+        self._on_return = on_return
+
+    def may_skip_checkpoint(self) -> bool:
+        """Whether a cast may do without a turn of the loop, which costs as much as the rest of it.
+
+        In an unbroken run, each of the first `cast_stride` takes one, and then one in that many.
+        """
+        now, stride = self._clock(), self._stride
+        self._streak = self._streak + 1 if now - self._latest_cast < _PAUSE else 0
+        self._latest_cast = now
+        return self._streak > stride and self._streak % stride != 0
+
+    def is_at(self, route: Route) -> bool:
+        return (self.id, self.rank) == (route.spec.id, route.rank)
+
+    def give_back(self, message: Undeliverable, route: Route) -> None:
+        if not self._on_return(message, route):
+            self.drop(message)
+
+    def drop(self, message: Undeliverable) -> None:
+        """Nobody is left to take it, and it goes no further."""
+        self._counters.casts_dropped += 1
+        self.casts_dropped += 1
+        if self.casts_dropped == 1:
+            logger.warning("%s (its sender is stopping; any more are only counted)", message)
+
+    def report_drops(self) -> None:
+        if self.casts_dropped > 1:
+            logger.warning("%d casts from %s were not handled", self.casts_dropped, self.name)
+
+    async def wait_for(self, casts: list[SubCall]) -> None:
+        for cast in casts:
+            while cast in self.casts:
+                await self.changed.wait()

@@ -1,0 +1,297 @@
+"""A request on its way out, from its pickling to the last of its outcomes.
+
+    __init__   pickles the arguments
+    start      joins the sender's queue, which fixes its place in the order (G3)
+    stage      copies its large parts, if it has any
+    commit     is called by the queue, once there is room at every rank (G7)
+
+- `commit` has no checkpoint, so all ranks are sent it or none. Withdrawn before, nothing was sent.
+- After it, each rank has a `SubCall`, which ends in exactly one way (G2).
+- Subclasses say what each outcome means: `Call`, `Cast` and `StreamCall`.
+"""
+
+import time
+from collections.abc import Awaitable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import anyio
+
+from meshcore._actors.client.client import Target
+from meshcore._actors.client.subcalls import SubCall, describe_subcalls, edges_of
+from meshcore._actors.endpoints import IN_ACTOR
+from meshcore._actors.model.context import priority_var
+from meshcore._actors.model.messages import Awaits, Cancel, Mode, Request, name_of_argument
+from meshcore._actors.model.observers import SentEvent
+from meshcore._actors.model.waits import Edge, WaitKind
+from meshcore._actors.wire.payloads import InboundPayload
+from meshcore._base.errors import ActorDied, CallError, SerializationError, TransferError, summarize
+from meshcore._base.loop import Notifier
+from meshcore._base.waits import Awaited, Waiting
+from meshcore._delivery.relay import Dispatch
+from meshcore._memory.parts import Staged
+
+NOTHING = object()
+MAX_KEYWORDS = 100_000  # characters: they go in a message's head, which has to fit in one frame
+
+
+class ClientCall:
+    MODE: ClassVar[Mode]
+    LOAD: ClassVar[int] = 1
+
+    __slots__ = (
+        "actor",
+        "arity",
+        "began",
+        "changed",
+        "client",
+        "dispatch",
+        "id",
+        "interruption",
+        "is_ready",
+        "is_withdrawn",
+        "keywords",
+        "may_write",
+        "method",
+        "payloads",
+        "queue",
+        "sender",
+        "size",
+        "subcalls",
+        "target",
+        "version",
+        "windows",
+    )
+
+    actor: int  # these two say whom it meant, as of its commit
+    version: int
+
+    def __init__(
+        self,
+        target: Target,
+        method: str,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        firsts: Sequence[object] | None = None,
+    ) -> None:
+        """With `firsts`, each rank gets its own one of those before the other arguments."""
+        self.target = target
+        self.client = client = target.client
+        self.began = time.monotonic() if client.observers else 0.0
+        self.method = method
+        self.sender = sender = client.current_sender()
+        self.arity = len(args) + (firsts is not None)
+        self.keywords = tuple(kwargs)
+        if kwargs:
+            _check_keywords(method, kwargs)
+            args = (*args, *kwargs.values())
+        if firsts is None:
+            self.payloads = [payload := client.payloads.pack(args, self._name)]
+            self.size, self.is_ready = payload.size, not payload.parts
+        else:
+            self.payloads = [client.payloads.pack((first, *args), self._name) for first in firsts]
+            self.size = max(payload.size for payload in self.payloads)
+            self.is_ready = not any(payload.parts for payload in self.payloads)
+        right = priority_var.get()
+        self.queue = sender.priority if right and right.is_valid else sender.ordinary
+        self.windows = target.windows(self.queue)
+        self.id = 0  # until it commits
+        self.is_withdrawn = self.may_write = False
+        self.subcalls: list[SubCall] = []
+        self.changed = Notifier()
+        self.interruption: Exception | None = None
+
+    @property
+    def destination(self) -> Hashable:
+        return self.target.routes, self.target.ranks
+
+    def checkpoint(self) -> Awaitable[None]:
+        """Before `start`. No other task runs while there are arrays that it could change."""
+        lowlevel = anyio.lowlevel
+        return lowlevel.checkpoint() if self.is_ready else lowlevel.checkpoint_if_cancelled()
+
+    def start(self) -> None:
+        """Commit now, or as soon as there is room."""
+        for window in self.windows:
+            window.route.load += self.LOAD
+        self.queue.enter(self)
+
+    async def stage(self) -> None:
+        """There must have been no checkpoint since it was pickled."""
+        # A cast may come back, a child's spec is sent again, and a scatter's ranks may share a
+        # block. Then the copy is still needed, and no receiver may have it for its own.
+        is_reused = any(isinstance(it, Staged) for each in self.payloads for it in each.parts)
+        contexts, bulk = self.sender.contexts_now, self.target.spec.bulk
+        await self.client.payloads.stage(self.payloads, contexts, self._name, bulk)
+        blocks = [ref for each in self.payloads for ref in {it.block_ref for it in each.parts}]
+        is_shared = len(blocks) > len(set(blocks))
+        self.may_write = not (self.MODE is Mode.CAST or is_reused or is_shared)
+        self.is_ready = True
+        self.queue.resume(self)
+
+    def commit(self) -> None:
+        routes, pending = self.target.routes, self.client.pending
+        self.id = id = self.client.next_id()
+        self.actor, self.version = routes.spec.id, routes.membership.version
+        live, dead = [], []
+        for index, window in enumerate(self.windows):
+            association = window.route.association
+            # A death is known a moment before the routes have been told of it.
+            if association is not None and association.peer.down_reason is not None:
+                association = None
+            subcall = SubCall(self, index, window, association)
+            self.subcalls.append(subcall)
+            if association is None:
+                dead.append(subcall)
+            else:
+                window.take(self.size)
+                pending[association][id] = subcall
+                live.append(subcall)
+        self.dispatch = self._transmit(live)
+        self.committed(live)
+        for subcall in dead:
+            route = subcall.route
+            death = route.association and route.association.peer.down_reason
+            reason = route.down_reason or (death and death.reason) or ""
+            self.missed(subcall, reason, maybe_ran=False)
+            subcall.close()
+
+    def withdraw(self) -> None:
+        """Take back what can be: all of it if it is waiting, or else its pending subcalls."""
+        self.is_withdrawn = True
+        if not self.id:
+            self.queue.leave(self)
+            self.payloads = []
+            for window in self.windows:
+                window.route.load -= self.LOAD
+        exit_reason = self.sender.exit_reason
+        for subcall in self.subcalls:
+            if subcall.association is not None and subcall.is_pending:
+                subcall.association.send(Cancel(self.id, exit_reason.text if exit_reason else None))
+            subcall.deliver_what_is_ready()
+
+    def tell_observers(self) -> None:
+        """For when its caller is done with it, if there were any as it `began`."""
+        sender, spec, ranks = self.sender, self.target.spec, self.target.ranks
+        if spec.supervisor is not None and self.method != IN_ACTOR:
+            request = self.MODE, self.method, self.id
+            event = SentEvent(sender.id, sender.name, spec, ranks, *request, self.began)
+            for observer in self.client.observers:
+                observer.sent(event)
+
+    def _name(self, index: int | None) -> str:
+        endpoint = f"{self.target.spec.name}.{self.method}"
+        if index is None:
+            return f"the message to {endpoint}"
+        return f"{name_of_argument(index, self.arity, self.keywords)} of {endpoint}"
+
+    def _transmit(self, subcalls: list[SubCall]) -> Dispatch:
+        payloads, routes = self.client.payloads, self.target.routes
+        request = Request(
+            self.id,
+            self.actor,
+            self.method,
+            self.MODE,
+            self.arity,
+            self.keywords,
+            self.sender.id,
+            self.sender.name,
+            self.version,
+            self.queue.priority,
+        )
+        bulk = routes.spec.bulk
+        if len(self.payloads) == 1 and len(subcalls) > 1:
+            to = {each.route.proc: each.association for each in subcalls if each.association}
+            dispatch = payloads.multicast(routes.membership, to, request, self.payloads[0], bulk)
+        else:
+            dispatch = Dispatch([])
+            for subcall in subcalls:
+                assert subcall.association is not None
+                payload = self.payloads[subcall.index % len(self.payloads)]
+                if sent := payloads.send(
+                    subcall.association, request, payload, bulk, self.may_write
+                ):
+                    dispatch.transfers = [*dispatch.transfers, *sent]
+                dispatch.first_hops.append(subcall.association.peer)
+        for payload in self.payloads:
+            payload.attachments = ()  # the receivers hold its ports now
+        return dispatch
+
+    # Outcomes
+
+    def committed(self, subcalls: list[SubCall]) -> None:
+        self.payloads = []
+
+    def answered(self, subcall: SubCall, inbound: InboundPayload) -> None:
+        pass
+
+    def raised(self, subcall: SubCall, error: Exception) -> None:
+        pass
+
+    def finished(self, subcall: SubCall) -> None:
+        pass
+
+    def missed(self, subcall: SubCall, reason: str, *, maybe_ran: bool) -> None:
+        outcome = "got no answer" if maybe_ran else "did not run"
+        error = ActorDied(f"the call to {self.method} {outcome}: {subcall.who} {reason}")
+        self.raised(subcall, error)
+
+    def open(self, subcall: SubCall, inbound: InboundPayload) -> Any:
+        """The value of an answer. If it has none, `raised` is told why and this gives `NOTHING`."""
+        try:
+            return self.client.payloads.open(inbound, 1, subcall.name_result)[0]
+        except (SerializationError, TransferError) as error:
+            self.raised(subcall, error.with_traceback(None))  # whose frames would hold the payload
+            return NOTHING
+
+    async def before_raising(self, errors: dict[int, Exception]) -> None:
+        if self.sender.before_raising and all(type(it) is ActorDied for it in errors.values()):
+            await self.sender.before_raising(self.target.spec)
+
+    def call_error(self, errors: dict[int, Exception]) -> CallError:
+        first, error = next(iter(errors.items()))
+        others = f" and {len(errors) - 1} more" if len(errors) > 1 else ""
+        where = self.windows[first].route.label
+        return CallError(f"{self.method} failed on {where}{others}: {summarize(error)}", errors)
+
+    # What it waits for
+
+    @property
+    def wait_kind(self) -> WaitKind:
+        return WaitKind.ALL_OF
+
+    def edges(self) -> Iterator[Edge]:
+        if self.id:
+            yield from edges_of(self.subcalls, "answer")
+            return
+        spec = self.target.spec
+        for window in self.windows[self.queue.position_of(self) :]:
+            route = window.route
+            if window.shut and route.held and spec.supervisor:
+                sentence = f"waits for the restart of {route.label}, to send it {self.method}"
+                yield Edge(spec.supervisor.home, Awaits.RESTART, spec.id, 0, route.proc, sentence)
+            elif route.association is not None and not (window.shut or window.fits(self.size)):
+                sentence = f"waits for room to send {self.method} to {route.label}"
+                yield Edge(
+                    route.association.ref, Awaits.HANDLER, spec.id, 0, window.count, sentence
+                )
+
+    def interrupt(self, error: Exception) -> None:
+        self.interruption = error
+        self.changed.notify()
+
+    def _describe_wait(self) -> Waiting | None:
+        if self.id:
+            return describe_subcalls(self.subcalls)
+        if not self.is_ready:
+            return None
+        route = self.windows[self.queue.position_of(self)].route
+        what = "room at" if route.association and not route.held else "the start of"
+        on = [Awaited(route.spec.id, route.association.ref.id)] if route.association else []
+        return Waiting(f"waits for {what} {route.label}, to send it {self.method}", on)
+
+
+def _check_keywords(method: str, keywords: Iterable[str]) -> None:
+    if not ((names := " ".join(keywords)).isprintable() and len(names) <= MAX_KEYWORDS):
+        raise SerializationError(
+            f"the keywords of {method} must be printable, and {MAX_KEYWORDS} characters at most"
+        )

@@ -1,0 +1,1 @@
+"""Watching the rest. The other parts work without it, and only the node imports it."""

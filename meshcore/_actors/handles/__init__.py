@@ -1,0 +1,1 @@
+"""What users and libraries hold: meshes, ports and inboxes."""

@@ -1,0 +1,101 @@
+"""What a library can do with a user's handle, beyond its public methods. `_lowlevel` offers these.
+
+- A library's code runs in an actor as a concurrent call, so it hears of that actor's death as any
+  caller does, and is cancelled with its caller. It takes a `SerialPermit` to touch the actor.
+- Nothing here gives a library the node's `Runtime`.
+"""
+
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from typing import Any, Self
+
+from meshcore._actors.client.calls import Call
+from meshcore._actors.client.subcalls import SubCall
+from meshcore._actors.endpoints import IN_ACTOR
+from meshcore._actors.handles.meshes import ActorMesh, view_of
+from meshcore._actors.handles.views import Method
+from meshcore._actors.model.context import actor_var
+from meshcore._base.errors import ActorDied, InvalidType, InvalidValue
+from meshcore._base.waits import Awaited
+
+
+class MeshInfo:
+    def __init__(self, mesh: ActorMesh[Any]) -> None:
+        self._view = view_of(mesh)
+
+    @classmethod
+    def of_one(cls, one: object) -> Self:
+        """For what a user has given as one actor."""
+        if not isinstance(one, ActorMesh):
+            raise InvalidType(f"expected one actor, such as mesh[0], not {one!r}")
+        if len(one) != 1:
+            raise InvalidValue(f"expected one actor, such as mesh[0], and this mesh has {len(one)}")
+        return cls(one)
+
+    def key(self, rank: int = 0) -> Hashable:
+        """It is equal for all handles on that actor."""
+        return self._view.spec.id, self._view.selection.ranks[rank]
+
+    def label(self, rank: int = 0) -> str:
+        return self._view.spec.label(self._view.selection.ranks[rank])
+
+    @property
+    def is_current_actor(self) -> bool:
+        current = actor_var.get()
+        return current is not None and (current.identity.id, current.cell.rank) == self.key()
+
+    def endpoint(self, method: Method) -> tuple[str, bool]:
+        """The name of an endpoint that is no generator, and whether it is async."""
+        name = self._view.endpoint_name(method)
+        return name, self._view.spec.endpoints[name].is_async
+
+    def awaited(self, ranks: Iterable[int]) -> list[Awaited]:
+        """Some of its ranks, for a `Waiting`."""
+        spec, selection = self._view.spec, self._view.selection
+        return [Awaited(spec.id, rank=selection.ranks[rank]) for rank in ranks]
+
+    @staticmethod
+    def with_unstarted_casts(actors: Sequence[ActorMesh[Any]]) -> list[ActorMesh[Any]]:
+        """Those that may not yet have started all that the current sender has cast to them."""
+        casts = view_of(actors[0]).runtime.client.current_sender().casts
+        if not casts:
+            return []
+        routes = {cast.route for cast in casts if cast.holds_room}
+        targets = ((one, view_of(one).target) for one in actors)
+        return [one for one, target in targets if target.routes[target.ranks[0]] in routes]
+
+
+class _InActor(Call):
+    LOAD = 0  # it is idle for most of a long life
+
+    __slots__ = ()
+
+    def missed(self, subcall: SubCall, reason: str, *, maybe_ran: bool) -> None:
+        self.raised(subcall, ActorDied(f"{subcall.who} {reason}"))
+
+
+async def run_in_actor(
+    one: ActorMesh[Any], fn: Callable[..., Awaitable[object]], *args: object
+) -> Any:
+    """As `call_one`. The text of an `ActorDied` is just who died, and how."""
+    call = _InActor(view_of(one).target, IN_ACTOR, (fn, *args), {})
+    await call.run()
+    return call.only_result()
+
+
+class StartedCall:
+    """A call, with small arguments, to a mesh of one. It goes on whether or not anyone waits."""
+
+    def __init__(self, mesh: ActorMesh[Any], method: str, *args: object) -> None:
+        self._call = Call(view_of(mesh).target, method, args, {})
+        self._call.start()
+        self.wait = self._call.wait_until_over
+        self.cancel = self._call.abandon
+
+    @property
+    def is_over(self) -> bool:
+        return self._call.is_over()
+
+    def result(self) -> Any:
+        """Once it is over, and only once."""
+        self._call.abandon()
+        return self._call.only_result()

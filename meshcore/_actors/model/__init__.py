@@ -1,0 +1,1 @@
+"""Definitions that every other part shares. Nothing here does I/O."""

@@ -1,0 +1,111 @@
+"""The table of tasks that wait while they hold others up. `diagnostics.deadlock` reads it (G6).
+
+A task holds others up if it is a serial handler, a stream's generator or its reader, or an
+`on_restart`. Whatever is about to wait says so, and is recorded only if it is in such a task.
+- A wait with a deadline is not recorded, since it will end by itself.
+- A task waits for one thing at a time, so it has at most one entry.
+- Edges are worked out only when they are asked for, so a short wait costs next to nothing.
+"""
+
+import contextlib
+import enum
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
+
+import anyio
+import msgspec
+
+from meshcore._actors.model.context import Identity
+from meshcore._actors.model.messages import Awaits
+from meshcore._base.address import NodeRef
+from meshcore._base.loop import Notifier, native
+
+
+class WaitKind(enum.IntEnum):
+    """In a cycle, the least raises `DeadlockError`."""
+
+    ANY_OF = 0  # a reader of several ranks, which alone can tell when all of them are stuck
+    ALL_OF = 1
+    UNREAD = 2  # a generator, which could only raise into the stream that is not being read
+
+
+class Edge(msgspec.Struct, frozen=True):
+    """One thing that is waited for, and where to ask about it. `Awaits` explains the numbers."""
+
+    node: NodeRef
+    awaits: Awaits
+    actor: int
+    request: int
+    count: int
+    sentence: str  # reads on from the name of whoever waits
+
+
+class Blocked(Protocol):
+    @property
+    def wait_kind(self) -> WaitKind: ...
+
+    def edges(self) -> Iterable[Edge]:
+        """What it waits for at this moment."""
+
+    def interrupt(self, error: Exception) -> None:
+        """Have the task that waits raise `error`."""
+
+
+class Wait(msgspec.Struct, eq=False):
+    id: int
+    waiter: Identity
+    what: Blocked
+    task: object
+    # The rest are the detector's notes.
+    age: int = 0  # in ticks
+    seen: dict[int, None] = msgspec.field(default_factory=dict)  # the latest probes
+    stuck: set[str] = msgspec.field(default_factory=set)  # its edges that are known to be in cycles
+    has_timeout: bool | None = None
+
+
+class Waits:
+    def __init__(self) -> None:
+        self.by_task: dict[object, Wait] = {}
+        self.holders: Counter[object] = Counter()  # tasks that count, besides serial handlers
+        self.restarts: dict[tuple[int, int], object] = {}  # by mesh and process: the task
+        self.added = Notifier()
+        self._current_task = native().current_task
+        self._next_id = itertools.count(1).__next__
+
+    def watch(self, waiter: Identity, what: Blocked) -> Wait | None:
+        """Note that this task is about to wait. Give what this returns to `unwatch`."""
+        task = self._current_task()
+        if task is not waiter.serial_task and task not in self.holders:
+            return None
+        if anyio.current_effective_deadline() != math.inf:
+            return None
+        wait = self.by_task[task] = Wait(self._next_id(), waiter, what, task)
+        self.added.notify()
+        return wait
+
+    def unwatch(self, wait: Wait | None) -> None:
+        if wait is not None:
+            del self.by_task[wait.task]
+
+    def add_holder(self) -> object:
+        """Others may now be waiting for this task, which is returned."""
+        self.holders[task := self._current_task()] += 1
+        return task
+
+    def remove_holder(self, task: object) -> None:
+        self.holders[task] -= 1
+        if not self.holders[task]:
+            del self.holders[task]
+
+    @contextlib.contextmanager
+    def holding_back(self, actors: Sequence[tuple[int, int]]) -> Iterator[None]:
+        """Messages to these wait for this task, which is their `on_restart`."""
+        self.restarts.update(dict.fromkeys(actors, task := self.add_holder()))
+        try:
+            yield
+        finally:
+            self.remove_holder(task)
+            self.restarts = {key: it for key, it in self.restarts.items() if it is not task}

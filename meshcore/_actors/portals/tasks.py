@@ -1,0 +1,134 @@
+"""The tasks that a standalone portal runs for other threads.
+
+They are all children of one task group, since threads open and close blocks in any order. But each
+knows the blocks that were open *around* it, and behaves as if it were written inside them: it has
+the innermost one's node, and when one of them fails it is cancelled, and ends before that one does.
+"""
+
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import anyio
+
+from meshcore._actors.model.context import contexts_var, node_var
+from meshcore._actors.portals.base import Cancelled
+from meshcore._base.errors import lone
+from meshcore._base.loop import Notifier, no_stray_cancellation
+from meshcore._memory.gpu import current_contexts
+
+
+class PortalTask:
+    """A thread makes it, and may read it once `over` is set. The methods are for the loop."""
+
+    def __init__(self, fn: Callable[[], Awaitable[Any]], around: Sequence["PortalContext"]) -> None:
+        self.around = around
+        self.over = threading.Event()
+        self.answered = self.over
+        self.result: Any = None
+        self.error: BaseException | None = Cancelled()  # until it has a better outcome
+        self.caller = threading.get_ident()
+        self._fn = fn
+        self._contexts = current_contexts()
+        self._scope: anyio.CancelScope | None = None
+        self._is_cancelled = False
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        if self._scope is not None:
+            self._scope.cancel()
+
+    async def run(self) -> None:
+        contexts_var.set(self._contexts)
+        for held in self.around:
+            held.inside[self] = None
+            node_var.set(held.node or node_var.get())
+        try:
+            with anyio.CancelScope() as self._scope:
+                if not (self._is_cancelled or self._notice_failures()):
+                    self.result, self.error = await self._fn(), None
+        except anyio.get_cancelled_exc_class():
+            raise
+        except BaseException as error:
+            self.error = error
+        finally:
+            self._notice_failures()
+            for held in self.around:
+                del held.inside[self]
+                held.changed.notify()
+            self.end()
+
+    def end(self) -> None:
+        del self._fn
+        self.over.set()
+        self.answered.set()
+
+    def _notice_failures(self) -> bool:
+        """A death fails a call and cancels its block at once, and the call may wake first."""
+        for held in self.around:
+            held.is_failing |= held.waiter is not None and held.waiter.has_pending_cancellation()
+        return any(held.is_failing for held in self.around)
+
+
+class PortalContext(PortalTask):
+    """It holds a block open. It is `answered` once it is inside, or has failed to get there."""
+
+    def __init__(
+        self, manager: AbstractAsyncContextManager[Any], around: Sequence["PortalContext"]
+    ) -> None:
+        super().__init__(lambda: self._hold(manager), around)
+        self.answered = threading.Event()
+        self.was_entered = False
+        self.value: Any = None
+        self.node: object = None  # if it brought one
+        self.inside: dict[PortalTask, None] = {}
+        self.is_failing = False
+        self.waiter: anyio.TaskInfo | None = None
+        self.changed = Notifier()
+        self._is_left = False
+        self._thrown: BaseException | None = None
+
+    def leave(self, error: BaseException | None) -> None:
+        self._is_left, self._thrown = True, error
+        self.changed.notify()
+
+    def end(self) -> None:
+        super().end()
+        self.changed.notify()
+
+    async def _hold(self, manager: AbstractAsyncContextManager[Any]) -> bool:
+        """Whether the manager swallowed the thread's exception."""
+        outer = node_var.get()
+        try:
+            with no_stray_cancellation():
+                async with manager as self.value:
+                    self.node = None if node_var.get() is outer else node_var.get()
+                    self.was_entered = True
+                    self.answered.set()
+                    await self._wait_until_left()
+                    if self._thrown is not None:
+                        raise self._thrown
+        except BaseException as error:
+            if lone(error) is not self._thrown:
+                raise
+            return False
+        finally:
+            self._thrown = None
+        return self._is_left
+
+    async def _wait_until_left(self) -> None:
+        self.waiter = anyio.get_current_task()
+        try:
+            while not self._is_left:
+                await self.changed.wait()
+        except anyio.get_cancelled_exc_class():
+            self.is_failing = True
+            for task in list(self.inside):
+                task.cancel()
+            with anyio.CancelScope(shield=True):
+                while self.inside:
+                    await self.changed.wait()
+            raise
+        finally:
+            self.waiter = None

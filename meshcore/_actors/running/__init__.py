@@ -1,0 +1,1 @@
+"""One actor's life in its process."""

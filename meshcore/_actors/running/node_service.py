@@ -1,0 +1,153 @@
+"""The system actor that every node has, through which others start and stop its actors.
+
+Spawning, stopping and lookup are ordinary calls to it, so they need no protocol of their own, and
+have the outcomes of any call (G2).
+- Its endpoints are all concurrent, so none waits behind another, or behind a user's actor.
+- One sender's orders still start in the order in which they were sent (G3). A supervisor counts on
+  that: a `stop` that follows a `prepare` finds its actor.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import anyio
+
+from meshcore._actors.endpoints import Actor, endpoint
+from meshcore._actors.handles.meshes import ActorMesh
+from meshcore._actors.handles.runtime import Runtime
+from meshcore._actors.model.context import PROGRAM
+from meshcore._actors.model.messages import MeshSpec
+from meshcore._actors.model.states import BLOCK_ENDED, ExitKind, ExitReason
+from meshcore._actors.running.cell import ActorCell
+from meshcore._actors.running.child_specs import ChildSpec
+from meshcore._actors.running.draining import Backlog, Drain
+from meshcore._actors.running.settings import Settings
+from meshcore._base.errors import ActorDied
+from meshcore._base.loop import Notifier
+from meshcore._base.waits import Awaited, Labelled, Waiting
+
+_REPLACED = ExitReason(ExitKind.RESTARTING, "is being restarted")
+_TO_RESTART = ExitReason(ExitKind.RESTARTING, "was stopped, to be restarted")
+
+
+class NameRegistry:
+    """The meshes that other programs can look up."""
+
+    def __init__(self) -> None:
+        self.meshes: dict[str, ActorMesh[Any] | None] = {}  # None while it is being spawned
+        self.changed = Notifier()
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, mesh in list(self.meshes.items()) if mesh is not None]
+
+
+class NodeService(Actor):
+    def __init__(self, runtime: Runtime, registry: NameRegistry, rank: int) -> None:
+        """`rank` is that of this process, if it is a worker."""
+        self.terminated = anyio.Event()
+        self.follow: Callable[[Settings], object] = lambda settings: None  # only a worker does
+        self._runtime = runtime
+        self._recipients = runtime.server.recipients
+        self._node = runtime.remoting.ref.id
+        self._registry = registry
+        self._rank = rank
+        self._drains: dict[int, Drain] = {}
+
+    @property
+    def cells(self) -> list[ActorCell]:
+        """Those of users' actors."""
+        cells = (each for each in self._recipients.values() if isinstance(each, ActorCell))
+        return [cell for cell in cells if cell.spec.supervisor]
+
+    @endpoint(concurrent=True)
+    async def prepare(self, spec: MeshSpec, generation: int, settings: Settings | None) -> None:
+        """Give an actor its mailbox. Every rank has one before any constructor runs."""
+        if settings is not None:
+            self.follow(settings)
+        await self.stop(spec.id, _REPLACED, drain=False)
+        proc = 0 if spec.seed_node.id == self._node else self._rank
+        ActorCell(self._runtime, spec, spec.procs.index(proc), generation)
+
+    @endpoint(concurrent=True)
+    async def construct(self, id: int, spec: ChildSpec, updates: Sequence[object] = ()) -> None:
+        """`updates` took effect as they were unpickled."""
+        cell = self._recipients.get(id)
+        if not isinstance(cell, ActorCell):
+            raise ActorDied(f"{spec.outline.class_name} was stopped before it had been made")
+        cls, args, kwargs = spec.open(self._runtime.payloads)
+        cell.launch(functools.partial(cls, *args, **kwargs))
+        del args, kwargs
+        on = [Awaited(id, self._node)]
+        waiting = Waiting(f"waits for {cell.name} to be made", on, speaks_for_caller=True)
+        await Labelled(waiting).wait(cell.started.wait())
+        if cell.startup_error is not None:
+            raise cell.startup_error
+
+    @endpoint(concurrent=True)
+    async def stop(self, id: int, reason: ExitReason, drain: bool) -> bool:
+        """It says whether the actor was there."""
+        cell = self._recipients.get(id)
+        if isinstance(cell, ActorCell):
+            await _stop_all([cell], reason, drain)
+        return cell is not None
+
+    @endpoint(concurrent=True)
+    async def stop_owned(self, supervisor: int, drain: bool) -> None:
+        """Stop one block's actors, in a process that goes on."""
+        await _stop_all(self._cells_of(supervisor), BLOCK_ENDED, drain)
+
+    @endpoint(concurrent=True)
+    async def terminate_children(self, drain: bool, to_restart: bool = False) -> None:
+        """Stop every actor. A worker then exits."""
+        await _stop_all(self.cells, _TO_RESTART if to_restart else BLOCK_ENDED, drain)
+        self.terminated.set()
+
+    @endpoint(concurrent=True)
+    async def settle(self, supervisor: int, round: int, patience: float, pause: bool) -> Backlog:
+        """Wait a while for the casts of one block's actors, and say how they stand."""
+        cells = self._cells_of(supervisor)
+        if supervisor not in self._drains:
+            self._drains[supervisor] = Drain(self._runtime.arrivals, supervisor, cells)
+        for cell in cells:
+            if not pause:
+                cell.pause.loosen()
+            elif not cell.state.is_starting:  # a constructor is no task
+                cell.pause.begin()
+        return await self._drains[supervisor].wait(cells, round, patience)
+
+    @endpoint(concurrent=True)
+    async def holds_any(self, meshes: list[int]) -> bool:
+        """Whether this process holds a handle on any of these, or lately did."""
+        await anyio.sleep(0.01)  # so that a message which came before this one has been opened
+        return any(id in self._runtime.arrivals.meshes for id in meshes)
+
+    @endpoint(concurrent=True)
+    async def lookup(self, name: str, wait: bool) -> ActorMesh[Any] | list[str]:
+        """The mesh called `name`. If there is none yet, wait for it, or list those there are."""
+        registry = self._registry
+        while wait and registry.meshes.get(name) is None:
+            await registry.changed.wait()
+        return registry.meshes.get(name) or registry.names
+
+    @endpoint(concurrent=True)
+    async def watch(self, id: int) -> str:
+        """Wait for an actor to end, and say how. The node's own code lasts as long as the node."""
+        if id == PROGRAM:
+            await anyio.sleep_forever()
+        if isinstance(cell := self._recipients.get(id), ActorCell):
+            await cell.ended.wait()
+        return self._runtime.server.exit_reason_of(id).text
+
+    def _cells_of(self, supervisor: int) -> list[ActorCell]:
+        return [
+            it for it in self.cells if it.spec.supervisor and it.spec.supervisor.id == supervisor
+        ]
+
+
+async def _stop_all(cells: list[ActorCell], reason: ExitReason, drain: bool) -> None:
+    for cell in cells:
+        cell.stop(reason, drain=drain)
+    for cell in cells:
+        await cell.ended.wait()

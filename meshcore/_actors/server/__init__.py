@@ -1,0 +1,1 @@
+"""Queueing, running and answering an incoming request."""

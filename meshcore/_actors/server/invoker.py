@@ -1,0 +1,98 @@
+"""Calling an actor's own code for one message, on the loop or on its thread.
+
+- Arguments are unpickled only now, so that a message which waits runs none of the user's code.
+- The sender's next message is let in only once this one's code has begun (G3).
+- A result is pickled and copied before the next handler can change it (G11).
+- A generator is closed by whatever stepped it, however the stream ends.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from meshcore._actors.endpoints import Actor, Endpoint
+from meshcore._actors.model.context import Identity
+from meshcore._actors.model.messages import Mode
+from meshcore._actors.model.states import Retryability
+from meshcore._actors.model.waits import Waits
+from meshcore._actors.portals.threads import ActorThread, thread_context
+from meshcore._actors.server.calls import ServerCall
+from meshcore._base.errors import SerializationError, TransferError, Undeliverable
+from meshcore._base.loop import call_either
+
+_END: Any = object()
+
+
+class Invoker(msgspec.Struct, frozen=True):
+    actor: Actor
+    thread: ActorThread | None
+    identity: Identity
+    waits: Waits
+    endpoints: Mapping[str, Endpoint]
+    overlaps: bool  # whether any two of its handlers may run at once
+    begin: Callable[[ServerCall], None]  # lets the next message from a call's sender start
+
+    async def invoke(self, call: ServerCall) -> None:
+        """Settles the call if there is a result. What the endpoint raises comes through."""
+        request = call.request
+        endpoint = self.endpoints[request.method]
+        on_begin = None
+        try:
+            args, kwargs = call.open()
+            method = getattr(self.actor, request.method)
+            # The sender's next message may overlap this one, but must not overtake it (G3).
+            if self.overlaps and not endpoint.is_async and not endpoint.streams:
+                on_begin = functools.partial(self.begin, call)
+        except (SerializationError, TransferError) as error:
+            if request.mode is not Mode.CAST:
+                raise
+            return call.refuse(f"found that {error}", Retryability.NOW)  # so it goes back
+        finally:
+            if on_begin is None:
+                self.begin(call)
+
+        if endpoint.streams:
+            return await self._stream(call, endpoint, functools.partial(method, *args, **kwargs))
+        if endpoint.is_async:
+            result = await method(*args, **kwargs)
+        else:
+            assert self.thread is not None
+            bound = functools.partial(method, *args, **kwargs)
+            result = await self.thread.run(bound, thread_context(), on_begin)
+            if inspect.iscoroutine(result):  # an async method, behind a plain wrapper
+                result = await result
+        if request.mode is Mode.CALL:
+            payload = call.pack(result)
+            if payload.parts:
+                await call.stage(payload, self.identity)
+            call.reply(payload)
+
+    async def give_back(self, message: Undeliverable) -> None:
+        handler = self.actor.handle_undeliverable_message
+        if self.thread is None or inspect.iscoroutinefunction(handler):
+            await call_either(handler, message)
+        else:
+            await self.thread.run(functools.partial(handler, message), thread_context())
+
+    async def _stream(self, call: ServerCall, endpoint: Endpoint, make: Callable[[], Any]) -> None:
+        if endpoint.is_async:
+            async with contextlib.aclosing(make()) as items:
+                async for item in items:
+                    await self._send_item(call, item)
+            return
+        assert self.thread is not None
+        generator = await self.thread.run(make, context := thread_context())
+        step = functools.partial(next, generator, _END)
+        try:
+            while (item := await self.thread.run(step, context)) is not _END:
+                await self._send_item(call, item)
+        finally:
+            await self.thread.run_to_the_end(generator.close, context)
+
+    async def _send_item(self, call: ServerCall, item: object) -> None:
+        await call.send_item(item, self.identity)
+        await call.window.wait_for_room(self.identity, self.waits)

@@ -1,0 +1,1 @@
+"""Spawning, restarting and stopping a block's actors."""

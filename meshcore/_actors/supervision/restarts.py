@@ -1,0 +1,171 @@
+"""Making actors and processes again.
+
+A restart announces its actors as down, replaces its processes, makes the actors, runs
+`on_restart` and announces them as open.
+- Restarts of different ranks run side by side, since each may call the other's actors.
+- One that overlaps another cancels it and takes over its work, so no actor is in two.
+- Each actor that was announced as down is announced again, as open or as ended, or its senders
+  would wait for ever (G6).
+"""
+
+from collections.abc import Callable, Collection, Coroutine, Iterable
+from typing import Any
+
+import anyio
+import msgspec
+
+from meshcore._actors.model.context import priority
+from meshcore._actors.policies import Restart
+from meshcore._actors.supervision.children import Child, ChildGroup, Children, ChildState
+from meshcore._base.errors import Failure, follows_from_a_death, summarize
+from meshcore._base.loop import call_either
+from meshcore._codec.values import Loaded
+from meshcore._delivery.membership import Phase
+
+
+class _Restart(msgspec.Struct, eq=False):
+    members: dict[Child, None]
+    procs: dict[int, None]  # those to replace
+    as_a_mesh: bool
+    causes: list[tuple[Restart, Failure]]
+    finished: list[anyio.Event] = msgspec.field(default_factory=list)
+    scope: anyio.CancelScope = msgspec.field(default_factory=anyio.CancelScope)
+
+    def overlaps(self, other: "_Restart") -> bool:
+        return bool(self.members.keys() & other.members or self.procs.keys() & other.procs)
+
+
+class Restarter:
+    def __init__(
+        self,
+        children: Children,
+        start_task: Callable[[Callable[[], Coroutine[Any, Any, None]]], None],
+        on_failure: Callable[[Child, str, Exception], None],
+    ) -> None:
+        self._children = children
+        self._start_task = start_task
+        self._on_failure = on_failure
+        self._jobs: dict[_Restart, None] = {}
+
+    def begin(
+        self,
+        members: Iterable[Child],
+        procs: Collection[int],
+        *,
+        as_a_mesh: bool,
+        causes: Iterable[tuple[Restart, Failure]] = (),
+        delay: float = 0,
+    ) -> anyio.Event:
+        """The event is set when the restart is over, one way or another."""
+        job = _Restart(dict.fromkeys(members), dict.fromkeys(procs), as_a_mesh, list(causes))
+        job.finished.append(finished := anyio.Event())
+        for other in [each for each in self._jobs if each.overlaps(job)]:
+            del self._jobs[other]
+            other.scope.cancel()
+            job.members |= dict.fromkeys(child for child in other.members if child.is_live)
+            job.procs |= other.procs
+            job.as_a_mesh |= other.as_a_mesh
+            job.causes[:0] = other.causes
+            job.finished += other.finished
+        self._jobs[job] = None
+
+        generation = self._children.next_serial()
+        for child in job.members:
+            child.forget_old_failures()
+            child.state, child.generation = ChildState.RESTARTING, generation
+        self._children.announce(job.members, Phase.DOWN)
+        self._children.pool.retire(job.procs)
+        self._start_task(lambda: self._run(job, generation, delay))
+        return finished
+
+    async def wait_until_idle(self) -> None:
+        while self._jobs:
+            await next(iter(self._jobs)).finished[0].wait()
+
+    def cancel_all(self, reason: str) -> None:
+        for job in list(self._jobs):
+            job.scope.cancel()
+            self._children.announce(_pending(job), Phase.ENDED, reason)
+            self._end(job)
+
+    async def _run(self, job: _Restart, generation: int, delay: float) -> None:
+        with job.scope, priority():
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            if delay:
+                await anyio.sleep(delay)
+            await self._children.pool.replace(job.procs, as_a_mesh=job.as_a_mesh)
+            job.procs = {}  # a job that takes over need not replace them again
+            succeeded = await self._remake(job, generation) and await self._call_back(job)
+            if job not in self._jobs:
+                return
+            if succeeded:
+                members = _pending(job)
+                for child in members:
+                    child.state = ChildState.RUNNING
+                self._children.announce(members, Phase.OPEN)
+            elif members := _pending(job):  # what failed is not to be restarted, but the rest is
+                self.begin(members, (), as_a_mesh=False)
+                return
+            self._end(job)
+
+    async def _remake(self, job: _Restart, generation: int) -> bool:
+        groups = [group for group in self._children.groups.values() if _pending(job, group)]
+        for group in groups:
+            if not await self._order(
+                job, group, "prepare", group.spec, generation, self._children.settings
+            ):
+                return False
+        self._children.announce(_pending(job), Phase.HELD)
+        for group in groups:
+            updates = [Loaded(each) for each in group.agreement.updates]
+            if not await self._order(
+                job, group, "construct", group.spec.id, group.child_spec, updates
+            ):
+                return False
+        return True
+
+    async def _order(self, job: _Restart, group: ChildGroup, method: str, *args: object) -> bool:
+        members = _pending(job, group)
+        call = self._children.order(tuple(child.proc for child in members), method, *args)
+        await call.run()
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        for index, error in list(call.errors.items())[:1]:
+            if members[index].is_live:
+                self._on_failure(
+                    members[index], f"could not be restarted: {summarize(error)}", error
+                )
+        return not call.errors
+
+    async def _call_back(self, job: _Restart) -> bool:
+        while job.causes:
+            policy, failure = job.causes[0]
+            try:
+                if policy.on_restart is not None:
+                    held = [(child.group.spec.id, child.proc) for child in _pending(job)]
+                    with self._children.waits.holding_back(held):
+                        await call_either(policy.on_restart, failure)
+            except Exception as error:
+                members = [child for child in _pending(job) if child.group.policy is policy]
+                if not (members and follows_from_a_death(error)):
+                    raise
+                # Some other rank died under it. That is worth another go, within the limit.
+                del job.causes[0]
+                self._on_failure(members[0], f"could not be restarted: {summarize(error)}", error)
+                return False
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            del job.causes[0]
+        return True
+
+    def _end(self, job: _Restart) -> None:
+        del self._jobs[job]
+        for event in job.finished:
+            event.set()
+
+
+def _pending(job: _Restart, group: ChildGroup | None = None) -> list[Child]:
+    members = (
+        job.members
+        if group is None
+        else (each for each in group.members.values() if each in job.members)
+    )
+    return [child for child in members if child.state is ChildState.RESTARTING]

@@ -1,0 +1,226 @@
+"""Leaving a block normally: every cast is handled and every `__aexit__` runs, or it raises.
+
+1. The casts between the block's actors are handled, for as long as there is progress.
+2. Idle actors are paused, so that their tasks, which are about to be cancelled, send no more.
+3. The meshes that are context managers stop side by side, but for those that a newer one may use.
+4. The rest stop, and the processes exit.
+"""
+
+import contextlib
+from collections.abc import Sequence
+
+import anyio
+
+from meshcore._actors.client.calls import Call, ask
+from meshcore._actors.client.client import Client
+from meshcore._actors.client.sender import Sender
+from meshcore._actors.client.subcalls import SubCall
+from meshcore._actors.model.states import BLOCK_ENDED
+from meshcore._actors.policies import Restart
+from meshcore._actors.running.draining import Backlog
+from meshcore._actors.supervision.children import Child, ChildGroup, Children, ChildState
+from meshcore._actors.supervision.restarts import Restarter
+from meshcore._actors.wire.association import Association
+from meshcore._base.errors import ActorDied, Failure, SupervisionError
+from meshcore._base.waits import name_ranks
+
+# Each process times its own actors. This is for its word to get here, or for it to exit.
+_SLACK = 2.0
+
+# A handler that always casts again makes progress for ever. It takes both of these to call it so.
+_MOST_ROUNDS, _MOST_GRACES = 16, 10
+
+
+class Shutdown:
+    """Its methods raise `SupervisionError` if anything is cut short."""
+
+    def __init__(
+        self,
+        client: Client,
+        children: Children,
+        supervisor: int,
+        grace: float,
+        restarter: Restarter,
+    ) -> None:
+        self._client = client
+        self._children = children
+        self._supervisor = supervisor
+        self._grace = grace
+        self._restarter = restarter
+        self._backlogs = dict.fromkeys(range(children.pool.shape.size), Backlog())
+        self._is_paused = False
+        self._round = 0
+
+    async def wait_for_users(self, sender: Sender) -> None:
+        """Wait for the casts that `sender` has made to other blocks' actors, if they may use ours.
+
+        Those outlive this block, so it gives up, and says nothing, if they make no progress.
+        """
+        by_association: dict[Association, list[SubCall]] = {}
+        for subcall in sender.casts if self._children.groups else ():
+            if subcall.association is not None:
+                by_association.setdefault(subcall.association, []).append(subcall)
+        for association, subcalls in by_association.items():
+            service = self._client.node_service(association.ref)
+            for subcall in subcalls:
+                with anyio.move_on_after(2 * self._grace), contextlib.suppress(ActorDied):
+                    if subcall not in sender.casts:
+                        continue
+                    if await ask(service, "holds_any", list(self._children.groups)):
+                        await sender.wait_for([subcall])
+                        continue
+                break
+
+    async def settle(self) -> None:
+        """Two looks that find no cast unhandled, and none sent between, mean that none is left."""
+        grace, first_round = self._grace, self._round
+        began = active = anyio.current_time()
+        patience = shortest = min(0.01, grace)
+        while self._children.groups and self._backlogs:
+            with anyio.CancelScope(deadline=began + grace):
+                await self._restarter.wait_until_idle()
+            before = self._totals()
+            silent = await self._look(patience)
+            is_unchanged = self._totals() == before
+            backlogs, now = list(self._backlogs.values()), anyio.current_time()
+            if not is_unchanged:
+                active = now
+            is_empty = not any(backlog.unhandled for backlog in backlogs)
+            if is_empty:
+                for proc in silent:  # `stop` will say so, and need not wait for it twice
+                    del self._backlogs[proc]
+            is_quiet = is_empty and is_unchanged
+            if self._is_paused:
+                if is_quiet:
+                    return
+                if not is_empty and now - active >= 2 * grace:
+                    return self._give_up(
+                        f"none has been handled for twice {self._describe_grace()}"
+                    )
+                if self._round - first_round > _MOST_ROUNDS and now - began > _MOST_GRACES * grace:
+                    return self._give_up(f"they were still causing more after {now - began:.0f} s")
+            self._is_paused |= is_quiet or now - began >= grace
+            if all(backlog.is_round_over for backlog in backlogs):
+                self._round, patience = self._round + 1, shortest
+            else:
+                patience = min(2 * patience, max(shortest, grace / 20), 3)
+
+    async def stop(self) -> None:
+        groups = list(self._children.groups.values())
+        waiting = [group for group in groups if group.child_spec.outline.is_context_manager]
+        while waiting:
+            used = {id for group in waiting for id in self._older_in_reach(group, groups)}
+            self._is_paused = False  # an exit may leave work for the tasks of the actors it uses
+            await self._look(0)
+            await self._exit([group for group in waiting if group.spec.id not in used])
+            waiting = [group for group in waiting if group.spec.id in used]
+            await self.settle()  # what they cast as they stopped may have caused more
+        if late := await self._terminate():
+            who = self._children.describe_worker(late[0])
+            others = f" (and {name_ranks(late[1:])})" if late[1:] else ""
+            reason = (
+                f"{who}{others} was killed at the end of its block, since its loop was blocked or "
+                f"its threads were still running after twice {self._describe_grace()}"
+            )
+            raise SupervisionError(Failure(late[0], None, reason))
+
+    async def _terminate(self) -> list[int]:
+        """List the processes that will not exit. Many on few cores take long, but make progress."""
+        children, before = self._children, None
+        while True:
+            with anyio.move_on_after(self._grace + _SLACK):
+                await children.pool.terminate_children(drain=True)
+            late = [
+                it
+                for it in sorted(children.pool.running)
+                if not children.has_only_cancelled_calls(it)
+            ]
+            if not late or late == before:
+                return late
+            before = late
+
+    async def _look(self, patience: float) -> list[int]:
+        """Bring the backlogs up to date, and list the processes that did not answer."""
+        procs, silent = tuple(self._backlogs), []
+        order = ("settle", self._supervisor, self._round, patience, self._is_paused)
+        call = self._children.order(procs, *order)
+        await _run_within([call], patience + self._grace + _SLACK)
+        for proc, result in zip(procs, call.results, strict=True):
+            if result is None:
+                silent.append(proc)
+            else:
+                self._backlogs[proc] = result if isinstance(result, Backlog) else Backlog()
+        return silent
+
+    def _totals(self) -> tuple[int, int]:
+        backlogs = self._backlogs.values()
+        return sum(each.sent for each in backlogs), sum(each.unhandled for each in backlogs)
+
+    def _give_up(self, why: str) -> None:
+        for proc, backlog in self._backlogs.items():
+            if backlog.example is not None:
+                reason = (
+                    f"the block ended with casts that were not handled, as {why}; "
+                    f"one is that of {backlog.example}"
+                )
+                raise SupervisionError(Failure(proc, None, reason))
+
+    def _older_in_reach(self, group: ChildGroup, groups: Sequence[ChildGroup]) -> set[int]:
+        """Those that its processes hold handles, ports or loans of, however indirectly."""
+        by_id, frontier = {each.spec.id: each for each in groups}, [group]
+        processes = self._children.membership.members
+        reached: set[int] = set()
+        while frontier:
+            backlogs = (self._backlogs.get(proc, Backlog()) for proc in frontier.pop().members)
+            held = {each for backlog in backlogs for each in backlog.held}
+            procs = [proc for proc, member in processes.items() if member.ref.id in held]
+            new = (
+                held & by_id.keys() | {it.group.spec.id for it in self._children.in_procs(procs)}
+            ) - reached
+            reached |= new
+            frontier += [by_id[id] for id in new]
+        return reached & {each.spec.id for each in groups[: groups.index(group)]}
+
+    async def _exit(self, groups: list[ChildGroup]) -> None:
+        calls: dict[Call, list[Child]] = {}
+        for group in groups:
+            members = [
+                child for child in group.members.values() if child.state is not ChildState.FAILED
+            ]
+            order = ("stop", group.spec.id, BLOCK_ENDED, True)
+            calls[self._children.order(tuple(child.proc for child in members), *order)] = members
+        # Their handlers get one grace, and `__aexit__` another.
+        await _run_within(list(calls), 2 * self._grace + _SLACK)
+        for call, members in calls.items():
+            for child, result in zip(members, call.results, strict=True):
+                if result is None:
+                    self._cut_short(child, f"its loop was blocked for {self._describe_grace()}")
+                # Any other policy has been told of a death.
+                is_unreported = isinstance(child.group.policy, Restart)
+                if (
+                    isinstance(result, Exception)
+                    and is_unreported
+                    and child.state is ChildState.RUNNING
+                ):
+                    self._cut_short(child, "its process died")
+
+    def _cut_short(self, child: Child, why: str) -> None:
+        who = f"{child.label}{self._children.place(child.proc)}"
+        reason = f"{who} did not finish its exit at the end of its block, as {why}"
+        raise SupervisionError(Failure(child.rank, child.group.spec.name, reason))
+
+    def _describe_grace(self) -> str:
+        return f"{self._grace:g} s (Config.grace)"
+
+
+async def _run_within(calls: list[Call], seconds: float) -> None:
+    """A rank that has not answered by then has `None` for its result."""
+    try:
+        for call in calls:
+            call.start(patient=True)
+        with anyio.move_on_after(seconds):
+            for call in calls:
+                await call.wait_until_over()
+    finally:
+        for call in calls:
+            call.abandon()

@@ -1,0 +1,167 @@
+"""Deciding what a failure leads to, by the `on_failure=` of whatever failed.
+
+- Every failure ends in one of three ways: the block raises it, a callback is given it, or a restart
+  begins (G6). Once the block is ending, a death that would have been restarted is only logged.
+- A failure is decided with no checkpoint, so senders learn at once whether to wait or give up.
+- The limit counts each actor's own failures, not those of its neighbours.
+"""
+
+import functools
+from collections import defaultdict, deque
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+import anyio
+import attrs
+import msgspec
+
+from meshcore._actors.model.messages import Failed
+from meshcore._actors.policies import Policy, Restart
+from meshcore._actors.supervision.children import Child, Children, ChildState, forget_older
+from meshcore._actors.supervision.restarts import Restarter
+from meshcore._base.errors import Failure, SupervisionError
+from meshcore._base.loop import call_either, logger
+from meshcore._delivery.membership import Phase
+from meshcore._delivery.peer import DownReason
+
+_MOST_DOUBLINGS = 5
+
+
+class _Case(msgspec.Struct, frozen=True):
+    """One failure, and the actors under one policy that it has struck."""
+
+    policy: Policy
+    failure: Failure
+    proc: int
+    members: Sequence[Child]
+    reason: str  # reads on from an actor's name
+
+
+class SupervisorStrategy:
+    def __init__(
+        self,
+        children: Children,
+        policy: Policy,
+        fail: Callable[[BaseException], None],
+        start_task: Callable[[Callable[[], Coroutine[Any, Any, None]]], None],
+    ) -> None:
+        self.restarter = Restarter(children, start_task, self._child_failed)
+        self.closing = False
+        self._children = children
+        self._policy = policy
+        self._fail = fail
+        self._start_task = start_task
+        self._idle_failures: dict[int, deque[float]] = defaultdict(deque)  # with no actor to blame
+
+    def actor_failed(self, report: Failed, error: Exception | None) -> None:
+        group = self._children.groups.get(report.actor)
+        child = group.members[group.spec.procs[report.rank]] if group else None
+        if child is None or child.generation != report.generation:
+            logger.info("an actor that was being replaced %s", report.reason)
+        elif report.fatal:
+            self._fail(SupervisionError(self._describe(child, report.reason, error)))
+        else:
+            self._child_failed(child, report.reason, error)
+
+    def process_died(self, proc: int, down_reason: DownReason, with_its_host: bool) -> None:
+        """The owner gets one `Failure` for each policy that the process's actors are under."""
+        reason = down_reason.reason
+        by_policy: dict[int, list[Child]] = {}
+        for child in self._children.in_procs([proc]):
+            if child.is_live:
+                by_policy.setdefault(id(child.group.policy), []).append(child)
+        cases = [
+            _Case(
+                members[0].group.policy, self._describe(members[0], reason), proc, members, reason
+            )
+            for members in by_policy.values()
+        ]
+        if not cases:
+            who = self._children.describe_worker(proc)
+            cases = [_Case(self._policy, Failure(proc, None, f"{who} {reason}"), proc, [], reason)]
+        self._judge(cases, dead_procs=[proc], can_restart=not with_its_host)
+
+    def _child_failed(self, child: Child, reason: str, error: Exception | None) -> None:
+        case = _Case(
+            child.group.policy, self._describe(child, reason, error), child.proc, [child], reason
+        )
+        self._judge([case], dead_procs=[], can_restart=child.state is not ChildState.RETIRED)
+
+    def _describe(self, child: Child, reason: str, error: Exception | None = None) -> Failure:
+        text = f"{child.label}{self._children.place(child.proc)} {reason}"
+        return Failure(child.rank, child.group.spec.name, text, error)
+
+    def _judge(self, cases: list[_Case], *, dead_procs: list[int], can_restart: bool) -> None:
+        to_restart = []
+        for case in cases:
+            policy, failure = case.policy, case.failure
+            if policy is None:
+                self._fail(SupervisionError(failure))
+            elif not isinstance(policy, Restart):
+                self._start_task(functools.partial(call_either, policy, failure))
+            elif self.closing and dead_procs:
+                logger.warning("as its block was ending, %s", failure.reason)
+            elif self.closing or not can_restart:
+                self._fail(SupervisionError(failure))
+            elif self._count(policy, case) > policy.limit:
+                past = f"past the limit of {policy.limit} restarts within {policy.within:g} s"
+                error = SupervisionError(attrs.evolve(failure, reason=f"{past}: {failure.reason}"))
+                error.__cause__ = failure.exception or SupervisionError(failure)
+                self._fail(error)
+            else:
+                logger.warning("restarting: %s", failure.reason)
+                to_restart.append((policy, case))
+                continue
+            self._give_up(case)
+        if to_restart and not self.closing:
+            self._restart(to_restart, dead_procs)
+
+    def _give_up(self, case: _Case) -> None:
+        members = [child for child in case.members if child.is_live]
+        for child in members:
+            child.state = ChildState.FAILED
+        self._children.announce(members, Phase.ENDED, case.reason)
+
+    def _count(self, policy: Restart, case: _Case) -> int:
+        """Note a failure. How many does the worst of the actors that it struck now have?"""
+        for child in case.members:
+            child.forget_old_failures()
+        if not case.members:
+            forget_older(self._idle_failures[case.proc], policy.within)
+        now, records = anyio.current_time(), self._records(case)
+        for times in records:
+            times.append(now)
+        return max(map(len, records))
+
+    def _back_off(self, policy: Restart, case: _Case) -> float:
+        """How long to wait. That time does not age the failures, or a limit might never be met."""
+        records = self._records(case)
+        delay: float = policy.backoff * 2 ** min(max(map(len, records)) - 1, _MOST_DOUBLINGS)
+        for times in records:
+            for _ in range(len(times)):
+                times.append(times.popleft() + delay)
+        return delay
+
+    def _records(self, case: _Case) -> list[deque[float]]:
+        return [child.failures for child in case.members] or [self._idle_failures[case.proc]]
+
+    def _restart(self, cases: list[tuple[Restart, _Case]], dead_procs: list[int]) -> None:
+        members = dict.fromkeys(child for _, case in cases for child in case.members)
+        procs = dict.fromkeys(dead_procs)
+        wide = [policy for policy, _ in cases if policy.scope == "mesh"]
+        if wide:
+            everywhere = range(self._children.shape.size)
+            live = [child for child in self._children.in_procs(everywhere) if child.is_live]
+            members |= dict.fromkeys(child for child in live if child.group.policy in wide)
+            # A process that holds actors under some other policy stays, and ours are remade in it.
+            shared = {child.proc for child in live if child not in members}
+            wanted = everywhere if self._policy in wide else [child.proc for child in members]
+            if self._children.pool.can_replace:
+                procs |= dict.fromkeys(proc for proc in wanted if proc not in shared)
+        self.restarter.begin(
+            members,
+            procs,
+            as_a_mesh=bool(wide),
+            causes=[(policy, case.failure) for policy, case in cases],
+            delay=max(self._back_off(policy, case) for policy, case in cases),
+        )

@@ -1,0 +1,72 @@
+"""Keeping all use of a node on its own loop.
+
+A node's state has no locks, since only its loop touches it. But handles are carried to other
+threads, into forks and out of their blocks, and finalizers run anywhere.
+- Whatever starts from a handle checks first, and a misuse is a `UsageError` that says which.
+- Other threads come in only by a portal or by `call_soon`.
+- In a fork, and after the node's end, no callback runs and nothing is sent.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+
+from meshcore._actors.model.context import WayToLoop, actor_var, portal_var
+from meshcore._actors.portals.standalone import Portal
+from meshcore._base.errors import UsageError
+from meshcore._transport.reactor import Reactor
+
+
+class LoopGuard:
+    def __init__(self, reactor: Reactor) -> None:
+        self.is_closed = False
+        self.portal: Portal | None = portal_var.get()  # if that is whose loop this is
+        self._reactor = reactor
+        self._pid = os.getpid()
+        self._thread: int | None = threading.get_ident()  # None once it is of no use to any
+        _guards.add(self)
+
+    def is_on_its_loop(self) -> bool:
+        return self._thread == threading.get_ident()
+
+    def check_usable(self) -> None:
+        if self._thread == threading.get_ident():
+            return
+        if self._pid != os.getpid():
+            raise UsageError("this handle was made before a fork, and is of no use in the child")
+        if self.is_closed:
+            raise UsageError("this handle was used after the block that it belongs to had ended")
+        raise UsageError(
+            "this handle belongs to another thread's event loop; go through the Portal that it "
+            "came from, or in a plain def endpoint, current_actor().portal"
+        )
+
+    def portal_from_here(self) -> WayToLoop | None:
+        """How the running thread gets to this node's loop, if it must and can."""
+        if self._thread in (None, threading.get_ident()):
+            return None
+        return current.portal if (current := actor_var.get()) else self.portal
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        """It may be called, as a finalizer is, on any thread, in a fork, or after the node's end.
+
+        What an actor's thread asks for here is done before its job is seen to end.
+        """
+        if self._thread is not None:
+            self._reactor.soon_from_thread(lambda: self.is_closed or callback())
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._thread = None
+
+
+_guards: weakref.WeakSet[LoopGuard] = weakref.WeakSet()
+
+
+def _disown_in_child() -> None:
+    for guard in _guards:
+        guard._thread = None  # a fork's one thread has the identifier of the thread that forked
+
+
+os.register_at_fork(after_in_child=_disown_in_child)

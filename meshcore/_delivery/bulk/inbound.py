@@ -1,0 +1,171 @@
+"""A message whose large parts may be yet to come."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+
+from meshcore._base.errors import ProtocolError, TransferError
+from meshcore._base.loop import Notifier, start_protected
+from meshcore._delivery.bulk.messages import LINK, UCX, Manifest
+from meshcore._delivery.bulk.receiver import BulkReceiver
+from meshcore._delivery.bulk.resources import BulkResources
+from meshcore._delivery.bulk.transfers import InboundTransfer
+from meshcore._delivery.bulk.ucx_connection import UcxConnection
+from meshcore._memory.copier import BLOCKING, SLICE, finish
+from meshcore._memory.gpu import Contexts
+from meshcore._memory.ipc import IpcName
+from meshcore._memory.mappings import SegmentName
+from meshcore._memory.parts import GpuForm, HostForm, Unloading
+from meshcore._memory.regions import Region
+from meshcore._native.cuda import Device
+
+
+class InboundBuffers:
+    """It becomes ready once, and calls `on_ready` then, unless it was ready from the start.
+
+    If the sender dies while it `needs_sender` it never does, and whoever holds it must `cancel` it.
+    """
+
+    def __init__(
+        self,
+        resources: BulkResources,
+        receiver: BulkReceiver,
+        ucx_connection: UcxConnection | None,
+        manifest: Manifest,
+        contexts: Contexts,
+    ) -> None:
+        self.body = manifest.body
+        self.is_ready = False
+        self.on_ready: Callable[[], object] | None = None
+        self._resources = resources
+        self._receiver = receiver
+        self._ucx_connection = ucx_connection
+        self._places = manifest.places
+        self._changed = Notifier()
+        self._inbounds = [InboundTransfer(offer, self._changed) for offer in manifest.offers]
+        self._buffers: list[Any] = []
+        self._failure: str | None = None  # not the error, whose frames would hold memory
+        self._scope: anyio.CancelScope | None = None
+        self._check(manifest)
+        forms = [place.form for place in self._places]
+        needs_gpu = any(isinstance(form, GpuForm) for form in forms)
+        self._later = [each for each in self._inbounds if not self._begin(each, needs_gpu)]
+        to_copy = sum(place.size for place in self._places if place.form is not HostForm.VIEW)
+        if not needs_gpu and to_copy <= SLICE and all(each.is_over for each in self._inbounds):
+            finish(self._unload(lambda: Unloading(forms, BLOCKING, contexts)))
+        else:
+            self._scope = anyio.CancelScope()
+            make = functools.partial(Unloading, forms, resources.copier, contexts)
+            start_protected(resources.remoting.group, self._run, self._scope, make)
+
+    @property
+    def needs_sender(self) -> bool:
+        """GPU memory that is mapped is sound only while its owner lives."""
+        return not self.is_ready and not all(
+            inbound.is_over and not isinstance(inbound.offer.name, IpcName)
+            for inbound in self._inbounds
+        )
+
+    def take(self) -> list[Any]:
+        """The buffers, once it is ready. Raises `TransferError`."""
+        buffers, self._buffers = self._buffers, []
+        if self._failure is not None:
+            raise TransferError(self._failure) from None
+        return buffers
+
+    def cancel(self) -> None:
+        if self._scope is not None:
+            self._scope.cancel()
+        self.on_ready = None
+        self._buffers = []
+        self._let_go()
+
+    def _check(self, manifest: Manifest) -> None:
+        offers = manifest.offers
+        if not all(
+            0 <= place.offer < len(offers)
+            and 0 <= place.start <= place.start + place.size <= offers[place.offer].size
+            for place in manifest.places
+        ):
+            raise ProtocolError("a manifest has a part outside its blocks")
+
+    def _begin(self, inbound: InboundTransfer, needs_gpu: bool) -> bool:
+        """False if that has to wait until it is known which GPU the block is for."""
+        offer = inbound.offer
+        path = offer.path(is_near=self._resources.is_near(self._receiver.peer))
+        if path == LINK:
+            self._receiver.expect(inbound)
+        elif path == UCX and not needs_gpu:
+            self._receive_by_ucx(inbound, None)
+        elif path != UCX and isinstance(offer.name, SegmentName):
+            self._receiver.map_segment(inbound, offer.name)
+        else:
+            return False
+        return True
+
+    def _receive_by_ucx(self, inbound: InboundTransfer, into: Region | None) -> None:
+        if (
+            self._ucx_connection is None
+        ):  # UCX opens a listener, so only this node's own Config starts it
+            return self._receiver.ask_for(inbound)
+        try:
+            self._ucx_connection.receive(
+                inbound, into or self._resources.pool.private(inbound.offer.size).region
+            )
+        except TransferError as error:
+            self._receiver.give_up(inbound, str(error))
+
+    async def _begin_for_gpu(self, inbound: InboundTransfer, device: Device | None) -> None:
+        offer = inbound.offer
+        if not offer.by_ucx:
+            assert isinstance(offer.name, IpcName) and device is not None
+            return await self._receiver.map_gpu_memory(inbound, offer.name, device)
+        block_ref = None
+        if device is not None and offer.from_gpu and self._resources.ucx_has_cuda:
+            block_ref = await self._resources.pool.on_device(device, offer.size)
+        if not inbound.is_over:
+            self._receive_by_ucx(inbound, block_ref.region if block_ref else None)
+
+    async def _run(self, scope: anyio.CancelScope, make: Callable[[], Unloading]) -> None:
+        try:
+            with scope:
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                await self._unload(make)
+        finally:
+            if not self.is_ready:  # a task outside the node's block may be waiting (G6)
+                self.is_ready, self._failure = True, "this node has closed"
+            if self.on_ready is not None:
+                on_ready, self.on_ready = self.on_ready, None
+                on_ready()
+
+    async def _unload(self, make: Callable[[], Unloading]) -> None:
+        inbounds, places = self._inbounds, self._places
+        try:
+            unloading = make()
+            while self._later:
+                inbound = self._later.pop()
+                mine = [at for at, place in enumerate(places) if inbounds[place.offer] is inbound]
+                await self._begin_for_gpu(inbound, unloading.device_of(mine))
+            blocks = [await self._wait_for(inbound) for inbound in inbounds]
+            regions = [blocks[place.offer].part(place.start, place.size) for place in places]
+            buffers = await unloading.finish(regions)
+            if self._scope is None or not self._scope.cancel_called:
+                self._buffers = buffers
+        except TransferError as error:
+            self._failure = str(error)
+        self._let_go()
+        self.is_ready = True
+
+    async def _wait_for(self, inbound: InboundTransfer) -> Region:
+        while not inbound.is_over:
+            await self._changed.wait()
+        if inbound.region is None:
+            raise TransferError(inbound.failure)
+        return inbound.region
+
+    def _let_go(self) -> None:
+        for inbound in self._inbounds:
+            self._receiver.give_up(inbound, "it was cancelled")
+            inbound.region = None

@@ -1,0 +1,212 @@
+"""The sending side: which peer may be using which of this node's memory."""
+
+import itertools
+import os
+from collections.abc import Sequence
+
+from meshcore._base.config import Bulk
+from meshcore._base.loop import Notifier, start_protected
+from meshcore._delivery.bulk.chunking import convey, each_directly
+from meshcore._delivery.bulk.messages import (
+    CUDA_IPC,
+    LINK,
+    SHM,
+    Forget,
+    Manifest,
+    Offer,
+    Place,
+    Receipts,
+    encode,
+    tell,
+)
+from meshcore._delivery.bulk.resources import BulkResources
+from meshcore._delivery.bulk.transfers import OutboundTransfer
+from meshcore._delivery.peer import Peer
+from meshcore._delivery.relay import Multicast
+from meshcore._memory.ipc import Export
+from meshcore._memory.parts import Staged
+from meshcore._memory.pins import keep_until_exit
+from meshcore._memory.pool import Block, BlockRef
+from meshcore._native.cuda import Device
+
+_MAPPED = (SHM, CUDA_IPC)
+
+
+class _Account:
+    def __init__(self) -> None:
+        self.transfers: dict[int, OutboundTransfer] = {}
+        # What it may keep a mapping of. GPU memory must outlast that, so it is held here (G11).
+        self.exposed: dict[bytes, Export | None] = {}
+        # Whose memory it maps: the host's, as a rule, and a GPU's once that has been seen to work.
+        self.maps: set[Device | None] = {None}
+
+
+class BulkSender:
+    def __init__(self, resources: BulkResources) -> None:
+        self._resources = resources
+        self._accounts: dict[Peer, _Account] = {}
+        self._next_id = itertools.count(1).__next__
+        self._changed = Notifier()
+        resources.pool.on_drop = self.withdraw
+        resources.pool.make_room = self._give_away_a_segment
+
+    def send(
+        self,
+        body: bytes,
+        parts: Sequence[Staged],
+        peers: Sequence[Peer],
+        *,
+        bulk: Bulk,
+        may_write: bool,
+        multicast: Multicast = each_directly,
+    ) -> tuple[bytes, list[OutboundTransfer]]:
+        """A manifest, which the caller must send to `peers` with no checkpoint in between."""
+        resources, transfers = self._resources, []
+        block_refs = {
+            block_ref: at
+            for at, block_ref in enumerate(dict.fromkeys(part.block_ref for part in parts))
+        }
+        offers = [self._offer(block_ref, bulk, may_write) for block_ref in block_refs]
+        for block_ref, offer in zip(block_refs, offers, strict=True):
+            by_link = []
+            for peer in peers:
+                if peer.down_reason is None:
+                    path = offer.path(is_near=resources.is_near(peer))
+                    transfers.append(
+                        transfer := OutboundTransfer(offer.id, block_ref, peer, path, self._on_end)
+                    )
+                    self._account(peer).transfers[offer.id] = transfer
+                    if path == LINK:
+                        by_link.append(transfer)
+                    elif path in _MAPPED:
+                        resources.bytes_by_path[path] += offer.size
+                        self.expose(peer, block_ref.block)
+                        transfer.will_be_mapped = (
+                            block_ref.region.device in self._account(peer).maps
+                        )
+            if by_link:
+                start_protected(
+                    resources.remoting.group,
+                    convey,
+                    resources,
+                    block_ref.region,
+                    by_link,
+                    multicast,
+                )
+        places = [
+            Place(block_refs[part.block_ref], part.start, part.size, part.form) for part in parts
+        ]
+        return encode(Manifest(body, offers, places)), transfers
+
+    def transfers_to(self, peer: Peer) -> dict[int, OutboundTransfer]:
+        return self._account(peer).transfers
+
+    def expose(self, peer: Peer, block: Block) -> None:
+        """`peer` is about to be told the name of `block`."""
+        assert block.name is not None
+        if peer.down_reason is None:
+            self._account(peer).exposed[block.name.key] = (
+                block if isinstance(block, Export) else None
+            )
+
+    def withdraw(self, block: Block) -> None:
+        """Have each peer close its mapping of `block`, once no array there is using it."""
+        for peer, account in self._accounts.items():
+            if block.name is not None and block.name.key in account.exposed:
+                tell(peer, Forget(block.name.key))
+                if account.exposed[block.name.key] is None:
+                    del account.exposed[block.name.key]
+
+    def on_receipts(self, peer: Peer, receipts: Receipts) -> None:
+        account = self._account(peer)
+        for id in receipts.mapped:
+            if transfer := account.transfers.get(id):
+                account.maps.add(transfer.block_ref.region.device)
+                transfer.is_mapped = True
+                transfer.changed.notify()
+        for id in receipts.spoiled:
+            if transfer := account.transfers.get(id):
+                self._give_away(transfer)
+        for id in receipts.released:
+            if transfer := account.transfers.get(id):
+                transfer.end()
+        for key in receipts.closed:
+            if account.exposed.get(key):  # a segment may have been exposed again since
+                del account.exposed[key]
+        self._changed.notify()
+
+    def on_wanted(self, peer: Peer, id: int) -> None:
+        if transfer := self._account(peer).transfers.get(id):
+            if transfer.path in _MAPPED:
+                self._resources.bytes_by_path[transfer.path] -= transfer.block_ref.region.size
+                self._account(peer).maps.discard(transfer.block_ref.region.device)
+            transfer.path, transfer.will_be_mapped = LINK, False
+            resources, region = self._resources, transfer.block_ref.region
+            start_protected(
+                resources.remoting.group, convey, resources, region, [transfer], each_directly
+            )
+
+    async def drain(self) -> None:
+        """Wait until no peer needs this node for data that it has been promised."""
+        while any(
+            not (transfer.is_mapped and transfer.path == SHM)
+            for account in self._accounts.values()
+            for transfer in account.transfers.values()
+        ):
+            await self._changed.wait()
+
+    async def wait_until_closed(self) -> None:
+        """Wait until no peer has any of this node's GPU memory mapped."""
+        while any(any(account.exposed.values()) for account in self._accounts.values()):
+            await self._changed.wait()
+
+    def _offer(self, block_ref: BlockRef, bulk: Bulk, may_write: bool) -> Offer:
+        name = block_ref.block.name if bulk == "auto" else None
+        by_ucx = (
+            self._resources.ucx_worker.reach
+            if bulk == "ucx" and self._resources.ucx_worker
+            else None
+        )
+        from_gpu = block_ref.region.device is not None and self._resources.ucx_has_cuda
+        return Offer(self._next_id(), block_ref.region.size, name, by_ucx, may_write, from_gpu)
+
+    def _account(self, peer: Peer) -> _Account:
+        if peer not in self._accounts:
+            self._accounts[peer] = _Account()
+            peer.on_death.append(self._on_death)
+        return self._accounts[peer]
+
+    def _on_end(self, transfer: OutboundTransfer) -> None:
+        if account := self._accounts.get(transfer.peer):
+            del account.transfers[transfer.id]
+        self._changed.notify()
+
+    def _give_away(self, transfer: OutboundTransfer) -> None:
+        """The memory is the receiver's from now on, and goes when that unmaps it."""
+        self._resources.pool.spoil(transfer.block_ref.block)
+        transfer.end()
+
+    def _give_away_a_segment(self) -> None:
+        """Receivers are keeping what they get, so the oldest is the least likely to come back."""
+        kept = [
+            transfer
+            for account in self._accounts.values()
+            for transfer in account.transfers.values()
+            if transfer.is_mapped and transfer.path == SHM
+        ]
+        oldest = min((transfer.id for transfer in kept), default=0)
+        for transfer in kept:
+            if transfer.id == oldest:
+                self._give_away(transfer)
+
+    def _on_death(self, peer: Peer) -> None:
+        """Its node has ended, but its process may not have, and may still hold arrays (G11)."""
+        account = self._accounts.pop(peer)
+        for transfer in account.transfers.values():
+            if transfer.path in _MAPPED:
+                self._resources.pool.spoil(transfer.block_ref.block)
+            transfer.end()
+        exports = [export for export in account.exposed.values() if export]
+        if exports and peer.ref.pid != os.getpid():
+            start_protected(self._resources.remoting.group, keep_until_exit, peer.ref.pid, exports)
+        self._changed.notify()

@@ -1,0 +1,220 @@
+"""Who is at each rank of a mesh, and who has died.
+
+Every mesh has a *seed node* that keeps this in a `MembershipPublisher`: the leading agent for a
+mesh of processes, and the node itself for actors of its own. An agent is never busy, so the news
+flows whatever the owner is doing (G8). Anyone who deals with the mesh follows it through a
+`Membership`, which is why a handle holds one address and stays valid across restarts.
+"""
+
+import enum
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import msgspec
+
+from meshcore._base.address import NodeRef
+from meshcore._delivery.peer import DownReason, Peer
+from meshcore._delivery.remoting import Remoting
+from meshcore._protocol.castplan import Layout
+from meshcore._protocol.frames import MEMBERSHIP, Bytes
+
+
+class Member(msgspec.Struct, frozen=True, array_like=True):
+    """One incarnation of the process at one rank."""
+
+    rank: int
+    incarnation: int
+    ref: NodeRef
+    down_reason: DownReason | None = None
+
+
+class Phase(enum.IntEnum):
+    OPEN = 0
+    DOWN = 1  # being restarted
+    HELD = 2  # up again, but open only to the restart's own messages
+    ENDED = 3
+
+
+class ActorStatus(msgspec.Struct, frozen=True, array_like=True):
+    """The state of one actor, where that has changed since it was spawned."""
+
+    actor: int
+    rank: int  # of its process
+    serial: int  # counts up through all the statuses of one seed node
+    generation: int  # the serial at which this incarnation's restart began
+    phase: Phase
+    reason: str = ""
+
+
+class Update(msgspec.Struct, array_like=True):
+    members: Sequence[Member] = ()
+    statuses: Sequence[ActorStatus] = ()
+    lost_hosts: Sequence[tuple[int, str]] = ()
+    layout: Layout | None = None
+
+
+_SUBSCRIBE, _PUBLISH, _NEWS = b"s", b"p", b"n"
+_encode = msgspec.msgpack.encode
+_decode = msgspec.msgpack.Decoder(Update).decode
+
+
+class MembershipPublisher:
+    """Passes each update on to every subscriber, and gives a new one the story so far."""
+
+    def __init__(self) -> None:
+        self._members: dict[str, Member] = {}
+        self._statuses: dict[tuple[int, int], ActorStatus] = {}
+        self._lost_hosts: dict[int, str] = {}
+        self._layout: Layout | None = None
+        self._subscribers: dict[Peer, None] = {}
+
+    def subscribe(self, peer: Peer) -> None:
+        self._subscribers[peer] = None
+        peer.on_death.append(self._subscribers.pop)
+        so_far = Update(
+            list(self._members.values()),
+            list(self._statuses.values()),
+            list(self._lost_hosts.items()),
+            self._layout,
+        )
+        peer.send(MEMBERSHIP, _NEWS, _encode(so_far))
+
+    def publish(self, encoded: Bytes) -> None:
+        update = _decode(encoded)
+        self._members.update((member.ref.id, member) for member in update.members)
+        self._statuses.update(((each.actor, each.rank), each) for each in update.statuses)
+        for host, reason in update.lost_hosts:
+            self._lost_hosts.setdefault(host, reason)
+        self._layout = update.layout or self._layout
+        for peer in self._subscribers:
+            peer.send(MEMBERSHIP, _NEWS, encoded)
+
+
+def publish(seed_node: Peer, update: Update) -> None:
+    seed_node.send(MEMBERSHIP, _PUBLISH, _encode(update))
+
+
+class Follower(Protocol):
+    def membership_changed(self, ranks: Sequence[int]) -> None: ...
+
+
+class Membership:
+    def __init__(self, remoting: Remoting, seed_node: Peer) -> None:
+        self.seed_node = seed_node
+        self.members: dict[int, Member] = {}  # the latest at each rank
+        self.statuses: dict[tuple[int, int], ActorStatus] = {}
+        self.lost_hosts: dict[int, str] = {}
+        self.layout: Layout | None = None
+        self.version = 0  # the highest serial so far
+        self.followers: weakref.WeakKeyDictionary[Follower, None] = weakref.WeakKeyDictionary()
+        self.on_host_lost: Callable[[], None] = lambda: None
+        self._remoting = remoting
+
+    @classmethod
+    def of_one(cls, remoting: Remoting, peer: Peer) -> "Membership":
+        """For something that lives in one node and is never restarted. It follows nobody."""
+        membership = cls(remoting, peer)
+        membership.members[0] = Member(0, 0, peer.ref)
+        return membership
+
+    def down_reason(self, rank: int) -> DownReason | None:
+        member = self.members.get(rank)
+        if member is not None and member.down_reason is not None:
+            return (member.down_reason.clean and self.ending) or member.down_reason
+        if self.layout is not None and (lost := self.lost_hosts.get(self.layout.host_of(rank))):
+            return DownReason(lost)
+        return self.ending
+
+    @property
+    def ending(self) -> DownReason | None:
+        """Set once the seed node has gone, which takes the whole mesh with it."""
+        down_reason = self.seed_node.down_reason
+        if down_reason is None or down_reason.clean or self.layout is None:
+            return down_reason
+        return DownReason(f"has ended with its mesh, whose agent {down_reason.reason}")
+
+    def apply(self, update: Update) -> None:
+        self.layout = update.layout or self.layout
+        changed = []
+        dead = [(member.ref, member.down_reason) for member in update.members if member.down_reason]
+        for ref, _ in dead:
+            if peer := self._remoting.peers.get(ref.id):
+                peer.catch_up()
+        for member in update.members:
+            known = self.members.get(member.rank)
+            if known is None or known.incarnation <= member.incarnation:
+                self.members[member.rank] = member
+                changed.append(member.rank)
+        for status in update.statuses:
+            before = self.statuses.get((status.actor, status.rank))
+            if before is None or before.serial < status.serial:
+                self.statuses[status.actor, status.rank] = status
+                self.version = max(self.version, status.serial)
+                changed.append(status.rank)
+        for host, reason in update.lost_hosts:
+            if self.layout is not None and host not in self.lost_hosts:
+                self.lost_hosts[host] = reason
+                ranks = self.layout.ranks_of(host)
+                changed += ranks
+                dead.append((self.layout.agents[host], DownReason(reason)))
+                dead += [
+                    (self.members[at].ref, DownReason(reason)) for at in ranks if at in self.members
+                ]
+
+        # Followers come first: a supervisor must hear of a death before the calls that it fails.
+        self._tell(changed)
+        for ref, down_reason in dead:
+            self._remoting.mark_down(ref.id, down_reason)
+        if update.lost_hosts:
+            self.on_host_lost()
+
+    def end(self) -> None:
+        assert self.ending is not None
+        self._tell(range(1 if self.layout is None else self.layout.size))
+        for peer in list(self._remoting.peers.values()):
+            if peer.watched and peer.ref.leader and peer.ref.leader.id == self.seed_node.ref.id:
+                peer.mark_down(self.ending)
+
+    def _tell(self, ranks: Sequence[int]) -> None:
+        if ranks:
+            for follower in list(self.followers):
+                follower.membership_changed(ranks)
+
+
+class Memberships:
+    """One node's end of all this: its own publisher, and the memberships that it follows."""
+
+    def __init__(self, remoting: Remoting) -> None:
+        self._remoting = remoting
+        self._publisher = MembershipPublisher()
+        self._following: dict[str, Membership] = {}
+        remoting.handlers[MEMBERSHIP] = self._on_message
+
+    def follow(self, seed_node: NodeRef) -> Membership:
+        if membership := self._following.get(seed_node.id):
+            return membership
+        peer = self._remoting.peer(seed_node)
+        membership = Membership(self._remoting, peer)
+        if peer.down_reason is None:
+            self._following[seed_node.id] = membership
+            peer.on_death.append(lambda _: self._following.pop(seed_node.id).end())
+            peer.send(MEMBERSHIP, _SUBSCRIBE)
+        return membership
+
+    def watch(self, peer: Peer) -> bool:
+        """See to it that `peer` is marked down when its leader says so, if it has one in reach."""
+        leader = peer.ref.leader
+        if leader is None or leader.address_from(self._remoting.ref.host) is None:
+            return False
+        if ending := self.follow(leader).ending:
+            peer.mark_down(ending)
+        return True
+
+    def _on_message(self, peer: Peer, head: bytes, body: Bytes) -> None:
+        if head == _SUBSCRIBE:
+            self._publisher.subscribe(peer)
+        elif head == _PUBLISH:
+            self._publisher.publish(body)
+        elif membership := self._following.get(peer.ref.id):
+            membership.apply(_decode(body))

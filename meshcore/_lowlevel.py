@@ -1,0 +1,100 @@
+"""All that a library may use of the actor core, besides the public names.
+
+The store, the barrier, graphs and the shuffle are written against this alone, so the core can
+change under them. Nothing here gives a node's `Runtime`. A library may also use `_base` and
+`_memory`, which know nothing of actors.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+from meshcore._actors.handles.inboxes import Inbox, InboxSender, OnPush
+from meshcore._actors.handles.library import MeshInfo, StartedCall, run_in_actor
+from meshcore._actors.handles.meshes import ActorMesh, view_of
+from meshcore._actors.handles.wrappers import ByReference, Packed, PackedError
+from meshcore._actors.model.context import actor_var
+from meshcore._actors.model.messages import Ref
+from meshcore._actors.node import check_node, resolve_node
+from meshcore._actors.platform import current_keyring, current_platform
+from meshcore._actors.portals.base import Cancelled
+from meshcore._actors.portals.threads import Job
+from meshcore._actors.running import cell
+from meshcore._actors.running.callers import Caller, current_caller
+from meshcore._actors.server.permits import SerialPermit
+from meshcore._actors.wire.payloads import InboundPayload
+from meshcore._base.config import Bulk
+from meshcore._base.errors import InvalidValue
+from meshcore._codec.values import Payload
+
+__all__ = [  # noqa: RUF022
+    # The running actor
+    "current_cell",
+    "current_exit_reason",
+    "current_caller",
+    "Caller",
+    "SerialPermit",
+    "Job",
+    "Cancelled",
+    # Other actors
+    "MeshInfo",
+    "run_in_actor",
+    "StartedCall",
+    "check_node",
+    "resolve_node",
+    "current_platform",
+    "current_keyring",
+    # Values
+    "open_inbox",
+    "Inbox",
+    "InboxSender",
+    "Ref",
+    "Payload",
+    "InboundPayload",
+    "Packed",
+    "pack_error",
+    "PackedError",
+    "ByReference",
+]
+
+T = TypeVar("T")
+
+
+class Cell(Protocol):
+    """The running actor."""
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        """How its thread has something done on the loop."""
+
+    async def run_on_own_thread(self, fn: Callable[[], T]) -> T: ...
+
+    def new_permit(self, on_wanted: Callable[[], object]) -> SerialPermit: ...
+
+
+def current_cell() -> Cell:
+    """Raises `UsageError` outside any actor."""
+    return cell.current_cell()
+
+
+def current_exit_reason() -> str | None:
+    """Why the actor is stopping, if there is one and it is. It reads on from the actor's name."""
+    current = actor_var.get()
+    reason = current.identity.exit_reason if current else None
+    return reason.text if reason else None
+
+
+def open_inbox(on_push: OnPush, meshes: Sequence[ActorMesh[Any]] = ()) -> Inbox:
+    """In the node that has these handles, or else in the current actor's."""
+    views = [view_of(mesh) for mesh in meshes]
+    runtime = views[0].runtime if views else cell.current_cell().runtime
+    if any(view.runtime is not runtime for view in views):
+        raise InvalidValue("these actors belong to different nodes; give their blocks one node=")
+    bulk: Bulk = views[0].spec.bulk if views else "auto"
+    return Inbox(runtime.inboxes, runtime.client.current_sender(), on_push, bulk)
+
+
+def pack_error(
+    error: BaseException, to: ActorMesh[Any] | None = None, *, within: str = ""
+) -> PackedError:
+    """For a message from the current actor, or one `to` a mesh. `within` follows its place."""
+    runtime = cell.current_cell().runtime if to is None else view_of(to).runtime
+    return PackedError.pack(runtime, error, within)
