@@ -1,7 +1,7 @@
 """All that a library may use of the actor core, besides the public names.
 
 The store, the barrier, graphs and the shuffle are written against this alone, so the core can
-change under them. Nothing here gives a node's `Runtime`. A library may also use `_base` and
+change under them. No type here shows a node's `Runtime`. A library may also use `_base` and
 `_memory`, which know nothing of actors.
 """
 

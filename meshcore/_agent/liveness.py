@@ -19,9 +19,8 @@ from meshcore._delivery.remoting import Remoting
 from meshcore._protocol.frames import BYE
 
 _HEARTBEATS_PER_TIMEOUT = 20
-_MISSED_HEARTBEATS = (
-    _HEARTBEATS_PER_TIMEOUT + 3
-)  # a redial after a shorter outage must have time to land
+# A redial after a shorter outage must have time to succeed.
+_MISSED_HEARTBEATS = _HEARTBEATS_PER_TIMEOUT + 3
 
 
 def host_lost(host: int, hostname: str, how: str) -> Update:
@@ -42,9 +41,8 @@ class Liveness:
         if registered.leader.id != remoting.ref.id:
             self._listen_for(remoting.peer(registered.leader), lambda _: self._on_cut_off())
         else:
-            self._memberships.follow(
-                remoting.ref
-            )  # which buries the agents that the owner reports lost
+            # This marks down the agents that the owner reports lost.
+            self._memberships.follow(remoting.ref)
             self._watch_hosts(registered.layout.agents)
         if self._silence:
             start_protected(remoting.group, self._heartbeat)

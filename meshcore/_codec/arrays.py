@@ -27,14 +27,14 @@ def reduce_array(value: Any, extractor: BufferExtractor, seen: dict[Hashable, An
     kind = kind_of(value)
     if kind is None:
         return NotImplemented
-    is_lifted = not isinstance(kind, HostKind) or extractor.wants(value.nbytes)
-    if kind is NUMPY and not is_lifted:
+    is_extracted = not isinstance(kind, HostKind) or extractor.wants(value.nbytes)
+    if kind is NUMPY and not is_extracted:
         return _reduce_small(value)
     array, dress = kind.undress(value)
     identity, axes = kind.identity(array), _dense_order(kind, array)
     block, _ = seen.get(identity, (None, None))
     if block is None:
-        block = _block(kind, kind.permute(array, axes), is_lifted, value)
+        block = _block(kind, kind.permute(array, axes), is_extracted, value)
         if identity is not None:
             seen[identity] = block, array  # which may be a temporary, whose address must stay taken
     back = sorted(range(len(axes)), key=axes.__getitem__)
@@ -67,11 +67,11 @@ def _dense_order(kind: Kind, array: Any) -> list[int]:
     return by_stride if kind.is_dense(kind.permute(array, by_stride)) else axes
 
 
-def _block(kind: Kind, array: Any, is_lifted: bool, origin: object) -> object:
+def _block(kind: Kind, array: Any, is_extracted: bool, origin: object) -> object:
     if not isinstance(kind, HostKind):
         return Part.of_array(kind, array, origin)
     dtype, shape = kind.dtype(array), tuple(array.shape)
-    if is_lifted:
+    if is_extracted:
         return _Later((_view, (kind, Part.of_array(kind, array, origin), dtype, shape)))
     items = bytearray(array.nbytes)
     kind.assign(kind.view(memoryview(items), dtype, shape), array)

@@ -68,8 +68,8 @@ class BufferExtractor:
                 written.append(bytes(piece.raw()))
                 last = b""
                 continue
-            length, lifts = _announcement(last, len(piece))
-            if lifts and self.wants(len(piece)):
+            length, extracts = _announcement(last, len(piece))
+            if extracts and self.wants(len(piece)):
                 written[-1] = last[:-length] + pickle.NEXT_BUFFER
                 parts.append(Part.of_buffer(piece))
             else:
@@ -87,9 +87,9 @@ def _announcement(piece: bytes, size: int) -> tuple[int, bool]:
     start = 2 if piece.startswith(pickle.PROTO) else 0
     if piece.startswith(pickle.FRAME, start):
         start += 9 + int.from_bytes(piece[start + 1 : start + 9], "little")
-    for opcode, width, lifts in _STRINGS:
+    for opcode, width, extracts in _STRINGS:
         if size < 256**width and piece.endswith(opcode + size.to_bytes(width, "little"), start):
-            return 1 + width, lifts
+            return 1 + width, extracts
     return 0, False
 
 

@@ -102,13 +102,13 @@ _NO_MODULE = " (install it where this arrived, or ship it with the launcher's co
 
 
 class _Pickler(Pickler):
-    def __init__(self, table: Definitions, *, lifts: bool = True) -> None:
+    def __init__(self, table: Definitions, *, extracts: bool = True) -> None:
         self.extractor = BufferExtractor()
-        if lifts:
+        if extracts:
             super().__init__(self.extractor, 5, self.extractor.on_buffer)
         else:
             super().__init__(self.extractor, IN_BAND)
-        self.lifts = lifts
+        self.extracts = extracts
         self.arrays: dict[Hashable, object] = {}
         self.table = table
         self.definitions: list[Definition] = []
@@ -127,7 +127,7 @@ class _Pickler(Pickler):
                 return self.reduce_class(obj)
         elif isinstance(obj, _PARTS):
             return self.extractor.reduce(obj)
-        elif self.lifts and hasattr(type(obj), "__dlpack__"):
+        elif self.extracts and hasattr(type(obj), "__dlpack__"):
             reduced = reduce_array(obj, self.extractor, self.arrays)
             if reduced is not NotImplemented:
                 return reduced
@@ -197,7 +197,7 @@ class Codec:
 
     def pack_whole(self, values: Sequence[object]) -> Payload:
         """With everything in the body, however large."""
-        pickler = _Pickler(self.definitions, lifts=False)
+        pickler = _Pickler(self.definitions, extracts=False)
         self._dump_all(pickler, values)
         return Payload(b"".join(pickler.extractor.pieces), pickler.definitions, pickler.attachments)
 

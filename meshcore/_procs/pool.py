@@ -35,9 +35,8 @@ class ProcPool:
         self._env = env
         self._config = config
         self._membership = runtime.client.memberships.follow(self.seed_node)
-        self._membership.followers[self] = (
-            None  # before any route, so a failure precedes its effects
-        )
+        # It follows before any route does, so that a failure precedes its effects (G6).
+        self._membership.followers[self] = None
         self._services = runtime.client.routes(node_services_spec(self.seed_node, shape, config))
         self._incarnations = [-1] * shape.size
         self._running: set[int] = set()  # asked for, and not yet seen to have died

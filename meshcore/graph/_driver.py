@@ -46,7 +46,7 @@ class Driver:
         self._runs = Runs(model, self._channels, max_in_flight)
         self._addresses: dict[int, PeerAddress] = {}
         self._ready = 0
-        self._performing = len(model.actors)
+        self._running = len(model.actors)
         self._changed = Notifier()
 
     async def serve(self, block: OwnerScope[Run]) -> None:
@@ -74,7 +74,7 @@ class Driver:
             await self._runs.drain(UsageError(_ENDED))
             for route in self._channels.routes.values():
                 route.inbox_sender.send(STOP, NOTHING)
-            while self._performing:
+            while self._running:
                 await self._changed.wait()
 
     async def _wait_until(self, condition: Callable[[], bool]) -> None:
@@ -115,7 +115,7 @@ class Driver:
             self._runs.end(self._explain(error, program))
             self._stages.cancel()
         finally:
-            self._performing -= 1
+            self._running -= 1
             self._changed.notify()
 
     def _explain(self, error: Exception, program: ActorProgram) -> Exception:

@@ -1,6 +1,6 @@
 """One rank's life in a shuffle: entering, finishing and leaving.
 
-    SEAT, and an empty BATCH     entering: that batch takes the path that the others will
+    ADDRESS, and an empty BATCH  entering: that batch takes the path that the others will
     BATCH ...  <-->  STORED      inserting
     TABLES                       with a new kind of key; and in `finish`, if it inserted any table
     COUNT                        `finish`, to each rank

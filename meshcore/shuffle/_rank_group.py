@@ -61,11 +61,11 @@ class _GroupRegistry:
         self.changed = Notifier()
 
 
-_lobbies: weakref.WeakKeyDictionary[object, _GroupRegistry] = weakref.WeakKeyDictionary()
+_registries: weakref.WeakKeyDictionary[object, _GroupRegistry] = weakref.WeakKeyDictionary()
 
 
 def _registry() -> _GroupRegistry:
-    return _lobbies.setdefault(current_actor().portal, _GroupRegistry())
+    return _registries.setdefault(current_actor().portal, _GroupRegistry())
 
 
 class RankGroup:
@@ -117,7 +117,7 @@ class RankGroup:
         """As `blame`, for an actor or a process that has ended."""
         self._on_death(rank, f"{self._who(rank)} {how}")
 
-    async def receive_visitor(self, address: PeerAddress) -> None:
+    async def admit(self, address: PeerAddress) -> None:
         """Keep that rank's place for it, until it leaves."""
         self._offer_address(address)
         try:
@@ -183,7 +183,7 @@ class RankGroup:
 
 
 async def _meet(name: str, address: PeerAddress) -> None:
-    """Runs in the actor that is visited, until the visitor leaves."""
+    """Runs in another rank's actor, until the rank at `address` leaves."""
     if address.rank < current_actor().rank:
         await anyio.sleep_forever()
     registry = _registry()
@@ -193,4 +193,4 @@ async def _meet(name: str, address: PeerAddress) -> None:
         or rank_group.fault
     ):
         await registry.changed.wait()
-    await rank_group.receive_visitor(address)
+    await rank_group.admit(address)

@@ -10,6 +10,7 @@ import trio
 
 import meshcore
 import meshcore.testing
+from meshcore._delivery.bulk.inbound import InboundBuffers
 from tests.support import Unloadable, Worker, rank
 
 
@@ -226,3 +227,21 @@ async def test_a_send_end_goes_with_the_handler_or_actor_that_held_it(how):  # G
                 await (worker.cast(Worker.fail) if how == "fail" else worker.aclose())
         with pytest.raises(anyio.EndOfStream):
             await receive.receive()
+
+
+@pytest.mark.simulate(seeds=2)
+@pytest.mark.parametrize("error", [meshcore.SerializationError, meshcore.TransferError])
+async def test_the_error_of_a_result_does_not_keep_its_ports_open(error, monkeypatch):  # G6
+    def fail(_):
+        raise meshcore.TransferError("it broke")
+
+    monkeypatch.setattr(InboundBuffers, "take", fail)
+    make = Unloadable if error is meshcore.SerializationError else lambda: bytes(1 << 20)
+    async with meshcore.open_procs(1) as procs:
+        worker = await procs.spawn(Worker)
+        send, receive = meshcore.open_port(1)
+        async with send:
+            (kept,) = await worker.try_call(Worker.run, lambda _, port: (port, make()), send)
+        assert isinstance(kept, error)
+        with trio.fail_after(1):
+            assert [item async for item in receive] == []

@@ -308,3 +308,36 @@ async def test_old_failures_do_not_count_when_another_ranks_restart_takes_an_act
         current_simulation().kill(mesh[0])
         await trio.sleep(5)
         assert await mesh.call(Worker.echo, 1) == [1, 1]
+
+
+async def test_a_cancelled_spawn_stops_an_actor_whose_entry_could_not_be_cancelled():  # G1
+    class Shielded(Worker):
+        async def __aenter__(self):
+            self.scope = trio.CancelScope(shield=True).__enter__()
+            await trio.sleep(2)
+
+        async def __aexit__(self, *exc_info):
+            return self.scope.__exit__(*exc_info)
+
+    async with meshcore.open_node() as node:
+        with trio.move_on_after(1):
+            await node.spawn(Shielded)
+        await trio.sleep(2)
+        assert node.statistics().actors == 0
+
+
+async def test_closing_an_actor_while_its_predecessor_exits_leaves_no_successor():  # G1
+    class SlowToLeave(Worker):
+        async def __aenter__(self):
+            pass
+
+        async def __aexit__(self, *exc_info):
+            await trio.sleep(3)
+
+    async with meshcore.open_node() as node:
+        mesh = await node.options(on_failure=Restart()).spawn(SlowToLeave)
+        await crash(mesh)
+        await trio.sleep(1)
+        await mesh.aclose()
+        await trio.sleep(5)
+        assert node.statistics().actors == 0

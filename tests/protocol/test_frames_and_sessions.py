@@ -25,7 +25,7 @@ def test_frames_come_out_whole_however_the_bytes_are_cut(contents, random):
     [
         ((ACTORS, 0, frames.MAX_BODY + 1, 1, 0), "past the limit"),
         ((ACTORS, frames.MAX_HEAD + 1, 0, 1, 0), "past the limit"),
-        ((99, 0, 0, 1, 0), "no frame has lane 99"),
+        ((99, 0, 0, 1, 0), "no frame has protocol 99"),
         ((ACTORS, 0, 0, 0, 0), "number 0"),
     ],
 )

@@ -2,7 +2,7 @@
 
 - It is over when every rank has answered, or at the first error unless it is patient.
 - However its caller leaves, the ranks that have not answered are cancelled, and the caller does
-  not wait for that (G5). Their late answers are dropped unopened.
+  not wait for that (G5). Their late results are dropped unopened.
 """
 
 from typing import Any

@@ -240,7 +240,7 @@ class ClientCall:
         try:
             return self.client.payloads.open(inbound, 1, subcall.name_result)[0]
         except (SerializationError, TransferError) as error:
-            self.raised(subcall, error.with_traceback(None))  # whose frames would hold the payload
+            self.raised(subcall, error.with_traceback(None))  # whose frames hold this call
             return NOTHING
 
     async def before_raising(self, errors: dict[int, Exception]) -> None:

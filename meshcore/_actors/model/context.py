@@ -2,7 +2,7 @@
 
 Every part reads these variables, so they name no type from a later part. What they hold of those
 is opaque here, and has its type again in `running` and above.
-- A task or a thread that works for an actor has that actor in `actor_var`, however it was started.
+- An actor is in `actor_var` in all its tasks, on its own thread, and in what its portal runs.
 - Code outside any actor has `None` there, even in a node that an actor has opened.
 """
 

@@ -2,7 +2,7 @@
 
 - A `Request` ends in exactly one of `Reply`, `Raised`, `Refused`, a place in `Acks.done`, or the
   death of the node that had it (G2).
-- A message with values ends in `attached` and `bulk`, which only `wire.Payloads` sets or reads.
+- A message with values ends in `attached` and `bulk`, which only `wire.Payloads` sets.
   Where `bulk` is set, the body is a manifest of large data, with the pickle inside it.
 - A head has to fit in one frame, so whatever a user can put in one has a limit.
 """

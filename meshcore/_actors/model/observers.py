@@ -1,7 +1,7 @@
 """What the client and the server tell whoever watches them, such as the tracer.
 
-- An observer is given only values that never change, so it can neither affect a message nor keep
-  its payload alive. It must not raise or wait.
+- An observer is given a message's head and never its values, so it keeps no payload alive. It must
+  not raise, wait or change what it is given.
 - It hears only of users' actors and endpoints.
 - With no observer, a hook costs one test of an empty list.
 """

@@ -166,24 +166,27 @@ class ActorCell:
 
     def stop(self, reason: ExitReason, *, drain: bool) -> None:
         """Refuse new messages. With `drain`, handle those that are queued first."""
-        self.identity.exit_reason = reason = self.exit_reason or reason
+        self.identity.exit_reason = self.exit_reason or reason
         self._stopping.set()
-        match self._advance(Event.DRAIN if drain else Event.ABORT):
-            case State.DRAINING:
-                self.handlers.drain()
-            case State.ABORTING:
-                self.handlers.close(reason)
-                self._serving.cancel()
-            case State.ABORTING_START:
-                self.handlers.close(reason)
-                self._life.cancel()
-            case State.ABORTED:  # it was never launched, so no task will end it
-                self._end()
+        was_launched = self.state is not State.NEW
+        self._advance(Event.DRAIN if drain else Event.ABORT)
+        if not was_launched:  # so no task will end it
+            self._end()
 
-    def _advance(self, event: Event) -> State | None:
-        """The new state, if that is a change. Nothing else sets `state`."""
+    def _advance(self, event: Event) -> bool:
+        """Whether the state has changed. However one is reached, its effects follow from here."""
         before, self.state = self.state, next_state(self.state, event)
-        return None if self.state is before else self.state
+        if self.state is before:
+            return False
+        if self.state is State.DRAINING:
+            self.handlers.drain()
+        elif self.exit_reason is not None:
+            self.handlers.close(self.exit_reason)
+        if self.state is State.ABORTING:
+            self._serving.cancel()
+        elif self.state is State.ABORTING_START:
+            self._life.cancel()
+        return True
 
     async def _run(self) -> None:
         self.node = node_var.get()
@@ -231,8 +234,6 @@ class ActorCell:
                 self.nursery.cancel_scope.cancel()
                 self.pause.end()
             self._advance(Event.DRAINED)
-            if self.exit_reason is not None:
-                self.handlers.close(self.exit_reason)
             await nursery_ended.wait()
             if self.exit_reason is not None:
                 if self.state.is_aborted:  # so that blocks of its own are cancelled, not drained
@@ -282,7 +283,6 @@ class ActorCell:
 
     def _end(self) -> None:
         assert self.exit_reason is not None
-        self.handlers.close(self.exit_reason)
         vars(self).pop("_make", None)
         self.runtime.server.remove(self.spec.id, self.exit_reason)
         self._slot.close()

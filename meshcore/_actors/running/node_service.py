@@ -54,6 +54,8 @@ class NodeService(Actor):
         self._registry = registry
         self._rank = rank
         self._drains: dict[int, Drain] = {}
+        self._preparing: list[int] = []  # the actors whose earlier incarnations have yet to end
+        self._prepared = Notifier()
 
     @property
     def cells(self) -> list[ActorCell]:
@@ -66,9 +68,15 @@ class NodeService(Actor):
         """Give an actor its mailbox. Every rank has one before any constructor runs."""
         if settings is not None:
             self.follow(settings)
-        await self.stop(spec.id, _REPLACED, drain=False)
-        proc = 0 if spec.seed_node.id == self._node else self._rank
-        ActorCell(self._runtime, spec, spec.procs.index(proc), generation)
+        self._preparing.append(spec.id)
+        try:
+            if isinstance(earlier := self._recipients.get(spec.id), ActorCell):
+                await _stop_all([earlier], _REPLACED, drain=False)
+            proc = 0 if spec.seed_node.id == self._node else self._rank
+            ActorCell(self._runtime, spec, spec.procs.index(proc), generation)
+        finally:
+            self._preparing.remove(spec.id)
+            self._prepared.notify()
 
     @endpoint(concurrent=True)
     async def construct(self, id: int, spec: ChildSpec, updates: Sequence[object] = ()) -> None:
@@ -88,6 +96,8 @@ class NodeService(Actor):
     @endpoint(concurrent=True)
     async def stop(self, id: int, reason: ExitReason, drain: bool) -> bool:
         """It says whether the actor was there."""
+        while id in self._preparing:  # or this would find only the incarnation that is leaving
+            await self._prepared.wait()
         cell = self._recipients.get(id)
         if isinstance(cell, ActorCell):
             await _stop_all([cell], reason, drain)

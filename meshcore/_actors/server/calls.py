@@ -101,7 +101,8 @@ class ServerCall:
         return self._payloads.pack((value,), self._name_result)
 
     async def stage(self, payload: Payload, actor: Identity) -> None:
-        await self._payloads.stage([payload], actor.contexts, self._name_result)
+        what = f"the result of {actor.name}.{self.request.method}"
+        await self._payloads.stage([payload], actor.contexts, what)
 
     async def send_item(self, value: object, actor: Identity) -> None:
         payload = self.pack(value)

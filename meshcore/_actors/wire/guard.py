@@ -2,7 +2,7 @@
 
 A node's state has no locks, since only its loop touches it. But handles are carried to other
 threads, into forks and out of their blocks, and finalizers run anywhere.
-- Whatever starts from a handle checks first, and a misuse is a `UsageError` that says which.
+- Whatever sends or receives checks first, and a misuse is a `UsageError` that says which.
 - Other threads come in only by a portal or by `call_soon`.
 - In a fork, and after the node's end, no callback runs and nothing is sent.
 """

@@ -25,7 +25,7 @@ from meshcore._actors.model.messages import Attachments, Message, Ref, WithPaylo
 from meshcore._actors.wire.association import Association
 from meshcore._actors.wire.dispatcher import Dispatcher
 from meshcore._actors.wire.guard import LoopGuard
-from meshcore._actors.wire.port_refs import PortRefs
+from meshcore._actors.wire.port_refs import PortRef, PortRefs
 from meshcore._actors.wire.sharing import Sharing
 from meshcore._base.config import Bulk
 from meshcore._base.errors import SerializationError, TransferError
@@ -219,17 +219,19 @@ class Payloads:
         self, inbound: InboundPayload, count: int, what: Name, codec: Codec | None = None
     ) -> list[Any]:
         """Once only. Raises `SerializationError` or `TransferError`."""
-        if isinstance(inbound, Bundle):
+        if not isinstance(inbound, Bundle):
             try:
-                buffers = inbound.buffers.take() if inbound.buffers else ()
-            except TransferError as error:
-                why = f"{_name(what, None)} did not arrive {self._place}: {error}"
-                raise TransferError(why) from None
-            return self.unpack(inbound.body, inbound.held, buffers, count, what, codec)
+                return (codec or self.codec).unpack(inbound, count)
+            except BadValue as bad:
+                raise _unpickling_error(what, bad) from bad.__cause__
         try:
-            return (codec or self.codec).unpack(inbound, count)
-        except BadValue as bad:
-            raise _unpickling_error(what, bad) from bad.__cause__
+            buffers = inbound.buffers.take() if inbound.buffers else ()
+        except TransferError as error:
+            failure = str(error)  # not the error, whose frames would hold the payload
+        else:
+            return self.unpack(inbound.body, inbound.held, buffers, count, what, codec)
+        _release_ports(inbound.held)
+        raise TransferError(f"{_name(what, None)} did not arrive {self._place}: {failure}")
 
     def open_error(self, inbound: InboundPayload) -> Exception:
         """It never fails: an exception that cannot be rebuilt becomes a `RemoteError`."""
@@ -255,11 +257,19 @@ class Payloads:
         try:
             return (codec or self.codec).unpack(body, count, held, buffers)
         except BadValue as bad:
+            _release_ports(held)
             raise _unpickling_error(what, bad) from bad.__cause__
 
 
 def _name(what: Name, index: int | None) -> str:
     return what if isinstance(what, str) else what(index)
+
+
+def _release_ports(held: Sequence[object]) -> None:
+    """An error's frames may keep the payload that failed, and must not keep its ports open (G6)."""
+    for each in held:
+        if isinstance(each, PortRef):
+            each.release()
 
 
 def _unpickling_error(what: Name, bad: BadValue) -> SerializationError:

@@ -33,9 +33,12 @@ class PortRef:
         self.port = port
         self._release = release
 
-    def __del__(self) -> None:
-        if self._release is not None:
-            self._release(self.port)
+    def release(self) -> None:
+        release, self._release = self._release, None
+        if release is not None:
+            release(self.port)
+
+    __del__ = release
 
 
 class PortRefs:

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 WINDOW = 1.0
-IDLE_NAME = "meshcore-look"  # the debug server's thread has it until it has taken an asker in
+IDLE_NAME = "meshcore-debug"  # the debug server's thread has it until it has taken an asker in
 
 _STIRRING = 0.04  # seconds of CPU in a window, which waiting for the GIL stays under
 

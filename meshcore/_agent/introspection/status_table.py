@@ -121,4 +121,4 @@ def _text(field: bytes) -> str:
 
 
 def _name(node_id: str) -> str:
-    return f"meshcore.board.{node_id}"
+    return f"meshcore.status.{node_id}"

@@ -22,7 +22,7 @@ def each_directly(peers: list[Peer], protocol_id: int, head: bytes, body: Bytes)
     return peers
 
 
-async def convey(
+async def send_chunks(
     resources: BulkResources,
     region: Region,
     transfers: list[OutboundTransfer],
@@ -38,7 +38,7 @@ async def convey(
             transfers, slow = await _wait_for_room(transfers)
             if slow:  # G8
                 start_protected(
-                    resources.remoting.group, convey, resources, region, slow, multicast, at
+                    resources.remoting.group, send_chunks, resources, region, slow, multicast, at
                 )
             if not transfers:
                 return

@@ -106,9 +106,8 @@ class InboundBuffers:
         return True
 
     def _receive_by_ucx(self, inbound: InboundTransfer, into: Region | None) -> None:
-        if (
-            self._ucx_connection is None
-        ):  # UCX opens a listener, so only this node's own Config starts it
+        # UCX opens a listener, so only this node's own Config starts it.
+        if self._ucx_connection is None:
             return self._receiver.ask_for(inbound)
         try:
             self._ucx_connection.receive(

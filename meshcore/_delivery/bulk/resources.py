@@ -19,12 +19,15 @@ class BulkResources:
     ) -> None:
         self.remoting = remoting
         self.reactor = remoting.reactor
-        self.host = remoting.ref.host
         self.call_soon = call_soon
         self.copier = LoopCopier(remoting.platform.threads)
         self.pool = Pool(self.copier, remoting.config.pool_bytes, call_soon)
         self.ucx_worker: UcxWorker | None = None
         self.bytes_by_path = Counter(dict.fromkeys([SHM, CUDA_IPC, UCX, LINK], 0))
+
+    @property
+    def host(self) -> str:
+        return self.remoting.ref.host
 
     @property
     def ucx_has_cuda(self) -> bool:

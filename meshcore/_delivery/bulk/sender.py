@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from meshcore._base.config import Bulk
 from meshcore._base.loop import Notifier, start_protected
-from meshcore._delivery.bulk.chunking import convey, each_directly
+from meshcore._delivery.bulk.chunking import each_directly, send_chunks
 from meshcore._delivery.bulk.messages import (
     CUDA_IPC,
     LINK,
@@ -87,7 +87,7 @@ class BulkSender:
             if by_link:
                 start_protected(
                     resources.remoting.group,
-                    convey,
+                    send_chunks,
                     resources,
                     block_ref.region,
                     by_link,
@@ -143,7 +143,7 @@ class BulkSender:
             transfer.path, transfer.will_be_mapped = LINK, False
             resources, region = self._resources, transfer.block_ref.region
             start_protected(
-                resources.remoting.group, convey, resources, region, [transfer], each_directly
+                resources.remoting.group, send_chunks, resources, region, [transfer], each_directly
             )
 
     async def drain(self) -> None:
