@@ -117,31 +117,25 @@ class Network(ABC):
     def selector(self) -> Selector: ...
 
 
-class Pipe(ABC):
+class Pipe(Protocol):
     """Any process on its host can write to it. Each of these may be used on any thread."""
 
     name: Any  # it can be pickled
 
-    @abstractmethod
-    def write(self, packet: bytes) -> bool:
-        """Up to PIPE_BUF bytes. It says whether there was room: all of them go, or none."""
+    def write(self, packet: bytes, /) -> object:
+        """Up to PIPE_BUF bytes. It is true if there was room: all of them go, or none."""
 
-    @abstractmethod
-    def read_into(self, room: memoryview) -> int:
+    def read_into(self, room: memoryview, /) -> int | None:
         """What there is, which may be nothing."""
 
-    @abstractmethod
-    def is_readable(self) -> bool: ...
+    def is_readable(self) -> object: ...
 
-    @abstractmethod
-    def block(self) -> None:
+    def block(self) -> object:
         """As `wait`, for a thread."""
 
-    @abstractmethod
     async def wait(self) -> None:
         """Until it is readable."""
 
-    @abstractmethod
     def close(self) -> None: ...
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import io
 import os
 import select
@@ -38,27 +39,18 @@ class OsPipes(Pipes):
         return None if fd is None else _OsPipe(fd, name)
 
 
-class _OsPipe(Pipe):
+class _OsPipe:
+    """Its methods are the file's own, since a wrapper would show in the time of a graph's run."""
+
     def __init__(self, fd: int, name: PipeName) -> None:
+        self._file, poll = io.FileIO(fd, "r+"), select.poll()
+        poll.register(fd, select.POLLIN)
         self.name = name
-        self._file = io.FileIO(fd, "r+")
-        self._poll = select.poll()
-        self._poll.register(fd, select.POLLIN)
-
-    def write(self, packet: bytes) -> bool:
-        return not self._file.closed and bool(self._file.write(packet))
-
-    def read_into(self, room: memoryview) -> int:
-        return self._file.readinto(room) or 0
-
-    def is_readable(self) -> bool:
-        return bool(self._poll.poll(0))
-
-    def block(self) -> None:
-        self._poll.poll()
+        self.write = self._file.write
+        self.read_into = self._file.readinto
+        self.is_readable = functools.partial(poll.poll, 0)
+        self.block = poll.poll
+        self.close = self._file.close
 
     async def wait(self) -> None:
         await anyio.wait_readable(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()

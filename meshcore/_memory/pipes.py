@@ -29,6 +29,7 @@ class PipeReader:
         self.wait = pipe.wait
         self._clock = platform.clock
         self._yield_core = platform.yield_core
+        self._is_open = True
         self._on_value = on_value
         self._buffer = memoryview(bytearray(_ROOM))
         self._pieces: dict[int, list[bytes]] = {}
@@ -45,12 +46,13 @@ class PipeReader:
 
     def nudge(self) -> None:
         """End a wait. If the pipe is too full for that, no wait will last."""
-        self._pipe.write(_NUDGE)
+        if self._is_open:
+            self._pipe.write(_NUDGE)
 
     def read(self) -> None:
         """The buffer holds all that the pipe can, so no packet is ever cut."""
         data, at = self._buffer, 0
-        end = self._pipe.read_into(data)
+        end = self._pipe.read_into(data) or 0
         while at < end:
             writer, tag, start, size = _HEAD.unpack_from(data, at)
             at += _HEAD.size
@@ -62,6 +64,7 @@ class PipeReader:
                 self._on_value(tag, piece)
 
     def close(self) -> None:
+        self._is_open = False
         self._pipe.close()
         self._on_value = lambda tag, value: None
 
@@ -83,7 +86,7 @@ class PipeWriter:
         """Whether it went. If not, the reader will never see any of it."""
         size, write = len(value), self._pipe.write
         if size <= _PIECE:
-            return write(_HEAD.pack(self._id, tag, 0, size) + value)
+            return bool(write(_HEAD.pack(self._id, tag, 0, size) + value))
         return size <= MAX_VALUE and all(
             write(_HEAD.pack(self._id, tag, start, size) + value[start : start + _PIECE])
             for start in range(0, size, _PIECE)

@@ -47,7 +47,7 @@ class SimPipes(Pipes):
         return _SimPipe(self._network, name, self._table[name], lambda: None)
 
 
-class _SimPipe(Pipe):
+class _SimPipe:
     def __init__(
         self, network: SimNetwork, name: int, buffer: _Buffer, on_close: Callable[[], object]
     ) -> None:

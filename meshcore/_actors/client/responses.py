@@ -35,7 +35,8 @@ class Responses:
         # Nothing can be ahead of a call's only response, so this one needs no queue.
         subcall = self.pending[association].pop(reply.id)
         subcall.is_pending = False
-        subcall.call.answered(subcall, self._payloads.receive(association, reply, body, {}))
+        inbound = self._payloads.receive(association, reply, body, {}) if reply.attached else body
+        subcall.call.answered(subcall, inbound)
         subcall.close()
 
     def _on_item(self, association: Association, item: Item | Reply, body: Bytes) -> None:
