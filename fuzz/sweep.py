@@ -6,11 +6,14 @@ and a pipeline that is left while it is busy.
 python -m fuzz.sweep --seeds 300        seeds 0 to 299
 python -m fuzz.sweep --seconds 60       random seeds, for a minute
 python -m fuzz.sweep --seed 1234        replay one
+
+`--only sends graphs` leaves the other programs out. Several sweeps can share a range by `--first`.
 """
 
 import argparse
 import collections
 import contextlib
+import gc
 import io
 import itertools
 import logging
@@ -34,6 +37,15 @@ def run_seed(seed):
     return run, history
 
 
+PROGRAMS = {
+    "sends": lambda seed: run_seed(seed)[1].tally(),
+    "epochs": epochs.run_seed,
+    "exits": exits.run_seed,
+    "graphs": graphs.run_seed,
+    "shuffles": shuffles.run_seed,
+}
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -43,6 +55,7 @@ def main():
     which.add_argument("--seconds", type=float)
     which.add_argument("--seed", type=int)
     parser.add_argument("--first", type=int, default=0, help="where --seeds starts")
+    parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
     options = parser.parse_args()
 
     if options.seed is not None:
@@ -57,18 +70,16 @@ def main():
     if options.seed is None:
         logging.getLogger("meshcore").setLevel(logging.ERROR)
 
+    gc.freeze()  # or each collection between two runs would go through every module
     totals = collections.Counter()
     for seed in seeds:
         try:
-            _, history = run_seed(seed)
-            for library in (epochs, exits, graphs, shuffles):
-                totals.update(library.run_seed(seed))
+            for name in options.only:
+                totals.update(PROGRAMS[name](seed))
         except Exception:
             traceback.print_exc()
             print(f"seed {seed} failed; replay it: python -m fuzz.sweep --seed {seed}", flush=True)
             totals["failed"] += 1
-        else:
-            totals.update(history.tally())
         totals["seeds"] += 1
     print(", ".join(f"{count} {what}" for what, count in sorted(totals.items())))
     sys.exit(totals["failed"] > 0)
