@@ -1,4 +1,8 @@
-"""Another node, as this one knows it: one session, over whatever links there are."""
+"""Another node, as this one knows it: one session, over whatever links there are.
+
+- A frame is kept until the peer acknowledges it, so a broken link loses nothing.
+- A peer is marked down once and for good. Nothing of its is delivered after that.
+"""
 
 import errno
 import functools

@@ -1,4 +1,9 @@
-"""The one task that reads all of a node's links."""
+"""The one task that reads all of a node's links, and the callbacks that are to run on its loop.
+
+- What it calls never waits, so one link's messages are handled in the order in which they came.
+- A task that polls inline does the reactor's work in the reactor's context, and an error in that
+  work is the node's, not that task's (G9).
+"""
 
 import contextvars
 from collections import deque

@@ -7,7 +7,13 @@
 
 - `commit` has no checkpoint, so all ranks are sent it or none. Withdrawn before, nothing was sent.
 - After it, each rank has a `SubCall`, which ends in exactly one way (G2).
-- Subclasses say what each outcome means: `Call`, `Cast` and `StreamCall`.
+
+A subclass, such as `Call`, `Cast` or `StreamCall`, decides three things:
+- What each outcome means. `CallListener` lists them. They come from the reactor, so they only take
+  notes, and notify `changed` if that is news to the task that waits.
+- When its caller is done with it, at which it must `withdraw` what is left.
+- Its `wait_kind`. If any one rank's answer will do, that is `ANY_OF`, or else one stuck rank would
+  be taken for a deadlock.
 """
 
 import time
@@ -219,6 +225,7 @@ class ClientCall:
     # Outcomes
 
     def committed(self, subcalls: list[SubCall]) -> None:
+        """It has been sent, and `subcalls` are those of the ranks that were alive."""
         self.payloads = []
 
     def answered(self, subcall: SubCall, inbound: InboundPayload) -> None:

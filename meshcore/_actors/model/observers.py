@@ -2,7 +2,7 @@
 
 - An observer is given a message's head and never its values, so it keeps no payload alive. It must
   not raise, wait or change what it is given.
-- It hears only of users' actors and endpoints.
+- It hears only of its own node, and only of users' actors and endpoints.
 - With no observer, a hook costs one test of an empty list.
 """
 
@@ -29,7 +29,7 @@ class SentEvent(msgspec.Struct, frozen=True):
 
 
 class HandledEvent(msgspec.Struct, frozen=True):
-    """A handler that has ended."""
+    """A handler that has returned, raised or been cancelled."""
 
     request: Request
     sender: NodeRef

@@ -27,7 +27,7 @@ from meshcore._base.loop import Notifier, native
 class WaitKind(enum.IntEnum):
     """In a cycle, the least raises `DeadlockError`."""
 
-    ANY_OF = 0  # a reader of several ranks, which alone can tell when all of them are stuck
+    ANY_OF = 0  # any one edge will do, so only this wait can tell when all of them are stuck
     ALL_OF = 1
     UNREAD = 2  # a generator, which could only raise into the stream that is not being read
 
