@@ -11,7 +11,7 @@
 A subclass, such as `Call`, `Cast` or `StreamCall`, decides three things:
 - What each outcome means. `CallListener` lists them. They come from the reactor, so they only take
   notes, and notify `changed` if that is news to the task that waits.
-- When its caller is done with it, at which it must `withdraw` what is left.
+- When its caller is done with it. It must then `withdraw` what is left.
 - Its `wait_kind`. If any one rank's answer will do, that is `ANY_OF`, or else one stuck rank would
   be taken for a deadlock.
 """
