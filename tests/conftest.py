@@ -27,11 +27,6 @@ def pytest_collection_modifyitems(items):
     mark_slow_cases(items)
 
 
-def pytest_collection_finish():
-    gc.collect()
-    gc.freeze()  # or each collection in a test would go through every module and every test
-
-
 @pytest.fixture(params=["trio", "asyncio"])
 def anyio_backend(request):
     return request.param
