@@ -87,7 +87,7 @@ class NodeCore:
         registry = NameRegistry()
         self.service = NodeService(runtime, registry, plan.rank)
         self.supervisors = Supervisors(runtime, registry)
-        self.detector = Detector(runtime, waits)
+        Detector(runtime, waits)  # it registers itself
         self.tracing = Tracing(runtime, observers)
         self.inspector = Inspector(runtime, registry)
         self.collector = ReportCollector(remoting)

@@ -8,12 +8,11 @@ from typing import Any
 from anyio.abc import TaskGroup
 
 from meshcore._actors.handles.meshes import ActorMesh
-from meshcore._actors.model.context import actor_var
+from meshcore._actors.model.context import enclosing_actor
 from meshcore._actors.model.messages import Request
 from meshcore._actors.node import Node, node_of
 from meshcore._actors.portals.actors import ActorPortal
 from meshcore._actors.running.cell import ActorCell
-from meshcore._base.errors import UsageError
 from meshcore._base.shape import Shape
 from meshcore._delivery.peer import Peer
 
@@ -66,8 +65,7 @@ class ActorContext:
 
 def current_actor() -> ActorContext:
     """The actor whose code is running. Raises `UsageError` outside any."""
-    if (current := actor_var.get()) is None:
-        raise UsageError("current_actor() was called outside any actor")
+    current = enclosing_actor()
     if current.public is None:
         current.public = ActorContext(current.cell, current.request, current.peer)
     context: ActorContext = current.public

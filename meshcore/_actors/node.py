@@ -17,8 +17,7 @@ from meshcore._actors.endpoints import Actor
 from meshcore._actors.handles.lookup import Query, look_up, reconnecting
 from meshcore._actors.handles.meshes import ActorMesh
 from meshcore._actors.handles.ports import PortPair, make_port
-from meshcore._actors.handles.runtime import no_node_for
-from meshcore._actors.model.context import node_var
+from meshcore._actors.model.context import enclosing_node
 from meshcore._actors.platform import current_platform, new_keyring
 from meshcore._actors.policies import Policy, check_callback
 from meshcore._actors.supervision.spawning import Spawner, check_name
@@ -124,9 +123,7 @@ def check_node(node: object) -> None:
 def resolve_node(node: Node | None, what: str) -> Node:
     """What a `node=` argument means. `what` is the function that was given it."""
     check_node(node)
-    if node is None and node_var.get() is None:
-        raise no_node_for(what)
-    return node or node_of(node_var.get())
+    return node or node_of(enclosing_node(what))
 
 
 def open_node(

@@ -8,7 +8,7 @@ The pickle then takes each buffer as it is, or makes a view of it.
 import contextlib
 import enum
 import io
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
@@ -234,3 +234,9 @@ def _own_copy(block_ref: BlockRef, copier: Copier) -> Region:
     copy = scratch(copier, region.size)
     copy.view()[:] = region.view()
     return copy
+
+
+def share_a_block(messages: Iterable[Sequence[Staged]]) -> bool:
+    """Whether two of them have parts in one block, which neither's receiver may then write to."""
+    blocks = [ref for parts in messages for ref in {part.block_ref for part in parts}]
+    return len(set(blocks)) < len(blocks)

@@ -18,6 +18,7 @@ from meshcore._base.errors import InvalidType
 from meshcore._base.loop import Notifier, logger, native
 from meshcore._base.waits import Waiting
 from meshcore._lowlevel import InboundPayload, MeshInfo, Payload, run_in_actor
+from meshcore._memory.parts import share_a_block
 from meshcore.graph._channels import NOTHING, Channels, news_tag
 from meshcore.graph._copies import copy_of
 from meshcore.graph._model import CALLER, Edge, Model
@@ -29,10 +30,7 @@ def cannot_run(death: ActorDied) -> ActorDied:
 
 def _share_memory(payloads: dict[int, Payload]) -> bool:
     """They do if one array is in several inputs."""
-    if len(payloads) < 2:
-        return False
-    blocks = [ref for each in payloads.values() for ref in {it.block_ref for it in each.parts}]
-    return len(set(blocks)) < len(blocks)
+    return len(payloads) > 1 and share_a_block(each.parts for each in payloads.values())
 
 
 class _Run:

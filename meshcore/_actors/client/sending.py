@@ -34,7 +34,7 @@ from meshcore._base.errors import ActorDied, CallError, SerializationError, Tran
 from meshcore._base.loop import Notifier
 from meshcore._base.waits import Awaited, Waiting
 from meshcore._delivery.relay import Dispatch
-from meshcore._memory.parts import Staged
+from meshcore._memory.parts import Staged, share_a_block
 
 NOTHING = object()
 MAX_KEYWORDS = 100_000  # characters: they go in a message's head, which has to fit in one frame
@@ -128,8 +128,7 @@ class ClientCall:
         is_reused = any(isinstance(it, Staged) for each in self.payloads for it in each.parts)
         contexts, bulk = self.sender.contexts_now, self.target.spec.bulk
         await self.client.payloads.stage(self.payloads, contexts, self._name, bulk)
-        blocks = [ref for each in self.payloads for ref in {it.block_ref for it in each.parts}]
-        is_shared = len(blocks) > len(set(blocks))
+        is_shared = share_a_block(each.parts for each in self.payloads)
         self.may_write = not (self.MODE is Mode.CAST or is_reused or is_shared)
         self.is_ready = True
         self.queue.resume(self)

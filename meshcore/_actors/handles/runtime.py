@@ -11,12 +11,11 @@ import msgspec
 from meshcore._actors.client.client import Client
 from meshcore._actors.handles.arrivals import Arrivals
 from meshcore._actors.handles.inboxes import Inboxes
-from meshcore._actors.model.context import node_var
+from meshcore._actors.model.context import enclosing_node
 from meshcore._actors.server.server import Server
 from meshcore._actors.wire.dispatcher import Dispatcher
 from meshcore._actors.wire.guard import LoopGuard
 from meshcore._actors.wire.payloads import Payloads
-from meshcore._base.errors import UsageError
 from meshcore._codec.values import current_unpacking
 from meshcore._delivery.remoting import Remoting
 
@@ -39,13 +38,5 @@ def arriving_runtime() -> Runtime | None:
 
 
 def enclosing_runtime(what: str) -> Runtime:
-    if (node := node_var.get()) is None:
-        raise no_node_for(what)
-    runtime: Runtime = node.runtime
+    runtime: Runtime = enclosing_node(what).runtime
     return runtime
-
-
-def no_node_for(what: str) -> UsageError:
-    return UsageError(
-        f"{what} needs a node: use it inside open_procs() or open_node(), or pass node="
-    )

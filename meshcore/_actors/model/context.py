@@ -16,6 +16,7 @@ import msgspec
 
 from meshcore._actors.model.messages import Request
 from meshcore._actors.model.states import ExitReason
+from meshcore._base.errors import UsageError
 from meshcore._delivery.peer import Peer
 from meshcore._memory.gpu import Contexts
 
@@ -84,6 +85,21 @@ contexts_var: ContextVar[Contexts | None] = ContextVar("meshcore_gpu_contexts", 
 
 # What goes along when work passes between the loop and a thread.
 CARRIED: tuple[ContextVar[Any], ...] = (node_var, actor_var, priority_var, contexts_var)
+
+
+def enclosing_node(what: str) -> Any:
+    """`what` is the function or the handle that needs it."""
+    if (node := node_var.get()) is None:
+        raise UsageError(
+            f"{what} needs a node: use it inside open_procs() or open_node(), or pass node="
+        )
+    return node
+
+
+def enclosing_actor() -> Current:
+    if (current := actor_var.get()) is None:
+        raise UsageError("current_actor() was called outside any actor")
+    return current
 
 
 def actor_name(context: contextvars.Context) -> str | None:

@@ -23,7 +23,7 @@ from meshcore._actors.client.routes import Route
 from meshcore._actors.endpoints import Actor, endpoints_of, is_context_manager
 from meshcore._actors.handles.meshes import ActorMesh, whole_mesh
 from meshcore._actors.handles.runtime import Runtime
-from meshcore._actors.model.context import Current, actor_var, node_var
+from meshcore._actors.model.context import Current, actor_var, enclosing_actor, node_var
 from meshcore._actors.model.messages import Failed, MeshSpec, Ref, spec_of_one
 from meshcore._actors.model.states import (
     Event,
@@ -44,7 +44,6 @@ from meshcore._actors.server.permits import SerialPermit
 from meshcore._base.errors import (
     ActorDied,
     Undeliverable,
-    UsageError,
     follows_from_a_death,
     lone,
     summarize,
@@ -360,10 +359,8 @@ class ActorCell:
 
 
 def current_cell() -> ActorCell:
-    if current := actor_var.get():
-        cell: ActorCell = current.cell
-        return cell
-    raise UsageError("current_actor() was called outside any actor")
+    cell: ActorCell = enclosing_actor().cell
+    return cell
 
 
 def start_system_actor(runtime: Runtime, id: int, name: str, actor: Actor) -> ActorCell:
