@@ -171,6 +171,12 @@ def start_protected(group: TaskGroup, fn: Callable[[*Ts], Awaitable[object]], *a
     group.start_soon(_protected, fn, args, name=f"{TASK_PREFIX}{fn.__qualname__}")
 
 
+def start_on_asyncio(fn: Callable[[*Ts], Awaitable[object]], *args: *Ts) -> Any:
+    """As `start_protected`, in no group. The caller answers for the task, which this gives."""
+    name = f"{TASK_PREFIX}{fn.__qualname__}"
+    return sys.modules["asyncio"].create_task(_protected(fn, args), name=name)
+
+
 async def _protected(fn: Callable[..., Awaitable[object]], args: tuple[object, ...]) -> None:
     await fn(*args)
 

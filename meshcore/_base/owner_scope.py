@@ -11,6 +11,8 @@ can cancel, and the user's task only says how the block ended and waits for it (
         ...finish in good order...   <----   the body has returned
     with block.within(grace):        <----   or: an error, a cancellation, `block.fail()`
         ...clean up...
+
+On asyncio, the task that leaves need not be the one that entered.
 """
 
 import contextlib
@@ -20,7 +22,8 @@ from typing import Generic, TypeVar
 import anyio
 
 from meshcore._base.errors import MeshError, follows_from_a_death, lone, summarize
-from meshcore._base.loop import logger, start_protected
+from meshcore._base.loop import logger
+from meshcore._base.scopes import BodyScope, open_task
 from meshcore._base.waits import Waiting
 
 T = TypeVar("T")
@@ -33,7 +36,7 @@ class OwnerScope(Generic[T]):
         self.is_aborted = False
         self.failure: BaseException | None = None
         self.describe_leaving: Callable[[], Waiting | None] = lambda: None
-        self._body = anyio.CancelScope()
+        self._body = BodyScope()
         self._gentle = anyio.CancelScope()
         self._failures = 0
         self._grace: anyio.CancelScope | None = None
@@ -81,8 +84,7 @@ class OwnerScope(Generic[T]):
     async def open(self, service: Callable[[], Awaitable[None]]) -> AsyncIterator[T]:
         error: BaseException | None = None
         try:
-            async with anyio.create_task_group() as group:
-                start_protected(group, self._run, service)
+            async with open_task(self._run, service):
                 try:
                     with self._body:
                         await self._ready.wait()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import anyio
 
 from meshcore import UsageError
+from meshcore._base.scopes import BodyScope
 from meshcore._base.waits import Waiting, name_ranks
 from meshcore._lowlevel import MeshInfo
 from meshcore.shuffle._rank_group import RankGroup
@@ -16,7 +17,7 @@ Ranks = Callable[[], Sequence[int]]
 
 class Waits:
     def __init__(self, rank_group: RankGroup) -> None:
-        self.body = anyio.CancelScope()
+        self.body = BodyScope()
         self.inserts = 0  # that are under way
         self.refusal: str | None = None  # why the shuffle is of no more use here
         self._rank_group = rank_group

@@ -1,0 +1,80 @@
+"""A cancel scope and a child task for a block that, on asyncio, another task may leave.
+
+asyncio has no rule against that, and a pytest-asyncio fixture and a notebook's cells do it. But
+anyio's scopes and groups must be left by the task that entered them, as trio's must.
+"""
+
+import contextlib
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from types import TracebackType
+from typing import Any, Self, TypeVarTuple
+
+import anyio
+
+from meshcore._base.loop import native, start_on_asyncio, start_protected
+
+Ts = TypeVarTuple("Ts")
+
+
+class BodyScope:
+    """Cancels the task that entered it, for as long as that task is there and the block is open.
+
+    If another task leaves it, it is abandoned, since only its own could take it off its stack.
+    """
+
+    def __init__(self) -> None:
+        self._scope = anyio.CancelScope()
+        self._host: Any = None  # on asyncio
+        self._is_abandoned = False
+
+    @property
+    def cancelled_caught(self) -> bool:
+        return self._scope.cancelled_caught
+
+    def cancel(self) -> None:
+        if not (self._is_abandoned or (self._host is not None and self._host.done())):
+            self._scope.cancel()
+
+    def __enter__(self) -> Self:
+        if native().name == "asyncio":
+            self._host = native().current_task()
+        self._scope.__enter__()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        host, self._host = self._host, None
+        self._is_abandoned = host is not None and host is not native().current_task()
+        return not self._is_abandoned and bool(self._scope.__exit__(kind, error, traceback))
+
+
+@contextlib.asynccontextmanager
+async def open_task(fn: Callable[[*Ts], Awaitable[object]], *args: *Ts) -> AsyncIterator[None]:
+    """Run `fn` in a task that Ctrl-C passes over. Leaving waits for it, however it is cancelled."""
+    if native().name == "trio":
+        async with anyio.create_task_group() as group:
+            start_protected(group, fn, *args)
+            yield
+        return
+    task = start_on_asyncio(fn, *args)
+    try:
+        yield
+    finally:
+        await _outlast(task)
+
+
+async def _outlast(task: Any) -> None:
+    asyncio, cancellation = sys.modules["asyncio"], None
+    with anyio.CancelScope(shield=True):
+        while not task.done():
+            try:
+                await asyncio.wait([task])
+            except asyncio.CancelledError as error:  # asyncio's own, which no shield keeps out
+                cancellation = error
+    if cancellation is not None:
+        raise cancellation
