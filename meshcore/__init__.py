@@ -1,6 +1,7 @@
 """Actor meshes for trio and asyncio, in which nothing hangs or is lost without saying why."""
 
 from meshcore import launch
+from meshcore._actors.client.replies import Reply
 from meshcore._actors.client.streams import Stream
 from meshcore._actors.current import ActorContext, current_actor
 from meshcore._actors.endpoints import Actor, endpoint
@@ -62,6 +63,7 @@ __all__ = [
     "ProtocolError",
     "ReceivePort",
     "RemoteError",
+    "Reply",
     "Restart",
     "SendPort",
     "SerializationError",

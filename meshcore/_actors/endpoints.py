@@ -52,7 +52,7 @@ class UnhandledDeadLetter(SupervisionError):
 
 
 def failure_of(message: Undeliverable) -> Failure:
-    return Failure(message.rank, message.destination, str(message))
+    return Failure(message.rank, message.destination, str(message), message.exception)
 
 
 class Endpoint(msgspec.Struct, frozen=True, array_like=True):

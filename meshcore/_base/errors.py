@@ -7,6 +7,8 @@ from typing import Any
 
 import attrs
 
+from meshcore._base.stored import Stored
+
 
 class MeshError(Exception):
     """The base of every error that meshcore raises."""
@@ -142,13 +144,16 @@ class Failure:
     exception: BaseException | None = None
 
 
-@attrs.frozen
-class Undeliverable:
+@attrs.frozen(getstate_setstate=False)
+class Undeliverable(Stored):
     """A cast that one destination did not handle, or may not have (G2, G4).
 
     `destination` is the name of the mesh, and `rank` counts in it as it was spawned. `via` names
     the relays that the cast was sent through. If the arguments cannot be unpickled even here,
     `args` and `kwargs` are empty.
+
+    A call from `start` comes back so too, if it fails and nobody asks for its result. Only then is
+    there an `exception`: that rank's.
     """
 
     sender: str
@@ -160,8 +165,14 @@ class Undeliverable:
     reason: str
     via: tuple[str, ...]
     maybe_ran: bool
+    exception: Exception | None = None
 
     def __str__(self) -> str:
+        if self.exception is not None:
+            return (
+                f"the call of {self.method} from {self.sender} to {self.destination}, "
+                f"rank {self.rank}, failed, and nobody asked for its result: {self.reason}"
+            )
         outcome = "may not have been" if self.maybe_ran else "was not"
         return (
             f"the cast of {self.method} from {self.sender} to {self.destination}, "

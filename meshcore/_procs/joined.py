@@ -110,6 +110,7 @@ class Joiner(FixedPool):
                 yield procs
                 sender = self._runtime.client.program
                 await sender.wait_for(list(sender.casts))
+                sender.let_go()  # while the other ranks can still be told that this one has failed
                 await self._meet_at(_Stage.LEFT)
             except BaseException as error:
                 failure = self._block.failure

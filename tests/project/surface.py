@@ -16,7 +16,7 @@ GIVEN = {  # classes of which users get instances, and make none
     *("ActorMesh", "ProcMesh", "ValueMesh", "Node", "Loan", "ReceivePort", "SendPort", "Store"),
     *("StoreServer", "Barrier", "Batches", "Shard", "Plan", "Value", "Shuffle", "Simulation"),
     *("Run", "ShuffleStatistics", "ActorContext", "Spawner", "NodeStatistics"),
-    *("ActorPortal", "PortPair", "Stream"),
+    *("ActorPortal", "PortPair", "Stream", "Reply"),
 }
 HEAD = """\
 # Reference

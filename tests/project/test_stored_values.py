@@ -23,6 +23,16 @@ Y3OUk5QpgZR9lCiMBmFjdG9yc5RLAIwFbGlua3OUSwOMCmJ5dGVzX3NlbnSUTZAQjA5ieXRlc19yZWNl
 c3RzX2Ryb3BwZWSUSwCMDWJ5dGVzX2J5X3BhdGiUfZQojANzaG2USwCMCGN1ZGFfaXBjlEsAjAN1Y3iUSwCMBGxpbmuUSwB1
 dWKMGm1lc2hjb3JlLl9hY3RvcnMuZW5kcG9pbnRzlIwFQWN0b3KUk5RlLg==
 """
+RELEASED_CAST = """
+gASVpQAAAAAAAACMFW1lc2hjb3JlLl9iYXNlLmVycm9yc5SMDVVuZGVsaXZlcmFibGWUk5QpgZR9lCiMBnNlbmRlcpSMAUGU
+jAtkZXN0aW5hdGlvbpSMAUKUjARyYW5rlEsBjAZtZXRob2SUjAFmlIwEYXJnc5RLAoWUjAZrd2FyZ3OUfZSMBnJlYXNvbpSM
+B2l0IGRpZWSUjAN2aWGUKYwJbWF5YmVfcmFulIl1Yi4=
+"""
+
+
+def test_a_returned_cast_pickled_by_the_release():
+    message = pickle.loads(base64.b64decode(RELEASED_CAST))
+    assert message == meshcore.Undeliverable("A", "B", 1, "f", (2,), {}, "it died", (), False)
 
 
 def test_values_pickled_by_the_release():

@@ -15,12 +15,12 @@ from meshcore._actors.client.sending import ClientCall
 from meshcore._actors.client.subcalls import SubCall, describe_subcalls, edges_of
 from meshcore._actors.model.messages import Mode
 from meshcore._actors.model.waits import Edge, WaitKind
-from meshcore._base.errors import SerializationError, TransferError, Undeliverable
 from meshcore._base.waits import Waiting
 
 
 class Cast(ClientCall):
     MODE = Mode.CAST
+    MAY_COME_BACK = True
 
     __slots__ = ()
 
@@ -29,38 +29,13 @@ class Cast(ClientCall):
             await self.client.checkpoint_if_cancelled()
         else:
             await self.checkpoint()
-        self.start()
-        if not self.id:
-            await self._wait_for_room()
-        for transfer in self.dispatch.transfers:
-            await transfer.wait_until_handed_over()
-        for peer in self.dispatch.first_hops:
-            if not peer.is_written:
-                await peer.wait_written()
+        await self.hand_over()
         if self.began:
             self.tell_observers()
 
-    async def _wait_for_room(self) -> None:
-        wait = self.client.waits.watch(self.sender, self)
-        try:
-            if not self.is_ready:
-                await self.stage()
-                # The turn that `checkpoint` put off. It may have committed, so it must not raise.
-                await anyio.lowlevel.cancel_shielded_checkpoint()
-            while not self.id:
-                await self.changed.wait()
-                if self.interruption and not self.id:
-                    raise self.interruption
-        finally:
-            self.client.waits.unwatch(wait)
-            if not self.id:
-                self.withdraw()
-
     def committed(self, subcalls: list[SubCall]) -> None:
         self.subcalls = []
-        self.sender.casts_sent += 1
-        for subcall in subcalls:
-            self.sender.casts[subcall] = None
+        self.sender.note_casts(subcalls)
         self.changed.notify()
 
     def finished(self, subcall: SubCall) -> None:
@@ -68,26 +43,8 @@ class Cast(ClientCall):
         self.sender.changed.notify()
 
     def missed(self, subcall: SubCall, reason: str, *, maybe_ran: bool) -> None:
-        client, route, count = self.client, subcall.route, self.arity + len(self.keywords)
-        try:
-            values = client.payloads.open_own(
-                self.payloads[0], count, self.sender.contexts, self._name
-            )
-        except (SerializationError, TransferError):
-            values = []
-        message = Undeliverable(
-            sender=f"{self.sender.name} {client.remoting.ref.place}",
-            destination=route.spec.name,
-            rank=route.rank,
-            method=self.method,
-            args=tuple(values[: self.arity]),
-            kwargs=dict(zip(self.keywords, values[self.arity :], strict=False)),
-            reason=f"{subcall.who} {reason}",
-            via=self.dispatch.via(route.routes.membership.layout, route.proc),
-            maybe_ran=maybe_ran,
-        )
         # It is given back first, so that a flush which this ends finds it in its queue.
-        self.sender.give_back(message, route)
+        self.give_back(subcall.route, f"{subcall.who} {reason}", maybe_ran=maybe_ran)
         self.finished(subcall)
 
 
@@ -96,7 +53,8 @@ class Flush:
 
     wait_kind = WaitKind.ALL_OF
 
-    def __init__(self, target: Target, *, spare_self: bool = False) -> None:
+    def __init__(self, target: Target, *, before_closing: bool = False) -> None:
+        """`before_closing`, it waits for deferred calls too, and for nothing from itself."""
         self._client = target.client
         self._sender = sender = target.client.current_sender()
         self._interruption: Exception | None = None
@@ -106,7 +64,7 @@ class Flush:
             for cast in sender.casts
             if cast.route.routes is target.routes
             and cast.route.rank in ranks
-            and not (spare_self and sender.is_at(cast.route))
+            and (not sender.is_at(cast.route) if before_closing else isinstance(cast.call, Cast))
         ]
 
     async def run(self) -> None:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from meshcore._actors.client.subcalls import SubCall
-from meshcore._actors.model.messages import Acks, Item, Raised, Refused, Reply
+from meshcore._actors.model.messages import Acks, Item, Raised, Refused, Result
 from meshcore._actors.wire.association import Association
 from meshcore._actors.wire.dispatcher import Dispatcher
 from meshcore._actors.wire.payloads import Bundle, Payloads
@@ -22,14 +22,14 @@ class Responses:
     def __init__(self, dispatcher: Dispatcher, payloads: Payloads) -> None:
         self.pending: defaultdict[Association, dict[int, SubCall]] = defaultdict(dict)  # by id
         self._payloads = payloads
-        dispatcher.on(Reply, self._on_reply)
+        dispatcher.on(Result, self._on_reply)
         dispatcher.on(Item, self._on_item)
         dispatcher.on(Raised, self._on_raised)
         dispatcher.on(Refused, self._on_refused)
         dispatcher.on(Acks, self._on_acks)
         dispatcher.on_peer_down(self._on_peer_down)
 
-    def _on_reply(self, association: Association, reply: Reply, body: Bytes) -> None:
+    def _on_reply(self, association: Association, reply: Result, body: Bytes) -> None:
         if reply.bulk:
             return self._on_item(association, reply, body)
         # Nothing can be ahead of a call's only response, so this one needs no queue.
@@ -39,14 +39,14 @@ class Responses:
         subcall.call.answered(subcall, inbound)
         subcall.close()
 
-    def _on_item(self, association: Association, item: Item | Reply, body: Bytes) -> None:
+    def _on_item(self, association: Association, item: Item | Result, body: Bytes) -> None:
         subcall = self.pending[association][item.id]
         if item.bulk:
             subcall.release_room()
         contexts = subcall.call.sender.contexts
         inbound = self._payloads.receive(association, item, body, contexts)
         deliver = functools.partial(subcall.call.answered, subcall, inbound)
-        if isinstance(item, Reply):
+        if isinstance(item, Result):
             deliver = functools.partial(self._end, subcall, deliver)
         subcall.in_order(deliver, inbound.buffers if isinstance(inbound, Bundle) else None)
 

@@ -4,10 +4,11 @@ Order and room are kept for each sender, whichever of its tasks sends (G3, G7).
 - It keeps each cast until that has been handled or has come back, so it makes any `Undeliverable`
   itself, and no relay has to (G4).
 - A cast that comes back is given to somebody, or else counted and logged.
+- A deferred call counts among its casts until it is over, so whatever sees casts out waits for it.
 """
 
 from collections.abc import Awaitable, Callable
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import msgspec
 
@@ -32,6 +33,16 @@ class Counters(msgspec.Struct, eq=False):
 OnReturn: TypeAlias = Callable[[Undeliverable, Route], bool]
 
 
+class Deferred(Protocol):
+    """A deferred call that has failed, or may yet, and whose failure nobody has seen."""
+
+    @property
+    def spec(self) -> MeshSpec: ...
+
+    def let_go(self) -> None:
+        """Nobody is expected to ask for its result any more."""
+
+
 class Sender(Identity):
     def __init__(
         self, remoting: Remoting, counters: Counters, id: int, name: str, on_return: OnReturn
@@ -41,6 +52,7 @@ class Sender(Identity):
         self.ordinary = SendQueue(priority=False)
         self.priority = SendQueue(priority=True)
         self.casts: dict[SubCall, None] = {}  # those not yet handled or returned, oldest first
+        self.deferred: dict[Deferred, None] = {}
         self.casts_sent = 0
         self.casts_dropped = 0
         self.changed = Notifier()
@@ -59,6 +71,16 @@ class Sender(Identity):
         self._streak = self._streak + 1 if now - self._latest_cast < _PAUSE else 0
         self._latest_cast = now
         return self._streak > stride and self._streak % stride != 0
+
+    def note_casts(self, subcalls: list[SubCall]) -> None:
+        self.casts_sent += 1
+        for subcall in subcalls:
+            self.casts[subcall] = None
+
+    def let_go(self, is_meant: Callable[[MeshSpec], bool] = lambda spec: True) -> None:
+        """Have its deferred calls to those meshes come back if they fail, or have failed."""
+        for call in [call for call in self.deferred if is_meant(call.spec)]:
+            call.let_go()
 
     def is_at(self, route: Route) -> bool:
         return (self.id, self.rank) == (route.spec.id, route.rank)

@@ -23,6 +23,7 @@ from typing import Any, ClassVar
 import anyio
 
 from meshcore._actors.client.client import Target
+from meshcore._actors.client.routes import Route
 from meshcore._actors.client.subcalls import SubCall, describe_subcalls, edges_of
 from meshcore._actors.endpoints import IN_ACTOR
 from meshcore._actors.model.context import priority_var
@@ -30,7 +31,14 @@ from meshcore._actors.model.messages import Awaits, Cancel, Mode, Request, name_
 from meshcore._actors.model.observers import SentEvent
 from meshcore._actors.model.waits import Edge, WaitKind
 from meshcore._actors.wire.payloads import InboundPayload
-from meshcore._base.errors import ActorDied, CallError, SerializationError, TransferError, summarize
+from meshcore._base.errors import (
+    ActorDied,
+    CallError,
+    SerializationError,
+    TransferError,
+    Undeliverable,
+    summarize,
+)
 from meshcore._base.loop import Notifier
 from meshcore._base.waits import Awaited, Waiting
 from meshcore._delivery.relay import Dispatch
@@ -43,6 +51,7 @@ MAX_KEYWORDS = 100_000  # characters: they go in a message's head, which has to 
 class ClientCall:
     MODE: ClassVar[Mode]
     LOAD: ClassVar[int] = 1
+    MAY_COME_BACK: ClassVar[bool] = False  # to its sender, with its arguments (G4)
 
     __slots__ = (
         "actor",
@@ -121,6 +130,17 @@ class ClientCall:
             window.route.load += self.LOAD
         self.queue.enter(self)
 
+    async def hand_over(self) -> None:
+        """Start, and wait until the kernel has it. Then it needs this loop no more (G8)."""
+        self.start()
+        if not self.id:
+            await self._wait_for_room()
+        for transfer in self.dispatch.transfers:
+            await transfer.wait_until_handed_over()
+        for peer in self.dispatch.first_hops:
+            if not peer.is_written:
+                await peer.wait_written()
+
     async def stage(self) -> None:
         """There must have been no checkpoint since it was pickled."""
         # A cast may come back, a child's spec is sent again, and a scatter's ranks may share a
@@ -129,7 +149,7 @@ class ClientCall:
         contexts, bulk = self.sender.contexts_now, self.target.spec.bulk
         await self.client.payloads.stage(self.payloads, contexts, self._name, bulk)
         is_shared = share_a_block(each.parts for each in self.payloads)
-        self.may_write = not (self.MODE is Mode.CAST or is_reused or is_shared)
+        self.may_write = not (self.MAY_COME_BACK or is_reused or is_shared)
         self.is_ready = True
         self.queue.resume(self)
 
@@ -182,6 +202,22 @@ class ClientCall:
             event = SentEvent(sender.id, sender.name, spec, ranks, *request, self.began)
             for observer in self.client.observers:
                 observer.sent(event)
+
+    async def _wait_for_room(self) -> None:
+        wait = self.client.waits.watch(self.sender, self)
+        try:
+            if not self.is_ready:
+                await self.stage()
+                # The turn that `checkpoint` put off. It may have committed, so it must not raise.
+                await anyio.lowlevel.cancel_shielded_checkpoint()
+            while not self.id:
+                await self.changed.wait()
+                if self.interruption and not self.id:
+                    raise self.interruption
+        finally:
+            self.client.waits.unwatch(wait)
+            if not self.id:
+                self.withdraw()
 
     def _name(self, index: int | None) -> str:
         endpoint = f"{self.target.spec.name}.{self.method}"
@@ -258,6 +294,31 @@ class ClientCall:
         others = f" and {len(errors) - 1} more" if len(errors) > 1 else ""
         where = self.windows[first].route.label
         return CallError(f"{self.method} failed on {where}{others}: {summarize(error)}", errors)
+
+    def give_back(
+        self, route: Route, reason: str, *, maybe_ran: bool, error: Exception | None = None
+    ) -> None:
+        """For one that `MAY_COME_BACK`, and so has kept its payload."""
+        client, count = self.client, self.arity + len(self.keywords)
+        try:
+            values = client.payloads.open_own(
+                self.payloads[0], count, self.sender.contexts, self._name
+            )
+        except (SerializationError, TransferError):
+            values = []
+        message = Undeliverable(
+            sender=f"{self.sender.name} {client.remoting.ref.place}",
+            destination=route.spec.name,
+            rank=route.rank,
+            method=self.method,
+            args=tuple(values[: self.arity]),
+            kwargs=dict(zip(self.keywords, values[self.arity :], strict=False)),
+            reason=reason,
+            via=self.dispatch.via(route.routes.membership.layout, route.proc),
+            maybe_ran=maybe_ran,
+            exception=error,
+        )
+        self.sender.give_back(message, route)
 
     # What it waits for
 

@@ -22,6 +22,7 @@ import anyio
 
 from meshcore._actors.client.calls import Call, ask
 from meshcore._actors.client.casts import Cast, Flush
+from meshcore._actors.client.replies import DeferredCall, Reply
 from meshcore._actors.client.streams import Stream, StreamCall
 from meshcore._actors.grid import HandleGrid, ValueMesh
 from meshcore._actors.handles.runtime import Runtime
@@ -138,6 +139,43 @@ class ActorMesh(HandleGrid, Generic[A]):
         return call.only_result()
 
     @overload
+    async def start(
+        self, method: Callable[Concatenate[A, P], Coro[R]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Reply[ValueMesh[R]]: ...
+    @overload
+    async def start(
+        self, method: Callable[Concatenate[A, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Reply[ValueMesh[R]]: ...
+    @overload
+    async def start(self, method: str, /, *args: Any, **kwargs: Any) -> Reply[ValueMesh[Any]]: ...
+    async def start(self, method: Method, /, *args: Any, **kwargs: Any) -> Reply[ValueMesh[Any]]:
+        """Send a `call`, and leave its result for later. It waits only as `cast` does.
+
+        Its place among this sender's messages is then fixed (G3).
+        """
+        to = self._view
+        call = DeferredCall(to.target, to.endpoint_name(method), args, kwargs)
+        await call.send()
+        return Reply(to.runtime.guard, call, self._values)
+
+    @overload
+    async def start_one(
+        self, method: Callable[Concatenate[A, P], Coro[R]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Reply[R]: ...
+    @overload
+    async def start_one(
+        self, method: Callable[Concatenate[A, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Reply[R]: ...
+    @overload
+    async def start_one(self, method: str, /, *args: Any, **kwargs: Any) -> Reply[Any]: ...
+    async def start_one(self, method: Method, /, *args: Any, **kwargs: Any) -> Reply[Any]:
+        """As `start`, for a mesh of one. The result is that of `call_one`."""
+        to = self._view
+        call = DeferredCall(to.only_target("start_one"), to.endpoint_name(method), args, kwargs)
+        await call.send()
+        return Reply(to.runtime.guard, call, None)
+
+    @overload
     async def cast(
         self, method: Callable[Concatenate[A, P], object], /, *args: P.args, **kwargs: P.kwargs
     ) -> None: ...
@@ -219,6 +257,7 @@ class ActorMesh(HandleGrid, Generic[A]):
     async def aclose(self) -> None:
         """Stop these actors, once they have handled what is in their mailboxes.
 
+        It first waits for this sender's casts to them, and the calls that it has started.
         If this is cancelled, they are stopped without that.
         """
         runtime = self._view.runtime
@@ -229,7 +268,7 @@ class ActorMesh(HandleGrid, Generic[A]):
         assert spec.supervisor is not None
         supervisor, which = runtime.client.supervisor(spec.supervisor), (spec.id, target.ranks)
         try:
-            await Flush(target, spare_self=True).run()
+            await Flush(target, before_closing=True).run()
             if any(sender.is_at(target.routes[rank]) for rank in target.ranks):
                 Call(supervisor, "retire", (*which, True), {}).start()  # it can't wait for itself
             else:

@@ -1,6 +1,6 @@
 """The heads of the messages between actors. Pickled values, if any, are in the body.
 
-- A `Request` ends in exactly one of `Reply`, `Raised`, `Refused`, a place in `Acks.done`, or the
+- A `Request` ends in exactly one of `Result`, `Raised`, `Refused`, a place in `Acks.done`, or the
   death of the node that had it (G2).
 - A message with values ends in `attached` and `bulk`, which only `wire.Payloads` sets.
   Where `bulk` is set, the body is a manifest of large data, with the pickle inside it.
@@ -81,7 +81,7 @@ class Request(_Message, tag=0):
     bulk: bool = False
 
 
-class Reply(_Message, tag=1):
+class Result(_Message, tag=1):
     id: int
     attached: Attachments = ()
     bulk: bool = False
@@ -201,7 +201,7 @@ class Probe(_Message, tag=10):
 
 Message = (
     Request
-    | Reply
+    | Result
     | Item
     | Raised
     | Refused
@@ -218,7 +218,7 @@ Message = (
     | Traced
 )
 
-WithPayload = Request | Reply | Item | Raised | Failed | Push
+WithPayload = Request | Result | Item | Raised | Failed | Push
 
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Message).decode

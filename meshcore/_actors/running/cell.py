@@ -200,6 +200,7 @@ class ActorCell:
                     self._start_thread()
                 with self._life, no_stray_cancellation():
                     await self._live(group, current)
+                    self.identity.let_go()
                     # If it was paused, its block is seeing its casts out.
                     if self._advance(Event.EXITED) and not self.pause.has_begun:
                         await self.identity.wait_for(list(self.identity.casts))
@@ -285,12 +286,20 @@ class ActorCell:
         vars(self).pop("_make", None)
         self.runtime.server.remove(self.spec.id, self.exit_reason)
         self._slot.close()
+        self.identity.let_go()
         self.identity.report_drops()
         self._payloads.port_refs.collect_soon()
         self.started.set()
         self.ended.set()
 
     # Losing nothing as it stops
+
+    def prepare_to_stop(self) -> None:
+        """Its block is being left. It may be asked again."""
+        if not self.state.is_starting:  # a constructor is no task
+            self.pause.begin()
+            if not self._has_exit:  # or that may yet ask for results
+                self.identity.let_go()
 
     @property
     def _ends_with_its_block(self) -> bool:
@@ -307,7 +316,7 @@ class ActorCell:
             self.handlers.take_dead_letter(message)
             return True
         if self._is_leaving_in_order:  # a block that returns has lost no cast (G2)
-            self.fail(f"failed: as it stopped, {message}", None, fatal=True)
+            self.fail(f"failed: as it stopped, {message}", message.exception, fatal=True)
         return False
 
     async def _wait_if_leaving(self, callee: MeshSpec) -> None:

@@ -121,10 +121,10 @@ class NodeService(Actor):
         if supervisor not in self._drains:
             self._drains[supervisor] = Drain(self._runtime.arrivals, supervisor, cells)
         for cell in cells:
-            if not pause:
+            if pause:
+                cell.prepare_to_stop()
+            else:
                 cell.pause.loosen()
-            elif not cell.state.is_starting:  # a constructor is no task
-                cell.pause.begin()
         return await self._drains[supervisor].wait(cells, round, patience)
 
     @endpoint(concurrent=True)

@@ -18,8 +18,8 @@ from meshcore._actors.model.messages import (
     Mode,
     Raised,
     Refused,
-    Reply,
     Request,
+    Result,
     name_of_argument,
 )
 from meshcore._actors.model.states import Retryability
@@ -117,7 +117,7 @@ class ServerCall:
     def reply(self, payload: Payload) -> None:
         if self._settle():
             self.association.before_outcome(id := self.request.id)
-            self._payloads.send(self.association, Reply(id), payload)
+            self._payloads.send(self.association, Result(id), payload)
 
     def raise_(self, error: BaseException, where: str) -> None:
         if self._settle():

@@ -384,7 +384,7 @@ class Handlers:
         try:
             await self._invoker.give_back(item.message)
         except UnhandledDeadLetter:
-            self._owner.fail(f"failed: {item.message}", None, fatal=True)
+            self._owner.fail(f"failed: {item.message}", item.message.exception, fatal=True)
         except Exception as error:
             reason = f"failed: its handle_undeliverable_message raised {summarize(error)}"
             self._owner.fail(reason, error)

@@ -288,10 +288,13 @@ class Supervisor:
         # As Python exits nobody is watching, so they too must make progress.
         portal = self._runtime.guard.portal
         is_patient = not (portal and is_exiting(portal))
-        while is_patient and (casts := self._own_casts()):
+        while True:
+            self._sender.let_go(self._is_ours)
+            await self._dead_letters.wait_until_handled()  # which may send more
+            self._sender.let_go(self._is_ours)
+            if not (is_patient and (casts := self._own_casts())):
+                break
             await self._sender.wait_for(casts)
-            await self._dead_letters.wait_until_handled()
-        await self._dead_letters.wait_until_handled()
         shutdown = Shutdown(
             self._runtime.client,
             self.children,
@@ -326,6 +329,8 @@ class Supervisor:
     def _close(self) -> None:
         self._end_restarts()
         self._dead_letters.close()
+        # Their failures are logged now. Later they would be taken for another block's.
+        self._sender.let_go(self._is_ours)
 
     def _fail(self, error: BaseException) -> None:
         self._block.fail(error)
