@@ -1,6 +1,6 @@
 """Actor meshes for trio and asyncio, in which nothing hangs or is lost without saying why."""
 
-from meshcore import launch
+from meshcore import blocking, launch
 from meshcore._actors.client.replies import Reply
 from meshcore._actors.client.streams import Stream
 from meshcore._actors.current import ActorContext, current_actor
@@ -11,8 +11,10 @@ from meshcore._actors.handles.ports import PortPair, ReceivePort, SendPort
 from meshcore._actors.node import Node, NodeStatistics, open_node, open_port
 from meshcore._actors.policies import Restart
 from meshcore._actors.portals.actors import ActorPortal
+from meshcore._actors.portals.deadlines import blocking_deadline
 from meshcore._actors.portals.standalone import Portal
 from meshcore._actors.supervision.spawning import Spawner
+from meshcore._base.blocking import Block
 from meshcore._base.config import TLS, Config
 from meshcore._base.errors import (
     ActorDied,
@@ -47,6 +49,7 @@ __all__ = [
     "AuthenticationError",
     "BarrierBroken",
     "BarrierTimeout",
+    "Block",
     "CallError",
     "Config",
     "ConnectTimeout",
@@ -74,6 +77,8 @@ __all__ = [
     "Undeliverable",
     "UsageError",
     "ValueMesh",
+    "blocking",
+    "blocking_deadline",
     "current_actor",
     "endpoint",
     "launch",

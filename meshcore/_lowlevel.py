@@ -18,6 +18,7 @@ from meshcore._actors.node import check_node, resolve_node
 from meshcore._actors.platform import current_keyring, current_platform
 from meshcore._actors.portals.base import Cancelled
 from meshcore._actors.portals.threads import Job
+from meshcore._actors.portals.tokens import RunningLoop, loop_for
 from meshcore._actors.running import cell
 from meshcore._actors.running.callers import Caller, current_caller
 from meshcore._actors.server.permits import SerialPermit
@@ -43,6 +44,9 @@ __all__ = [  # noqa: RUF022
     "resolve_node",
     "current_platform",
     "current_keyring",
+    # Blocking forms, with `_base.blocking`
+    "loop_for",
+    "RunningLoop",
     # Values
     "open_inbox",
     "Inbox",

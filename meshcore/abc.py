@@ -226,5 +226,9 @@ class ThreadRunner(ABC):
     def handoff(self) -> Handoff: ...
 
     @abstractmethod
+    def now(self) -> float:
+        """The time, for those threads' deadlines."""
+
+    @abstractmethod
     def call_soon(self, callback: Callable[[], object]) -> None:
         """Run `callback` on the loop. Safe from any thread, and from a finalizer."""

@@ -5,7 +5,6 @@ steps. At each epoch's end they meet at a barrier, whose action averages their w
 """
 
 import numpy
-import trio
 
 import meshcore
 from meshcore.sync import Barrier, Shard, open_barrier, open_split
@@ -19,20 +18,20 @@ Batch = tuple[numpy.ndarray, numpy.ndarray]
 class Trainer(meshcore.Actor):
     @meshcore.endpoint
     def train(self, shard: Shard[Batch], barrier: Barrier, table: meshcore.Loan) -> int:
-        portal, steps = meshcore.current_actor().portal, 0
-        mine, weights = table["each"][shard.rank], numpy.zeros(len(TRUTH))
+        mine, mean = table["each"][shard.rank].blocking, table["mean"].blocking
+        weights, steps = numpy.zeros(len(TRUTH)), 0
         for _ in range(EPOCHS):
-            with portal.wrap(shard.epoch()) as batches:
-                for x, y in portal.iterate(batches):
+            with shard.epoch() as batches:
+                for x, y in batches:
                     weights -= RATE * x.T @ (x @ weights - y) / len(y)
                     steps += 1
-            portal.run(mine.write_from, weights)
-            portal.run(barrier.wait, shard.rank)
-            portal.run(table["mean"].read_into, weights)
+            mine.write_from(weights)
+            barrier.blocking.wait(shard.rank)
+            mean.read_into(weights)
         return steps
 
 
-async def main() -> None:
+def main() -> None:
     random = numpy.random.default_rng(0)
     x = random.normal(size=(8_100, len(TRUTH)))
     y = x @ TRUTH + random.normal(scale=0.1, size=len(x))
@@ -47,17 +46,17 @@ async def main() -> None:
         mean[:] = each.mean(axis=0)
         print(f"epoch {epoch}: loss {numpy.mean((x @ mean - y) ** 2):.4f}")
 
-    async with (
+    with (
         meshcore.open_procs(TRAINERS) as procs,
         meshcore.lend({"each": list(each), "mean": mean}, writable=True) as table,
         open_split(shuffled_batches, TRAINERS, equal=True) as shards,
         open_barrier(TRAINERS, action=average) as barrier,
     ):
-        trainers = await procs.spawn(Trainer)
-        steps = await trainers.scatter(Trainer.train, shards, barrier, table)
+        trainers = procs.spawn(Trainer)
+        steps = trainers.scatter(Trainer.train, shards, barrier, table)
     print("steps:", *steps)
     print("weights:", *mean.round(3))
 
 
 if __name__ == "__main__":
-    trio.run(main)
+    main()

@@ -23,7 +23,7 @@ from meshcore._actors.diagnostics.tracing import Tracing
 from meshcore._actors.handles.arrivals import Arrivals
 from meshcore._actors.handles.inboxes import Inboxes
 from meshcore._actors.handles.runtime import Runtime
-from meshcore._actors.model.context import actor_var, node_var
+from meshcore._actors.model.context import actor_var, asyncio_blocks, node_var
 from meshcore._actors.model.messages import NODE_SERVICE
 from meshcore._actors.model.observers import Observer
 from meshcore._actors.model.waits import Waits
@@ -42,7 +42,7 @@ from meshcore._agent.introspection.jobs import Listing, listed
 from meshcore._base.address import Address, NodeRef
 from meshcore._base.config import Config
 from meshcore._base.errors import Undeliverable
-from meshcore._base.loop import logger, name_the_loop
+from meshcore._base.loop import logger, name_the_loop, native
 from meshcore._base.owner_scope import OwnerScope
 from meshcore._base.shape import Shape
 from meshcore._delivery.membership import Member, Update, publish
@@ -180,10 +180,12 @@ async def enter_node(node: NodeCore) -> AsyncIterator[None]:
     # No token: a framework may leave a block in another context than it entered it in.
     before = node_var.get()
     node_var.set(node)
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(node_var.set, before)
+        if native().name == "asyncio":
+            asyncio_blocks.append(block := (native().current_task(), node))
+            stack.callback(asyncio_blocks.remove, block)
         yield
-    finally:
-        node_var.set(before)
 
 
 @contextlib.asynccontextmanager

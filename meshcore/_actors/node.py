@@ -7,21 +7,24 @@
 import contextlib
 import math
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager
 from typing import Any, ParamSpec, TypeVar
 
 import attrs
 
+from meshcore import blocking
 from meshcore._actors.core import ONE, NodeCore, NodePlan, run_node
 from meshcore._actors.endpoints import Actor
 from meshcore._actors.handles.lookup import Query, look_up, reconnecting
 from meshcore._actors.handles.meshes import ActorMesh
 from meshcore._actors.handles.ports import PortPair, make_port
-from meshcore._actors.model.context import enclosing_node
+from meshcore._actors.model.context import enclosing_node, node_var
 from meshcore._actors.platform import current_platform, new_keyring
 from meshcore._actors.policies import Policy, check_callback
+from meshcore._actors.portals.loops import enclosing_portal
+from meshcore._actors.portals.tokens import ENCLOSING
 from meshcore._actors.supervision.spawning import Spawner, check_name
 from meshcore._base.address import Address, parse_address
+from meshcore._base.blocking import Block, Handle, LoopToken, aio_form
 from meshcore._base.config import Config, check_number, config_or
 from meshcore._base.errors import InvalidType, Undeliverable
 from meshcore._base.shape import Selection
@@ -46,7 +49,7 @@ class NodeStatistics:
     bytes_by_path: dict[str, int]
 
 
-class Node:
+class Node(Handle["blocking.Node"]):
     """One process's end of the network. Get one from `open_node`, or from `procs.node`."""
 
     def __init__(self, core: NodeCore) -> None:
@@ -93,12 +96,16 @@ class Node:
         remoting, client = core.remoting, core.runtime.client
         return NodeStatistics(
             actors=len(core.service.cells),
-            links=sum(len(peer.links) for peer in remoting.peers.values()),
+            links=sum(len(peer.links) for peer in list(remoting.peers.values())),
             bytes_sent=remoting.reactor.bytes_sent,
             bytes_received=remoting.reactor.bytes_received,
             casts_dropped=client.counters.casts_dropped,
             bytes_by_path=dict(core.bulk_transport.resources.bytes_by_path),
         )
+
+    @property
+    def _loop(self) -> LoopToken:
+        return self._core.runtime.guard.loop
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a node cannot leave its process; send its address, or a mesh")
@@ -115,14 +122,16 @@ def core_of(node: Node) -> NodeCore:
     return node._core
 
 
-def check_node(node: object) -> None:
+def check_node(node: object) -> Node | None:
+    """A `node=` argument, in its async form."""
+    node = aio_form(node)
     if node is not None and not isinstance(node, Node):
         raise InvalidType(f"node must be a meshcore.Node, not {node!r}")
+    return node
 
 
 def resolve_node(node: Node | None, what: str) -> Node:
     """What a `node=` argument means. `what` is the function that was given it."""
-    check_node(node)
     return node or node_of(enclosing_node(what))
 
 
@@ -131,7 +140,7 @@ def open_node(
     config: Config | None = None,
     *,
     on_undeliverable: Callable[[Undeliverable], object] | None = None,
-) -> AbstractAsyncContextManager[Node]:
+) -> Block[Node, "blocking.Node"]:
     """Open a node, with no child processes. Its actors end with the block (G1).
 
     With `listen="host:port"` it accepts programs on other machines too. Any program must hold
@@ -140,7 +149,7 @@ def open_node(
     """
     check_callback("on_undeliverable", on_undeliverable)
     address = None if listen is None else parse_address(listen)
-    return _open_node(address, config_or(config, Config()), on_undeliverable)
+    return Block(_open_node(address, config_or(config, Config()), on_undeliverable), ENCLOSING)
 
 
 @contextlib.asynccontextmanager
@@ -158,14 +167,15 @@ async def _open_node(
         yield node_of(core)
 
 
-def open_port(capacity: float, node: Node | None = None) -> PortPair[Any]:
+def open_port(capacity: float, node: "Node | blocking.Node | None" = None) -> PortPair[Any]:
     """A send end, which can be put in messages, and a receive end, which stays in this node.
 
     They have anyio's object-stream interface. Up to `capacity` items wait in the port, and then
     senders do. `async with open_port(8) as (send, receive)` closes both at the end.
     """
     check_number("capacity", capacity, 0, whole=capacity != math.inf)
+    node = check_node(node)
+    if node is None and node_var.get() is None and (portal := enclosing_portal()):
+        return portal.run(lambda: open_port(capacity))  # there, it is inside this thread's blocks
     runtime = core_of(resolve_node(node, "open_port()")).runtime
-    if portal := runtime.guard.portal_from_here():
-        return portal.run(make_port, runtime, capacity)
-    return make_port(runtime, capacity)
+    return runtime.guard.call_here_or_there(lambda: make_port(runtime, capacity))

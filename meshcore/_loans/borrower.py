@@ -43,6 +43,7 @@ class Borrow:
         self._leaves = {leaf.index: leaf for leaf in leaves}
         self._use = use
         self._originals: dict[int, Original] = {}
+        self._loop = runtime.guard.loop
         self._target = runtime.client.target(ref, "the loan")
         self._send = StreamCall(self._target, "hold", (list(self._leaves),), {})
         self._mappings: dict[SegmentName, Mapping | None] = {}
@@ -50,7 +51,7 @@ class Borrow:
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         """The lender's block does not end before this one."""
-        async with Stream[dict[int, Share]](lambda: self._send, bare=True) as stream:
+        async with Stream[dict[int, Share]](lambda: self._send, self._loop, bare=True) as stream:
             with self._explaining():
                 shares = await anext(stream)
             await self._make_views(shares)

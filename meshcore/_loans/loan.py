@@ -4,17 +4,24 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import anyio
 
-from meshcore._actors.handles.runtime import Runtime, arriving_runtime, enclosing_runtime
+from meshcore import blocking
+from meshcore._actors.handles.runtime import (
+    Runtime,
+    arriving_runtime,
+    enclosing_runtime,
+    loop_of_runtime,
+)
 from meshcore._actors.model.context import node_var
 from meshcore._actors.model.messages import Ref
 from meshcore._actors.model.states import ExitKind, ExitReason
 from meshcore._actors.node import Node, check_node, core_of, resolve_node
+from meshcore._actors.portals.tokens import loop_for
 from meshcore._actors.running.cell import start_system_actor
+from meshcore._base.blocking import Block, Handle, LoopToken
 from meshcore._base.errors import InvalidType, UsageError
 from meshcore._loans import trees
 from meshcore._loans.borrower import Borrow, Use
@@ -25,7 +32,7 @@ from meshcore._memory.gpu import GpuJob
 from meshcore._memory.libraries import kind_of
 
 
-class Loan:
+class Loan(Handle["blocking.Loan"]):
     """A handle on arrays that some process has lent. It can be pickled, and holds no data.
 
     `loan[key]` is the loan of one part of the nest, and iterating gives a dictionary's keys or a
@@ -51,8 +58,7 @@ class Loan:
         """For the loan of one array: a NumPy dtype, or for any other library its name."""
         return self._leaf("dtype").dtype
 
-    @contextlib.asynccontextmanager
-    async def borrow(self) -> AsyncIterator[Any]:
+    def borrow(self) -> Block[Any, Any]:
         """The arrays, in the nest and with the types that were lent.
 
         Each is the lender's own memory where that can be, and otherwise a copy. For a writable
@@ -60,19 +66,7 @@ class Loan:
         exception. The arrays stay valid while they are referenced (G11), but after the block the
         lender may change those that are its own memory.
         """
-        borrow = self._borrow(Use.WRITE if self._writable else Use.READ)
-        async with borrow.open():
-            values = await borrow.read()
-            if self._writable:
-                await borrow.note_originals(values)
-            else:
-                values = {index: _protect(value) for index, value in values.items()}
-            yield (tree := trees.fill(self._skeleton, values))
-            if self._writable:  # which may have had an array replaced
-                (match := trees.Match(self._skeleton, tree)).check_settings_agree()
-                await borrow.write_back({leaf.index: array for _, leaf, array in match.arrays})
-            elif any(map(_was_written, values.values())):
-                raise self._read_only("a borrowed tensor was changed in place")
+        return Block(self._borrowed(), self._loop)
 
     async def read_into(self, mine: Any, /) -> None:
         """Copy into `mine`: arrays of the same shapes and dtypes, of any library and device.
@@ -122,6 +116,26 @@ class Loan:
     def __deepcopy__(self, memo: object) -> "Loan":
         return self
 
+    @property
+    def _loop(self) -> LoopToken:
+        return loop_of_runtime(self._runtime)
+
+    @contextlib.asynccontextmanager
+    async def _borrowed(self) -> AsyncIterator[Any]:
+        borrow = self._borrow(Use.WRITE if self._writable else Use.READ)
+        async with borrow.open():
+            values = await borrow.read()
+            if self._writable:
+                await borrow.note_originals(values)
+            else:
+                values = {index: _protect(value) for index, value in values.items()}
+            yield (tree := trees.fill(self._skeleton, values))
+            if self._writable:  # which may have had an array replaced
+                (match := trees.Match(self._skeleton, tree)).check_settings_agree()
+                await borrow.write_back({leaf.index: array for _, leaf, array in match.arrays})
+            elif any(map(_was_written, values.values())):
+                raise self._read_only("a borrowed tensor was changed in place")
+
     def _borrow(self, use: Use) -> Borrow:
         self._runtime = self._runtime or enclosing_runtime("an unpickled loan")
         return Borrow(self._runtime, self._ref, trees.leaves_of(self._skeleton), use)
@@ -159,8 +173,8 @@ def _was_written(value: Any) -> bool:
 
 
 def lend(
-    arrays: Any, /, *, writable: bool = False, node: Node | None = None
-) -> AbstractAsyncContextManager[Loan]:
+    arrays: Any, /, *, writable: bool = False, node: "Node | blocking.Node | None" = None
+) -> Block[Loan, "blocking.Loan"]:
     """Let other processes use an array, or a nest of them, for the length of a block.
 
     Leaving refuses new borrows, and waits for open ones or for their processes' deaths. If it is
@@ -172,13 +186,13 @@ def lend(
         writable: Whether borrowers may change them.
         node: The default is that of the enclosing block or actor.
     """
-    check_node(node)
+    node = check_node(node)
     if not isinstance(writable, bool):
         raise InvalidType(f"writable must be True or False, not {writable!r}")
     skeleton, found = trees.outline(arrays)
     for path, value in found if writable else ():
         trees.check_writable(kind_of(value), value, path, "the loan is to be writable")
-    return _lend(skeleton, [value for _, value in found], writable, node)
+    return Block(_lend(skeleton, [value for _, value in found], writable, node), loop_for(node))
 
 
 @contextlib.asynccontextmanager

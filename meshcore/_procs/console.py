@@ -105,10 +105,11 @@ def open_console(node: NodeCore) -> None:
 class RemoteConsole:
     def __init__(self, client: Client, owner: NodeRef) -> None:
         self._target = client.target(Ref(owner, _CONSOLE), "the terminal")
+        self._loop = client.loop
 
     def turn(self, who: str) -> Stream[None]:
         """The terminal is ours from its one item until it is left."""
-        return Stream(lambda: StreamCall(self._target, "turn", (who,), {}), bare=True)
+        return Stream(lambda: StreamCall(self._target, "turn", (who,), {}), self._loop, bare=True)
 
     async def converse(self, output: str, prompt: str | None) -> str | None:
         """Show `output`, and with a `prompt`, read a line."""

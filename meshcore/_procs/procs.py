@@ -3,26 +3,33 @@
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
 from typing import Any, ParamSpec, Self, TypeVar
 
 import anyio
 import attrs
 import msgspec
 
+from meshcore import blocking
 from meshcore._actors.client.calls import ask
 from meshcore._actors.client.client import Target
 from meshcore._actors.core import NodeCore, enter_node
 from meshcore._actors.endpoints import Actor
 from meshcore._actors.grid import HandleGrid
 from meshcore._actors.handles.meshes import ActorMesh, view_of
-from meshcore._actors.handles.runtime import Runtime, arriving_runtime, enclosing_runtime
+from meshcore._actors.handles.runtime import (
+    Runtime,
+    arriving_runtime,
+    enclosing_runtime,
+    loop_of_runtime,
+)
 from meshcore._actors.model.context import node_var
 from meshcore._actors.model.messages import Ref
 from meshcore._actors.node import Node, check_node, core_of, node_of, open_node
 from meshcore._actors.policies import Policy, check_callback, check_policy
+from meshcore._actors.portals.tokens import loop_for
 from meshcore._actors.supervision.spawning import Spawner
 from meshcore._actors.supervision.supervisor import Supervisor
+from meshcore._base.blocking import Block, Handle, LoopToken, aio_form
 from meshcore._base.config import Config, check_same_links, config_or
 from meshcore._base.errors import (
     Failure,
@@ -56,7 +63,7 @@ class Ownership(msgspec.Struct, frozen=True):
     rank: int | None = None  # in a joined mesh
 
 
-class ProcMesh(HandleGrid):
+class ProcMesh(HandleGrid, Handle["blocking.ProcMesh"]):
     """A handle on some of the processes of an `open_procs` block. It can be pickled.
 
     Whoever spawns through it, the actors belong to that block.
@@ -130,6 +137,10 @@ class ProcMesh(HandleGrid):
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
+    @property
+    def _loop(self) -> LoopToken:
+        return loop_of_runtime(self._runtime)
+
     def _identity(self) -> object:
         return self._seed_node
 
@@ -151,6 +162,7 @@ class ProcMesh(HandleGrid):
 
 def locate(mesh: ActorMesh[Any] | ProcMesh) -> tuple[str, Sequence[int]]:
     """The id of a handle's seed node, and the rank under it of each of the handle's processes."""
+    mesh = aio_form(mesh)
     if isinstance(mesh, ProcMesh):
         return mesh._seed_node, mesh._selection.ranks
     if not isinstance(mesh, ActorMesh):
@@ -189,8 +201,8 @@ def open_procs(
     on_failure: Policy = None,
     on_undeliverable: Callable[[Undeliverable], object] | None = None,
     config: Config | None = None,
-    node: Node | None = None,
-) -> AbstractAsyncContextManager[ProcMesh]:
+    node: "Node | blocking.Node | None" = None,
+) -> Block[ProcMesh, "blocking.ProcMesh"]:
     """Start a mesh of processes, which end with the block, as does all that they start (G1).
 
     Leaving normally lets the casts in flight finish first. On an error or a cancellation the
@@ -220,9 +232,10 @@ def open_procs(
         encode_variables(env)
     check_policy(on_failure)
     check_callback("on_undeliverable", on_undeliverable)
-    check_node(node)
+    node = check_node(node)
     config_or(config, Config())
-    return _open_procs(_Plan(sizes, launcher, env, on_failure, on_undeliverable), config, node)
+    plan = _Plan(sizes, launcher, env, on_failure, on_undeliverable)
+    return Block(_open_procs(plan, config, node), loop_for(node))
 
 
 @contextlib.asynccontextmanager

@@ -2,6 +2,7 @@
 
 from meshcore import DeadlockError
 from meshcore.graph._check import check
+from meshcore.graph._driver import Runner
 from meshcore.graph._graph import Graph, Value
 from meshcore.graph._plan import Plan
 from meshcore.graph._schedule import Compute, Read, Schedule, Write
@@ -12,6 +13,7 @@ __all__ = [
     "Graph",
     "Plan",
     "Read",
+    "Runner",
     "Schedule",
     "Value",
     "Write",

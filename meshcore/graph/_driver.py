@@ -6,7 +6,8 @@ from typing import Any
 
 import anyio
 
-from meshcore import ActorDied, SerializationError, UsageError
+from meshcore import ActorDied, SerializationError, UsageError, blocking  # noqa: F401
+from meshcore._base.blocking import Handle, LoopToken, loop_of
 from meshcore._base.loop import Notifier, start_protected
 from meshcore._base.owner_scope import OwnerScope
 from meshcore._lowlevel import InboundPayload, MeshInfo, run_in_actor
@@ -18,10 +19,25 @@ from meshcore.graph._stage_runner import run_stage
 Run = Callable[..., Awaitable[Any]]
 
 
+class Runner(Handle["blocking.Runner"]):
+    """What `Plan.open` gives: `await run(*inputs)` runs the graph once."""
+
+    def __init__(self, run: Run, loop: LoopToken) -> None:
+        self._run = run
+        self._token = loop
+
+    @property
+    def _loop(self) -> LoopToken:
+        return self._token
+
+    async def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        return await self._run(*inputs, **named)
+
+
 @contextlib.asynccontextmanager
 async def open_graph(
     model: Model, steps: dict[int, list[Step]], max_in_flight: int
-) -> AsyncIterator[Run]:
+) -> AsyncIterator[Runner]:
     if any(MeshInfo(actor).is_current_actor for actor in model.actors):
         raise UsageError(
             "an actor cannot open a graph that it has tasks in: it would wait for itself"
@@ -32,7 +48,7 @@ async def open_graph(
         await Driver(model, steps, max_in_flight).serve(block)
 
     async with block.open(serve) as run:
-        yield run
+        yield Runner(run, loop_of(model.actors[0]))
 
 
 class Driver:

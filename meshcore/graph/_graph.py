@@ -7,7 +7,8 @@ from typing import Any, Literal, NoReturn
 
 import msgspec
 
-from meshcore import ActorMesh, DeadlockError
+from meshcore import ActorMesh, DeadlockError, blocking
+from meshcore._base.blocking import aio_form
 from meshcore._base.errors import InvalidType, InvalidValue
 from meshcore._lowlevel import MeshInfo
 from meshcore.graph._model import CALLER, Edge, Model, Task
@@ -68,14 +69,19 @@ class Graph:
         return Value(self, _Origin(CALLER, self._inputs - 1, f"input{self._inputs - 1}"))
 
     def task(
-        self, actor: ActorMesh[Any], method: Callable[..., Any] | str, /, *args: Any, **kwargs: Any
+        self,
+        actor: "ActorMesh[Any] | blocking.ActorMesh[Any]",
+        method: Callable[..., Any] | str,
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Value:
         """Have one actor call an endpoint in each run, whether or not its result is used.
 
         An argument is a `Value`, a constant, or lists, tuples and dictionaries of those. Constants
         are sent once, when the plan is opened.
         """
-        info = MeshInfo.of_one(actor)
+        info = MeshInfo.of_one(one := aio_form(actor))
         key, name = info.key(), info.label()
         method, is_async = info.endpoint(method)
         tree, values = hollow((args, kwargs), lambda each: isinstance(each, Value))
@@ -83,7 +89,7 @@ class Graph:
             self._check_own(value, "an argument")
         if key not in self._parties:
             self._parties[key] = len(self._actors)
-            self._actors.append(actor)
+            self._actors.append(one)
             self._namesakes[name] += 1
             count = self._namesakes[name]
             self._names[self._parties[key]] = name if count == 1 else f"{name} ({count})"

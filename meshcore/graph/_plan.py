@@ -1,12 +1,11 @@
 """A compiled graph."""
 
 import functools
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
-from typing import Any
 
+from meshcore import blocking
+from meshcore._base.blocking import Block, loop_of
 from meshcore._base.config import as_whole
-from meshcore.graph._driver import open_graph
+from meshcore.graph._driver import Runner, open_graph
 from meshcore.graph._mermaid import draw
 from meshcore.graph._model import Model, Step, Verb
 from meshcore.graph._placing import place
@@ -34,9 +33,7 @@ class Plan:
         """The graph as the text of a Mermaid flowchart."""
         return draw(self._model)
 
-    def open(
-        self, *, max_in_flight: int = 16
-    ) -> AbstractAsyncContextManager[Callable[..., Awaitable[Any]]]:
+    def open(self, *, max_in_flight: int = 16) -> Block[Runner, "blocking.Runner"]:
         """`async with plan.open() as run` connects the actors, and `await run(*inputs)` runs once.
 
         A run gives its one output, a tuple of several, or `None`, once every task has finished.
@@ -47,7 +44,7 @@ class Plan:
         still passes through the graph, with its tasks cancelled wherever they next wait.
         """
         limit = as_whole("max_in_flight", max_in_flight, 1, MAX_IN_FLIGHT)
-        return open_graph(self._model, self._steps, limit)
+        return Block(open_graph(self._model, self._steps, limit), loop_of(self._model.actors[0]))
 
     def __repr__(self) -> str:
         return f"<Plan of {len(self._model.tasks)} tasks on {len(self._model.actors)} actors>"

@@ -3,13 +3,14 @@
 import contextlib
 import os
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager
 
 import anyio
 
-from meshcore import Config, ConnectTimeout, ProcMesh, UsageError
+from meshcore import Config, ConnectTimeout, ProcMesh, UsageError, blocking
 from meshcore._actors.platform import current_platform
+from meshcore._actors.portals.tokens import ENCLOSING
 from meshcore._base.address import NodeRef, TcpAddress, parse_tcp_address
+from meshcore._base.blocking import Block
 from meshcore._base.config import as_whole, config_or
 from meshcore._base.deadline import Deadline
 from meshcore._base.shape import MAX_SIZE as MAX_RANKS
@@ -27,7 +28,7 @@ def join(
     address: str | None = None,
     timeout: float | None = 60,
     config: Config | None = None,
-) -> AbstractAsyncContextManager[ProcMesh]:
+) -> Block[ProcMesh, "blocking.ProcMesh"]:
     """Make a mesh of the processes of a job, each of which enters this. `procs.rank` is this one's.
 
     Any rank may spawn on it, and owns what it spawns. Leaving normally waits for all ranks. If one
@@ -52,9 +53,8 @@ def join(
         rank, world_size = find_rank()
     size = as_whole("world_size", world_size, 1, MAX_RANKS)
     place = None if address is None else parse_tcp_address(address)
-    return _join(
-        as_whole("rank", rank, 0, size - 1), size, place, timeout, config_or(config, Config())
-    )
+    rank, config = as_whole("rank", rank, 0, size - 1), config_or(config, Config())
+    return Block(_join(rank, size, place, timeout, config), ENCLOSING)
 
 
 @contextlib.asynccontextmanager

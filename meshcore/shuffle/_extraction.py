@@ -11,6 +11,7 @@ from typing import Any, Self
 import anyio
 
 from meshcore import TransferError
+from meshcore._base.blocking import Handle, LoopToken, loop_of
 from meshcore._lowlevel import Inbox
 from meshcore.shuffle._receiver import Receiver
 from meshcore.shuffle._records import Rows, decode
@@ -19,7 +20,7 @@ from meshcore.shuffle._store import ON_DISK, ON_GPU, Store
 Step = Callable[[], Awaitable[None]]  # it raises unless the shuffle can be read
 
 
-class Chunks:
+class Chunks(Handle[Iterator[Any]]):
     """Those of one partition."""
 
     def __init__(self, partitions: "Partitions", partition: int) -> None:
@@ -58,6 +59,10 @@ class Chunks:
                 self._at = 0
             return self._conform(chunk) if type(chunk) is Rows else chunk
 
+    @property
+    def _loop(self) -> LoopToken:
+        return loop_of(self._owner)
+
     def _conform(self, rows: Rows) -> Any:
         assert self._owner.receiver.agreement is not None
         family = self._owner.receiver.agreement.family_of(rows.table)
@@ -84,7 +89,7 @@ class Chunks:
             self._places.popleft()
 
 
-class Partitions:
+class Partitions(Handle[Iterator[tuple[int, Iterator[Any]]]]):
     def __init__(
         self,
         numbers: range,
@@ -93,6 +98,7 @@ class Partitions:
         inbox: Inbox,
         step: Step,
         read_size: int,
+        loop: LoopToken,
     ) -> None:
         self.receiver = receiver
         self.store = store
@@ -100,6 +106,11 @@ class Partitions:
         self.step = step
         self.read_size = read_size
         self._numbers = iter(numbers)
+        self._token = loop
+
+    @property
+    def _loop(self) -> LoopToken:
+        return self._token
 
     def __aiter__(self) -> Self:
         return self

@@ -4,17 +4,18 @@ import contextlib
 import math
 import os
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any
 
 import anyio
 import attrs
 
-from meshcore import UsageError, current_actor
+from meshcore import UsageError, blocking, current_actor
+from meshcore._base.blocking import Block, Handle, LoopToken, loop_of
 from meshcore._base.config import as_whole, check_number
 from meshcore._base.deadline import Deadline
 from meshcore._base.errors import InvalidType, leaves
 from meshcore._base.owner_scope import OwnerScope
+from meshcore._lowlevel import loop_for
 from meshcore._memory.flat import is_on_gpu
 from meshcore.shuffle._extraction import Partitions
 from meshcore.shuffle._faults import ShuffleBroken
@@ -45,7 +46,7 @@ class ShuffleStatistics:
     seconds_waiting: float
 
 
-class Shuffle:
+class Shuffle(Handle["blocking.Shuffle"]):
     """What `open_shuffle` gives. Any of the actor's tasks may use it, until the block ends."""
 
     def __init__(self, member: Member) -> None:
@@ -61,7 +62,12 @@ class Shuffle:
             rank_group.inbox,
             self._before_reading,
             read_size=member.step // 4,
+            loop=loop_of(current_actor().node),
         )
+
+    @property
+    def _loop(self) -> LoopToken:
+        return loop_of(self._mine)
 
     async def insert(self, partition: int, chunk: Any) -> None:
         """Send a copy of `chunk` to the rank that owns `partition`, waiting for room (G7).
@@ -133,7 +139,7 @@ class Shuffle:
     def statistics(self) -> ShuffleStatistics:
         member = self._member
         return ShuffleStatistics(
-            sum(outbox.bytes_sent for outbox in member.outboxes.values()),
+            sum(outbox.bytes_sent for outbox in list(member.outboxes.values())),
             member.receiver.bytes_received,
             member.store.bytes_spilled,
             self._waits.seconds,
@@ -193,7 +199,7 @@ def open_shuffle(
     memory_limit: float = 2**30,
     spill_dir: str | os.PathLike[str] | None = None,
     timeout: float | None = 60,
-) -> AbstractAsyncContextManager[Shuffle]:
+) -> Block[Shuffle, "blocking.Shuffle"]:
     """Enter a shuffle with every other rank of the current actor's mesh.
 
     If another rank dies, raises or leaves before the shuffle is finished, whoever is waiting in
@@ -220,7 +226,7 @@ def open_shuffle(
     if not isinstance(spill_dir, str | os.PathLike | None):
         raise InvalidType(f"spill_dir must be the path of a folder, not {spill_dir!r:.80}")
     folder = None if spill_dir is None else os.path.abspath(os.path.expanduser(spill_dir))
-    return _open(name, partitions, memory_limit, folder, timeout)
+    return Block(_open(name, partitions, memory_limit, folder, timeout), loop_for())
 
 
 @contextlib.asynccontextmanager

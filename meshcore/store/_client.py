@@ -5,17 +5,18 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeAlias
 
 import anyio
 
-from meshcore import BarrierTimeout, Config
+from meshcore import BarrierTimeout, Config, blocking
 from meshcore._base.address import TcpAddress, parse_tcp_address
+from meshcore._base.blocking import Block, Handle, LoopToken
 from meshcore._base.config import as_whole, check_number, config_or
 from meshcore._base.deadline import LAST_WORD, Deadline
 from meshcore._base.errors import InvalidType, InvalidValue, barrier_timeout
 from meshcore._base.loop import logger
+from meshcore._lowlevel import RunningLoop, loop_for
 from meshcore.store._connection import StoreError
 from meshcore.store._pool import ConnectionPool, Parse, Pending
 from meshcore.store._wire import (
@@ -37,7 +38,7 @@ _LINGER = 1.0
 _MAX_WORLD = 1 << 20
 
 
-class Store:
+class Store(Handle["blocking.Store"]):
     """A client, which any number of tasks may share. A task that waits holds up no other.
 
     Keys are strings. Values are bytes, or strings, which are stored as UTF-8. A change has been
@@ -45,9 +46,14 @@ class Store:
     `StoreError` once the server is lost.
     """
 
-    def __init__(self, pool: ConnectionPool) -> None:
+    def __init__(self, pool: ConnectionPool, loop: LoopToken) -> None:
         self._pool = pool
+        self._token = loop
         self._pops: dict[bytes, deque[Pending]] = {}  # whose callers were cancelled
+
+    @property
+    def _loop(self) -> LoopToken:
+        return self._token
 
     async def set(self, key: str, value: Value) -> None:
         await self._tell(Op.SET, _key(key), _value(value))
@@ -293,7 +299,7 @@ def _value(value: object) -> bytes:
 
 def open_store(
     address: str, timeout: float | None = 60, *, worker: bool = False, config: Config | None = None
-) -> AbstractAsyncContextManager[Store]:
+) -> Block[Store, "blocking.Store"]:
     """Connect to a store: meshcore's or torch's. It needs no node.
 
     The server may start later. `timeout` covers every attempt, and ends in `ConnectTimeout` (G5).
@@ -301,18 +307,22 @@ def open_store(
     `config` has `encrypt` and `tls`, as the server does. torch's needs `Config(encrypt=False)`.
     """
     check_number("timeout", 0 if timeout is None else timeout, 0)
-    return _open_store(parse_tcp_address(address), timeout, worker, config_or(config, Config()))
+    opened = _open_store(parse_tcp_address(address), timeout, worker, config_or(config, Config()))
+    return Block(opened, loop_for())
 
 
 @contextlib.asynccontextmanager
 async def _open_store(
     address: TcpAddress, timeout: float | None, worker: bool, config: Config
 ) -> AsyncIterator[Store]:
-    with contextlib.closing(ConnectionPool(address, timeout, config)) as pool:
+    with (
+        contextlib.closing(RunningLoop()) as loop,
+        contextlib.closing(ConnectionPool(address, timeout, config)) as pool,
+    ):
         await pool.open(Deadline.after(timeout))
         if worker:
             await pool.ask("add", request(Op.ADD, b"init/", 1), _integer)
-        store = Store(pool)
+        store = Store(pool, loop)
         try:
             yield store
         finally:

@@ -94,7 +94,9 @@ class ConnectionPool:
 
     async def _have_a_connection(self, is_enough: Callable[[], object]) -> None:
         if self._thread != threading.get_ident():
-            raise UsageError("this store belongs to another thread's event loop")
+            raise UsageError(
+                "this store belongs to another thread's event loop; use store.blocking"
+            )
         await anyio.lowlevel.checkpoint_if_cancelled()
         while self._unsettled:
             await self.finish("a barrier", pending := self._unsettled[0])

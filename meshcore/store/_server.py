@@ -3,8 +3,7 @@
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Sequence
 from typing import NoReturn
 
 import anyio
@@ -13,10 +12,11 @@ from anyio.abc import TaskGroup
 
 from meshcore import AuthenticationError, Config, ProtocolError
 from meshcore._base.address import TcpAddress, parse_tcp_address
+from meshcore._base.blocking import Block
 from meshcore._base.config import check_number, config_or
 from meshcore._base.loop import logger, start_protected
 from meshcore._base.owner_scope import OwnerScope
-from meshcore._lowlevel import current_platform
+from meshcore._lowlevel import current_platform, loop_for
 from meshcore._transport.backlog import BYTES_PER_TURN, Backlog, send_some
 from meshcore._transport.handshaker import Proved
 from meshcore._transport.listening import listen, resolve
@@ -146,7 +146,7 @@ class _Server:
 
 def open_store_server(
     address: str = "127.0.0.1:0", *, max_bytes: int = 1 << 30, config: Config | None = None
-) -> AbstractAsyncContextManager[StoreServer]:
+) -> Block[StoreServer, StoreServer]:
     """Serve a store on exactly `address`, for the length of a block. It needs no node.
 
     Connections are encrypted, and a client must hold the key (G10). torch's clients can do neither,
@@ -155,14 +155,18 @@ def open_store_server(
     """
     check_number("max_bytes", max_bytes, 1, whole=True)
     warn_of = AuthenticationError, ProtocolError  # a client of torch's cannot say why it failed
-    return open_server(parse_tcp_address(address), config_or(config, Config()), warn_of, max_bytes)
+    place, config = parse_tcp_address(address), config_or(config, Config())
+    return Block(open_server(place, config, warn_of, max_bytes), loop_for())
 
 
-def open_server(
+@contextlib.asynccontextmanager
+async def open_server(
     address: TcpAddress, config: Config, warn_of: Errors, max_bytes: int = 1 << 30
-) -> AbstractAsyncContextManager[StoreServer]:
+) -> AsyncIterator[StoreServer]:
     block: OwnerScope[StoreServer] = OwnerScope()
-    return block.open(functools.partial(_serve, address, config, warn_of, max_bytes, block))
+    service = functools.partial(_serve, address, config, warn_of, max_bytes, block)
+    async with block.open(service) as server:
+        yield server
 
 
 async def _serve(

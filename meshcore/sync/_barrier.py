@@ -2,15 +2,16 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import attrs
 
-from meshcore import ActorMesh, Node, ProcMesh, endpoint
+from meshcore import ActorMesh, Node, ProcMesh, blocking, endpoint
+from meshcore._base.blocking import Block, Handle, LoopToken, loop_of
 from meshcore._base.config import as_whole, check_number
 from meshcore._base.deadline import Deadline
 from meshcore._base.errors import InvalidType
+from meshcore._lowlevel import loop_for
 from meshcore.sync._coordinator import MAX_PARTIES, Coordinator, check_place, meet, open_coordinator
 from meshcore.sync._epoch_barrier import Abort, EpochBarrier, call_users
 
@@ -30,11 +31,15 @@ class BarrierCoordinator(Coordinator):
 
 
 @attrs.frozen
-class Barrier:
+class Barrier(Handle["blocking.Barrier"]):
     """A handle on a barrier for `parties` ranks. It can be pickled."""
 
     parties: int
     _coordinator: ActorMesh[Any] = attrs.field(repr=False)
+
+    @property
+    def _loop(self) -> LoopToken:
+        return loop_of(self._coordinator)
 
     async def wait(self, rank: int, timeout: float | None = 60) -> int:
         """Wait for every rank, and then for the action. Gives the epoch, counted from 0.
@@ -55,9 +60,9 @@ def open_barrier(
     parties: int,
     action: Callable[[int], object] | None = None,
     *,
-    proc: ProcMesh | None = None,
-    node: Node | None = None,
-) -> AbstractAsyncContextManager[Barrier]:
+    proc: "ProcMesh | blocking.ProcMesh | None" = None,
+    node: "Node | blocking.Node | None" = None,
+) -> Block[Barrier, "blocking.Barrier"]:
     """A barrier that can be used again and again, for the length of a block.
 
     Args:
@@ -70,13 +75,13 @@ def open_barrier(
     check_number("parties", parties, 1, MAX_PARTIES, whole=True)
     if action is not None and not callable(action):
         raise InvalidType(f"action must be a function of the epoch, not {action!r}")
-    check_place(proc, node)
+    place = check_place(proc, node)
 
     @contextlib.asynccontextmanager
     async def opened() -> AsyncIterator[Barrier]:
         async with open_coordinator(
-            BarrierCoordinator, "open_barrier()", proc, node, action, parties
+            BarrierCoordinator, "open_barrier()", place, action, parties
         ) as coordinator:
             yield Barrier(parties, coordinator)
 
-    return opened()
+    return Block(opened(), loop_for(place))

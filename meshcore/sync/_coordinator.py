@@ -16,6 +16,7 @@ from meshcore import (
     ProcMesh,
     SerializationError,
 )
+from meshcore._base.blocking import aio_form
 from meshcore._base.deadline import LAST_WORD, Deadline
 from meshcore._base.errors import InvalidType, InvalidValue
 from meshcore._lowlevel import ByReference, check_node, resolve_node
@@ -36,29 +37,30 @@ class Coordinator(Actor):
         return self._epoch_barrier
 
 
-def check_place(proc: object, node: Node | None) -> None:
-    check_node(node)
+def check_place(proc: object, node: object) -> ProcMesh | Node | None:
+    """Where the arguments say that a coordinator is to run."""
+    proc, node = aio_form(proc), check_node(node)
     if proc is None:
-        return
+        return node
     if not isinstance(proc, ProcMesh):
         raise InvalidType(f"proc must be one process, such as procs[0], not {proc!r}")
     if len(proc) != 1 or node is not None:
         raise InvalidValue("proc must be one process, such as procs[0], and goes without node=")
+    return proc
 
 
 @contextlib.asynccontextmanager
 async def open_coordinator(
     cls: type[Coordinator],
     what: str,
-    proc: ProcMesh | None,
-    node: Node | None,
+    place: ProcMesh | Node | None,
     fn: Callable[[int], object] | None,
     *settings: object,
 ) -> AsyncIterator[ActorMesh[Any]]:
     """In this process `fn` is the very function, and in another a copy."""
-    mesh = await (proc or resolve_node(node, what)).spawn(cls)
+    mesh = await (place or resolve_node(None, what)).spawn(cls)
     try:
-        given = ByReference(fn) if proc is None else fn
+        given = fn if isinstance(place, ProcMesh) else ByReference(fn)
         await mesh.call_one("set_up", given, *settings)
         yield mesh
     finally:

@@ -4,17 +4,17 @@ import contextlib
 import os
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 import anyio
 import attrs
 
-from meshcore import ActorMesh, BarrierBroken, Node, ProcMesh, UsageError
+from meshcore import ActorMesh, BarrierBroken, Node, ProcMesh, UsageError, blocking
+from meshcore._base.blocking import Block, Handle, LoopToken, PlainWith, loop_of
 from meshcore._base.config import check_number
 from meshcore._base.errors import InvalidType, summarize
-from meshcore._lowlevel import StartedCall, current_exit_reason, pack_error
+from meshcore._lowlevel import StartedCall, current_exit_reason, loop_for, pack_error
 from meshcore.sync._coordinator import (
     MAX_PARTIES,
     check_place,
@@ -34,13 +34,17 @@ _LEAST, _MOST, _SECONDS = 4, 256, 0.02
 
 
 @attrs.frozen
-class Shard(Generic[T]):
+class Shard(Handle["blocking.Shard[T]"], Generic[T]):
     """One consumer's handle on a split. It can be pickled."""
 
     rank: int
     _coordinator: ActorMesh[Any] = attrs.field(repr=False)
     _equal: bool = attrs.field(repr=False)
     _prefetch: int | None = attrs.field(repr=False)
+
+    @property
+    def _loop(self) -> LoopToken:
+        return loop_of(self._coordinator)
 
     def epoch(self, timeout: float | None = 60) -> "Batches[T]":
         """`async with shard.epoch() as batches` waits for every consumer, and begins an epoch.
@@ -52,7 +56,7 @@ class Shard(Generic[T]):
         return Batches(self, timeout)
 
 
-class Batches(Generic[T]):
+class Batches(Handle["blocking.Batches[T]"], PlainWith["blocking.Batches[T]"], Generic[T]):
     """One consumer's items in one epoch. It holds no cancel scope and no task.
 
     Cancelling a wait for the next item loses none. If the source or another consumer fails, the
@@ -64,6 +68,7 @@ class Batches(Generic[T]):
     """
 
     epoch: int
+    dropped: int
 
     def __init__(self, shard: Shard[T], timeout: float | None) -> None:
         self.dropped = 0
@@ -131,6 +136,10 @@ class Batches(Generic[T]):
             assert self._pull is not None
             await self._pull.wait()
 
+    @property
+    def _loop(self) -> LoopToken:
+        return loop_of(self._shard)
+
     def _ask(self) -> None:
         shard = self._shard
         if self._pull is not None or self._ending is not None:
@@ -183,9 +192,9 @@ def open_split(
     equal: bool = False,
     prefetch: int | None = None,
     start_epoch: int = 0,
-    proc: ProcMesh | None = None,
-    node: Node | None = None,
-) -> AbstractAsyncContextManager[tuple[Shard[T], ...]]:
+    proc: "ProcMesh | blocking.ProcMesh | None" = None,
+    node: "Node | blocking.Node | None" = None,
+) -> Block[tuple[Shard[T], ...], tuple["blocking.Shard[T]", ...]]:
     """Split a source among consumers, epoch after epoch. Gives a `Shard` for each.
 
     Args:
@@ -209,14 +218,14 @@ def open_split(
     check_number("consumers", consumers, 1, MAX_PARTIES, whole=True)
     check_number("prefetch", _LEAST if prefetch is None else prefetch, 1, MAX_PREFETCH, whole=True)
     check_number("start_epoch", start_epoch, 0, whole=True)
-    check_place(proc, node)
+    place = check_place(proc, node)
 
     @contextlib.asynccontextmanager
     async def opened() -> AsyncIterator[tuple[Shard[T], ...]]:
         settings = consumers, equal, prefetch or _LEAST, start_epoch
         async with open_coordinator(
-            SplitCoordinator, "open_split()", proc, node, make_source, *settings
+            SplitCoordinator, "open_split()", place, make_source, *settings
         ) as coordinator:
             yield tuple(Shard(rank, coordinator, equal, prefetch) for rank in range(consumers))
 
-    return opened()
+    return Block(opened(), loop_for(place))

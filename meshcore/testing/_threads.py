@@ -116,5 +116,8 @@ class SimThreads(ThreadRunner):
     def handoff(self) -> Handoff:
         return _Handoff(self._world)
 
+    def now(self) -> float:
+        return self._world.now()
+
     def call_soon(self, callback: Callable[[], object]) -> None:
         self._world.soon(callback)

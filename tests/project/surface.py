@@ -8,6 +8,7 @@ import re
 import attrs
 
 import meshcore.abc
+from meshcore._base.blocking import Handle
 from tests.support import ROOT
 
 PAGE = ROOT / "docs/reference.md"
@@ -16,13 +17,16 @@ GIVEN = {  # classes of which users get instances, and make none
     *("ActorMesh", "ProcMesh", "ValueMesh", "Node", "Loan", "ReceivePort", "SendPort", "Store"),
     *("StoreServer", "Barrier", "Batches", "Shard", "Plan", "Value", "Shuffle", "Simulation"),
     *("Run", "ShuffleStatistics", "ActorContext", "Spawner", "NodeStatistics"),
-    *("ActorPortal", "PortPair", "Stream", "Reply"),
+    *("ActorPortal", "PortPair", "Stream", "Reply", "Block", "Runner"),
 }
 HEAD = """\
 # Reference
 
 Every public name, with its arguments and its docstring; the source has the types. The other pages
 explain them. `python -m tests.project.surface` writes this page, and a test holds the code to it.
+
+Each class with methods to await also has `blocking` and `aio`, which [convert it](blocking.md).
+`meshcore.blocking` has the blocking classes, by the same names.
 """
 
 
@@ -60,7 +64,7 @@ def members(cls):
     for name in sorted(name for name in dir(cls) if not name.startswith("_")):
         owner = next(base for base in cls.__mro__ if name in vars(base))
         member = vars(owner)[name]
-        if not owner.__module__.startswith("meshcore") or is_seam(cls, name):
+        if not owner.__module__.startswith("meshcore") or is_seam(cls, name) or owner is Handle:
             continue
         if inspect.isfunction(member):
             yield signature(name, member), prose(member)

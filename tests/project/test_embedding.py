@@ -100,6 +100,25 @@ def test_a_portal_lasts_across_a_notebooks_cells(kernel):
     assert len(pids) == 5 and all_exit_within(5, pids)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(120)
+def test_blocking_handles_and_async_blocks_last_across_a_notebooks_cells(kernel):
+    run, _ = kernel
+    assert run("import asyncio, contextlib, meshcore, os, trio" + CLASS.format(1)) == ""
+    whole = "with meshcore.open_procs(1) as procs: print(procs.spawn(A).call_one(A.get))"
+    assert run(whole) == "(1, 'new')\n"
+
+    enter = "procs = await stack.enter_async_context(meshcore.open_procs(1))"
+    assert run(f"stack = contextlib.AsyncExitStack(); {enter}") == ""
+    assert run("async with meshcore.lend(b''): mesh = await procs.spawn(A)") == ""
+    pid = int(run("print(await mesh.call_one(A.pid))"))
+    assert run("await stack.aclose()") == "" and all_exit_within(0.1, [pid])
+
+    assert run("mesh = meshcore.Portal().enter(meshcore.open_procs(1)).blocking.spawn(A)") == ""
+    assert run("mesh.call(A.stall)", "stalling") == "[0] stalling\nKeyboardInterrupt"
+    assert run("with meshcore.lend(b''): print(mesh.call_one(A.get))") == "(1, 'cancelled')\n"
+
+
 @pytest.mark.timeout(120)
 def test_a_notebooks_tracebacks_have_source_and_autoreload_reaches_workers(kernel, tmp_path):
     run, _ = kernel

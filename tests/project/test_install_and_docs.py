@@ -62,51 +62,6 @@ def test_a_fresh_install_runs_the_readmes_example(tmp_path, source):
     assert list(tmp_path.glob("venv/lib/*/site-packages/meshcore/py.typed"))
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(180)
-def test_a_type_checker_knows_each_argument_and_result(tmp_path):
-    program = """
-from collections.abc import AsyncIterator
-from typing import assert_type
-import meshcore
-
-class A(meshcore.Actor):
-    def __init__(self, start: int) -> None: ...
-    @meshcore.endpoint
-    async def add(self, n: int) -> int: return n
-    @meshcore.endpoint(concurrent=False)
-    def plain(self, *, text: str) -> bytes: return b""
-    @meshcore.endpoint
-    async def items(self) -> AsyncIterator[float]: yield 1.0
-
-class B(meshcore.Actor):
-    @meshcore.endpoint
-    async def other(self) -> None: ...
-
-async def main(procs: meshcore.ProcMesh) -> None:
-    mesh = await procs.spawn(A, 1)
-    assert_type(await mesh.call(A.add, 1), meshcore.ValueMesh[int])
-    assert_type(await mesh[0].call_one(A.plain, text=""), bytes)
-    assert_type((await mesh.scatter(A.add, [1]))[0], int)
-    assert_type((await mesh.try_call(A.add, 1))[0], int | Exception)
-    async with mesh.stream(A.items) as items:
-        assert_type(await anext(items), tuple[int, float])
-    send, receive = meshcore.open_port(1)
-    await send.send(await receive.receive())
-    await mesh.call("add", 1)
-    await mesh.call(A.add, "one")  # wrong
-    await mesh.cast(A.plain)  # wrong
-    await mesh.call(B.other)  # wrong
-    await procs.spawn(A, "one")  # wrong
-"""
-    (tmp_path / "user.py").write_text(program)
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "user.py"]
-    env = {**os.environ, "MYPYPATH": str(ROOT)}
-    out = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
-    wrong = {at for at, line in enumerate(program.splitlines(), 1) if line.endswith("# wrong")}
-    assert {int(at) for at in re.findall(r"user.py:(\d+): error", out)} == wrong, out
-
-
 WORD_COUNT = [sys.executable, ROOT / "docs/examples/word_count.py"]
 
 

@@ -38,6 +38,7 @@ class Client:
     ) -> None:
         self.remoting = remoting
         self.reactor = remoting.reactor
+        self.loop = guard.loop
         self.payloads = payloads
         self.waits = waits
         self.observers = observers

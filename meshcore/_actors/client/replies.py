@@ -13,11 +13,13 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import anyio
 
+from meshcore import blocking  # noqa: F401 - a base class names it
 from meshcore._actors.client.calls import Call
 from meshcore._actors.client.subcalls import SubCall
 from meshcore._actors.model.messages import MeshSpec
 from meshcore._actors.wire.guard import LoopGuard
 from meshcore._actors.wire.payloads import InboundPayload
+from meshcore._base.blocking import Handle, LoopToken
 from meshcore._base.errors import ActorDied, UsageError, summarize
 
 T_co = TypeVar("T_co", covariant=True)
@@ -124,7 +126,7 @@ class DeferredCall(Call):
         self.payloads = []
 
 
-class Reply(Generic[T_co]):
+class Reply(Handle["blocking.Reply[T_co]"], Generic[T_co]):
     """What `start` and `start_one` give: a call that has been sent, and goes on by itself.
 
     It belongs to the block of its mesh, which waits for it when it is left normally. If it fails,
@@ -169,9 +171,14 @@ class Reply(Generic[T_co]):
 
         If it is done, its result stays. Either way, no failure of it will be reported.
         """
-        if portal := self._guard.portal_from_here():
-            portal.run(self.cancel)
-        elif not self._guard.is_closed:
+        self._guard.call_here_or_there(self._cancel)
+
+    @property
+    def _loop(self) -> LoopToken:
+        return self._guard.loop
+
+    def _cancel(self) -> None:
+        if not self._guard.is_closed:
             self._guard.check_usable()
             self._call.cancel()
 

@@ -13,13 +13,14 @@ from typing import Any, Generic, Self, TypeVar, cast
 
 import anyio
 
+from meshcore import blocking  # noqa: F401 - a base class names it
 from meshcore._actors.client.sending import NOTHING, ClientCall
 from meshcore._actors.client.subcalls import SubCall, edges_of
 from meshcore._actors.model.messages import Mode
 from meshcore._actors.model.waits import Edge, WaitKind
 from meshcore._actors.wire.payloads import InboundPayload
+from meshcore._base.blocking import Handle, LoopToken, PlainWith
 from meshcore._base.errors import UsageError
-from meshcore._base.loop import native
 from meshcore._base.waits import Waiting
 
 T = TypeVar("T")
@@ -73,8 +74,10 @@ class StreamCall(ClientCall):
             yield from edges_of(self.subcalls, "yield from")
 
 
-class Stream(Generic[T]):
+class Stream(Handle["blocking.Stream[T]"], PlainWith["blocking.Stream[T]"], Generic[T]):
     """What `stream` and `stream_one` give: a context manager, and inside it an async iterator.
+
+    In a plain `with`, it gives a plain iterator.
 
     It holds no cancel scope and no task, so a generator may yield inside it. Items that came
     before an error are given before it is raised.
@@ -82,7 +85,8 @@ class Stream(Generic[T]):
 
     _call: StreamCall
 
-    def __init__(self, make: Callable[[], StreamCall], *, bare: bool) -> None:
+    def __init__(self, make: Callable[[], StreamCall], loop: LoopToken, *, bare: bool) -> None:
+        self._token = loop
         self._make: Callable[[], StreamCall] | None = make
         self._bare = bare
         self._open = False
@@ -104,7 +108,7 @@ class Stream(Generic[T]):
         self._open = True
         self._is_unread = True
         self._holder = call.client.waits.add_holder()
-        self._current_task = native().current_task
+        self._current_task = call.client.waits.current_task
         return self
 
     async def __aexit__(
@@ -146,6 +150,10 @@ class Stream(Generic[T]):
             await call.before_raising(call.errors)
             raise call.errors[0] if self._bare else call.call_error(call.errors)
         raise StopAsyncIteration
+
+    @property
+    def _loop(self) -> LoopToken:
+        return self._token
 
     async def _wait_until(self, is_ready: Callable[[], object]) -> None:
         call = self._call

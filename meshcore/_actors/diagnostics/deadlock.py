@@ -126,6 +126,6 @@ def _has_timeout(wait: Wait) -> bool:
             isinstance(holder, sys.modules["asyncio"].Timeout)
             and holder.when() is not None
             and "[active]" in repr(holder)
-            for holder in gc.get_referrers(wait.task)
+            for holder in gc.get_referrers(wait.running_task)
         )
     return wait.has_timeout

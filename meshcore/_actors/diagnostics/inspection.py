@@ -68,7 +68,7 @@ class Inspector:
             if found and found[0] in actors:
                 actors[found[0]].activities.append(found[1])
             yield None
-        if not program.activities and runtime.guard.portal is not None:
+        if not program.activities and runtime.guard.loop.portal is not None:
             main = _frames_of(threading.main_thread().ident)
             program.activities.append(Activity(stack=describe(places_of(main))))
         unanswered: Counter[tuple[str, int]] = Counter()
@@ -204,4 +204,5 @@ def _caller_of(frames: list[FrameType]) -> int:
 def _is_a_public_call(task: TaskView) -> bool:
     """As in `start_soon(mesh.call, ...)`, which has no frame of the user's."""
     ours = (it for it in task.frames if it.f_globals.get("__name__", "").startswith("meshcore."))
-    return not next((frame.f_code.co_name for frame in ours), "_").startswith("_")
+    name = next((frame.f_code.co_name for frame in ours), "_")
+    return name == "__call__" or not name.startswith("_")

@@ -20,6 +20,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import anyio
 
+from meshcore import blocking  # noqa: F401 - a base class names it
 from meshcore._actors.client.calls import Call, ask
 from meshcore._actors.client.casts import Cast, Flush
 from meshcore._actors.client.replies import DeferredCall, Reply
@@ -28,10 +29,11 @@ from meshcore._actors.grid import HandleGrid, ValueMesh
 from meshcore._actors.handles.runtime import Runtime
 from meshcore._actors.handles.views import MeshView, Method
 from meshcore._actors.model.messages import MeshSpec
+from meshcore._base.blocking import Handle, LoopToken
 from meshcore._base.errors import ActorDied, InvalidType, InvalidValue
 from meshcore._base.shape import Selection, Shape
 
-A = TypeVar("A", covariant=True)
+A_co = TypeVar("A_co", covariant=True)
 P = ParamSpec("P")
 R = TypeVar("R")
 V = TypeVar("V")
@@ -39,7 +41,7 @@ V = TypeVar("V")
 Coro = Coroutine[Any, Any, R]
 
 
-class ActorMesh(HandleGrid, Generic[A]):
+class ActorMesh(HandleGrid, Handle["blocking.ActorMesh[A_co]"], Generic[A_co]):
     """A handle on some actors of one class. It can be pickled, and used from any task or actor.
 
     Each method takes an endpoint, or its name, and then that endpoint's arguments, which are
@@ -56,11 +58,11 @@ class ActorMesh(HandleGrid, Generic[A]):
 
     @overload
     async def call(
-        self, method: Callable[Concatenate[A, P], Coro[R]], /, *args: P.args, **kwargs: P.kwargs
+        self, method: Callable[Concatenate[A_co, P], Coro[R]], /, *args: P.args, **kwargs: P.kwargs
     ) -> ValueMesh[R]: ...
     @overload
     async def call(
-        self, method: Callable[Concatenate[A, P], R], /, *args: P.args, **kwargs: P.kwargs
+        self, method: Callable[Concatenate[A_co, P], R], /, *args: P.args, **kwargs: P.kwargs
     ) -> ValueMesh[R]: ...
     @overload
     async def call(self, method: str, /, *args: Any, **kwargs: Any) -> ValueMesh[Any]: ...
@@ -71,11 +73,11 @@ class ActorMesh(HandleGrid, Generic[A]):
 
     @overload
     async def try_call(
-        self, method: Callable[Concatenate[A, P], Coro[R]], /, *args: P.args, **kwargs: P.kwargs
+        self, method: Callable[Concatenate[A_co, P], Coro[R]], /, *args: P.args, **kwargs: P.kwargs
     ) -> ValueMesh[R | Exception]: ...
     @overload
     async def try_call(
-        self, method: Callable[Concatenate[A, P], R], /, *args: P.args, **kwargs: P.kwargs
+        self, method: Callable[Concatenate[A_co, P], R], /, *args: P.args, **kwargs: P.kwargs
     ) -> ValueMesh[R | Exception]: ...
     @overload
     async def try_call(self, method: str, /, *args: Any, **kwargs: Any) -> ValueMesh[Any]: ...
@@ -89,7 +91,7 @@ class ActorMesh(HandleGrid, Generic[A]):
     @overload
     async def scatter(
         self,
-        method: Callable[Concatenate[A, V, P], Coro[R]],
+        method: Callable[Concatenate[A_co, V, P], Coro[R]],
         values: Iterable[V],
         /,
         *args: P.args,
@@ -98,7 +100,7 @@ class ActorMesh(HandleGrid, Generic[A]):
     @overload
     async def scatter(
         self,
-        method: Callable[Concatenate[A, V, P], R],
+        method: Callable[Concatenate[A_co, V, P], R],
         values: Iterable[V],
         /,
         *args: P.args,
@@ -123,11 +125,11 @@ class ActorMesh(HandleGrid, Generic[A]):
 
     @overload
     async def call_one(
-        self, method: Callable[Concatenate[A, P], Coro[R]], /, *args: P.args, **kwargs: P.kwargs
+        self, method: Callable[Concatenate[A_co, P], Coro[R]], /, *args: P.args, **kwargs: P.kwargs
     ) -> R: ...
     @overload
     async def call_one(
-        self, method: Callable[Concatenate[A, P], R], /, *args: P.args, **kwargs: P.kwargs
+        self, method: Callable[Concatenate[A_co, P], R], /, *args: P.args, **kwargs: P.kwargs
     ) -> R: ...
     @overload
     async def call_one(self, method: str, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -140,11 +142,11 @@ class ActorMesh(HandleGrid, Generic[A]):
 
     @overload
     async def start(
-        self, method: Callable[Concatenate[A, P], Coro[R]], /, *args: P.args, **kwargs: P.kwargs
+        self, method: Callable[Concatenate[A_co, P], Coro[R]], /, *args: P.args, **kwargs: P.kwargs
     ) -> Reply[ValueMesh[R]]: ...
     @overload
     async def start(
-        self, method: Callable[Concatenate[A, P], R], /, *args: P.args, **kwargs: P.kwargs
+        self, method: Callable[Concatenate[A_co, P], R], /, *args: P.args, **kwargs: P.kwargs
     ) -> Reply[ValueMesh[R]]: ...
     @overload
     async def start(self, method: str, /, *args: Any, **kwargs: Any) -> Reply[ValueMesh[Any]]: ...
@@ -160,11 +162,11 @@ class ActorMesh(HandleGrid, Generic[A]):
 
     @overload
     async def start_one(
-        self, method: Callable[Concatenate[A, P], Coro[R]], /, *args: P.args, **kwargs: P.kwargs
+        self, method: Callable[Concatenate[A_co, P], Coro[R]], /, *args: P.args, **kwargs: P.kwargs
     ) -> Reply[R]: ...
     @overload
     async def start_one(
-        self, method: Callable[Concatenate[A, P], R], /, *args: P.args, **kwargs: P.kwargs
+        self, method: Callable[Concatenate[A_co, P], R], /, *args: P.args, **kwargs: P.kwargs
     ) -> Reply[R]: ...
     @overload
     async def start_one(self, method: str, /, *args: Any, **kwargs: Any) -> Reply[Any]: ...
@@ -177,7 +179,7 @@ class ActorMesh(HandleGrid, Generic[A]):
 
     @overload
     async def cast(
-        self, method: Callable[Concatenate[A, P], object], /, *args: P.args, **kwargs: P.kwargs
+        self, method: Callable[Concatenate[A_co, P], object], /, *args: P.args, **kwargs: P.kwargs
     ) -> None: ...
     @overload
     async def cast(self, method: str, /, *args: Any, **kwargs: Any) -> None: ...
@@ -196,14 +198,18 @@ class ActorMesh(HandleGrid, Generic[A]):
     @overload
     def stream(
         self,
-        method: Callable[Concatenate[A, P], AsyncIterator[R]],
+        method: Callable[Concatenate[A_co, P], AsyncIterator[R]],
         /,
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> Stream[tuple[int, R]]: ...
     @overload
     def stream(
-        self, method: Callable[Concatenate[A, P], Iterator[R]], /, *args: P.args, **kwargs: P.kwargs
+        self,
+        method: Callable[Concatenate[A_co, P], Iterator[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
     ) -> Stream[tuple[int, R]]: ...
     @overload
     def stream(self, method: str, /, *args: Any, **kwargs: Any) -> Stream[tuple[int, Any]]: ...
@@ -215,19 +221,23 @@ class ActorMesh(HandleGrid, Generic[A]):
         """
         to = self._view
         name = to.endpoint_name(method, streams=True)
-        return Stream(lambda: StreamCall(to.target, name, args, kwargs), bare=False)
+        return Stream(lambda: StreamCall(to.target, name, args, kwargs), to.loop, bare=False)
 
     @overload
     def stream_one(
         self,
-        method: Callable[Concatenate[A, P], AsyncIterator[R]],
+        method: Callable[Concatenate[A_co, P], AsyncIterator[R]],
         /,
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> Stream[R]: ...
     @overload
     def stream_one(
-        self, method: Callable[Concatenate[A, P], Iterator[R]], /, *args: P.args, **kwargs: P.kwargs
+        self,
+        method: Callable[Concatenate[A_co, P], Iterator[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
     ) -> Stream[R]: ...
     @overload
     def stream_one(self, method: str, /, *args: Any, **kwargs: Any) -> Stream[Any]: ...
@@ -236,23 +246,13 @@ class ActorMesh(HandleGrid, Generic[A]):
         to = self._view
         name = to.endpoint_name(method, streams=True)
         return Stream(
-            lambda: StreamCall(to.only_target("stream_one"), name, args, kwargs), bare=True
+            lambda: StreamCall(to.only_target("stream_one"), name, args, kwargs), to.loop, bare=True
         )
 
     def choose(self) -> Self:
         """The live rank with the fewest of this node's messages, ties taken in turn."""
-        runtime = self._view.runtime
-        if portal := runtime.guard.portal_from_here():
-            return portal.run(self.choose)
-        runtime.guard.check_usable()
-        routes, ranks = self._view.target.routes, self._selection.ranks
-        best = min(range(len(ranks)), key=lambda index: routes[ranks[index]].burden())
-        route = routes[ranks[best]]
-        if route.down_reason is not None:
-            who = route.describe()
-            raise ActorDied(f"there is no live rank to choose: {who} {route.down_reason}")
-        route.last_chosen = runtime.client.next_id()
-        return self[best]
+        guard = self._view.runtime.guard
+        return guard.call_here_or_there(self._choose)
 
     async def aclose(self) -> None:
         """Stop these actors, once they have handled what is in their mailboxes.
@@ -288,11 +288,27 @@ class ActorMesh(HandleGrid, Generic[A]):
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
+    @property
+    def _loop(self) -> LoopToken:
+        return self._view.loop
+
     def _identity(self) -> object:
         return self._view.spec.id
 
     def _select(self, selection: Selection) -> Self:
         return type(self)(self._view.select(selection))
+
+    def _choose(self) -> Self:
+        runtime = self._view.runtime
+        runtime.guard.check_usable()
+        routes, ranks = self._view.target.routes, self._selection.ranks
+        best = min(range(len(ranks)), key=lambda index: routes[ranks[index]].burden())
+        route = routes[ranks[best]]
+        if route.down_reason is not None:
+            who = route.describe()
+            raise ActorDied(f"there is no live rank to choose: {who} {route.down_reason}")
+        route.last_chosen = runtime.client.next_id()
+        return self[best]
 
     async def _gather(self, call: Call) -> ValueMesh[Any]:
         await call.run()

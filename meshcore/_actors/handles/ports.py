@@ -16,14 +16,21 @@ import anyio
 import msgspec
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
 
+from meshcore import blocking
 from meshcore._actors.client.calls import ask
 from meshcore._actors.client.client import Target
-from meshcore._actors.handles.runtime import Runtime, arriving_runtime, enclosing_runtime
+from meshcore._actors.handles.runtime import (
+    Runtime,
+    arriving_runtime,
+    enclosing_runtime,
+    loop_of_runtime,
+)
 from meshcore._actors.model.messages import Ref
 from meshcore._actors.model.states import ExitKind, ExitReason
 from meshcore._actors.server.calls import ServerCall
 from meshcore._actors.wire.guard import LoopGuard
 from meshcore._actors.wire.port_refs import PortRef
+from meshcore._base.blocking import Handle, LoopToken, PlainWith, loop_of
 from meshcore._base.errors import ActorDied, SerializationError, TransferError, UsageError
 from meshcore._base.loop import Notifier
 from meshcore._base.waits import Waiting
@@ -148,7 +155,12 @@ class _Buffer:
         self.changed.notify()
 
 
-class ReceivePort(ObjectReceiveStream[T]):
+class ReceivePort(
+    ObjectReceiveStream[T],
+    Handle["blocking.ReceivePort[T]"],
+    PlainWith["blocking.ReceivePort[T]"],
+    Generic[T],
+):
     """The end of a port that stays in the node that opened it."""
 
     def __init__(self, guard: LoopGuard, buffer: _Buffer) -> None:
@@ -175,6 +187,10 @@ class ReceivePort(ObjectReceiveStream[T]):
                 raise anyio.EndOfStream
             await buffer.changed.wait()
 
+    @property
+    def _loop(self) -> LoopToken:
+        return self._guard.loop
+
     def _describe_wait(self) -> Waiting:
         return Waiting("waits for an item on a port")
 
@@ -190,7 +206,13 @@ class ReceivePort(ObjectReceiveStream[T]):
         raise TypeError("only the send end of a port can be sent")
 
 
-class SendPort(ObjectSendStream[T], Attached):
+class SendPort(
+    ObjectSendStream[T],
+    Attached,
+    Handle["blocking.SendPort[T]"],
+    PlainWith["blocking.SendPort[T]"],
+    Generic[T],
+):
     """Each copy that arrives in a message is an end of its own, until it is closed or dropped."""
 
     def __init__(self, runtime: Runtime | None, port_ref: PortRef) -> None:
@@ -230,6 +252,10 @@ class SendPort(ObjectSendStream[T], Attached):
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, (self._port(), None)  # a copy that nobody counts
 
+    @property
+    def _loop(self) -> LoopToken:
+        return loop_of_runtime(self._runtime)
+
     def _port(self) -> Ref:
         port, runtime = self._held().port, self._runtime
         if runtime is not None and port.home.id == runtime.remoting.ref.id:
@@ -253,10 +279,16 @@ def _arrive(port: Ref, index: int | None) -> SendPort[Any]:
     return SendPort(unpacking.receiver, port_ref)
 
 
-class PortPair(tuple[SendPort[T], ReceivePort[T]], Generic[T]):
-    """The two ends. As an async context manager, it closes both."""
+class PortPair(
+    tuple[SendPort[T], ReceivePort[T]],
+    PlainWith[tuple["blocking.SendPort[T]", "blocking.ReceivePort[T]"]],
+    Generic[T],
+):
+    """The two ends. As a context manager it closes both, and in a plain `with` they block."""
 
-    __slots__ = ()
+    @property
+    def _loop(self) -> LoopToken:
+        return loop_of(self[1])
 
     async def __aenter__(self) -> Self:
         return self

@@ -12,10 +12,12 @@ from meshcore._actors.client.client import Client
 from meshcore._actors.handles.arrivals import Arrivals
 from meshcore._actors.handles.inboxes import Inboxes
 from meshcore._actors.model.context import enclosing_node
+from meshcore._actors.portals.tokens import ENCLOSING
 from meshcore._actors.server.server import Server
 from meshcore._actors.wire.dispatcher import Dispatcher
 from meshcore._actors.wire.guard import LoopGuard
 from meshcore._actors.wire.payloads import Payloads
+from meshcore._base.blocking import LoopToken
 from meshcore._codec.values import current_unpacking
 from meshcore._delivery.remoting import Remoting
 
@@ -35,6 +37,11 @@ def arriving_runtime() -> Runtime | None:
     """For a handle that is being unpickled, if it is in a message."""
     unpacking = current_unpacking()
     return unpacking.receiver if unpacking else None
+
+
+def loop_of_runtime(runtime: Runtime | None) -> LoopToken:
+    """That of a handle, which may not belong to any node yet."""
+    return ENCLOSING if runtime is None else runtime.guard.loop
 
 
 def enclosing_runtime(what: str) -> Runtime:

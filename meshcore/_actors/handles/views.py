@@ -10,8 +10,14 @@ from typing import Any
 
 from meshcore._actors.client.client import Client, Target
 from meshcore._actors.endpoints import name_of
-from meshcore._actors.handles.runtime import Runtime, arriving_runtime, enclosing_runtime
+from meshcore._actors.handles.runtime import (
+    Runtime,
+    arriving_runtime,
+    enclosing_runtime,
+    loop_of_runtime,
+)
 from meshcore._actors.model.messages import MeshSpec
+from meshcore._base.blocking import LoopToken
 from meshcore._base.errors import InvalidType, InvalidValue
 from meshcore._base.shape import Selection
 
@@ -32,6 +38,10 @@ class MeshView:
         if self._runtime is None:
             self._runtime = enclosing_runtime("an unpickled handle")
         return self._runtime
+
+    @property
+    def loop(self) -> LoopToken:
+        return loop_of_runtime(self._runtime)
 
     @property
     def target(self) -> Target:

@@ -8,9 +8,9 @@ is opaque here, and has its type again in `running` and above.
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, Final, Protocol, TypeVar
+from typing import Any, Final
 
 import msgspec
 
@@ -20,12 +20,13 @@ from meshcore._base.errors import UsageError
 from meshcore._delivery.peer import Peer
 from meshcore._memory.gpu import Contexts
 
-T = TypeVar("T")
-
 PROGRAM: Final = 0  # the id of a node's code outside any actor
 
 # A `NodeCore`. Handles use only its `runtime`.
 node_var: ContextVar[Any] = ContextVar("meshcore_node", default=None)
+
+# Those that are open and have set `node_var`: the task that entered each, and its node.
+asyncio_blocks: list[tuple[Any, Any]] = []
 
 
 class Identity:
@@ -45,17 +46,11 @@ class Identity:
         return contexts_var.get() or self.contexts
 
 
-class WayToLoop(Protocol):
-    """A portal."""
-
-    def run(self, fn: Callable[..., T], /, *args: Any) -> T: ...
-
-
 class Current(msgspec.Struct, eq=False):
     """One is made for each message, so it is as cheap as can be."""
 
     identity: Identity
-    portal: WayToLoop | None  # `None` only while that is being made
+    portal: Any  # `None` only while that is being made
     cell: Any
     request: Request | None = None  # the one that is being handled
     peer: Peer | None = None  # that sent it
@@ -89,11 +84,18 @@ CARRIED: tuple[ContextVar[Any], ...] = (node_var, actor_var, priority_var, conte
 
 def enclosing_node(what: str) -> Any:
     """`what` is the function or the handle that needs it."""
-    if (node := node_var.get()) is None:
+    if (node := node_var.get() or _node_left_open()) is None:
         raise UsageError(
             f"{what} needs a node: use it inside open_procs() or open_node(), or pass node="
         )
     return node
+
+
+def _node_left_open() -> Any:
+    """A notebook runs each cell in a task of its own, whose context the next cell does not get."""
+    blocks = reversed(list(asyncio_blocks))
+    ours = (node for task, node in blocks if task.done() and node.runtime.guard.is_on_its_loop())
+    return next(ours, None)
 
 
 def enclosing_actor() -> Current:

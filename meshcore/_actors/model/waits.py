@@ -4,6 +4,7 @@ A task holds others up if it is a serial handler, a stream's generator or its re
 `on_restart`. Whatever is about to wait says so, and is recorded only if it is in such a task.
 - A wait with a deadline is not recorded, since it will end by itself.
 - A task waits for one thing at a time, so it has at most one entry.
+- A thread that blocks counts as one task, however many a portal runs for it.
 - Edges are worked out only when they are asked for, so a short wait costs next to nothing.
 """
 
@@ -13,6 +14,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Protocol
 
 import anyio
@@ -22,6 +24,14 @@ from meshcore._actors.model.context import Identity
 from meshcore._actors.model.messages import Awaits
 from meshcore._base.address import NodeRef
 from meshcore._base.loop import Notifier, native
+
+# A task, and the thread that it works for. Its children inherit this, and are not that task.
+_stand_in: ContextVar[tuple[object, object]] = ContextVar("meshcore_stand_in", default=(None, None))
+
+
+def stand_in_for(thread: object) -> None:
+    """From now on, this task's waits are that thread's."""
+    _stand_in.set((native().current_task(), thread))
 
 
 class WaitKind(enum.IntEnum):
@@ -58,7 +68,8 @@ class Wait(msgspec.Struct, eq=False):
     id: int
     waiter: Identity
     what: Blocked
-    task: object
+    task: object  # or the thread that this stands in for:
+    running_task: object
     # The rest are the detector's notes.
     age: int = 0  # in ticks
     seen: dict[int, None] = msgspec.field(default_factory=dict)  # the latest probes
@@ -72,27 +83,33 @@ class Waits:
         self.holders: Counter[object] = Counter()  # tasks that count, besides serial handlers
         self.restarts: dict[tuple[int, int], object] = {}  # by mesh and process: the task
         self.added = Notifier()
-        self._current_task = native().current_task
+        self._running_task = native().current_task
         self._next_id = itertools.count(1).__next__
+
+    def current_task(self) -> object:
+        """Or the thread that it stands in for."""
+        task, (stand_in, thread) = self._running_task(), _stand_in.get()
+        return thread if stand_in is task else task
 
     def watch(self, waiter: Identity, what: Blocked) -> Wait | None:
         """Note that this task is about to wait. Give what this returns to `unwatch`."""
-        task = self._current_task()
+        task = self.current_task()
         if task is not waiter.serial_task and task not in self.holders:
             return None
         if anyio.current_effective_deadline() != math.inf:
             return None
-        wait = self.by_task[task] = Wait(self._next_id(), waiter, what, task)
+        wait = self.by_task[task] = Wait(self._next_id(), waiter, what, task, self._running_task())
         self.added.notify()
         return wait
 
     def unwatch(self, wait: Wait | None) -> None:
-        if wait is not None:
+        # A failed block unwinds while its thread goes on, so two tasks may wait in its name.
+        if wait is not None and self.by_task.get(wait.task) is wait:
             del self.by_task[wait.task]
 
     def add_holder(self) -> object:
         """Others may now be waiting for this task, which is returned."""
-        self.holders[task := self._current_task()] += 1
+        self.holders[task := self.current_task()] += 1
         return task
 
     def remove_holder(self, task: object) -> None:

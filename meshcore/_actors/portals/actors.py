@@ -17,10 +17,11 @@ import anyio
 from anyio.abc import TaskGroup
 
 from meshcore._actors.model.context import CARRIED, Identity, contexts_var
+from meshcore._actors.model.waits import stand_in_for
 from meshcore._actors.portals.base import ON_THE_LOOP, BasePortal, Cancelled
 from meshcore._actors.portals.threads import Job, job_var
 from meshcore._base.errors import UsageError, lone
-from meshcore._base.loop import native, no_stray_cancellation
+from meshcore._base.loop import no_stray_cancellation
 from meshcore._memory.gpu import current_contexts
 from meshcore.abc import Handoff, ThreadRunner
 
@@ -49,15 +50,15 @@ class ActorPortal(BasePortal):
         self._context = contextvars.copy_context()
 
     def _run(self, fn: Callable[[], Awaitable[Any]]) -> Any:
-        job, actor = job_var.get() or Job(), self._identity
+        job, actor, thread = job_var.get() or Job(), self._identity, threading.current_thread()
         is_serial = job_var.get() is not None and actor.serial_task is not None
 
         async def call() -> Any:
             displaced = actor.serial_task
             with anyio.CancelScope() as scope:
                 job.scopes[scope] = None
-                if is_serial:  # the serial handler is this task, for as long as it waits
-                    actor.serial_task = native().current_task()
+                if is_serial:  # the serial handler is this thread, for as long as it waits
+                    actor.serial_task = thread
                 try:
                     if not job.cancelled:
                         return await fn()
@@ -70,7 +71,7 @@ class ActorPortal(BasePortal):
         return _take(self._start(call))
 
     @contextlib.contextmanager
-    def wrap(self, manager: AbstractAsyncContextManager[T], /) -> Iterator[T]:
+    def _wrap(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
         job, entered = job_var.get() or Job(), self._threads.handoff()
         holder = _Holder(manager, job, entered, self._on_error)
         ended = self._start(holder.run)
@@ -92,10 +93,11 @@ class ActorPortal(BasePortal):
         if threading.get_ident() == self._loop_thread:
             raise UsageError(ON_THE_LOOP)
         self._note_contexts()
-        outcome = self._threads.handoff()
+        outcome, thread = self._threads.handoff(), threading.current_thread()
         values = [var.get(self._context.get(var)) for var in CARRIED]
 
         async def task() -> None:
+            stand_in_for(thread)
             for var, value in zip(CARRIED, values, strict=True):
                 var.set(value)
             try:

@@ -1,4 +1,4 @@
-"""What the two kinds of portal have in common: blocking code asks, and a task on the loop does it.
+"""What every kind of portal has in common: blocking code asks, and a task on the loop does it.
 
 - The thread waits for the outcome, and gets one however the loop or the actor ends (G6).
 - A context manager or a generator is entered, stepped and left by one task, as cancel scopes need.
@@ -16,13 +16,15 @@ from collections.abc import (
     Iterator,
 )
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Any, ParamSpec, TypeVar, cast, overload
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast, overload
 
 import anyio
 
+from meshcore._actors.portals.deadlines import NEVER, BoundedBlock, current_deadline
 from meshcore._base.errors import InvalidType
 from meshcore._base.loop import Notifier, call_either
 
+A = TypeVar("A")
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -34,6 +36,17 @@ class Cancelled(BaseException):
 
 
 class BasePortal(ABC):
+    _loop_thread: int
+
+    @overload
+    def run(  # for `spawn`, since pyright cannot pass on a function that has a ParamSpec too
+        self,
+        fn: Callable[Concatenate[Callable[P, A], P], Awaitable[T]],
+        cls: Callable[P, A],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T: ...
     @overload
     def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     @overload
@@ -42,11 +55,18 @@ class BasePortal(ABC):
         """Call `fn` on the loop, wait for it, and give its result."""
         if not callable(fn):
             raise InvalidType(f"run takes a function and its arguments, not {fn!r:.200}")
-        return self._run(functools.partial(call_either, fn, *args, **kwargs))
+        call, deadline = functools.partial(call_either, fn, *args, **kwargs), current_deadline()
+        return self._run(call if deadline is NEVER else functools.partial(deadline.bound, call))
 
-    @abstractmethod
-    def wrap(self, manager: AbstractAsyncContextManager[T], /) -> AbstractContextManager[T]:
+    @contextlib.contextmanager
+    def wrap(self, manager: AbstractAsyncContextManager[T], /) -> Iterator[T]:
         """Use an async context manager in a `with` statement. A task holds it open meanwhile."""
+        block = BoundedBlock(manager)
+        with self._wrap(block.open()) as value:
+            try:
+                yield value
+            finally:
+                block.leaving()
 
     def iterate(self, iterable: AsyncIterable[T], /) -> Iterator[T]:
         """Use an async iterable in a `for` statement."""
@@ -56,6 +76,13 @@ class BasePortal(ABC):
 
     @abstractmethod
     def _run(self, fn: Callable[[], Awaitable[Any]]) -> Any: ...
+
+    @abstractmethod
+    def _wrap(self, manager: AbstractAsyncContextManager[T]) -> AbstractContextManager[T]: ...
+
+
+def loop_thread_of(portal: BasePortal) -> int:
+    return portal._loop_thread
 
 
 _END: Any = object()

@@ -1,9 +1,7 @@
-"""`Portal`: an event loop on a thread, for scripts and notebooks.
+"""Portals that have an event loop of their own, on a thread: `Portal`, and that of a plain `with`.
 
-This is the side of the threads that call it, and `tasks` is the side of its loop.
-- A call gets an outcome even if the loop is ending as it is made (G6).
-- Ctrl-C returns only once the call's task has ended, so nothing runs on behind the prompt.
-- A block's failure is raised once, by the first call, exit or `close` that can raise it.
+- Closing one ends its tasks and its thread (G1).
+- One that is open when Python exits leaves its blocks then, as far as they make progress.
 """
 
 import atexit
@@ -13,50 +11,44 @@ import functools
 import os
 import queue
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Any, Literal, Self, TypeVar
+from typing import Literal, Self, TypeVar
 
 import anyio
 
 from meshcore._actors.model.context import portal_var
-from meshcore._actors.portals.base import ON_THE_LOOP, BasePortal, Cancelled
+from meshcore._actors.portals.deadlines import BoundedBlock
+from meshcore._actors.portals.loops import BLOCK_ENDED, LoopPortal, failure_of
 from meshcore._actors.portals.tasks import PortalContext, PortalTask
-from meshcore._base.errors import InvalidType, InvalidValue, MeshError, UsageError, summarize
-from meshcore._base.loop import logger, name_the_loop, threadsafe_scheduler
+from meshcore._base.errors import InvalidValue, summarize
+from meshcore._base.loop import logger
 
 T = TypeVar("T")
 
-_CLOSED = "this portal has been closed"
 _PARTING = 1.0  # at exit, for what is cancelled. Workers end with this process in any case (G1).
 
 
-class _Wrapped(threading.local):
-    def __init__(self) -> None:
-        self.contexts: list[PortalContext] = []
-
-
-class Portal(BasePortal):
+class Portal(LoopPortal):
     """Lets blocking code use meshcore, on a loop and a thread of the portal's own.
 
     What it runs is as if written inside the blocks that are open: those from `enter`, and the
     calling thread's from `wrap`. If one of those fails, the call in progress raises that error, or
     else the next does. Ctrl-C cancels the call, waits for it to end, and leaves the blocks open.
 
+    A plain `with open_procs(...)` uses it too, inside `with Portal()` or after an `enter`.
+
     Close it, or use it in a `with` statement. One that is open when Python exits is closed then.
     """
+
+    _CLOSED = "this portal has been closed"
 
     def __init__(self, *, backend: Literal["trio", "asyncio"] = "trio") -> None:
         if backend not in ("trio", "asyncio"):
             raise InvalidValue(f'backend must be "trio" or "asyncio", not {backend!r}')
-        self._entered: list[PortalContext] = []
-        self._wrapped = _Wrapped()
-        self._tasks: set[PortalTask] = set()
-        self._is_closed = False
+        super().__init__()
         self._is_exiting = False
-        self._lock = threading.Lock()
-        self._pid = os.getpid()
         started: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         main = functools.partial(contextvars.Context().run, self._main, backend, started)
         # A daemon, or Python would wait for it before it ran `_at_exit`.
@@ -71,19 +63,10 @@ class Portal(BasePortal):
 
         Since it may outlast them, it is not inside any block from `wrap`.
         """
-        held, value = self._hold(manager, list(self._entered))
+        held, value = self._hold(BoundedBlock(manager).open(), list(self._entered))
         self._entered.append(held)
+        self._enclose()
         return value
-
-    @contextlib.contextmanager
-    def wrap(self, manager: AbstractAsyncContextManager[T], /) -> Iterator[T]:
-        """Use an async context manager in a `with` statement. A task holds it open meanwhile."""
-        held, value = self._hold(manager, self._around())
-        (contexts := self._wrapped.contexts).append(held)
-        with contextlib.ExitStack() as stack:
-            stack.push(functools.partial(self._leave, held))
-            stack.callback(contexts.remove, held)
-            yield value
 
     def close(self) -> None:
         """Leave the blocks from `enter`, newest first, and cancel whatever else is running.
@@ -93,6 +76,7 @@ class Portal(BasePortal):
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
+        self._enclose()
         return self
 
     def __exit__(
@@ -111,87 +95,6 @@ class Portal(BasePortal):
             stack.push(functools.partial(self._leave, held))
         stack.__exit__(kind, error, traceback)
 
-    def _run(self, fn: Callable[[], Awaitable[Any]]) -> Any:
-        task = PortalTask(fn, self._around())
-        self._perform(task)
-        return self._outcome(task)
-
-    def _hold(
-        self, manager: AbstractAsyncContextManager[T], around: list[PortalContext]
-    ) -> tuple[PortalContext, T]:
-        if not hasattr(manager, "__aenter__"):
-            raise InvalidType(
-                f"expected an async context manager, such as open_procs(4), not {manager!r:.200}"
-            )
-        self._perform(held := PortalContext(manager, around))
-        if not held.was_entered:
-            self._outcome(held)
-        return held, held.value
-
-    def _around(self) -> list[PortalContext]:
-        return self._entered + self._wrapped.contexts
-
-    def _check_usable(self) -> None:
-        if self._pid != os.getpid():
-            raise UsageError("this portal was made before a fork, and is of no use in the child")
-        if self._is_closed:
-            raise UsageError(_CLOSED)
-        if threading.current_thread() is self._thread:
-            raise UsageError(ON_THE_LOOP)
-
-    def _perform(self, task: PortalTask) -> None:
-        self._check_usable()
-        with self._interruptible(task):
-            with self._lock:
-                if self._is_closed:
-                    raise UsageError(_CLOSED)
-                self._tasks.add(task)
-                self._call_soon(lambda: self._context.run(self._start, task))
-            task.answered.wait()
-
-    @contextlib.contextmanager
-    def _interruptible(self, task: PortalTask) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            if task in self._tasks:
-                self._call_soon(task.cancel)
-                task.over.wait()  # a second Ctrl-C gives this up
-            raise
-
-    def _outcome(self, task: PortalTask) -> Any:
-        error, task.error = task.error, None
-        if error is None:
-            return task.result
-        failing = [held for held in task.around if held.is_failing]
-        for held in failing:
-            held.over.wait()
-        self._entered = [held for held in self._entered if held not in failing]
-        error = next((each for each in map(_failure_of, failing) if each is not None), error)
-        if isinstance(error, Cancelled):
-            if self._is_closed:
-                raise UsageError(_CLOSED)
-            raise MeshError("this was cancelled, since a block that is open on its portal ended")
-        try:
-            raise error
-        finally:
-            del error
-
-    def _leave(
-        self, held: PortalContext, kind: object, error: BaseException | None, _: object
-    ) -> bool:
-        if self._pid != os.getpid():
-            return False
-        if threading.current_thread() is self._thread:  # the collector has found a generator
-            self._call_soon(functools.partial(held.leave, error))
-            return False
-        with self._interruptible(held):
-            self._call_soon(functools.partial(held.leave, error))
-            held.over.wait()
-        if (failure := _failure_of(held)) is not None and failure is not error:
-            raise failure
-        return bool(held.result)
-
     def _stop(self) -> None:
         atexit.unregister(self._at_exit)
         self._cancel_all()
@@ -207,14 +110,15 @@ class Portal(BasePortal):
         if self._pid != os.getpid():
             return
         self._is_exiting, all_left = True, threading.Event()
+        blocks = self._around()  # the main thread has ended, so those that it holds count too
         self._call_soon(
-            lambda: self._context.run(self._group.start_soon, self._leave_all, all_left)
+            lambda: self._context.run(self._group.start_soon, self._leave_all, blocks, all_left)
         )
         while self._thread.is_alive() and not all_left.wait(0.1):
             pass
         self._cancel_all()
         self._thread.join(_PARTING)
-        for failure in filter(None, map(_failure_of, self._entered)):
+        for failure in filter(None, map(failure_of, blocks)):
             logger.error("a portal's block had failed: %s", summarize(failure))
 
     # On the loop's thread
@@ -234,35 +138,50 @@ class Portal(BasePortal):
 
     async def _serve(self, started: "queue.SimpleQueue[BaseException | None]") -> None:
         portal_var.set(self)
-        name_the_loop()
-        self._call_soon = threadsafe_scheduler()
-        self._context = contextvars.copy_context()
+        self._attach()
         async with anyio.create_task_group() as self._group:
             started.put(None)
             await anyio.sleep_forever()
 
-    def _start(self, task: PortalTask) -> None:
-        async def run() -> None:
-            try:
-                await task.run()
-            finally:
-                self._tasks.remove(task)
-
+    def _start(self, task: PortalTask, node: object) -> None:
         if not self._group.cancel_scope.cancel_called:
-            self._group.start_soon(run, name="meshcore portal")
+            self._group.start_soon(self._see_through, task, name="meshcore portal")
 
-    async def _leave_all(self, all_left: threading.Event) -> None:
-        for held in reversed(self._entered):
+    async def _leave_all(self, blocks: list[PortalContext], all_left: threading.Event) -> None:
+        for held in reversed(blocks):
             held.leave(None)
             while not held.over.is_set():
                 await held.changed.wait()
         all_left.set()
 
 
+class ImplicitPortal(Portal):
+    """That of an outermost plain `with`. It closes as the last block on it is left."""
+
+    _CLOSED = BLOCK_ENDED
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._blocks = 0
+        self._counting = threading.RLock()  # the collector may leave a block within `_count`
+
+    @contextlib.contextmanager
+    def _wrap(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
+        self._count(+1)
+        try:
+            with super()._wrap(manager) as value:
+                yield value
+        finally:
+            # On the loop, it is the collector that is leaving, and cannot wait for the thread.
+            if not self._count(-1) and threading.get_ident() != self._loop_thread:
+                self.close()
+
+    def _count(self, change: int) -> int:
+        with self._counting:
+            self._blocks += change
+            return self._blocks
+
+
 def is_exiting(portal: Portal) -> bool:
     """Whether it is being closed because Python exits, so that nobody is there to press Ctrl-C."""
     return portal._is_exiting
-
-
-def _failure_of(held: PortalContext) -> BaseException | None:
-    return None if isinstance(held.error, Cancelled) else held.error

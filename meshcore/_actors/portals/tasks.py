@@ -1,6 +1,6 @@
-"""The tasks that a standalone portal runs for other threads.
+"""The tasks that a `LoopPortal` runs for other threads.
 
-They are all children of one task group, since threads open and close blocks in any order. But each
+None is the child of another, since threads open and close blocks in any order. But each
 knows the blocks that were open *around* it, and behaves as if it were written inside them: it has
 the innermost one's node, and when one of them fails it is cancelled, and ends before that one does.
 """
@@ -13,6 +13,7 @@ from typing import Any
 import anyio
 
 from meshcore._actors.model.context import contexts_var, node_var
+from meshcore._actors.model.waits import stand_in_for
 from meshcore._actors.portals.base import Cancelled
 from meshcore._base.errors import lone
 from meshcore._base.loop import Notifier, no_stray_cancellation
@@ -29,7 +30,8 @@ class PortalTask:
         self.result: Any = None
         self.error: BaseException | None = Cancelled()  # until it has a better outcome
         self.caller = threading.get_ident()
-        self._fn = fn
+        self._thread = threading.current_thread()
+        self._fn: Any = fn
         self._contexts = current_contexts()
         self._scope: anyio.CancelScope | None = None
         self._is_cancelled = False
@@ -40,6 +42,7 @@ class PortalTask:
             self._scope.cancel()
 
     async def run(self) -> None:
+        stand_in_for(self._thread)
         contexts_var.set(self._contexts)
         for held in self.around:
             held.inside[self] = None
@@ -60,7 +63,7 @@ class PortalTask:
             self.end()
 
     def end(self) -> None:
-        del self._fn
+        self._fn = None
         self.over.set()
         self.answered.set()
 

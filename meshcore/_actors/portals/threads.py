@@ -11,6 +11,7 @@ import contextvars
 import functools
 import queue
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -65,6 +66,9 @@ class RealThreads(ThreadRunner):
 
     def handoff(self) -> Handoff:
         return queue.SimpleQueue()
+
+    def now(self) -> float:
+        return time.monotonic()
 
     def call_soon(self, callback: Callable[[], object]) -> None:
         self._call_soon(callback)
@@ -124,6 +128,7 @@ def _copy_into_current(context: contextvars.Context) -> None:
 
 class ActorThread:
     def __init__(self, threads: ThreadRunner, reactor: Reactor, identity: Identity) -> None:
+        self.now = threads.now
         self._reactor = reactor
         self._call_soon = reactor.soon_from_thread
         self._identity = identity

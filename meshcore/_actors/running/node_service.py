@@ -59,8 +59,8 @@ class NodeService(Actor):
 
     @property
     def cells(self) -> list[ActorCell]:
-        """Those of users' actors."""
-        cells = (each for each in self._recipients.values() if isinstance(each, ActorCell))
+        """Those of users' actors. Any thread may ask."""
+        cells = (each for each in list(self._recipients.values()) if isinstance(each, ActorCell))
         return [cell for cell in cells if cell.spec.supervisor]
 
     @endpoint(concurrent=True)

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import attrs
 
+from meshcore import blocking  # noqa: F401 - a base class names it
 from meshcore._actors.client.calls import ask
 from meshcore._actors.endpoints import Actor
 from meshcore._actors.handles.meshes import ActorMesh
@@ -18,6 +19,7 @@ from meshcore._actors.model.messages import Ref
 from meshcore._actors.policies import Policy, check_policy
 from meshcore._actors.running.child_specs import ChildSpec
 from meshcore._actors.supervision.supervisor import Supervisor
+from meshcore._base.blocking import Handle, LoopToken
 from meshcore._base.errors import InvalidValue, UsageError
 from meshcore._base.shape import Selection
 
@@ -33,7 +35,7 @@ def check_name(name: object) -> None:
 
 
 @attrs.frozen
-class Spawner:
+class Spawner(Handle["blocking.Spawner"]):
     """What `options` gives: a place to spawn, and the options to spawn with."""
 
     _runtime: Runtime
@@ -48,6 +50,10 @@ class Spawner:
         check_policy(self._on_failure)
         if self._on_failure is not None and isinstance(self._owner, Ref):
             raise UsageError("on_failure= can be given only by the owner of these processes")
+
+    @property
+    def _loop(self) -> LoopToken:
+        return self._runtime.guard.loop
 
     async def spawn(
         self, cls: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs

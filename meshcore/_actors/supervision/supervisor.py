@@ -81,6 +81,7 @@ class Supervisor:
         on_undeliverable: Callable[[Undeliverable], object] | None = None,
     ) -> None:
         self._runtime = runtime = supervisors.runtime
+        self._loop = runtime.guard.loop
         self._new_id = runtime.remoting.platform.new_id
         self.id = self._new_id()
         self._supervisors = supervisors
@@ -286,7 +287,7 @@ class Supervisor:
         """The block's own casts are waited for however long they take. `Shutdown` does the rest."""
         self._block.describe_leaving = lambda: describe_subcalls(self._own_casts())
         # As Python exits nobody is watching, so they too must make progress.
-        portal = self._runtime.guard.portal
+        portal = self._loop.portal
         is_patient = not (portal and is_exiting(portal))
         while True:
             self._sender.let_go(self._is_ours)

@@ -11,21 +11,29 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from typing import TypeVar
 
-from meshcore._actors.model.context import WayToLoop, actor_var, portal_var
-from meshcore._actors.portals.standalone import Portal
+from meshcore._actors.portals.loops import BLOCK_ENDED
+from meshcore._actors.portals.tokens import FORKED, RunningLoop
 from meshcore._base.errors import UsageError
 from meshcore._transport.reactor import Reactor
+
+T = TypeVar("T")
 
 
 class LoopGuard:
     def __init__(self, reactor: Reactor) -> None:
         self.is_closed = False
-        self.portal: Portal | None = portal_var.get()  # if that is whose loop this is
+        self.loop = RunningLoop()
         self._reactor = reactor
         self._pid = os.getpid()
         self._thread: int | None = threading.get_ident()  # None once it is of no use to any
         _guards.add(self)
+
+    @property
+    def is_usable(self) -> bool:
+        """By any thread, if not by this one."""
+        return self._thread is not None
 
     def is_on_its_loop(self) -> bool:
         return self._thread == threading.get_ident()
@@ -34,19 +42,19 @@ class LoopGuard:
         if self._thread == threading.get_ident():
             return
         if self._pid != os.getpid():
-            raise UsageError("this handle was made before a fork, and is of no use in the child")
+            raise UsageError(FORKED)
         if self.is_closed:
-            raise UsageError("this handle was used after the block that it belongs to had ended")
+            raise UsageError(BLOCK_ENDED)
         raise UsageError(
-            "this handle belongs to another thread's event loop; go through the Portal that it "
-            "came from, or in a plain def endpoint, current_actor().portal"
+            "this handle belongs to another thread's event loop; from this thread, use "
+            "handle.blocking"
         )
 
-    def portal_from_here(self) -> WayToLoop | None:
-        """How the running thread gets to this node's loop, if it must and can."""
+    def call_here_or_there(self, fn: Callable[[], T]) -> T:
+        """For a plain method that touches the node: another thread has it run on the loop."""
         if self._thread in (None, threading.get_ident()):
-            return None
-        return current.portal if (current := actor_var.get()) else self.portal
+            return fn()
+        return self.loop.run(fn, instead="")
 
     def call_soon(self, callback: Callable[[], object]) -> None:
         """It may be called, as a finalizer is, on any thread, in a fork, or after the node's end.
@@ -59,6 +67,7 @@ class LoopGuard:
     def close(self) -> None:
         self.is_closed = True
         self._thread = None
+        self.loop.close()
 
 
 _guards: weakref.WeakSet[LoopGuard] = weakref.WeakSet()

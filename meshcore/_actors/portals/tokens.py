@@ -1,0 +1,99 @@
+"""Which portal a blocking call goes through.
+
+A handle names its loop, and the calling thread decides the rest:
+- An actor's thread takes that actor's portal, so it is that sender, and is cancelled with its job.
+- Any other takes the loop's own `Portal`, or else a guest on the loop that the user runs.
+- The loop's own thread is refused, since it would wait for itself (G6).
+"""
+
+import os
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any, TypeVar
+
+from meshcore._actors.model.context import actor_var, node_var, portal_var
+from meshcore._actors.portals.base import BasePortal, loop_thread_of
+from meshcore._actors.portals.loops import GuestPortal, enclosing_portal
+from meshcore._actors.portals.standalone import ImplicitPortal, Portal
+from meshcore._base.blocking import Handle, LoopToken, loop_of
+from meshcore._base.errors import UsageError
+
+T = TypeVar("T")
+
+FORKED = "this handle was made before a fork, and is of no use in the child"
+
+
+class _Token(LoopToken):
+    def run(self, fn: Callable[[], Awaitable[T] | T], instead: str) -> T:
+        if portal := self.portal_from_here(instead):
+            return portal.run(fn)  # type: ignore[return-value]
+        # Its block has ended. The method itself knows whether that is an error, and which.
+        with Portal() as portal:
+            return portal.run(fn)  # type: ignore[return-value]
+
+    def wrap(self, manager: AbstractAsyncContextManager[T]) -> AbstractContextManager[T]:
+        return (self.portal_from_here("async with") or ImplicitPortal()).wrap(manager)
+
+    def portal_from_here(self, instead: str) -> BasePortal | None:
+        raise NotImplementedError
+
+
+class RunningLoop(_Token):
+    """It is made on that loop, by a block whose handles are bound to it, and closed with that."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._pid = os.getpid()
+        self._is_closed = False
+        self.portal: Portal | None = self._if_ours(portal_var.get())  # if that is whose loop it is
+        self._for_threads: Portal | GuestPortal = self.portal or GuestPortal()
+
+    def close(self) -> None:
+        self._is_closed = True
+        if isinstance(self._for_threads, GuestPortal):
+            self._for_threads.close()
+
+    def portal_from_here(self, instead: str) -> BasePortal | None:
+        if self._pid != os.getpid():
+            raise UsageError(FORKED)
+        if self._is_closed:  # the thread may be inside it yet, and is then told why it ended
+            return ENCLOSING.portal_from_here(instead)
+        if self._thread == threading.get_ident():
+            raise _on_the_loop(instead)
+        current = actor_var.get()
+        return (current and self._if_ours(current.portal)) or self._for_threads
+
+    def _if_ours(self, portal: Any) -> Any:
+        return portal if portal and loop_thread_of(portal) == self._thread else None
+
+
+class _EnclosingLoop(_Token):
+    """That of the block or actor which the calling thread is in, if it is in any."""
+
+    def portal_from_here(self, instead: str) -> BasePortal | None:
+        node, own = node_var.get(), portal_var.get()
+        guard = node.runtime.guard if node else None
+        if (guard and guard.is_on_its_loop()) or (
+            own and loop_thread_of(own) == threading.get_ident()
+        ):
+            raise _on_the_loop(instead)
+        if portal := enclosing_portal():
+            return portal
+        # A context can outlive its block, or be carried into a fork.
+        return guard.loop.portal_from_here(instead) if guard and guard.is_usable else None
+
+
+ENCLOSING = _EnclosingLoop()
+
+
+def loop_for(handle: Handle[Any] | None = None) -> LoopToken:
+    """That of a block, given the handle that it is opened on, if any."""
+    return ENCLOSING if handle is None else loop_of(handle)
+
+
+def _on_the_loop(instead: str) -> UsageError:
+    return UsageError(
+        f"this would block meshcore's own event loop, and wait for ever; write `{instead}` here. "
+        "Async endpoints run on that loop, as do callbacks such as on_failure, which may be async."
+    )
