@@ -28,7 +28,7 @@ class LoopToken(ABC):
     """How any thread reaches one event loop. On that loop, both methods raise `UsageError`."""
 
     @abstractmethod
-    def run(self, fn: Callable[[], Awaitable[T] | T], instead: str) -> T:
+    def run(self, fn: Callable[[], Awaitable[T]], instead: str) -> T:
         """`instead` is what async code should have written."""
 
     @abstractmethod

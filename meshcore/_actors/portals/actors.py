@@ -23,6 +23,7 @@ from meshcore._actors.portals.threads import Job, job_var
 from meshcore._base.errors import UsageError, lone
 from meshcore._base.loop import no_stray_cancellation
 from meshcore._memory.gpu import current_contexts
+from meshcore._transport.reactor import Reactor
 from meshcore.abc import Handoff, ThreadRunner
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ class ActorPortal(BasePortal):
         self._loop_thread = threading.get_ident()
         self._context = contextvars.copy_context()
 
-    def _run(self, fn: Callable[[], Awaitable[Any]]) -> Any:
+    def _run(self, fn: Callable[[], Awaitable[Any]], reactor: Reactor | None = None) -> Any:
         job, actor, thread = job_var.get() or Job(), self._identity, threading.current_thread()
         is_serial = job_var.get() is not None and actor.serial_task is not None
 
@@ -68,7 +69,7 @@ class ActorPortal(BasePortal):
                         actor.serial_task = displaced
             raise Cancelled
 
-        return _take(self._start(call))
+        return _take(self._start(call, reactor))
 
     @contextlib.contextmanager
     def _wrap(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
@@ -88,7 +89,7 @@ class ActorPortal(BasePortal):
             self._threads.call_soon(holder.leave)
             _take(ended)
 
-    def _start(self, fn: Callable[[], Awaitable[Any]]) -> Handoff:
+    def _start(self, fn: Callable[[], Awaitable[Any]], reactor: Reactor | None = None) -> Handoff:
         """Run `fn` in a task. Its outcome comes to the handoff, whatever happens."""
         if threading.get_ident() == self._loop_thread:
             raise UsageError(ON_THE_LOOP)
@@ -116,7 +117,7 @@ class ActorPortal(BasePortal):
 
         if self._group is None:
             raise Cancelled
-        self._threads.call_soon(spawn)
+        (reactor.soon_from_thread if reactor else self._threads.call_soon)(spawn)
         return outcome
 
     def _note_contexts(self) -> None:

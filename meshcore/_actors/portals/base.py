@@ -20,9 +20,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast, overload
 
 import anyio
 
-from meshcore._actors.portals.deadlines import NEVER, BoundedBlock, current_deadline
+from meshcore._actors.portals.deadlines import BoundedBlock, bounded
 from meshcore._base.errors import InvalidType
 from meshcore._base.loop import Notifier, call_either
+from meshcore._transport.reactor import Reactor
 
 A = TypeVar("A")
 P = ParamSpec("P")
@@ -55,8 +56,7 @@ class BasePortal(ABC):
         """Call `fn` on the loop, wait for it, and give its result."""
         if not callable(fn):
             raise InvalidType(f"run takes a function and its arguments, not {fn!r:.200}")
-        call, deadline = functools.partial(call_either, fn, *args, **kwargs), current_deadline()
-        return self._run(call if deadline is NEVER else functools.partial(deadline.bound, call))
+        return self._run(bounded(functools.partial(call_either, fn, *args, **kwargs)))
 
     @contextlib.contextmanager
     def wrap(self, manager: AbstractAsyncContextManager[T], /) -> Iterator[T]:
@@ -75,10 +75,16 @@ class BasePortal(ABC):
                 yield item
 
     @abstractmethod
-    def _run(self, fn: Callable[[], Awaitable[Any]]) -> Any: ...
+    def _run(self, fn: Callable[[], Awaitable[Any]], reactor: Reactor | None = None) -> Any:
+        """With a `reactor` of that loop, `fn` is a handle's method, and any task will do."""
 
     @abstractmethod
     def _wrap(self, manager: AbstractAsyncContextManager[T]) -> AbstractContextManager[T]: ...
+
+
+def run_method(portal: BasePortal, fn: Callable[[], Awaitable[T]], reactor: Reactor | None) -> T:
+    """`portal.run`, for a method of a handle that is bound to that reactor's node."""
+    return cast(T, portal._run(bounded(fn), reactor))
 
 
 def loop_thread_of(portal: BasePortal) -> int:

@@ -7,6 +7,7 @@ thread is given a cancel scope with what is left.
 """
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -46,7 +47,6 @@ class BlockingDeadline(msgspec.Struct, frozen=True):
 NEVER = BlockingDeadline(math.inf, math.inf, time.monotonic)
 
 _deadline: ContextVar[BlockingDeadline] = ContextVar("meshcore_blocking_deadline", default=NEVER)
-current_deadline = _deadline.get
 
 
 @contextlib.contextmanager
@@ -72,6 +72,12 @@ def blocking_deadline(seconds: float) -> Iterator[None]:
         _deadline.set(outer)  # no token: a generator may be resumed in another context
 
 
+def bounded(fn: Callable[[], Awaitable[T]]) -> Callable[[], Awaitable[T]]:
+    """On the thread that is about to wait for `fn`."""
+    deadline = _deadline.get()
+    return fn if deadline is NEVER else functools.partial(deadline.bound, fn)
+
+
 class BoundedBlock(Generic[T]):
     """A thread makes it just before it enters, and calls `leaving` just before it leaves."""
 
@@ -81,10 +87,10 @@ class BoundedBlock(Generic[T]):
                 f"expected an async context manager, such as open_procs(4), not {manager!r:.200}"
             )
         self._manager = manager
-        self._deadline = current_deadline()
+        self._deadline = _deadline.get()
 
     def leaving(self) -> None:
-        self._deadline = current_deadline()
+        self._deadline = _deadline.get()
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[T]:

@@ -13,7 +13,7 @@ import os
 import sys
 import threading
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, ClassVar, TypeVar
 
@@ -22,6 +22,7 @@ from meshcore._actors.portals.base import ON_THE_LOOP, BasePortal, Cancelled
 from meshcore._actors.portals.tasks import PortalContext, PortalTask
 from meshcore._base.errors import MeshError, UsageError
 from meshcore._base.loop import name_the_loop, native, threadsafe_scheduler
+from meshcore._transport.reactor import Reactor
 
 T = TypeVar("T")
 
@@ -48,6 +49,7 @@ class LoopPortal(BasePortal):
         self._entered: list[PortalContext] = []
         self._wrapped = _Wrapped()
         self._tasks: dict[PortalTask, None] = {}
+        self._lingering: list[tuple[PortalTask, object, Reactor]] | None = None  # for its next
         self._is_closed = False
         self._lock = threading.Lock()
         self._pid = os.getpid()
@@ -60,14 +62,34 @@ class LoopPortal(BasePortal):
         self._context.run(name_the_loop)
 
     @abstractmethod
-    def _start(self, task: PortalTask, node: object) -> None:
-        """On the loop: run `_see_through` in a task. `node` is that of the caller's context."""
+    def _start(self, fn: Callable[[], Coroutine[Any, Any, None]], node: object) -> None:
+        """On the loop: run `fn` in a new task. `node` is that of the caller's context."""
 
-    async def _see_through(self, task: PortalTask) -> None:
-        try:
-            await task.run()
-        finally:
-            del self._tasks[task]
+    def _take(self, task: PortalTask, node: object, reactor: Reactor | None) -> None:
+        if reactor and self._lingering is not None and not self._lingering:
+            self._lingering.append((task, node, reactor))
+        else:
+            see_through = functools.partial(self._see_through, task, reactor)
+            self._context.run(self._start, see_through, node)
+
+    async def _see_through(self, task: PortalTask, reactor: Reactor | None) -> None:
+        """Starting a task costs as much as a call, so this one takes the next, if that is soon."""
+        while True:
+            try:
+                await task.run()
+            finally:
+                del self._tasks[task], task
+            if reactor is None or self._lingering is not None:
+                return
+            self._lingering = []
+            try:
+                await reactor.poll_inline(self._lingering.__len__)
+            finally:
+                taken, self._lingering = self._lingering, None
+            if not taken:
+                return
+            task, node, reactor = taken.pop()
+            node_var.set(node)
 
     def _enclose(self) -> None:
         """Be this thread's innermost portal from now until it is closed."""
@@ -86,9 +108,9 @@ class LoopPortal(BasePortal):
             stack.callback(_remove_last, portals, self)
             yield value
 
-    def _run(self, fn: Callable[[], Awaitable[Any]]) -> Any:
+    def _run(self, fn: Callable[[], Awaitable[Any]], reactor: Reactor | None = None) -> Any:
         task = PortalTask(fn, self._around())
-        self._perform(task)
+        self._perform(task, reactor)
         return self._outcome(task)
 
     def _hold(
@@ -110,25 +132,24 @@ class LoopPortal(BasePortal):
         if threading.get_ident() == self._loop_thread:
             raise UsageError(ON_THE_LOOP)
 
-    def _perform(self, task: PortalTask) -> None:
+    def _perform(self, task: PortalTask, reactor: Reactor | None = None) -> None:
         self._check_usable()
-        with self._interruptible(task):
+        call_soon = reactor.soon_from_thread if reactor else self._call_soon
+        try:
             with self._lock:
                 if self._is_closed:
                     raise UsageError(self._CLOSED)
-                self._tasks[task], node = None, node_var.get()
-                self._call_soon(lambda: self._context.run(self._start, task, node))
+                self._tasks[task] = None
+                call_soon(functools.partial(self._take, task, node_var.get(), reactor))
             task.answered.wait()
-
-    @contextlib.contextmanager
-    def _interruptible(self, task: PortalTask) -> Iterator[None]:
-        try:
-            yield
         except BaseException:
-            if task in self._tasks:
-                self._call_soon(task.cancel)
-                task.over.wait()  # a second Ctrl-C gives this up
+            self._interrupt(task)
             raise
+
+    def _interrupt(self, task: PortalTask) -> None:
+        if task in self._tasks:
+            self._call_soon(task.cancel)
+            task.over.wait()  # a second Ctrl-C gives this up
 
     def _outcome(self, task: PortalTask) -> Any:
         error, task.error = task.error, None
@@ -156,9 +177,12 @@ class LoopPortal(BasePortal):
         if threading.get_ident() == self._loop_thread:  # the collector has found a generator
             self._call_soon(functools.partial(held.leave, error))
             return False
-        with self._interruptible(held):
+        try:
             self._call_soon(functools.partial(held.leave, error))
             held.over.wait()
+        except BaseException:
+            self._interrupt(held)
+            raise
         if (failure := failure_of(held)) is not None and failure is not error:
             raise failure
         return bool(held.result)
@@ -185,16 +209,16 @@ class GuestPortal(LoopPortal):
                 task.error = UsageError(BLOCK_ENDED)
                 task.end()
 
-    def _start(self, task: PortalTask, node: object) -> None:
+    def _start(self, fn: Callable[[], Coroutine[Any, Any, None]], node: object) -> None:
         if self._is_closed:
             return
         context = contextvars.copy_context()
         context.run(node_var.set, node)
         options = {"name": "meshcore portal", "context": context}
         if native().name == "trio":
-            sys.modules["trio"].lowlevel.spawn_system_task(self._see_through, task, **options)
+            sys.modules["trio"].lowlevel.spawn_system_task(fn, **options)
         else:  # its cancel scope, which `_tasks` leads to, keeps the task from being collected
-            sys.modules["asyncio"].create_task(self._see_through(task), **options)
+            sys.modules["asyncio"].create_task(fn(), **options)
 
 
 def enclosing_portal() -> LoopPortal | None:

@@ -11,17 +11,17 @@ import functools
 import os
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import anyio
 
 from meshcore._actors.model.context import portal_var
 from meshcore._actors.portals.deadlines import BoundedBlock
 from meshcore._actors.portals.loops import BLOCK_ENDED, LoopPortal, failure_of
-from meshcore._actors.portals.tasks import PortalContext, PortalTask
+from meshcore._actors.portals.tasks import PortalContext
 from meshcore._base.errors import InvalidValue, summarize
 from meshcore._base.loop import logger
 
@@ -143,9 +143,9 @@ class Portal(LoopPortal):
             started.put(None)
             await anyio.sleep_forever()
 
-    def _start(self, task: PortalTask, node: object) -> None:
+    def _start(self, fn: Callable[[], Coroutine[Any, Any, None]], node: object) -> None:
         if not self._group.cancel_scope.cancel_called:
-            self._group.start_soon(self._see_through, task, name="meshcore portal")
+            self._group.start_soon(fn, name="meshcore portal")
 
     async def _leave_all(self, blocks: list[PortalContext], all_left: threading.Event) -> None:
         for held in reversed(blocks):

@@ -20,12 +20,36 @@ from meshcore._base.loop import Notifier, no_stray_cancellation
 from meshcore._memory.gpu import current_contexts
 
 
+class Latch:
+    """A `threading.Event` that the loop sets once, at a fraction of the cost."""
+
+    __slots__ = ("_is_set", "_lock")
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        if not self._is_set:
+            self._is_set = True
+            self._lock.release()
+
+    def wait(self) -> None:
+        if not self._is_set:
+            with self._lock:  # and leaves it free, for the next to wait
+                pass
+
+
 class PortalTask:
     """A thread makes it, and may read it once `over` is set. The methods are for the loop."""
 
     def __init__(self, fn: Callable[[], Awaitable[Any]], around: Sequence["PortalContext"]) -> None:
         self.around = around
-        self.over = threading.Event()
+        self.over = Latch()
         self.answered = self.over
         self.result: Any = None
         self.error: BaseException | None = Cancelled()  # until it has a better outcome
@@ -81,7 +105,7 @@ class PortalContext(PortalTask):
         self, manager: AbstractAsyncContextManager[Any], around: Sequence["PortalContext"]
     ) -> None:
         super().__init__(lambda: self._hold(manager), around)
-        self.answered = threading.Event()
+        self.answered = Latch()
         self.was_entered = False
         self.value: Any = None
         self.node: object = None  # if it brought one

@@ -13,11 +13,12 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, TypeVar
 
 from meshcore._actors.model.context import actor_var, node_var, portal_var
-from meshcore._actors.portals.base import BasePortal, loop_thread_of
+from meshcore._actors.portals.base import BasePortal, loop_thread_of, run_method
 from meshcore._actors.portals.loops import GuestPortal, enclosing_portal
 from meshcore._actors.portals.standalone import ImplicitPortal, Portal
 from meshcore._base.blocking import Handle, LoopToken, loop_of
 from meshcore._base.errors import UsageError
+from meshcore._transport.reactor import Reactor
 
 T = TypeVar("T")
 
@@ -25,12 +26,14 @@ FORKED = "this handle was made before a fork, and is of no use in the child"
 
 
 class _Token(LoopToken):
-    def run(self, fn: Callable[[], Awaitable[T] | T], instead: str) -> T:
+    _reactor: Reactor | None = None
+
+    def run(self, fn: Callable[[], Awaitable[T]], instead: str) -> T:
         if portal := self.portal_from_here(instead):
-            return portal.run(fn)  # type: ignore[return-value]
+            return run_method(portal, fn, self._reactor)
         # Its block has ended. The method itself knows whether that is an error, and which.
         with Portal() as portal:
-            return portal.run(fn)  # type: ignore[return-value]
+            return run_method(portal, fn, None)
 
     def wrap(self, manager: AbstractAsyncContextManager[T]) -> AbstractContextManager[T]:
         return (self.portal_from_here("async with") or ImplicitPortal()).wrap(manager)
@@ -42,7 +45,8 @@ class _Token(LoopToken):
 class RunningLoop(_Token):
     """It is made on that loop, by a block whose handles are bound to it, and closed with that."""
 
-    def __init__(self) -> None:
+    def __init__(self, reactor: Reactor | None = None) -> None:
+        self._reactor = reactor
         self._thread = threading.get_ident()
         self._pid = os.getpid()
         self._is_closed = False
@@ -50,7 +54,7 @@ class RunningLoop(_Token):
         self._for_threads: Portal | GuestPortal = self.portal or GuestPortal()
 
     def close(self) -> None:
-        self._is_closed = True
+        self._is_closed, self._reactor = True, None
         if isinstance(self._for_threads, GuestPortal):
             self._for_threads.close()
 

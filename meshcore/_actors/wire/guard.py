@@ -24,7 +24,7 @@ T = TypeVar("T")
 class LoopGuard:
     def __init__(self, reactor: Reactor) -> None:
         self.is_closed = False
-        self.loop = RunningLoop()
+        self.loop = RunningLoop(reactor)
         self._reactor = reactor
         self._pid = os.getpid()
         self._thread: int | None = threading.get_ident()  # None once it is of no use to any
@@ -54,7 +54,11 @@ class LoopGuard:
         """For a plain method that touches the node: another thread has it run on the loop."""
         if self._thread in (None, threading.get_ident()):
             return fn()
-        return self.loop.run(fn, instead="")
+
+        async def call() -> T:
+            return fn()
+
+        return self.loop.run(call, instead="")
 
     def call_soon(self, callback: Callable[[], object]) -> None:
         """It may be called, as a finalizer is, on any thread, in a fork, or after the node's end.
