@@ -171,7 +171,8 @@ class Undeliverable(Stored):
         if self.exception is not None:
             return (
                 f"the call of {self.method} from {self.sender} to {self.destination}, "
-                f"rank {self.rank}, failed, and nobody asked for its result: {self.reason}"
+                f"rank {self.rank}, failed, and nobody asked for its result: {self.reason} "
+                "(cancel() a reply that is not wanted)"
             )
         outcome = "may not have been" if self.maybe_ran else "was not"
         return (

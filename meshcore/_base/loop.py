@@ -159,6 +159,17 @@ def threadsafe_scheduler() -> Callable[[Callable[[], object]], None]:
     return call_soon
 
 
+def loop_clock() -> Callable[[], float]:
+    """This loop's `current_time`, for any thread."""
+    loop = sys.modules[native().name]
+    clock: Callable[[], float] = (
+        loop.lowlevel.current_clock().current_time
+        if native().name == "trio"
+        else loop.get_running_loop().time
+    )
+    return clock
+
+
 def protect(fn: Callable[..., object]) -> None:
     """trio raises `KeyboardInterrupt` in whatever code is running, unless that is protected."""
     if trio := sys.modules.get("trio"):  # importing it would slow asyncio programs down

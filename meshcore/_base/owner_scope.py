@@ -16,8 +16,10 @@ On asyncio, the task that leaves need not be the one that entered.
 """
 
 import contextlib
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Generic, TypeVar
+from contextvars import ContextVar
+from typing import Any, Generic, TypeVar
 
 import anyio
 
@@ -28,6 +30,10 @@ from meshcore._base.waits import Waiting
 
 T = TypeVar("T")
 
+# The blocks whose bodies the running code is in, and so a thread that it has started.
+_open: ContextVar[tuple["OwnerScope[Any]", ...]] = ContextVar("meshcore_blocks", default=())
+enclosing_blocks = _open.get
+
 
 class OwnerScope(Generic[T]):
     _value: T
@@ -36,6 +42,8 @@ class OwnerScope(Generic[T]):
         self.is_aborted = False
         self.failure: BaseException | None = None
         self.describe_leaving: Callable[[], Waiting | None] = lambda: None
+        self.on_failure: list[Callable[[], object]] = []  # to cancel what is done for its body
+        self._thread = threading.get_ident()
         self._body = BodyScope()
         self._gentle = anyio.CancelScope()
         self._failures = 0
@@ -50,6 +58,11 @@ class OwnerScope(Generic[T]):
         """Whether the body has returned."""
         return self._left.is_set()
 
+    @property
+    def is_open_here(self) -> bool:
+        """On this thread's loop. A context may outlive its block, or be carried elsewhere."""
+        return self._thread == threading.get_ident() and not self.exited.is_set()
+
     async def serve(self, value: T) -> None:
         """Run the body with `value`, and return if it ends normally."""
         self._value = value
@@ -61,6 +74,8 @@ class OwnerScope(Generic[T]):
         if self.failure is None:
             self.failure = error
             self._body.cancel()
+            for cancel in self.on_failure:
+                cancel()
             self._abort()
         elif not follows_from_a_death(error):
             self._failures += 1
@@ -80,6 +95,10 @@ class OwnerScope(Generic[T]):
         with anyio.move_on_after(grace) as self._grace:
             yield self._grace
 
+    def hurry(self) -> None:
+        if self._grace is not None:
+            self._grace.cancel()
+
     @contextlib.asynccontextmanager
     async def open(self, service: Callable[[], Awaitable[None]]) -> AsyncIterator[T]:
         error: BaseException | None = None
@@ -90,7 +109,9 @@ class OwnerScope(Generic[T]):
                         await self._ready.wait()
                         if self.failure is not None:
                             raise self.failure
-                        yield self._value
+                        with self._enclosing():
+                            yield self._value
+                        self._body.note_leaver()
                         self._left.set()
                         await self._done.wait()
                 except BaseException as raised:
@@ -107,6 +128,14 @@ class OwnerScope(Generic[T]):
                 raise error
             finally:
                 del error
+
+    @contextlib.contextmanager
+    def _enclosing(self) -> Iterator[None]:
+        _open.set((*(before := _open.get()), self))
+        try:
+            yield
+        finally:
+            _open.set(before)  # no token: it may be left in another context
 
     def _describe_wait(self) -> Waiting:
         if self._left.is_set() or self.is_aborted:
@@ -135,8 +164,7 @@ class OwnerScope(Generic[T]):
             try:
                 await self._done.wait()
             except KeyboardInterrupt:
-                if self._grace is not None:
-                    self._grace.cancel()
+                self.hurry()
                 raise
 
     def _outcome(self, error: BaseException | None) -> BaseException | None:

@@ -18,13 +18,15 @@ Ts = TypeVarTuple("Ts")
 
 
 class BodyScope:
-    """Cancels the task that entered it, for as long as that task is there and the block is open.
+    """Cancels the task that entered it, until that task ends or another takes the block over.
 
-    If another task leaves it, it is abandoned, since only its own could take it off its stack.
+    Then it is abandoned, since only its own task could take it off that task's stack. A scope
+    cannot be uncancelled, so on asyncio it has an inner one, which can become a shield.
     """
 
     def __init__(self) -> None:
         self._scope = anyio.CancelScope()
+        self._entered = contextlib.ExitStack()
         self._host: Any = None  # on asyncio
         self._is_abandoned = False
 
@@ -33,13 +35,20 @@ class BodyScope:
         return self._scope.cancelled_caught
 
     def cancel(self) -> None:
-        if not (self._is_abandoned or (self._host is not None and self._host.done())):
+        if not self._is_abandoned:
             self._scope.cancel()
 
+    def note_leaver(self) -> None:
+        """For the task that is about to leave."""
+        if self._host is not None and self._host is not native().current_task():
+            self._abandon()
+
     def __enter__(self) -> Self:
+        self._entered.enter_context(self._scope)
         if native().name == "asyncio":
+            self._inner = self._entered.enter_context(anyio.CancelScope())
             self._host = native().current_task()
-        self._scope.__enter__()
+            self._host.add_done_callback(self._abandon)
         return self
 
     def __exit__(
@@ -48,9 +57,15 @@ class BodyScope:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        host, self._host = self._host, None
-        self._is_abandoned = host is not None and host is not native().current_task()
-        return not self._is_abandoned and bool(self._scope.__exit__(kind, error, traceback))
+        self.note_leaver()
+        if self._host is not None:
+            self._host.remove_done_callback(self._abandon)
+            self._host = None
+        return not self._is_abandoned and bool(self._entered.__exit__(kind, error, traceback))
+
+    def _abandon(self, *_: object) -> None:
+        self._is_abandoned = True
+        self._inner.shield = self._scope.cancel_called
 
 
 @contextlib.asynccontextmanager

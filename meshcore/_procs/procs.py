@@ -26,10 +26,10 @@ from meshcore._actors.model.context import node_var
 from meshcore._actors.model.messages import Ref
 from meshcore._actors.node import Node, check_node, core_of, node_of, open_node
 from meshcore._actors.policies import Policy, check_callback, check_policy
-from meshcore._actors.portals.tokens import loop_for
+from meshcore._actors.portals.tokens import EnclosingLoop
 from meshcore._actors.supervision.spawning import Spawner
 from meshcore._actors.supervision.supervisor import Supervisor
-from meshcore._base.blocking import Block, Handle, LoopToken, aio_form
+from meshcore._base.blocking import Block, Handle, LoopToken, aio_form, loop_of
 from meshcore._base.config import Config, check_same_links, config_or
 from meshcore._base.errors import (
     Failure,
@@ -235,18 +235,26 @@ def open_procs(
     node = check_node(node)
     config_or(config, Config())
     plan = _Plan(sizes, launcher, env, on_failure, on_undeliverable)
-    return Block(_open_procs(plan, config, node), loop_for(node))
+    loop = EnclosingLoop(lambda: _default_node(config)) if node is None else loop_of(node)
+    return Block(_open_procs(plan, config, node), loop)
+
+
+@contextlib.asynccontextmanager
+async def _default_node(config: Config | None) -> AsyncIterator[Node]:
+    enclosing: NodeCore | None = node_var.get()
+    # A context can outlive its block, or be carried to another loop or into a fork.
+    if enclosing is not None and enclosing.runtime.guard.is_on_its_loop():
+        yield node_of(enclosing)
+    else:
+        async with open_node(config=config) as node:
+            yield node
 
 
 @contextlib.asynccontextmanager
 async def _open_procs(
     plan: _Plan, config: Config | None, node: Node | None
 ) -> AsyncIterator[ProcMesh]:
-    enclosing: NodeCore | None = node_var.get()
-    # A context can outlive its block, or be carried to another loop or into a fork.
-    if node is None and enclosing is not None and enclosing.runtime.guard.is_on_its_loop():
-        node = node_of(enclosing)
-    async with open_node(config=config) if node is None else contextlib.nullcontext(node) as node:
+    async with _default_node(config) if node is None else contextlib.nullcontext(node) as node:
         core = core_of(node)
         core.runtime.guard.check_usable()
         config = config or core.plan.config

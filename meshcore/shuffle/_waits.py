@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import anyio
 
 from meshcore import UsageError
+from meshcore._base.loop import loop_clock
 from meshcore._base.scopes import BodyScope
 from meshcore._base.waits import Waiting, name_ranks
 from meshcore._lowlevel import MeshInfo
@@ -24,10 +25,11 @@ class Waits:
         self._waits: list[tuple[str, Ranks]] = []
         self._waited = self._waiting_since = self._burst_ends = 0.0
         self._is_told = False
+        self._now = loop_clock()  # a blocking `statistics` is asked on a thread
 
     @property
     def seconds(self) -> float:
-        return self._waited + (anyio.current_time() - self._waiting_since if self._waits else 0)
+        return self._waited + (self._now() - self._waiting_since if self._waits else 0)
 
     def check(self) -> None:
         self._rank_group.inbox.check_usable()

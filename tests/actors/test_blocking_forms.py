@@ -140,13 +140,111 @@ def test_any_thread_may_call_and_may_leave_a_block_that_another_entered():
         assert [in_a_thread(next, generator), *generator] == [0, 1, 2]
 
 
-def test_blocks_may_be_left_in_any_order():
+@pytest.mark.parametrize("block", [open_store_server, lambda: meshcore.open_procs(1)])
+def test_blocks_may_be_left_in_any_order(block):
     with contextlib.ExitStack() as first, contextlib.ExitStack() as second:
-        first.enter_context(open_store_server())
-        mesh = second.enter_context(meshcore.open_node()).spawn(Worker)
+        first.enter_context(block())
+        mesh = second.enter_context(meshcore.open_procs(1)).spawn(Worker)
         first.close()
         assert mesh.call_one(Worker.echo, 1) == 1
     assert not loops()
+
+
+def test_a_block_that_the_collector_leaves_on_its_own_loop_ends_that_loop():  # G1
+    def hold():
+        with meshcore.open_node() as node:
+            yield node
+
+    generators = [hold()]
+    node, (loop,) = next(generators[0]), loops()
+    node.aio._core.runtime.guard.call_soon(generators.clear)
+    loop.join()
+    with pytest.raises(UsageError, match="after the block"):
+        node.spawn(Worker)
+
+
+def test_ctrl_c_just_before_a_call_is_handed_over_does_not_hang(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with meshcore.open_node() as node:
+        mesh = node.spawn(Worker)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("meshcore._transport.reactor.Reactor.soon_from_thread", interrupt)
+            mesh.cast(Worker.note, "sent")
+        assert mesh.call_one(Worker.read_log) == []
+
+
+def test_a_deadline_bounds_the_closing_of_a_portal():  # G5
+    portal = meshcore.Portal()
+    portal.enter(meshcore.open_node()).blocking.spawn(Worker).cast(Worker.wait)
+    with pytest.raises(TimeoutError), blocking_deadline(0.02):
+        portal.close()
+
+
+def test_a_pools_thread_that_leaves_a_stream_to_another_is_in_no_deadlock():
+    def rows(mesh):
+        with mesh.stream_one(Counting.count, 100) as numbers:
+            yield from numbers
+
+    with meshcore.open_node() as node, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        mesh = node.spawn(Counting)
+        pool.submit(next, generator := rows(mesh)).result()
+        call = pool.submit(mesh.call_one, Worker.echo, "answered")
+        concurrent.futures.wait([call], 0.6)  # long enough for the detector
+        assert (len(list(generator)), call.result()) == (99, "answered")
+
+
+@pytest.mark.anyio
+async def test_an_async_blocks_failure_ends_the_wait_of_a_thread_that_it_started():  # G6
+    with pytest.raises(SupervisionError, match="bad rank 0"):
+        async with meshcore.open_node() as node, meshcore.open_port(1) as (_, receive):
+            mesh = (await node.spawn(Worker)).blocking
+            await anyio.to_thread.run_sync(lambda: (mesh.cast("fail"), receive.blocking.receive()))
+
+
+def test_on_restart_may_make_its_calls_from_a_thread():
+    async def restore(_):
+        await anyio.to_thread.run_sync(mesh.call, Worker.note, "restored")
+
+    with meshcore.open_node() as node:
+        mesh = node.options(on_failure=meshcore.Restart(on_restart=restore)).spawn(Worker)
+        mesh.cast(Worker.fail)
+        while mesh.try_call(Worker.read_log) != [["restored"]]:
+            pass
+        assert mesh.call_one(Worker.read_log) == ["restored"]
+
+
+@simulated
+async def test_a_plain_endpoint_goes_on_after_a_block_of_its_own_has_failed():  # G9
+    def work(peer):
+        with pytest.raises(SupervisionError, match="bad rank 0"):
+            with meshcore.open_procs(1) as procs:
+                mesh = procs.spawn(Worker)
+                mesh.cast(Worker.run, lambda _: trio.sleep(5))
+                mesh.cast(Worker.fail)
+                peer.blocking.call(Worker.wait)
+        return peer.blocking.call_one(Worker.read_log)
+
+    async with meshcore.open_procs(2) as procs:
+        plain, peer = await procs[0].spawn(Plain), await procs[1].spawn(Worker)
+        assert await plain.call_one(Plain.run, work, peer) == ["cancelled"]
+
+
+@simulated
+async def test_a_plain_handler_that_is_cancelled_can_still_cancel_its_replies():
+    def work(peer):
+        reply = peer.blocking.start(Worker.wait)
+        try:
+            reply.result()
+        finally:
+            reply.cancel()
+
+    async with meshcore.open_procs(2) as procs:
+        plain, peer = await procs[0].spawn(Plain), await procs[1].spawn(Worker)
+        with trio.move_on_after(5):
+            await plain.call(Plain.run, work, peer)
+        assert await peer.call_one(Worker.read_log) == ["cancelled"]
 
 
 def test_a_plain_with_takes_the_loop_of_an_enclosing_portal():
@@ -377,6 +475,27 @@ with meshcore.open_procs(1) as procs:
     assert "cancelled" in out and ("woke" in out) == is_caught
     assert process.returncode == (0 if is_caught else -signal.SIGINT), err
     assert err.count("Traceback") == (not is_caught) and all_exit_within(0.1, [pid])
+
+
+def test_a_second_ctrl_c_skips_the_grace(tmp_path):
+    source = """
+class Stubborn(Sleeper):
+    async def __aenter__(self):
+        pass
+
+    async def __aexit__(self, *_):
+        print("exiting")
+        await trio.sleep(600)
+
+with meshcore.open_procs(1, config=meshcore.Config(grace=600)) as procs:
+    procs.spawn(Stubborn).call(Sleeper.sleep, 600)
+"""
+    with program(tmp_path, SCRIPT + source) as process:
+        pid = int(process.stdout.readline().split()[-1])
+        os.killpg(process.pid, signal.SIGINT)
+        next(line for line in process.stdout if "exiting" in line)
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(50) == -signal.SIGINT and all_exit_within(2, [pid])
 
 
 def test_a_block_that_is_open_when_python_exits_is_left_normally(tmp_path):  # G2

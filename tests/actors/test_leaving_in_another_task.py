@@ -64,6 +64,25 @@ def test_a_failure_after_the_entering_task_has_ended_is_raised_on_leaving():  # 
         in_tasks(enter, kill, leave)
 
 
+@pytest.mark.parametrize("fails_first", [False, True])
+def test_the_entering_task_goes_on_after_another_has_left_a_failed_block(fails_first):
+    async def main():
+        stack = contextlib.AsyncExitStack()
+        mesh, _ = await enter(stack, None)
+        await mesh.cast(Worker.fail)
+        if fails_first:
+            with pytest.raises(asyncio.CancelledError):
+                await asyncio.Event().wait()
+        leaving = asyncio.create_task(stack.aclose())
+        while not leaving.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([leaving])
+        await asyncio.sleep(0.01)
+        return leaving.exception()
+
+    assert "bad rank 0" in str(asyncio.run(main()))
+
+
 def test_the_entering_task_goes_on_after_another_has_left_by_an_error():
     async def main():
         stack = contextlib.AsyncExitStack()

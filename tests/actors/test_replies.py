@@ -150,7 +150,7 @@ async def test_the_block_and_aclose_wait_for_a_call_and_flush_does_not(closes):
 
 @simulated
 @pytest.mark.parametrize("how", ["dropped before", "dropped after", "kept", "kept, and late"])
-async def test_a_failure_that_nobody_asks_for_fails_the_block(how):  # G9
+async def test_a_failure_that_nobody_asks_for_fails_the_block(how, caplog):  # G9
     with pytest.raises(SupervisionError, match="nobody asked for its result: KeyError") as caught:
         async with meshcore.open_procs(1) as procs:
             mesh = await procs.spawn(Worker)
@@ -164,6 +164,7 @@ async def test_a_failure_that_nobody_asks_for_fails_the_block(how):  # G9
                 replies.clear()
                 await trio.sleep_forever()
     assert caught.value.__cause__.args == ("k",)
+    assert not caplog.records
     assert bool(events) == (how in ("dropped after", "kept"))
 
 

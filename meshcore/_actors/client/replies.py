@@ -28,14 +28,22 @@ T_co = TypeVar("T_co", covariant=True)
 class DeferredCall(Call):
     MAY_COME_BACK = True
 
-    __slots__ = ("_did_not_run", "_is_let_go", "_waiters", "is_cancelled", "is_concluded")
+    __slots__ = (
+        "_is_let_go",
+        "_maybe_ran",
+        "_waiters",
+        "is_cancelled",
+        "is_concluded",
+        "is_unwanted",
+    )
 
     @property
     def spec(self) -> MeshSpec:
         return self.target.spec
 
     async def send(self) -> None:
-        self._did_not_run: set[int] = set()
+        self._maybe_ran = True  # on the rank that failed
+        self.is_unwanted = False  # any thread may set this, ahead of `cancel`
         self._waiters = 0
         self._is_let_go = self.is_cancelled = self.is_concluded = False
         await self.checkpoint()
@@ -89,8 +97,8 @@ class DeferredCall(Call):
         self._note_outcome(subcall)
 
     def missed(self, subcall: SubCall, reason: str, *, maybe_ran: bool) -> None:
-        if not maybe_ran:
-            self._did_not_run.add(subcall.index)
+        if not self.is_concluded:
+            self._maybe_ran = maybe_ran
         super().missed(subcall, reason, maybe_ran=maybe_ran)
 
     def _note_outcome(self, subcall: SubCall) -> None:
@@ -114,12 +122,15 @@ class DeferredCall(Call):
             self.tell_observers()
 
     def _report_if_unseen(self) -> None:
-        if self.errors and self._is_let_go and not self._waiters and self in self.sender.deferred:
-            for index, error in self.errors.items():
-                route, maybe_ran = self.windows[index].route, index not in self._did_not_run
-                reason = str(error) if type(error) is ActorDied else summarize(error)
-                self.give_back(route, reason, maybe_ran=maybe_ran, error=error)
-            self._forget()
+        is_unseen = self in self.sender.deferred and not (self._waiters or self.is_unwanted)
+        if self.errors and self._is_let_go and is_unseen:
+            del self.sender.deferred[self]  # first, since a block that this fails lets go of all
+            ((index, error),) = self.errors.items()
+            reason = str(error) if type(error) is ActorDied else summarize(error)
+            self.give_back(
+                self.windows[index].route, reason, maybe_ran=self._maybe_ran, error=error
+            )
+            self.payloads = []
 
     def _forget(self) -> None:
         self.sender.deferred.pop(self, None)
@@ -164,23 +175,22 @@ class Reply(Handle["blocking.Reply[T_co]"], Generic[T_co]):
 
     def done(self) -> bool:
         """Whether it has been answered, has failed or was cancelled, so `result` would not wait."""
-        return self._call.is_concluded
+        return self._call.is_concluded or self._call.is_unwanted
 
     def cancel(self) -> None:
         """Cancel its handlers, or take it out of their mailboxes. It does not wait for that.
 
         If it is done, its result stays. Either way, no failure of it will be reported.
         """
-        self._guard.call_here_or_there(self._cancel)
+        self._call.is_unwanted = True
+        if self._guard.is_on_its_loop():
+            self._call.cancel()
+        else:  # not by a portal, which would refuse the clean-up of a handler that is cancelled
+            self._guard.call_soon(self._call.cancel)
 
     @property
     def _loop(self) -> LoopToken:
         return self._guard.loop
-
-    def _cancel(self) -> None:
-        if not self._guard.is_closed:
-            self._guard.check_usable()
-            self._call.cancel()
 
     def _raise(self) -> NoReturn:
         """Always the same error, with a traceback that does not grow."""
@@ -193,7 +203,8 @@ class Reply(Handle["blocking.Reply[T_co]"], Generic[T_co]):
     def __repr__(self) -> str:
         call = self._call
         ending = "cancelled" if call.is_cancelled else "failed" if call.errors else "answered"
-        return f"<Reply of {call.spec.name}.{call.method}, {ending if self.done() else 'pending'}>"
+        state = ending if call.is_concluded else "pending"
+        return f"<Reply of {call.spec.name}.{call.method}, {state}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a reply cannot leave its process; send its result, or a port for that")

@@ -4,7 +4,8 @@ A task holds others up if it is a serial handler, a stream's generator or its re
 `on_restart`. Whatever is about to wait says so, and is recorded only if it is in such a task.
 - A wait with a deadline is not recorded, since it will end by itself.
 - A task waits for one thing at a time, so it has at most one entry.
-- A thread that blocks counts as one task, however many a portal runs for it.
+- The main thread, or an actor's, counts as one task, however many a portal runs for it. Another
+  may be a pool's, which leaves a stream for the next to read.
 - Edges are worked out only when they are asked for, so a short wait costs next to nothing.
 """
 
@@ -30,8 +31,8 @@ _stand_in: ContextVar[tuple[object, object]] = ContextVar("meshcore_stand_in", d
 
 
 def stand_in_for(thread: object) -> None:
-    """From now on, this task's waits are that thread's."""
-    _stand_in.set((native().current_task(), thread))
+    """From now on, this task's waits are that thread's, or with `None` its own."""
+    _stand_in.set((thread and native().current_task(), thread))
 
 
 class WaitKind(enum.IntEnum):
@@ -68,7 +69,7 @@ class Wait(msgspec.Struct, eq=False):
     id: int
     waiter: Identity
     what: Blocked
-    task: object  # or the thread that this stands in for:
+    task: object  # or its thread, if it stands in for one
     running_task: object
     # The rest are the detector's notes.
     age: int = 0  # in ticks

@@ -19,7 +19,7 @@ from anyio.abc import TaskGroup
 from meshcore._actors.model.context import CARRIED, Identity, contexts_var
 from meshcore._actors.model.waits import stand_in_for
 from meshcore._actors.portals.base import ON_THE_LOOP, BasePortal, Cancelled
-from meshcore._actors.portals.threads import Job, job_var
+from meshcore._actors.portals.threads import Job, job_var, own_thread
 from meshcore._base.errors import UsageError, lone
 from meshcore._base.loop import no_stray_cancellation
 from meshcore._memory.gpu import current_contexts
@@ -51,8 +51,8 @@ class ActorPortal(BasePortal):
         self._context = contextvars.copy_context()
 
     def _run(self, fn: Callable[[], Awaitable[Any]], reactor: Reactor | None = None) -> Any:
-        job, actor, thread = job_var.get() or Job(), self._identity, threading.current_thread()
-        is_serial = job_var.get() is not None and actor.serial_task is not None
+        job, actor, thread = job_var.get() or Job(), self._identity, own_thread()
+        is_serial = thread and job_var.get() is not None and actor.serial_task is not None
 
         async def call() -> Any:
             displaced = actor.serial_task
@@ -61,7 +61,7 @@ class ActorPortal(BasePortal):
                 if is_serial:  # the serial handler is this thread, for as long as it waits
                     actor.serial_task = thread
                 try:
-                    if not job.cancelled:
+                    if not job.is_stopped:
                         return await fn()
                 finally:
                     del job.scopes[scope]
@@ -88,13 +88,15 @@ class ActorPortal(BasePortal):
             self._note_contexts()
             self._threads.call_soon(holder.leave)
             _take(ended)
+        finally:
+            job.failed_blocks.discard(holder)
 
     def _start(self, fn: Callable[[], Awaitable[Any]], reactor: Reactor | None = None) -> Handoff:
         """Run `fn` in a task. Its outcome comes to the handoff, whatever happens."""
         if threading.get_ident() == self._loop_thread:
             raise UsageError(ON_THE_LOOP)
         self._note_contexts()
-        outcome, thread = self._threads.handoff(), threading.current_thread()
+        outcome, thread = self._threads.handoff(), own_thread()
         values = [var.get(self._context.get(var)) for var in CARRIED]
 
         async def task() -> None:
@@ -170,7 +172,7 @@ class _Holder:
         try:
             with anyio.CancelScope() as scope, no_stray_cancellation():
                 job.scopes[scope] = None
-                if job.cancelled:
+                if job.is_stopped:
                     raise Cancelled
                 async with self._manager as value:
                     del job.scopes[scope]
@@ -190,6 +192,6 @@ class _Holder:
             elif isinstance(error, Exception) and not self._left.is_set():
                 # It failed by itself. If the code that entered it is still running, cancel that,
                 # as its own body would be. Otherwise the actor holds it, so the actor fails.
-                job.cancel() if not job.done else self._on_error(error)
+                job.fail_block(self) if not job.done else self._on_error(error)
             raise
         return True

@@ -17,7 +17,6 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, ClassVar, TypeVar
 
-from meshcore._actors.model.context import node_var
 from meshcore._actors.portals.base import ON_THE_LOOP, BasePortal, Cancelled
 from meshcore._actors.portals.tasks import PortalContext, PortalTask
 from meshcore._base.errors import MeshError, UsageError
@@ -49,7 +48,8 @@ class LoopPortal(BasePortal):
         self._entered: list[PortalContext] = []
         self._wrapped = _Wrapped()
         self._tasks: dict[PortalTask, None] = {}
-        self._lingering: list[tuple[PortalTask, object, Reactor]] | None = None  # for its next
+        self._is_lingering = False  # a task has finished a call, and is polling for the next
+        self._next: tuple[PortalTask, Reactor] | None = None
         self._is_closed = False
         self._lock = threading.Lock()
         self._pid = os.getpid()
@@ -62,15 +62,17 @@ class LoopPortal(BasePortal):
         self._context.run(name_the_loop)
 
     @abstractmethod
-    def _start(self, fn: Callable[[], Coroutine[Any, Any, None]], node: object) -> None:
-        """On the loop: run `fn` in a new task. `node` is that of the caller's context."""
+    def _start(self, fn: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """On the loop: run `fn` in a new task."""
 
-    def _take(self, task: PortalTask, node: object, reactor: Reactor | None) -> None:
-        if reactor and self._lingering is not None and not self._lingering:
-            self._lingering.append((task, node, reactor))
+    def _take(self, task: PortalTask, reactor: Reactor | None) -> None:
+        if task.over.is_set():
+            return
+        task.is_taken = True
+        if reactor and self._is_lingering and self._next is None:
+            self._next = task, reactor
         else:
-            see_through = functools.partial(self._see_through, task, reactor)
-            self._context.run(self._start, see_through, node)
+            self._context.run(self._start, functools.partial(self._see_through, task, reactor))
 
     async def _see_through(self, task: PortalTask, reactor: Reactor | None) -> None:
         """Starting a task costs as much as a call, so this one takes the next, if that is soon."""
@@ -79,17 +81,16 @@ class LoopPortal(BasePortal):
                 await task.run()
             finally:
                 del self._tasks[task], task
-            if reactor is None or self._lingering is not None:
+            if reactor is None or self._is_lingering:
                 return
-            self._lingering = []
+            self._is_lingering = True
             try:
-                await reactor.poll_inline(self._lingering.__len__)
+                await reactor.poll_inline(lambda: self._next)
             finally:
-                taken, self._lingering = self._lingering, None
-            if not taken:
+                self._is_lingering, taken, self._next = False, self._next, None
+            if taken is None:
                 return
-            task, node, reactor = taken.pop()
-            node_var.set(node)
+            (task, reactor), taken = taken, None
 
     def _enclose(self) -> None:
         """Be this thread's innermost portal from now until it is closed."""
@@ -140,16 +141,22 @@ class LoopPortal(BasePortal):
                 if self._is_closed:
                     raise UsageError(self._CLOSED)
                 self._tasks[task] = None
-                call_soon(functools.partial(self._take, task, node_var.get(), reactor))
+                call_soon(functools.partial(self._take, task, reactor))
             task.answered.wait()
         except BaseException:
             self._interrupt(task)
             raise
 
     def _interrupt(self, task: PortalTask) -> None:
+        def on_the_loop() -> None:
+            task.interrupt()
+            if not (task.is_taken or task.over.is_set()):  # it was never handed over
+                del self._tasks[task]
+                task.end()
+
         if task in self._tasks:
-            self._call_soon(task.cancel)
-            task.over.wait()  # a second Ctrl-C gives this up
+            self._call_soon(on_the_loop)
+            task.over.wait()  # another Ctrl-C gives this up
 
     def _outcome(self, task: PortalTask) -> Any:
         error, task.error = task.error, None
@@ -209,12 +216,10 @@ class GuestPortal(LoopPortal):
                 task.error = UsageError(BLOCK_ENDED)
                 task.end()
 
-    def _start(self, fn: Callable[[], Coroutine[Any, Any, None]], node: object) -> None:
+    def _start(self, fn: Callable[[], Coroutine[Any, Any, None]]) -> None:
         if self._is_closed:
             return
-        context = contextvars.copy_context()
-        context.run(node_var.set, node)
-        options = {"name": "meshcore portal", "context": context}
+        options = {"name": "meshcore portal", "context": contextvars.copy_context()}
         if native().name == "trio":
             sys.modules["trio"].lowlevel.spawn_system_task(fn, **options)
         else:  # its cancel scope, which `_tasks` leads to, keeps the task from being collected

@@ -11,10 +11,11 @@ import functools
 import os
 import queue
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, MutableMapping
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
+from weakref import WeakKeyDictionary
 
 import anyio
 
@@ -48,6 +49,7 @@ class Portal(LoopPortal):
         if backend not in ("trio", "asyncio"):
             raise InvalidValue(f'backend must be "trio" or "asyncio", not {backend!r}')
         super().__init__()
+        self._bounded: MutableMapping[PortalContext, BoundedBlock[Any]] = WeakKeyDictionary()
         self._is_exiting = False
         started: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         main = functools.partial(contextvars.Context().run, self._main, backend, started)
@@ -63,7 +65,9 @@ class Portal(LoopPortal):
 
         Since it may outlast them, it is not inside any block from `wrap`.
         """
-        held, value = self._hold(BoundedBlock(manager).open(), list(self._entered))
+        block = BoundedBlock(manager)
+        held, value = self._hold(block.open(), list(self._entered))
+        self._bounded[held] = block
         self._entered.append(held)
         self._enclose()
         return value
@@ -92,6 +96,7 @@ class Portal(LoopPortal):
         stack.callback(self._stop)
         entered, self._entered = self._entered, []
         for held in entered:
+            self._bounded[held].leaving()
             stack.push(functools.partial(self._leave, held))
         stack.__exit__(kind, error, traceback)
 
@@ -143,7 +148,7 @@ class Portal(LoopPortal):
             started.put(None)
             await anyio.sleep_forever()
 
-    def _start(self, fn: Callable[[], Coroutine[Any, Any, None]], node: object) -> None:
+    def _start(self, fn: Callable[[], Coroutine[Any, Any, None]]) -> None:
         if not self._group.cancel_scope.cancel_called:
             self._group.start_soon(fn, name="meshcore portal")
 
@@ -172,9 +177,18 @@ class ImplicitPortal(Portal):
             with super()._wrap(manager) as value:
                 yield value
         finally:
-            # On the loop, it is the collector that is leaving, and cannot wait for the thread.
-            if not self._count(-1) and threading.get_ident() != self._loop_thread:
+            is_last = not self._count(-1)
+            if is_last and threading.get_ident() != self._loop_thread:
                 self.close()
+            elif is_last:  # the collector is leaving it, and cannot wait here
+                self._call_soon(lambda: self._context.run(self._start, self._close_when_left))
+
+    async def _close_when_left(self) -> None:
+        for held in [task for task in self._tasks if isinstance(task, PortalContext)]:
+            while not held.over.is_set():
+                await held.changed.wait()
+        atexit.unregister(self._at_exit)
+        self._cancel_all()
 
     def _count(self, change: int) -> int:
         with self._counting:

@@ -12,11 +12,12 @@ from typing import Any
 
 import anyio
 
-from meshcore._actors.model.context import contexts_var, node_var
+from meshcore._actors.model.context import contexts_var, node_var, priority_var
 from meshcore._actors.model.waits import stand_in_for
 from meshcore._actors.portals.base import Cancelled
 from meshcore._base.errors import lone
 from meshcore._base.loop import Notifier, no_stray_cancellation
+from meshcore._base.owner_scope import OwnerScope, enclosing_blocks
 from meshcore._memory.gpu import current_contexts
 
 
@@ -54,8 +55,11 @@ class PortalTask:
         self.result: Any = None
         self.error: BaseException | None = Cancelled()  # until it has a better outcome
         self.caller = threading.get_ident()
-        self._thread = threading.current_thread()
+        self.is_taken = False  # by the loop
         self._fn: Any = fn
+        self._is_main = threading.current_thread() is threading.main_thread()
+        self._node, self._priority = node_var.get(), priority_var.get()
+        self._async_blocks = enclosing_blocks()  # as for a thread from `to_thread`
         self._contexts = current_contexts()
         self._scope: anyio.CancelScope | None = None
         self._is_cancelled = False
@@ -65,12 +69,24 @@ class PortalTask:
         if self._scope is not None:
             self._scope.cancel()
 
+    def interrupt(self) -> None:
+        """For Ctrl-C."""
+        self.cancel()
+
     async def run(self) -> None:
-        stand_in_for(self._thread)
+        """It sets every variable that it goes by, since its task may have run another."""
+        stand_in_for(threading.main_thread() if self._is_main else None)
         contexts_var.set(self._contexts)
+        priority_var.set(self._priority)
+        node = self._node if self._node and self._node.runtime.guard.is_on_its_loop() else None
         for held in self.around:
             held.inside[self] = None
-            node_var.set(held.node or node_var.get())
+            node = held.node or node
+        node_var.set(node)
+        blocks = [block for block in self._async_blocks if block.is_open_here]
+        for block in blocks:
+            block.on_failure.append(self.cancel)
+            self._is_cancelled |= block.failure is not None
         try:
             with anyio.CancelScope() as self._scope:
                 if not (self._is_cancelled or self._notice_failures()):
@@ -80,6 +96,8 @@ class PortalTask:
         except BaseException as error:
             self.error = error
         finally:
+            for block in blocks:
+                block.on_failure.remove(self.cancel)
             self._notice_failures()
             for held in self.around:
                 del held.inside[self]
@@ -113,6 +131,7 @@ class PortalContext(PortalTask):
         self.is_failing = False
         self.waiter: anyio.TaskInfo | None = None
         self.changed = Notifier()
+        self._blocks: Sequence[OwnerScope[Any]] = ()  # those that the manager has opened
         self._is_left = False
         self._thrown: BaseException | None = None
 
@@ -120,18 +139,24 @@ class PortalContext(PortalTask):
         self._is_left, self._thrown = True, error
         self.changed.notify()
 
+    def interrupt(self) -> None:
+        """If it is being left by an error or an earlier Ctrl-C, this one skips the grace."""
+        self.cancel()
+        for block in self._blocks:
+            block.hurry()
+
     def end(self) -> None:
         super().end()
         self.changed.notify()
 
     async def _hold(self, manager: AbstractAsyncContextManager[Any]) -> bool:
         """Whether the manager swallowed the thread's exception."""
-        outer = node_var.get()
+        outer, depth = node_var.get(), len(enclosing_blocks())
         try:
             with no_stray_cancellation():
                 async with manager as self.value:
                     self.node = None if node_var.get() is outer else node_var.get()
-                    self.was_entered = True
+                    self._blocks, self.was_entered = enclosing_blocks()[depth:], True
                     self.answered.set()
                     await self._wait_until_left()
                     if self._thrown is not None:

@@ -77,19 +77,27 @@ class RealThreads(ThreadRunner):
 class Job:
     """One stretch of blocking code, and the cancel scopes of what it has asked of the loop."""
 
-    __slots__ = ("cancelled", "done", "error", "result", "scopes")
+    __slots__ = ("cancelled", "done", "error", "failed_blocks", "result", "scopes")
 
     def __init__(self) -> None:
         self.done = False
         self.result: Any = None
         self.error: BaseException | None = None
         self.cancelled = False
+        self.failed_blocks: set[object] = set()  # it is as if cancelled, until it has left these
         self.scopes: dict[anyio.CancelScope, None] = {}
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.cancelled or bool(self.failed_blocks)
 
     def cancel(self) -> None:
         self.cancelled = True
-        for scope in list(self.scopes):
-            scope.cancel()
+        self._cancel_scopes()
+
+    def fail_block(self, block: object) -> None:
+        self.failed_blocks.add(block)
+        self._cancel_scopes()
 
     def run(self, fn: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, object]) -> T:
         """On the actor's thread, within a longer job but with a cancellation of its own."""
@@ -99,6 +107,10 @@ class Job:
             return context.run(fn, *args, **kwargs)
         finally:
             self.done = True
+
+    def _cancel_scopes(self) -> None:
+        for scope in list(self.scopes):
+            scope.cancel()
 
 
 job_var: ContextVar[Job | None] = ContextVar("meshcore_job", default=None)

@@ -298,7 +298,7 @@ class ActorCell:
         """Its block is being left. It may be asked again."""
         if not self.state.is_starting:  # a constructor is no task
             self.pause.begin()
-            if not self._has_exit:  # or that may yet ask for results
+            if not (self._has_exit or self.handlers.is_busy):  # those may yet ask for results
                 self.identity.let_go()
 
     @property

@@ -291,8 +291,8 @@ class Supervisor:
         is_patient = not (portal and is_exiting(portal))
         while True:
             self._sender.let_go(self._is_ours)
-            await self._dead_letters.wait_until_handled()  # which may send more
-            self._sender.let_go(self._is_ours)
+            await self._dead_letters.wait_until_handled()
+            self._sender.let_go(self._is_ours)  # of any calls that their handler has started
             if not (is_patient and (casts := self._own_casts())):
                 break
             await self._sender.wait_for(casts)
