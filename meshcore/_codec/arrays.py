@@ -1,5 +1,6 @@
 """Pickling an array as its description, and its items as one dense block."""
 
+import ctypes
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import msgspec
 from meshcore._codec.extraction import BufferExtractor
 from meshcore._codec.pickler import reduce_swapped
 from meshcore._memory.kinds import Dress, HostKind, Kind, Shape
-from meshcore._memory.libraries import NUMPY, kind_of
+from meshcore._memory.libraries import NUMPY, TORCH, kind_of
 from meshcore._memory.parts import Part
 
 
@@ -30,9 +31,13 @@ def reduce_array(value: Any, extractor: BufferExtractor, seen: dict[Hashable, An
     is_extracted = not isinstance(kind, HostKind) or extractor.wants(value.nbytes)
     if kind is NUMPY and not is_extracted:
         return _reduce_small(value)
+    if kind is TORCH and not is_extracted and (reduced := _reduce_small_tensor(value, seen)):
+        return reduced
     array, dress = kind.undress(value)
     identity, axes = kind.identity(array), _dense_order(kind, array)
     block, _ = seen.get(identity, (None, None))
+    if block is None and kind is TORCH:
+        block = _small_twin(array, seen)
     if block is None:
         block = _block(kind, kind.permute(array, axes), is_extracted, value)
         if identity is not None:
@@ -55,6 +60,33 @@ def small_array(shape: Shape, dtype: str, items: bytes) -> Any:
     import numpy
 
     return numpy.ndarray(shape, dtype, items).copy()
+
+
+def _reduce_small_tensor(tensor: Any, seen: dict[Hashable, Any]) -> Any:
+    """For the commonest sort, as in a state dict, with as few calls into torch as can be."""
+    is_plain = type(tensor) is sys.modules["torch"].Tensor and not tensor.requires_grad
+    if not is_plain or vars(tensor) or tensor.is_conj() or tensor.is_neg():
+        return None
+    if not (address := tensor.data_ptr()) or address in seen or not tensor.is_contiguous():
+        return None
+    seen[address] = tensor  # thousands of whole identities would bring on a full collection
+    items = ctypes.string_at(address, tensor.nbytes)
+    return small_tensor, (tuple(tensor.shape), tensor.dtype, items)
+
+
+def _small_twin(array: Any, seen: dict[Hashable, Any]) -> Any:
+    """A tensor with the same identity that has gone by the short way. Later ones will not."""
+    first = seen.setdefault(TORCH.address(array), None)
+    return first if first is not None and TORCH.identity(first) == TORCH.identity(array) else None
+
+
+def small_tensor(shape: Shape, dtype: object, items: bytes) -> Any:
+    torch = sys.modules["torch"]  # which unpickling the dtype has imported
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if type(tensor) is not torch.Tensor:  # a mode has made it, perhaps with no memory
+        return torch.frombuffer(bytearray(items), dtype=dtype).view(shape).clone()
+    ctypes.memmove(tensor.data_ptr(), items, len(items))
+    return tensor
 
 
 def _dense_order(kind: Kind, array: Any) -> list[int]:

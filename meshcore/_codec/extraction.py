@@ -11,7 +11,9 @@ from typing import Any
 from meshcore._memory.parts import Part, Staged
 
 LARGE = 256 << 10  # up to here, copying through the socket is as quick
-_WORTH_A_PART = 1 << 10
+# A part costs as much as the extra copies of the first of these, which the loop has to make. So
+# smaller arrays stay in the pickle until they come to the second, and tiny ones always do.
+_WORTH_A_PART, _MOST_KEPT, _TINY = 16 << 10, 8 << 20, 1 << 10
 
 # Each opcode, the width of the length that follows it, and whether it is to be extracted.
 _STRINGS = [
@@ -36,7 +38,7 @@ class BufferExtractor:
 
     def wants(self, size: int) -> bool:
         """Small arrays stay in the pickle, until there are so many that they would be large."""
-        if size >= _WORTH_A_PART and self.kept + size >= LARGE:
+        if size >= _TINY and self.kept + size >= (LARGE if size >= _WORTH_A_PART else _MOST_KEPT):
             return True
         self.kept += size
         return False

@@ -181,13 +181,14 @@ class Codec:
         else:
             body, parts = extractor.separate()
             payload = Payload(body, parts=parts)
-        if len(payload.body) - extractor.kept > 512 or payload.parts or pickler.arrays:
+        if len(payload.body) - extractor.kept > 512 or payload.parts:
             # Clearing a memo takes as long as the largest that it has ever been.
             self._pickler = _Pickler(self.definitions)
         else:
             pieces.clear()
             extractor.kept = 0
             pickler.clear_memo()
+            pickler.arrays.clear()
             pickler.globals_ref.clear()
             pickler.globals.clear()
         if pickler.definitions or pickler.attachments:

@@ -90,7 +90,7 @@ class _Torch(Kind):
             torch is not None
             and type(value).__module__ in ("torch", "torch.nn.parameter")
             and type(value) in (torch.Tensor, torch.nn.Parameter)
-            and value.device.type == self._DEVICE
+            and (value.is_cpu if self._DEVICE == "cpu" else value.is_cuda)
             and value.layout is torch.strided
             and not (value.is_quantized or value.is_nested)
             and (self._DEVICE == "cpu" or torch.version.hip is None)

@@ -77,6 +77,24 @@ async def test_a_model_keeps_its_tied_weights_and_a_slice_leaves_its_storage_beh
     assert torch.equal(sparse.to_dense(), torch.eye(300)) and meta.is_meta
 
 
+async def test_small_tensors_keep_their_ties_and_are_the_receivers_own():
+    import torch
+
+    plain = torch.arange(6.0)
+    tied = [plain, plain.detach(), torch.nn.Parameter(plain)]
+    many = {at: torch.full((16, 16), at) for at in range(5000)}  # past what the pickle keeps
+    async with meshcore.open_node() as node:
+        echo = await node.spawn(Worker)
+        for some in (tied, tied[::-1]):
+            *got, part = await echo.call_one(Worker.echo, [*some, plain[:2]])
+            assert [type(it) for it in got] == [type(it) for it in some]
+            assert len({it.data_ptr() for it in got}) == 1 and torch.equal(got[1], plain)
+            assert part.tolist() == [0, 1] and part.data_ptr() != got[0].data_ptr()
+        alone, others = await echo.call_one(Worker.echo, (plain, many))
+    assert alone.resize_(1000)[:6].tolist() == plain.tolist()
+    assert all(torch.equal(others[at], many[at]) for at in many)
+
+
 @pytest.mark.parametrize("is_shared", [False, True])
 async def test_a_state_dict_is_lent(is_shared):
     import torch
