@@ -507,6 +507,17 @@ stack.enter_context(meshcore.open_procs(1)).spawn(Sleeper).cast(Sleeper.sleep, 0
     assert "woke" in out and not err
 
 
+def test_a_job_is_joined_in_a_plain_with(tmp_path):
+    source = """
+from meshcore.store import open_store_server
+
+with open_store_server() as server:
+    with meshcore.launch.join(rank=0, world_size=1, address=server.address) as procs:
+        print(procs.rank, len(procs.spawn(Sleeper).call(Sleeper.sleep, 0)))
+"""
+    assert run_program(tmp_path, SCRIPT + source)[0].splitlines()[-2:] == ["woke", "0 1"]
+
+
 def test_a_fork_is_refused_its_parents_handles_and_opens_its_own(tmp_path):
     source = """
 with meshcore.open_node() as node:

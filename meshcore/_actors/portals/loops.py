@@ -51,7 +51,7 @@ class LoopPortal(BasePortal):
         self._is_lingering = False  # a task has finished a call, and is polling for the next
         self._next: tuple[PortalTask, Reactor] | None = None
         self._is_closed = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may make a call within another
         self._pid = os.getpid()
 
     def _attach(self) -> None:
@@ -156,7 +156,11 @@ class LoopPortal(BasePortal):
 
         if task in self._tasks:
             self._call_soon(on_the_loop)
-            task.over.wait()  # another Ctrl-C gives this up
+            try:
+                task.over.wait()
+            except BaseException:  # another Ctrl-C gives this up
+                self._call_soon(task.interrupt)
+                raise
 
     def _outcome(self, task: PortalTask) -> Any:
         error, task.error = task.error, None

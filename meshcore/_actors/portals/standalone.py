@@ -168,7 +168,6 @@ class ImplicitPortal(Portal):
     def __init__(self) -> None:
         super().__init__()
         self._blocks = 0
-        self._counting = threading.RLock()  # the collector may leave a block within `_count`
 
     @contextlib.contextmanager
     def _wrap(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
@@ -191,7 +190,7 @@ class ImplicitPortal(Portal):
         self._cancel_all()
 
     def _count(self, change: int) -> int:
-        with self._counting:
+        with self._lock:
             self._blocks += change
             return self._blocks
 
