@@ -124,7 +124,7 @@ def with_ray():
             return value
 
         def count(self):
-            yield from range(ITEMS)
+            yield from (number for number in range(ITEMS))  # Ray steps it by `send`
 
     async def echo(value):
         return ray.get(actor.echo.remote(value))
