@@ -37,7 +37,7 @@ class StreamWindow:
 
     async def wait_for_room(self, actor: Identity, waits: Waits) -> None:
         await anyio.lowlevel.checkpoint_if_cancelled()
-        while len(self._unread) >= STREAM_ITEMS or sum(self._unread) >= STREAM_BYTES:
+        while self._is_full():
             wait = waits.watch(actor, self)
             try:
                 await self._taken.wait()
@@ -45,12 +45,17 @@ class StreamWindow:
                 waits.unwatch(wait)
 
     def edges(self) -> Iterator[Edge]:
+        if not self._is_full():  # its task has been woken, and has yet to run
+            return
         request = self._request
         sentence = f"waits for {request.sender_name} to read {request.method}"
         yield Edge(self._reader, Awaits.READER, 0, request.id, len(self._unread), sentence)
 
     def interrupt(self, error: Exception) -> None:
         """Nobody would read the error, so the deadlock is left for another party to raise."""
+
+    def _is_full(self) -> bool:
+        return len(self._unread) >= STREAM_ITEMS or sum(self._unread) >= STREAM_BYTES
 
     def _describe_wait(self) -> Waiting:
         reader = Awaited(self._request.sender, self._reader.id)
