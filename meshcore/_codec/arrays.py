@@ -1,6 +1,7 @@
 """Pickling an array as its description, and its items as one dense block."""
 
 import ctypes
+import pickle
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -10,8 +11,11 @@ import msgspec
 from meshcore._codec.extraction import BufferExtractor
 from meshcore._codec.pickler import reduce_swapped
 from meshcore._memory.kinds import Dress, HostKind, Kind, Shape
-from meshcore._memory.libraries import NUMPY, TORCH, kind_of
-from meshcore._memory.parts import Part
+from meshcore._memory.libraries import BYTES, NUMPY, TORCH, kind_of
+from meshcore._memory.parts import HostForm, Part
+from meshcore._memory.regions import Region
+
+_OWNS_ITS_ITEMS = 1000  # bytes, up to which an array from NumPy's own pickle can be resized
 
 
 class _Later(msgspec.Struct, frozen=True, eq=False):
@@ -24,20 +28,23 @@ class _Later(msgspec.Struct, frozen=True, eq=False):
 
 
 def reduce_array(value: Any, extractor: BufferExtractor, seen: dict[Hashable, Any]) -> Any:
-    """Like `value.__reduce__()`, or `NotImplemented` if it is no array that we know."""
+    """Like `value.__reduce__()`, or `None` if it is no array that we know."""
+    if is_plain_array(value):
+        return _reduce_plain(value, extractor)
     kind = kind_of(value)
     if kind is None:
-        return NotImplemented
+        return None
     is_extracted = not isinstance(kind, HostKind) or extractor.wants(value.nbytes)
     if kind is NUMPY and not is_extracted:
-        return _reduce_small(value)
-    if kind is TORCH and not is_extracted and (reduced := _reduce_small_tensor(value, seen)):
-        return reduced
+        swapped = reduce_swapped(value)  # by protocol 5, one that is read-only would arrive so
+        return value.__reduce__() if swapped is NotImplemented else swapped
+    if kind is TORCH and _is_plain_and_unseen(value, seen):
+        return _reduce_plain_tensor(value, extractor if is_extracted else None)
     array, dress = kind.undress(value)
     identity, axes = kind.identity(array), _dense_order(kind, array)
     block, _ = seen.get(identity, (None, None))
     if block is None and kind is TORCH:
-        block = _small_twin(array, seen)
+        block = _plain_twin(array, seen)
     if block is None:
         block = _block(kind, kind.permute(array, axes), is_extracted, value)
         if identity is not None:
@@ -46,35 +53,52 @@ def reduce_array(value: Any, extractor: BufferExtractor, seen: dict[Hashable, An
     return _restore, (kind, block, back, dress), kind.attributes(value), None, None, _set_attributes
 
 
-def _reduce_small(array: Any) -> Any:
+def is_plain_array(value: Any) -> bool:
+    """Whether it is NumPy's, of numbers, and all said by its shape, one letter and its bytes."""
+    if type(value) is not getattr(sys.modules.get("numpy"), "ndarray", None):
+        return False
+    dtype = value.dtype
+    return bool(dtype.isbuiltin == 1 and dtype.kind in "biufc" and value.flags.c_contiguous)
+
+
+def _reduce_plain(array: Any, extractor: BufferExtractor) -> Any:
     """NumPy's own pickle names three globals and a dtype, which takes longer than the items."""
-    dtype, is_plain = array.dtype, type(array) is sys.modules["numpy"].ndarray
-    if is_plain and dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous:
-        return small_array, (array.shape, dtype.char, array.tobytes())
-    if (swapped := reduce_swapped(array)) is not NotImplemented:
-        return swapped
-    return array.__reduce__()  # by protocol 5, one that is read-only would arrive so
+    is_extracted = extractor.wants(array.nbytes)
+    items = extractor.extract(plain_part(array)) if is_extracted else bytearray(array.data)
+    return plain_array, (array.shape, array.dtype.char, items)
 
 
-def small_array(shape: Shape, dtype: str, items: bytes) -> Any:
+def plain_part(array: Any) -> Part:
+    return Part(BYTES, pickle.PickleBuffer(array).raw(), array.nbytes, HostForm.VIEW, array)
+
+
+def plain_array(shape: Shape, dtype: str, items: Any) -> Any:
     import numpy
 
-    return numpy.ndarray(shape, dtype, items).copy()
+    array = numpy.ndarray(shape, dtype, items)
+    return array if len(items) > _OWNS_ITS_ITEMS else array.copy()
 
 
-def _reduce_small_tensor(tensor: Any, seen: dict[Hashable, Any]) -> Any:
-    """For the commonest sort, as in a state dict, with as few calls into torch as can be."""
+def _is_plain_and_unseen(tensor: Any, seen: dict[Hashable, Any]) -> bool:
+    """Of the commonest sort, as in a state dict, which takes far fewer calls into torch."""
     is_plain = type(tensor) is sys.modules["torch"].Tensor and not tensor.requires_grad
     if not is_plain or vars(tensor) or tensor.is_conj() or tensor.is_neg():
-        return None
+        return False
     if not (address := tensor.data_ptr()) or address in seen or not tensor.is_contiguous():
-        return None
+        return False
     seen[address] = tensor  # thousands of whole identities would bring on a full collection
-    items = ctypes.string_at(address, tensor.nbytes)
-    return small_tensor, (tuple(tensor.shape), tensor.dtype, items)
+    return True
 
 
-def _small_twin(array: Any, seen: dict[Hashable, Any]) -> Any:
+def _reduce_plain_tensor(tensor: Any, extractor: BufferExtractor | None) -> Any:
+    address, size, shape = tensor.data_ptr(), tensor.nbytes, tuple(tensor.shape)
+    if extractor is None:
+        return small_tensor, (shape, tensor.dtype, ctypes.string_at(address, size))
+    part = Part(BYTES, Region(address, size, tensor).view(), size, HostForm.VIEW, tensor)
+    return large_tensor, (shape, tensor.dtype, extractor.extract(part))
+
+
+def _plain_twin(array: Any, seen: dict[Hashable, Any]) -> Any:
     """A tensor with the same identity that has gone by the short way. Later ones will not."""
     first = seen.setdefault(TORCH.address(array), None)
     return first if first is not None and TORCH.identity(first) == TORCH.identity(array) else None
@@ -87,6 +111,10 @@ def small_tensor(shape: Shape, dtype: object, items: bytes) -> Any:
         return torch.frombuffer(bytearray(items), dtype=dtype).view(shape).clone()
     ctypes.memmove(tensor.data_ptr(), items, len(items))
     return tensor
+
+
+def large_tensor(shape: Shape, dtype: object, items: memoryview) -> Any:
+    return sys.modules["torch"].frombuffer(items, dtype=dtype).view(shape).data
 
 
 def _dense_order(kind: Kind, array: Any) -> list[int]:

@@ -24,6 +24,7 @@ _STRINGS = [
     (pickle.BINUNICODE8, 8, False),
 ]
 _STAND_IN = pickle.PickleBuffer(bytearray(1))
+_BY_ITSELF = 64 << 10  # the shortest string that the pickler hands over in that way
 
 
 class BufferExtractor:
@@ -43,9 +44,13 @@ class BufferExtractor:
         self.kept += size
         return False
 
-    def reduce(self, part: Part | Staged) -> tuple[Any, ...]:
+    def extract(self, part: Part | Staged) -> object:
+        """What to pickle, straight away, in its place. That arrives as the part's buffer."""
         self.pieces.append(part)
-        return _same, (_STAND_IN,)
+        return _STAND_IN
+
+    def reduce(self, part: Part | Staged) -> tuple[Any, ...]:
+        return _same, (self.extract(part),)
 
     def on_buffer(self, buffer: pickle.PickleBuffer) -> bool:
         """The pickler's `buffer_callback`, which says whether to keep the buffer in."""
@@ -58,25 +63,27 @@ class BufferExtractor:
 
     def separate(self) -> tuple[bytes, list[Part | Staged]]:
         """The pickle and its parts. If what is left is still large, it is the last part."""
-        written: list[bytes] = []
+        written: list[bytes | memoryview] = []
         parts: list[Part | Staged] = []
         last = b""  # unless that was a string
-        self.kept = 0  # a string may be the items of an array that has been counted
+        kept, self.kept = self.kept, 0  # a string may be the items of an array that was counted
         for piece in self.pieces:
-            if isinstance(piece, Part | Staged):
+            if type(piece) is Part or type(piece) is Staged:
                 parts.append(piece)
-                continue
-            if isinstance(piece, pickle.PickleBuffer):  # one that was kept in
-                written.append(bytes(piece.raw()))
+            elif type(piece) is pickle.PickleBuffer:  # one that was kept in
+                written.append(piece.raw())
                 last = b""
-                continue
-            length, extracts = _announcement(last, len(piece))
-            if extracts and self.wants(len(piece)):
-                written[-1] = last[:-length] + pickle.NEXT_BUFFER
-                parts.append(Part.of_buffer(piece))
+            elif len(piece) < _BY_ITSELF:
+                written.append(last := piece)
             else:
-                written.append(piece)
-            last = b"" if length else piece
+                length, extracts = _announcement(last, len(piece))
+                if extracts and self.wants(len(piece)):
+                    written[-1] = last[:-length] + pickle.NEXT_BUFFER
+                    parts.append(Part.of_buffer(piece))
+                else:
+                    written.append(piece)
+                last = b"" if length else piece
+        self.kept = kept
         self.pieces.clear()
         body = b"".join(written)
         if len(body) < 2 * LARGE:

@@ -10,7 +10,8 @@ from typing import Any
 import msgspec
 
 from meshcore._base.errors import summarize
-from meshcore._codec.arrays import reduce_array, small_array
+from meshcore._codec.arrays import is_plain_array, reduce_array
+from meshcore._codec.bare import BARE, pack_bare, unpack_bare
 from meshcore._codec.extraction import BufferExtractor
 from meshcore._codec.pickler import IN_BAND, Pickler
 from meshcore._codec.script import functions
@@ -96,7 +97,8 @@ def _load(id: int) -> object:
     return arriving_definitions().load(id)
 
 
-_OURS = {each.__module__ for each in (small_array, _load, functions.scope_of, known_scope)}
+_OURS = {each.__module__ for each in (reduce_array, _load, functions.scope_of, known_scope)}
+_SCALARS = (type(None), int, float, bool)  # which need nothing of our pickler
 _PARTS = (Part, Staged)
 _NO_MODULE = " (install it where this arrived, or ship it with the launcher's code=)"
 
@@ -120,17 +122,14 @@ class _Pickler(Pickler):
             if obj.__module__ in _OURS:
                 return NotImplemented  # it would take a while to decide the same
             return super().reducer_override(obj)
+        if self.extracts and hasattr(type(obj), "__dlpack__"):
+            return reduce_array(obj, self.extractor, self.arrays) or super().reducer_override(obj)
         if isinstance(obj, Attached):
             return obj._reduce_attached(self.definitions, self.attachments)
-        if isinstance(obj, type):
-            if known_scope(obj):
-                return self.reduce_class(obj)
-        elif isinstance(obj, _PARTS):
+        if isinstance(obj, type) and known_scope(obj):
+            return self.reduce_class(obj)
+        if isinstance(obj, _PARTS):
             return self.extractor.reduce(obj)
-        elif self.extracts and hasattr(type(obj), "__dlpack__"):
-            reduced = reduce_array(obj, self.extractor, self.arrays)
-            if reduced is not NotImplemented:
-                return reduced
         return super().reducer_override(obj)
 
     def reduce_class(self, cls: type) -> Any:
@@ -171,8 +170,15 @@ class Codec:
         """For another thread, since a codec is for one at a time."""
         return Codec(self.definitions, self._plain.receiver)
 
-    def pack(self, values: Sequence[object]) -> Payload:
+    def pack(self, values: Sequence[Any]) -> Payload:
         """Large buffers are left where they are, as the payload's `parts`."""
+        if len(values) == 1:
+            kind = type(value := values[0])
+            if kind in _SCALARS or (kind is str and len(value) < 256):
+                return Payload(pickle.dumps(value, 5))
+            if is_plain_array(value):
+                body, parts = pack_bare(value)
+                return Payload(body, (), (), parts)
         pickler = self._pickler
         self._dump_all(pickler, values)
         extractor, pieces = pickler.extractor, pickler.extractor.pieces
@@ -181,7 +187,8 @@ class Codec:
         else:
             body, parts = extractor.separate()
             payload = Payload(body, parts=parts)
-        if len(payload.body) - extractor.kept > 512 or payload.parts:
+        size = len(payload.body) or payload.size  # a large pickle is one of the parts
+        if size - extractor.kept > 512:
             # Clearing a memo takes as long as the largest that it has ever been.
             self._pickler = _Pickler(self.definitions)
         else:
@@ -214,6 +221,8 @@ class Codec:
         try:
             if buffers:
                 body = body or buffers[-1]
+            if count == 1 and body[0] == BARE:
+                return [unpack_bare(body, buffers)]
             if count == 1:
                 return [pickle.loads(body, buffers=buffers) if buffers else pickle.loads(body)]
             if count:

@@ -223,7 +223,7 @@ class Peer:
                 reason = frame.head.decode(errors="replace")
                 self.mark_down(DownReason(reason or "has closed its node", clean=not reason))
         if session.ack_is_due:
-            self.signal(ACK)
+            self._wiring.reactor.soon(self._acknowledge_if_due)  # an answer may carry it first
 
     def _deliver(self, protocol_id: int, head: bytes, body: Bytes) -> None:
         if self.down_reason is not None:
@@ -239,6 +239,10 @@ class Peer:
         if self.session.owes_ack:
             self.signal(ACK)
             self.connect()
+
+    def _acknowledge_if_due(self) -> None:
+        if self.session.ack_is_due:
+            self.signal(ACK)
 
     def _stop_dialling(self) -> None:
         if self._dialling is not None:

@@ -1,6 +1,6 @@
 """The large things in a message: copied out of the sender's values, and made into the receiver's.
 
-    Part  --Staging-->  Staged, in a pooled Hold  ==some path==>  Region  --unload-->  a buffer
+    Part  --Staging-->  Staged, in a pooled block  ==some path==>  Region  --unload-->  a buffer
 
 The pickle then takes each buffer as it is, or makes a view of it.
 """
@@ -8,7 +8,7 @@ The pickle then takes each buffer as it is, or makes a view of it.
 import contextlib
 import enum
 import io
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
@@ -82,6 +82,29 @@ class Staged(msgspec.Struct, frozen=True, eq=False):
     start: int
     size: int
     form: Form
+
+
+def stage_at_once(parts: Sequence[Any], allocate: Callable[[int], BlockRef]) -> list[Staged] | None:
+    """What `Staging` would do, for the commonest message: a few MiB of flat host memory.
+
+    `None` if these are anything else, and need a GPU, a thread or turns of the loop.
+    """
+    starts, total, most = [], 0, _WORTH_A_THREAD
+    for part in parts:
+        if type(part) is not Part or part.kind is not BYTES:
+            return None
+        if type(part.array.obj) is bytes:
+            most = SLICE
+        starts.append(start := _aligned(total))
+        total = start + part.size
+    if not 0 < total < most:
+        return None
+    block_ref, staged = allocate(total), []
+    block = block_ref.region.view()
+    for start, part in zip(starts, parts, strict=True):
+        block[start : start + part.size] = part.array
+        staged.append(Staged(block_ref, start, part.size, part.form))
+    return staged
 
 
 class Staging:

@@ -109,7 +109,8 @@ class Pool:
             segment.seal()
 
     def _reuse(self, kind: type[Block], size: int, device: Device | None = None) -> Block | None:
-        self._take_back()
+        if self._returned:
+            self._take_back()
         most = max(2 * size, _SMALLEST)
         for block in reversed(self._idle):
             if type(block) is kind and block.device is device and size <= block.size <= most:

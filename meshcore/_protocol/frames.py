@@ -30,6 +30,9 @@ INTROSPECTION: Final = 9
 MAX_HEAD: Final = 4 << 20
 MAX_BODY: Final = 1 << 20
 _LONG: Final = 64 << 10
+_WORTH_A_VIEW: Final = (
+    48 << 10
+)  # a view keeps all that was read with it, so it must be much of that
 
 HEADER: Final = struct.Struct("<BIIQQ")
 
@@ -110,7 +113,8 @@ class FrameDecoder:
                 self._pieces.append(data[start:])
                 self._missing = end - size
                 break
-            frames.append(Frame(protocol_id, number, data[head_at:body_at], data[body_at:end]))
+            source = memoryview(data) if body_size > _WORTH_A_VIEW else data
+            frames.append(Frame(protocol_id, number, data[head_at:body_at], source[body_at:end]))
             self.ack = ack
             start = end
         return frames

@@ -16,7 +16,7 @@ from meshcore.abc import Connection
 
 T = TypeVar("T")
 
-_COPY_LIMIT = 16 << 10  # a larger body is cheaper to write by itself than to copy
+_COPY_LIMIT = 96 << 10  # a larger body is cheaper to write by itself than to copy
 _STALL = 0.25
 
 

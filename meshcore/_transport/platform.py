@@ -26,7 +26,7 @@ class Platform(msgspec.Struct, frozen=True):
     # The fast paths spin, and so cannot go by the loop's clock, which a simulation stops meanwhile.
     clock: Callable[[], float] = time.perf_counter
     yield_core: Callable[[], object] = os.sched_yield
-    cast_stride: int = 16  # see `Sender.may_skip_checkpoint`
+    stride: int = 16  # see `Turns`
 
     def new_id(self) -> int:
         """A number that nothing else has, and that is as long on the wire as any other."""

@@ -6,6 +6,7 @@
 """
 
 import contextvars
+import functools
 from collections import deque
 from collections.abc import Callable
 from typing import NoReturn
@@ -28,6 +29,7 @@ class Reactor:
 
     def __init__(self, platform: Platform, poll: float) -> None:
         self.selector = selector = platform.network.selector()
+        self.platform = platform
         self.bytes_sent = 0
         self.bytes_received = 0
         self._poll = poll if selector.can_poll else 0
@@ -45,12 +47,20 @@ class Reactor:
         self._clock = platform.clock
         self._yield_core = platform.yield_core
         protect(Reactor.poll_inline)
+        protect(Reactor.poll_now)
 
     def soon(self, callback: Callable[[], object]) -> None:
         """Run `callback` on a coming turn of the loop, after those that were added before it."""
         self._callbacks.append(callback)
         if not self._awake:
             self._callback_added.notify()
+
+    def later(self, callback: Callable[[], object]) -> None:
+        """As `soon`, but after the tasks that have just been woken have had a turn.
+
+        It is for news that nobody is waiting for, which would otherwise delay their answers.
+        """
+        self.soon(functools.partial(self.soon, callback))
 
     def soon_from_thread(self, callback: Callable[[], object]) -> None:
         """As `soon`, from any thread. While this polls, it saves waking the loop by a socket."""
@@ -90,6 +100,19 @@ class Reactor:
             self._error = error
         finally:
             self._has_inline_poller = False
+
+    def poll_now(self, is_done: Callable[[], object]) -> None:
+        """As `poll_inline`, with no checkpoint, and for no longer than one would have taken."""
+        if not (self._awake and self._poll):
+            return
+        try:
+            for _ in range(_POLLS_PER_TURN):
+                if not self._context.run(self.selector.dispatch):
+                    self._yield_core()
+                elif is_done():
+                    return
+        except Exception as error:
+            self._error = error
 
     async def _poll_until_quiet(self) -> None:
         self.selector.dispatch()

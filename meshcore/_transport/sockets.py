@@ -18,6 +18,9 @@ from meshcore._transport.tls import TlsConnection
 from meshcore.abc import Connection, Listener, Network, Selector
 
 
+_UNIX_BUFFER = 256 << 10  # the kernel doubles it, so that a pickle of this size goes in one write
+
+
 def host_identity() -> str:
     """Equal for processes that share abstract Unix sockets: one boot, one network namespace."""
     try:
@@ -150,7 +153,9 @@ class SocketNetwork(Network):
     def _tune(self, sock: socket.socket) -> None:
         close_in_children(sock)
         sock.setblocking(False)
-        if sock.family != socket.AF_UNIX:
+        if sock.family == socket.AF_UNIX:  # TCP's grows by itself, unless it is set
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER)
+        else:
             probe_every = max(1, int(self._patience / 4))
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
             for option, value in [

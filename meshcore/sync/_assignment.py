@@ -1,8 +1,13 @@
 """One epoch of a split: who gets which item, and how far the source may run ahead. No I/O.
 
 With `equal`, items are dealt in whole rounds, one to each rank, and a last short one is dropped.
-Otherwise they wait in one queue, and a rank takes one only when it wants it. So a rank that leaves
-early takes nothing with it.
+
+Otherwise they wait in one queue, and a rank takes from that only when it has nothing left. A quick
+rank takes several, and all but the first of those are *spares*.
+- What a rank has not used goes back to the front of the queue when it leaves or is recalled.
+- Nobody is told of the end while another has spares, since those may yet come back.
+- A rank takes well under its share of the queue. So ranks that go in step, as they do when they
+  average gradients, have used their spares before any finds the queue empty and has to wait.
 """
 
 from collections import deque
@@ -13,13 +18,15 @@ class Assignment:
     def __init__(self, tickets: dict[int, object], prefetch: int, *, equal: bool) -> None:
         self.tickets = dict(tickets)  # of the ranks that have not left
         self.is_over = False  # no more will be put
+        self.spares: dict[int, int] = {}  # how many, for each rank that may still have some
         self._size = len(tickets)
         self._windows = dict.fromkeys(tickets, prefetch)
         self.is_equal = equal
         self._round: list[Any] = []
         self._common: deque[Any] = deque()
         self._queues = {rank: deque() if equal else self._common for rank in tickets}
-        self._last: dict[int, tuple[int, Any]] = {}  # how many each has taken, and the latest
+        self._taken = dict.fromkeys(tickets, 0)  # from the common queue, and not given back
+        self._latest: dict[int, list[Any]] = {}
         self._held = dict.fromkeys(tickets, 0)  # sent to each, and not known to have been used
 
     @property
@@ -33,11 +40,14 @@ class Assignment:
         if self.is_equal:
             return min(map(self._room_at, self.tickets)) * self._size - len(self._round)
         most = sum(self._windows[rank] for rank in self.tickets)
-        return most - len(self._common) if len(self._common) <= most // 2 else 0
+        drawn = len(self._common) + sum(self.spares.values())
+        return most - drawn if len(self._common) <= most // 2 else 0
 
     def laggards(self) -> list[int]:
-        """The ranks that must use some of what they have before more is drawn."""
-        return [rank for rank in self.tickets if self.is_equal and self._room_at(rank) <= 0]
+        """The ranks that must use some of what they have before there is more for the others."""
+        if not self.is_equal:
+            return sorted(self.spares)
+        return [rank for rank in self.tickets if self._room_at(rank) <= 0]
 
     def _room_at(self, rank: int) -> int:
         return self._windows[rank] - self._held[rank] - len(self._queues[rank])
@@ -56,30 +66,44 @@ class Assignment:
         self._held[rank], self._windows[rank] = held, window
 
     def has_more_for(self, rank: int) -> bool:
-        return not self.is_over or bool(self._queues[rank])
+        return not self.is_over or bool(self._queues[rank] or self.spares)
 
-    def take(self, rank: int) -> list[Any]:
+    def take(self, rank: int, most: int) -> list[Any]:
+        """`most` is for the common queue."""
         queue = self._queues[rank]
-        items = [queue.popleft() for _ in range(len(queue) if self.is_equal else bool(queue))]
+        if not queue or rank not in self.tickets:  # a pull can be woken just as its rank leaves
+            return []
+        share = max(1, min(most, len(queue) // (2 * len(self.tickets))))
+        items = [queue.popleft() for _ in range(len(queue) if self.is_equal else share)]
         self._held[rank] += len(items)
-        if items and not self.is_equal:
-            self._last[rank] = self._last.get(rank, (0,))[0] + 1, items[0]
+        if not self.is_equal:
+            self._taken[rank] += len(items)
+            self._latest[rank] = items
+            if len(items) > 1:
+                self.spares[rank] = len(items) - 1
         return items
 
     def take_back(self, rank: int, used: int) -> bool:
-        """It is leaving, perhaps without the item of a wait that was cancelled."""
-        taken, item = self._last.pop(rank, (0, None))
-        if taken > used:
-            self._common.appendleft(item)
-        return taken > used
+        """It has used that many in all, and keeps no others.
+
+        Whether it used none of what it last took, which is so if its wait was cancelled.
+        """
+        self.spares.pop(rank, None)
+        items = self._latest.pop(rank, [])
+        unused = items[len(items) - (self._taken[rank] - used) :]
+        self._taken[rank] = used
+        self._common.extendleft(reversed(unused))
+        return 0 < len(unused) == len(items)
 
     def leave(self, rank: int) -> None:
         del self.tickets[rank]
+        self.spares.pop(rank, None)
         if self.is_equal or not self.tickets:
             self._queues[rank].clear()
 
     def abandon(self) -> None:
         self.is_over = True
-        self._last.clear()
+        self.spares.clear()
+        self._latest.clear()
         for queue in self._queues.values():
             queue.clear()

@@ -14,6 +14,7 @@ from collections.abc import (
 from typing import Any, NoReturn, TypeAlias
 
 import anyio
+import msgspec
 
 from meshcore import ActorDied, SerializationError, UsageError, current_actor, endpoint
 from meshcore._base.deadline import Deadline
@@ -38,7 +39,18 @@ Pulled: TypeAlias = tuple[list[Any], int | Abort | None]
 
 _END: Any = object()
 _MOMENT, _CLOSING_SECONDS = 0.002, 5.0
+_BEFORE_A_RECALL = 0.005  # by then, a rank that kept its pace has used its spares
 _CONSTANT = {type(None), bool, int, float, str, bytes}
+
+
+class Demand(msgspec.Struct, frozen=True):
+    """What a consumer says as it asks for more."""
+
+    number: int  # of its pulls in this epoch
+    used: int
+    held: int
+    window: int
+    most: int  # to be taken from the common queue
 
 
 class _Unsendable:
@@ -71,21 +83,38 @@ class _Epoch:
         self.finished: set[int] = set()  # ranks that have been told of the end
         self.dealt = Notifier()
         self.wanted = Notifier()
+        self.pulls: dict[int, int] = {}  # the number of each rank's latest
+        self.recalled: set[int] = set()
+        self.recalling = Notifier()
         self.drawing = anyio.CancelScope()
         self.source_closed = anyio.Event()
         self._drawn: deque[Any] = deque()
         self._is_announced = False
 
-    async def pull(self, rank: int) -> Pulled:
+    async def pull(self, rank: int, most: int = 1) -> Pulled:
         deal = self.deal
-        while not (items := deal.take(rank)) and not deal.is_over:
+        while not (items := deal.take(rank, most)) and deal.has_more_for(rank):
             self.wanted.notify()
-            await self.dealt.wait()
+            await (self._wait_or_recall() if deal.spares else self.dealt.wait())
         self.wanted.notify()
         if deal.has_more_for(rank) or (items and not deal.is_equal):  # one may yet be given back
             return items, None
         self.finished.add(rank)
         return items, self.failure or deal.dropped
+
+    def take_back(self, rank: int, used: int) -> bool:
+        """As `Assignment.take_back`."""
+        self.recalled.discard(rank)
+        self.dealt.notify()
+        return self.deal.take_back(rank, used)
+
+    async def _wait_or_recall(self) -> None:
+        if self.recalled >= self.deal.spares.keys():
+            return await self.dealt.wait()
+        with anyio.move_on_after(_BEFORE_A_RECALL):
+            return await self.dealt.wait()
+        self.recalled.update(self.deal.spares)
+        self.recalling.notify()
 
     def _describe_wait(self) -> Waiting:
         if ranks := self.deal.laggards():
@@ -181,12 +210,27 @@ class SplitCoordinator(Coordinator):
         return number, ([], None)
 
     @endpoint(concurrent=True)
-    async def pull(self, rank: int, ticket: object, held: int, window: int) -> Pulled:
+    async def pull(self, rank: int, ticket: object, demand: Demand) -> Pulled:
         epoch = self._epoch_of(rank, ticket)
         if epoch is None:
             raise ActorDied("it does not count this consumer as inside the epoch")
-        epoch.deal.note(rank, held, window)
-        return await epoch.pull(rank)
+        epoch.deal.note(rank, demand.held, demand.window)
+        if not epoch.deal.is_equal:
+            epoch.pulls[rank] = demand.number
+            epoch.take_back(rank, demand.used)
+        return await epoch.pull(rank, demand.most)
+
+    @endpoint(concurrent=True)
+    async def wait_for_recall(self, rank: int, ticket: object) -> bool:
+        """True once another rank wants this one's spares, and false if it is not in the epoch."""
+        while (epoch := self._epoch_of(rank, ticket)) and rank not in epoch.recalled:
+            await epoch.recalling.wait()
+        return epoch is not None
+
+    @endpoint
+    async def give_back(self, rank: int, ticket: object, pulls: int, used: int) -> None:
+        if (epoch := self._epoch_of(rank, ticket)) and epoch.pulls[rank] == pulls:
+            epoch.take_back(rank, used)
 
     @endpoint
     async def leave(
@@ -200,10 +244,9 @@ class SplitCoordinator(Coordinator):
     ) -> None:
         if epoch := self._epoch_of(rank, ticket):
             is_the_last = epoch.deal.tickets.keys() <= {rank, *epoch.finished}
-            if epoch.deal.take_back(rank, used) and is_the_last:
+            if epoch.take_back(rank, used) and is_the_last:
                 text = "rank %d left epoch %d with an item that nobody is left to take"
                 logger.warning(text, rank, epoch.number)
-            epoch.dealt.notify()
             self._leave(epoch, rank)
             if was_told:
                 self.epoch_barrier.note_told(rank)
@@ -225,7 +268,8 @@ class SplitCoordinator(Coordinator):
 
     def _leave(self, epoch: _Epoch, rank: int) -> None:
         epoch.deal.leave(rank)
-        epoch.wanted.notify()
+        for waiters in (epoch.dealt, epoch.wanted, epoch.recalling):
+            waiters.notify()
         if not epoch.deal.tickets:
             epoch.deal.abandon()
             epoch.drawing.cancel()

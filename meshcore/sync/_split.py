@@ -22,7 +22,7 @@ from meshcore.sync._coordinator import (
     needing_the_coordinator,
     open_coordinator,
 )
-from meshcore.sync._dealer import SplitCoordinator
+from meshcore.sync._dealer import Demand, SplitCoordinator
 from meshcore.sync._epoch_barrier import Abort
 
 T = TypeVar("T")
@@ -31,6 +31,8 @@ MAX_PREFETCH = 1 << 16
 # With no `prefetch`, a consumer's window keeps to about this many seconds' worth of items. That
 # spreads the cost of a message over small items, and cannot come to much memory with large ones.
 _LEAST, _MOST, _SECONDS = 4, 256, 0.02
+# With `equal=False`, it takes about this many seconds' worth at a time.
+_SPARE_SECONDS = 0.002
 
 
 @attrs.frozen
@@ -83,6 +85,9 @@ class Batches(Handle["blocking.Batches[T]"], PlainWith["blocking.Batches[T]"], G
         self._window = shard._prefetch or _LEAST
         self._used = 0
         self._weighed = (0, 0.0)  # how many had been used, and when
+        self._pulls = 0
+        self._latest = (0, 0.0)  # how many came last, and when
+        self._recall: StartedCall | None = None
 
     async def __aenter__(self) -> Self:
         if self._ticket:
@@ -108,8 +113,8 @@ class Batches(Handle["blocking.Batches[T]"], PlainWith["blocking.Batches[T]"], G
     ) -> None:
         self._is_open = False
         self._items.clear()
-        if self._pull is not None:
-            self._pull.cancel()
+        for call in filter(None, (self._pull, self._recall)):
+            call.cancel()
         self._leave(None if isinstance(exc, GeneratorExit) else exc)
 
     def __aiter__(self) -> Self:
@@ -147,8 +152,36 @@ class Batches(Handle["blocking.Batches[T]"], PlainWith["blocking.Batches[T]"], G
         if shard._prefetch is None and self._used - self._weighed[0] >= self._window // 2:
             self._weigh_window()
         if len(self._items) <= self._window // 2:  # a pull that left no room would never end
-            wish = len(self._items), self._window
-            self._pull = StartedCall(shard._coordinator, "pull", shard.rank, self._ticket, *wish)
+            self._pulls += 1
+            most = 1 if shard._equal else self._most_to_take()
+            self._pull = self._start(
+                "pull", Demand(self._pulls, self._used, len(self._items), self._window, most)
+            )
+            if most > 1 and self._recall is None:
+                self._recall = self._start("wait_for_recall", on_result=self._on_recall)
+
+    def _start(
+        self, method: str, *args: object, on_result: Callable[[Any], object] | None = None
+    ) -> StartedCall:
+        coordinator, rank = self._shard._coordinator, self._shard.rank
+        return StartedCall(coordinator, method, rank, self._ticket, *args, on_result=on_result)
+
+    def _most_to_take(self) -> int:
+        count, then = self._latest
+        fitting = count * _SPARE_SECONDS / max(anyio.current_time() - then, 1e-9)
+        return int(max(1, min(fitting, 2 * count, self._window)))
+
+    def _on_recall(self, is_wanted: bool) -> None:
+        """The consumer may be anywhere, so this gives its spares back without it."""
+        self._recall = None
+        if is_wanted and self._pull is not None and not self._pull.is_over:
+            self._recall = self._start("wait_for_recall", on_result=self._on_recall)
+        elif is_wanted:
+            if self._pull is not None:
+                self._take_in(self._pull)
+            self._items.clear()
+            self._latest = 0, 0.0
+            self._start("give_back", self._pulls, self._used)
 
     def _weigh_window(self) -> None:
         (used, then), now = self._weighed, anyio.current_time()
@@ -166,6 +199,7 @@ class Batches(Handle["blocking.Batches[T]"], PlainWith["blocking.Batches[T]"], G
 
     def _add(self, items: list[T], end: int | Abort | None) -> None:
         self._items += items
+        self._latest = len(items), anyio.current_time()
         if isinstance(end, Abort):
             self._ending = end.to_error()
         elif end is not None:
@@ -179,8 +213,7 @@ class Batches(Handle["blocking.Batches[T]"], PlainWith["blocking.Batches[T]"], G
                 why, packed = f"raised {summarize(error)}", pack_error(error, shard._coordinator)
             elif error is not None:
                 why = current_exit_reason() or "was cancelled"
-            news = self._ticket, self._used, self._was_told, why, packed
-            StartedCall(shard._coordinator, "leave", shard.rank, *news)
+            self._start("leave", self._used, self._was_told, why, packed)
 
 
 def open_split(

@@ -89,7 +89,7 @@ class SimProcess(Process, ProcessStarter):
             is_real=False,
             clock=SpinClock(machine.world),
             yield_core=lambda: None,
-            cast_stride=machine.world.random.choice([1, 2, 3, 16]),
+            stride=machine.world.random.choice([1, 2, 3, 16]),
         )
         self._machine = machine
         self._children: dict[SimProcess, None] = {}

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from fuzz import epochs, exits, graphs, shuffles, targets
 from fuzz.sweep import run_seed
 from meshcore._actors.client.responses import Responses
-from meshcore._actors.client.sender import Sender
 from meshcore._actors.client.sending import ClientCall
 from meshcore._actors.running.cell import ActorCell
 from meshcore._actors.server.handlers import Handlers
 from meshcore._actors.supervision.shutdown import Shutdown
+from meshcore._actors.wire.payloads import Payloads
 from meshcore._base.address import NodeRef
 from meshcore._delivery.bulk.receiver import BulkReceiver
 from meshcore._memory.pipes import PipeWriter
@@ -26,6 +26,7 @@ from meshcore._protocol.frames import ACTORS, Frame, encode_front
 from meshcore._protocol.session import Session
 from meshcore._protocol.window import Window
 from meshcore._transport.reactor import Reactor
+from meshcore._transport.turns import Turns
 from meshcore.graph._part import Need, Part
 from meshcore.graph._runs import Runs
 from meshcore.shuffle._outbox import Outbox
@@ -76,12 +77,12 @@ def test_the_seed_decides_whether_each_fast_path_is_taken(monkeypatch):
 
     seen = {}
     spy(Reactor, "_take_turn", lambda *_: "Reactor.run" in trio.lowlevel.current_task().name)
-    spy(Sender, "may_skip_checkpoint", lambda _, skips: skips)
+    spy(Turns, "may_skip", lambda _, skips: skips)
     spy(PipeWriter, "write", lambda _, went: went)
     for seed in range(10):
         run_seed(seed)
         graphs.run_seed(seed)
-    assert seen == {cls: {False, True} for cls in (Reactor, Sender, PipeWriter)}
+    assert seen == {cls: {False, True} for cls in (Reactor, Turns, PipeWriter)}
 
 
 def claim_that_a_full_pipe_took_it(writer, tag, value, real=PipeWriter.write):
@@ -99,7 +100,7 @@ def never_take_the_permit(part, *, on_thread):
     yield from [Need.THREAD] * (on_thread and not part.is_on_thread)
 
 
-def deal_twice(deal, rank):
+def deal_twice(deal, rank, most):
     queue = deal._queues[rank]
     return [queue[0], queue.popleft()] if queue else []
 
@@ -194,9 +195,9 @@ def ignore_the_window(monkeypatch):
 
 
 def release_segments_on_arrival(monkeypatch):
-    def map_segment(receiver, inbound, name):
-        real(receiver, inbound, name)
-        receiver.release(inbound.offer.id)
+    def map_segment(receiver, offer):
+        receiver.release(offer.id)
+        return real(receiver, offer)
 
     real = BulkReceiver.map_segment
     monkeypatch.setattr(BulkReceiver, "map_segment", map_segment)
@@ -208,6 +209,7 @@ def copy_after_a_checkpoint(monkeypatch):
         await real(send)
 
     real = ClientCall.stage
+    monkeypatch.setattr(Payloads, "stage_at_once", lambda *_: False)
     monkeypatch.setattr(ClientCall, "stage", stage)
 
 

@@ -25,7 +25,7 @@ class Cast(ClientCall):
     __slots__ = ()
 
     async def run(self) -> None:
-        if self.sender.may_skip_checkpoint():
+        if self.sender.turns.may_skip():
             await self.client.checkpoint_if_cancelled()
         else:
             await self.checkpoint()

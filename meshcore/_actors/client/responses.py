@@ -13,7 +13,7 @@ from meshcore._actors.client.subcalls import SubCall
 from meshcore._actors.model.messages import Acks, Item, Raised, Refused, Result
 from meshcore._actors.wire.association import Association
 from meshcore._actors.wire.dispatcher import Dispatcher
-from meshcore._actors.wire.payloads import Bundle, Payloads
+from meshcore._actors.wire.payloads import Bundle, InboundPayload, Payloads, pending_buffers
 from meshcore._delivery.peer import DownReason
 from meshcore._protocol.frames import Bytes
 
@@ -22,33 +22,38 @@ class Responses:
     def __init__(self, dispatcher: Dispatcher, payloads: Payloads) -> None:
         self.pending: defaultdict[Association, dict[int, SubCall]] = defaultdict(dict)  # by id
         self._payloads = payloads
-        dispatcher.on(Result, self._on_reply)
+        dispatcher.on(Result, self._on_result)
         dispatcher.on(Item, self._on_item)
         dispatcher.on(Raised, self._on_raised)
         dispatcher.on(Refused, self._on_refused)
         dispatcher.on(Acks, self._on_acks)
         dispatcher.on_peer_down(self._on_peer_down)
 
-    def _on_reply(self, association: Association, reply: Result, body: Bytes) -> None:
-        if reply.bulk:
-            return self._on_item(association, reply, body)
+    def _on_result(self, association: Association, result: Result, body: Bytes) -> None:
+        subcall = self.pending[association][result.id]
+        inbound = self._receive(subcall, result, body) if result.bulk or result.attached else body
+        if result.bulk and (buffers := pending_buffers(inbound)):
+            answer = functools.partial(subcall.call.answered, subcall, inbound)
+            return subcall.in_order(functools.partial(self._end, subcall, answer), buffers)
         # Nothing can be ahead of a call's only response, so this one needs no queue.
-        subcall = self.pending[association].pop(reply.id)
+        del self.pending[association][result.id]
         subcall.is_pending = False
-        inbound = self._payloads.receive(association, reply, body, {}) if reply.attached else body
         subcall.call.answered(subcall, inbound)
         subcall.close()
 
-    def _on_item(self, association: Association, item: Item | Result, body: Bytes) -> None:
+    def _on_item(self, association: Association, item: Item, body: Bytes) -> None:
         subcall = self.pending[association][item.id]
-        if item.bulk:
+        if not (item.bulk or item.attached or subcall.arriving):
+            return subcall.call.answered(subcall, body)
+        inbound = self._receive(subcall, item, body)
+        answer = functools.partial(subcall.call.answered, subcall, inbound)
+        subcall.in_order(answer, inbound.buffers if isinstance(inbound, Bundle) else None)
+
+    def _receive(self, subcall: SubCall, head: Item | Result, body: Bytes) -> InboundPayload:
+        assert subcall.association is not None
+        if head.bulk:
             subcall.release_room()
-        contexts = subcall.call.sender.contexts
-        inbound = self._payloads.receive(association, item, body, contexts)
-        deliver = functools.partial(subcall.call.answered, subcall, inbound)
-        if isinstance(item, Result):
-            deliver = functools.partial(self._end, subcall, deliver)
-        subcall.in_order(deliver, inbound.buffers if isinstance(inbound, Bundle) else None)
+        return self._payloads.receive(subcall.association, head, body, subcall.call.sender.contexts)
 
     def _on_raised(self, association: Association, raised: Raised, body: Bytes) -> None:
         def report() -> None:

@@ -19,8 +19,7 @@ from meshcore._actors.model.messages import MeshSpec
 from meshcore._base.errors import Undeliverable
 from meshcore._base.loop import Notifier, logger
 from meshcore._delivery.remoting import Remoting
-
-_PAUSE = 200e-6  # between casts, that ends a run of them
+from meshcore._transport.turns import Turns
 
 
 class Counters(msgspec.Struct, eq=False):
@@ -57,20 +56,9 @@ class Sender(Identity):
         self.casts_dropped = 0
         self.changed = Notifier()
         self.before_raising: Callable[[MeshSpec], Awaitable[None]] | None = None  # `ActorDied`
-        self._clock, self._stride = remoting.platform.clock, remoting.platform.cast_stride
-        self._streak, self._latest_cast = 0, 0.0
+        self.turns = Turns(remoting.platform)  # of its casts
         self._counters = counters
         self._on_return = on_return
-
-    def may_skip_checkpoint(self) -> bool:
-        """Whether a cast may do without a turn of the loop, which costs as much as the rest of it.
-
-        In an unbroken run, each of the first `cast_stride` takes one, and then one in that many.
-        """
-        now, stride = self._clock(), self._stride
-        self._streak = self._streak + 1 if now - self._latest_cast < _PAUSE else 0
-        self._latest_cast = now
-        return self._streak > stride and self._streak % stride != 0
 
     def note_casts(self, subcalls: list[SubCall]) -> None:
         self.casts_sent += 1

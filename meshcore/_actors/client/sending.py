@@ -1,8 +1,8 @@
 """A request on its way out, from its pickling to the last of its outcomes.
 
-    __init__   pickles the arguments
+    __init__   pickles the arguments, and copies their large parts if that needs no waiting
     start      joins the sender's queue, which fixes its place in the order (G3)
-    stage      copies its large parts, if it has any
+    stage      copies any large parts that are left
     commit     is called by the queue, once there is room at every rank (G7)
 
 - `commit` has no checkpoint, so all ranks are sent it or none. Withdrawn before, nothing was sent.
@@ -99,9 +99,14 @@ class ClientCall:
         if kwargs:
             _check_keywords(method, kwargs)
             args = (*args, *kwargs.values())
+        self.is_withdrawn = self.may_write = False
         if firsts is None:
             self.payloads = [payload := client.payloads.pack(args, self._name)]
             self.size, self.is_ready = payload.size, not payload.parts
+            if payload.parts and client.payloads.stage_at_once(
+                payload, self._name, target.spec.bulk
+            ):
+                self.is_ready, self.may_write = True, not self.MAY_COME_BACK
         else:
             self.payloads = [client.payloads.pack((first, *args), self._name) for first in firsts]
             self.size = max(payload.size for payload in self.payloads)
@@ -110,7 +115,6 @@ class ClientCall:
         self.queue = sender.priority if right and right.is_valid else sender.ordinary
         self.windows = target.windows(self.queue)
         self.id = 0  # until it commits
-        self.is_withdrawn = self.may_write = False
         self.subcalls: list[SubCall] = []
         self.changed = Notifier()
         self.interruption: Exception | None = None
@@ -145,10 +149,11 @@ class ClientCall:
         """There must have been no checkpoint since it was pickled."""
         # A cast may come back, a child's spec is sent again, and a scatter's ranks may share a
         # block. Then the copy is still needed, and no receiver may have it for its own.
-        is_reused = any(isinstance(it, Staged) for each in self.payloads for it in each.parts)
+        payloads = self.payloads
+        is_reused = Staged in [type(part) for each in payloads for part in each.parts]
         contexts, bulk = self.sender.contexts_now, self.target.spec.bulk
-        await self.client.payloads.stage(self.payloads, contexts, self._name, bulk)
-        is_shared = share_a_block(each.parts for each in self.payloads)
+        await self.client.payloads.stage(payloads, contexts, self._name, bulk)
+        is_shared = len(payloads) > 1 and share_a_block(each.parts for each in payloads)
         self.may_write = not (self.MAY_COME_BACK or is_reused or is_shared)
         self.is_ready = True
         self.queue.resume(self)

@@ -22,6 +22,7 @@ from meshcore._actors.wire.payloads import InboundPayload
 from meshcore._base.blocking import Handle, LoopToken, PlainWith
 from meshcore._base.errors import UsageError
 from meshcore._base.waits import Waiting
+from meshcore._transport.turns import Turns
 
 T = TypeVar("T")
 
@@ -107,6 +108,7 @@ class Stream(Handle["blocking.Stream[T]"], PlainWith["blocking.Stream[T]"], Gene
             raise
         self._open = True
         self._is_unread = True
+        self._turns = Turns(call.client.remoting.platform)
         self._holder = call.client.waits.add_holder()
         self._current_task = call.client.waits.current_task
         return self
@@ -136,7 +138,11 @@ class Stream(Handle["blocking.Stream[T]"], PlainWith["blocking.Stream[T]"], Gene
             self._is_unread, call.reader = False, self._current_task()
         elif call.reader is not self._current_task():
             call.reader = None
-        if call.items or not call.running:
+        if call.running and self._turns.may_skip():
+            await call.client.checkpoint_if_cancelled()
+            if not call.items:
+                call.client.reactor.poll_now(call.items.__len__)
+        elif call.items or not call.running:
             await anyio.lowlevel.checkpoint()
         if call.running and not call.items:
             await self._wait_until(lambda: call.items or not call.running)
@@ -157,6 +163,7 @@ class Stream(Handle["blocking.Stream[T]"], PlainWith["blocking.Stream[T]"], Gene
 
     async def _wait_until(self, is_ready: Callable[[], object]) -> None:
         call = self._call
+        await call.client.reactor.poll_inline(is_ready)
         wait = call.client.waits.watch(call.sender, call)
         try:
             while not is_ready():

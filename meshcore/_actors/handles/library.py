@@ -5,15 +5,18 @@
 - Nothing here gives a library the node's `Runtime`.
 """
 
+import contextvars
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import Any, Self
 
 from meshcore._actors.client.calls import Call
+from meshcore._actors.client.client import Target
 from meshcore._actors.client.subcalls import SubCall
 from meshcore._actors.endpoints import IN_ACTOR
 from meshcore._actors.handles.meshes import ActorMesh, view_of
 from meshcore._actors.handles.views import Method
 from meshcore._actors.model.context import actor_var
+from meshcore._actors.wire.payloads import InboundPayload
 from meshcore._base.errors import ActorDied, InvalidType, InvalidValue
 from meshcore._base.waits import Awaited
 
@@ -82,11 +85,36 @@ async def run_in_actor(
     return call.only_result()
 
 
-class StartedCall:
-    """A call, with small arguments, to a mesh of one. It goes on whether or not anyone waits."""
+class _WithCallback(Call):
+    __slots__ = ("on_result",)
 
-    def __init__(self, mesh: ActorMesh[Any], method: str, *args: object) -> None:
-        self._call = Call(view_of(mesh).target, method, args, {})
+    def __init__(self, target: Target, method: str, args: Sequence[object]) -> None:
+        super().__init__(target, method, args, {})
+        self.on_result: Callable[[Any], object] | None = None
+
+    def answered(self, subcall: SubCall, inbound: InboundPayload) -> None:
+        super().answered(subcall, inbound)
+        if self.on_result and not (self.is_withdrawn or self.errors):
+            self.on_result(self.results[0])
+
+
+class StartedCall:
+    """A call, with small arguments, to a mesh of one. It goes on whether or not anyone waits.
+
+    `on_result` is called as a result arrives, in a copy of this context. It must not raise.
+    """
+
+    def __init__(
+        self,
+        mesh: ActorMesh[Any],
+        method: str,
+        *args: object,
+        on_result: Callable[[Any], object] | None = None,
+    ) -> None:
+        self._call = _WithCallback(view_of(mesh).target, method, args)
+        if on_result is not None:
+            context = contextvars.copy_context()
+            self._call.on_result = lambda result: context.run(on_result, result)
         self._call.start()
         self.wait = self._call.wait_until_over
         self.cancel = self._call.abandon

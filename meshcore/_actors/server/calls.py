@@ -104,10 +104,7 @@ class ServerCall:
         what = f"the result of {actor.name}.{self.request.method}"
         await self._payloads.stage([payload], actor.contexts, what)
 
-    async def send_item(self, value: object, actor: Identity) -> None:
-        payload = self.pack(value)
-        if payload.parts:
-            await self.stage(payload, actor)
+    def send_item(self, payload: Payload) -> None:
         if not self.is_settled:
             self._payloads.send(self.association, Item(self.request.id), payload)
         self.window.sent(payload.size)

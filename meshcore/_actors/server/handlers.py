@@ -45,6 +45,7 @@ from meshcore._base.loop import (
     start_protected,
     stray_cancellation,
 )
+from meshcore._transport.turns import Turns
 
 # Handlers that never wait would starve the loop, and a checkpoint after each would halve their
 # speed. So there is one after this many, or this many seconds.
@@ -204,6 +205,9 @@ class Handlers:
             thread,
             self._identity,
             self._server.waits,
+            self._server.reactor,
+            Turns(self._server.reactor.platform),
+            native().checkpoint_if_cancelled,
             self._endpoints,
             overlaps,
             self._begin,

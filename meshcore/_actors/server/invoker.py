@@ -9,7 +9,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -23,6 +23,8 @@ from meshcore._actors.portals.threads import ActorThread, thread_context
 from meshcore._actors.server.calls import ServerCall
 from meshcore._base.errors import SerializationError, TransferError, Undeliverable
 from meshcore._base.loop import call_either
+from meshcore._transport.reactor import Reactor
+from meshcore._transport.turns import Turns
 
 _END: Any = object()
 
@@ -32,6 +34,9 @@ class Invoker(msgspec.Struct, frozen=True):
     thread: ActorThread | None
     identity: Identity
     waits: Waits
+    reactor: Reactor
+    turns: Turns  # of its generators
+    checkpoint_if_cancelled: Callable[[], Awaitable[None]]
     endpoints: Mapping[str, Endpoint]
     overlaps: bool  # whether any two of its handlers may run at once
     begin: Callable[[ServerCall], None]  # lets the next message from a call's sender start
@@ -94,5 +99,10 @@ class Invoker(msgspec.Struct, frozen=True):
             await self.thread.run_to_the_end(generator.close, context)
 
     async def _send_item(self, call: ServerCall, item: object) -> None:
-        await call.send_item(item, self.identity)
-        await call.window.wait_for_room(self.identity, self.waits)
+        payload = call.pack(item)
+        if payload.parts:
+            await call.stage(payload, self.identity)
+        call.send_item(payload)
+        if call.window.is_full():
+            await call.window.wait_for_room(self.identity, self.waits, self.reactor, self.turns)
+        await self.checkpoint_if_cancelled()

@@ -7,14 +7,14 @@ are. One item always fits, however large.
 from collections import deque
 from collections.abc import Iterator
 
-import anyio
-
 from meshcore._actors.model.context import Identity
 from meshcore._actors.model.messages import Awaits, Request
 from meshcore._actors.model.waits import Edge, WaitKind, Waits
 from meshcore._base.address import NodeRef
 from meshcore._base.loop import Notifier
 from meshcore._base.waits import Awaited, Waiting
+from meshcore._transport.reactor import Reactor
+from meshcore._transport.turns import Turns
 
 STREAM_ITEMS, STREAM_BYTES = 16, 16 << 20
 
@@ -26,18 +26,28 @@ class StreamWindow:
         self._request = request
         self._reader = reader
         self._unread: deque[int] = deque()  # their sizes
+        self._size = 0
         self._taken = Notifier()
 
     def sent(self, size: int) -> None:
         self._unread.append(size)
+        self._size += size
 
     def taken(self) -> None:
-        self._unread.popleft()
+        self._size -= self._unread.popleft()
         self._taken.notify()
 
-    async def wait_for_room(self, actor: Identity, waits: Waits) -> None:
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        while self._is_full():
+    def is_full(self) -> bool:
+        return len(self._unread) >= STREAM_ITEMS or self._size >= STREAM_BYTES
+
+    async def wait_for_room(
+        self, actor: Identity, waits: Waits, reactor: Reactor, turns: Turns
+    ) -> None:
+        if turns.may_skip():
+            reactor.poll_now(self._has_room)
+        if self.is_full():
+            await reactor.poll_inline(self._has_room)
+        while self.is_full():
             wait = waits.watch(actor, self)
             try:
                 await self._taken.wait()
@@ -45,7 +55,7 @@ class StreamWindow:
                 waits.unwatch(wait)
 
     def edges(self) -> Iterator[Edge]:
-        if not self._is_full():  # its task has been woken, and has yet to run
+        if not self.is_full():  # its task has been woken, and has yet to run
             return
         request = self._request
         sentence = f"waits for {request.sender_name} to read {request.method}"
@@ -54,8 +64,8 @@ class StreamWindow:
     def interrupt(self, error: Exception) -> None:
         """Nobody would read the error, so the deadlock is left for another party to raise."""
 
-    def _is_full(self) -> bool:
-        return len(self._unread) >= STREAM_ITEMS or sum(self._unread) >= STREAM_BYTES
+    def _has_room(self) -> bool:
+        return not self.is_full()
 
     def _describe_wait(self) -> Waiting:
         reader = Awaited(self._request.sender, self._reader.id)

@@ -14,6 +14,7 @@ from meshcore._protocol.frames import ACTORS, Bytes
 from meshcore._transport.reactor import Reactor
 
 _ACKS_AT_ONCE = 64
+_TAKEN_AT_ONCE = 8  # half a stream's window, so that its generator works while the rest are read
 
 
 class SharedDefinitions:
@@ -68,7 +69,10 @@ class Association:
 
     def note_taken(self, id: int) -> None:
         self._taken.append(id)
-        self._send_soon()
+        if len(self._taken) < _TAKEN_AT_ONCE:
+            self._send_soon()
+        else:
+            self._send_acks()
 
     def _send_acks(self) -> None:
         if self._started or self._done or self._taken:

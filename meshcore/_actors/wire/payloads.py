@@ -108,15 +108,26 @@ class Payloads:
         """It never fails, and has no large parts."""
         return pack_exception(self.codec, error, where, self._config.max_message_size)
 
+    def stage_at_once(self, payload: Payload, what: Name, bulk: Bulk = "auto") -> bool:
+        """As `stage`, if that would not wait. It says whether it did."""
+        try:
+            parts = self.bulk_transport.stage_at_once(payload.parts, self.bulk_or_default(bulk))
+        except TransferError as error:
+            raise _not_sent(what, error) from error.__cause__
+        payload.parts = parts or payload.parts
+        return parts is not None
+
     async def stage(
         self, payloads: Sequence[Payload], contexts: Contexts, what: Name, bulk: Bulk = "auto"
     ) -> None:
         """They share one copy of whatever they have in common. Raises `TransferError`."""
+        if len(payloads) == 1 and self.stage_at_once(payloads[0], what, bulk):
+            return
         parts = [payload.parts for payload in payloads]
         try:
             staged = await self.bulk_transport.stage(parts, self.bulk_or_default(bulk), contexts)
         except TransferError as error:
-            raise TransferError(f"{_name(what, None)} was not sent: {error}") from error.__cause__
+            raise _not_sent(what, error) from error.__cause__
         for payload, some in zip(payloads, staged, strict=True):
             payload.parts = some
 
@@ -132,18 +143,17 @@ class Payloads:
 
         It gives the transfers of the large parts. `head` can be used again.
         """
-        body: Bytes = payload.body
-        transfers: Sequence[OutboundTransfer] = ()
         if payload.definitions or payload.attachments or head.attached:
             head.attached = self._send_ahead(to, payload)
         head.bulk = bool(payload.parts)
-        if head.bulk:
-            bulk = self.bulk_or_default(bulk)
-            body, transfers = self._bulk_sender.send(
-                payload.body, payload.parts, [to.peer], bulk=bulk, may_write=may_write
-            )
-        to.peer.send(ACTORS, encode(head), body)
-        return transfers
+        if not head.bulk:
+            to.peer.send(ACTORS, encode(head), payload.body)
+            return ()
+        manifest, offers = self._bulk_sender.describe(
+            payload.body, payload.parts, self.bulk_or_default(bulk), may_write=may_write
+        )
+        to.peer.send(ACTORS, encode(head), manifest)
+        return self._bulk_sender.begin(offers, [to.peer])
 
     def multicast(
         self,
@@ -165,21 +175,17 @@ class Payloads:
         if payload.definitions or payload.attachments:
             for association in to.values():
                 head.attached = self._send_ahead(association, payload)
-        body: Bytes = payload.body
-        transfers: Sequence[OutboundTransfer] = ()
-        if payload.parts:
-            head.bulk, ranks = True, {each.peer: rank for rank, each in to.items()}
-            body, transfers = self._bulk_sender.send(
-                payload.body,
-                payload.parts,
-                list(ranks),
-                bulk=self.bulk_or_default(bulk),
-                may_write=False,
-                multicast=self._relays.multicast(membership, ranks),
-            )
         peers = {rank: each.peer for rank, each in to.items()}
-        dispatch = self._relays.send(membership, peers, ACTORS, encode(head), body)
-        dispatch.transfers = transfers
+        head.bulk = bool(payload.parts)
+        if not head.bulk:
+            return self._relays.send(membership, peers, ACTORS, encode(head), payload.body)
+        manifest, offers = self._bulk_sender.describe(
+            payload.body, payload.parts, self.bulk_or_default(bulk), may_write=False
+        )
+        dispatch = self._relays.send(membership, peers, ACTORS, encode(head), manifest)
+        ranks = {peer: rank for rank, peer in peers.items()}
+        by_relay = self._relays.multicast(membership, ranks)
+        dispatch.transfers = self._bulk_sender.begin(offers, list(ranks), by_relay)
         return dispatch
 
     def bulk_or_default(self, bulk: Bulk) -> Bulk:
@@ -263,6 +269,10 @@ class Payloads:
 
 def _name(what: Name, index: int | None) -> str:
     return what if isinstance(what, str) else what(index)
+
+
+def _not_sent(what: Name, error: TransferError) -> TransferError:
+    return TransferError(f"{_name(what, None)} was not sent: {error}")
 
 
 def _release_ports(held: Sequence[object]) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import anyio
 
-from meshcore._base.errors import ProtocolError, TransferError
+from meshcore._base.errors import TransferError
 from meshcore._base.loop import Notifier, start_protected
-from meshcore._delivery.bulk.messages import LINK, UCX, Manifest
+from meshcore._delivery.bulk.messages import LINK, SHM, UCX, Manifest
 from meshcore._delivery.bulk.receiver import BulkReceiver
 from meshcore._delivery.bulk.resources import BulkResources
 from meshcore._delivery.bulk.transfers import InboundTransfer
@@ -16,7 +16,6 @@ from meshcore._delivery.bulk.ucx_connection import UcxConnection
 from meshcore._memory.copier import BLOCKING, SLICE, finish
 from meshcore._memory.gpu import Contexts
 from meshcore._memory.ipc import IpcName
-from meshcore._memory.mappings import SegmentName
 from meshcore._memory.parts import GpuForm, HostForm, Unloading
 from meshcore._memory.regions import Region
 from meshcore._native.cuda import Device
@@ -28,6 +27,48 @@ class InboundBuffers:
     If the sender dies while it `needs_sender` it never does, and whoever holds it must `cancel` it.
     """
 
+    is_ready = True
+    on_ready: Callable[[], object] | None = None
+    _failure: str | None = None  # not the error, whose frames would hold memory
+
+    def __init__(self, body: bytes, buffers: list[Any]) -> None:
+        self.body = body
+        self._buffers = buffers
+
+    @property
+    def needs_sender(self) -> bool:
+        return False
+
+    def take(self) -> list[Any]:
+        """The buffers, once it is ready. Raises `TransferError`."""
+        buffers, self._buffers = self._buffers, []
+        if self._failure is not None:
+            raise TransferError(self._failure) from None
+        return buffers
+
+    def cancel(self) -> None:
+        self.on_ready = None
+        self._buffers = []
+
+
+def map_at_once(receiver: BulkReceiver, manifest: Manifest) -> InboundBuffers | None:
+    """For the commonest message, whose parts are all views of one segment."""
+    if len(manifest.offers) != 1:
+        return None
+    for place in manifest.places:
+        if place.form is not HostForm.VIEW:
+            return None
+    (offer,) = manifest.offers
+    if offer.path(is_near=receiver.is_near) != SHM or not (region := receiver.map_segment(offer)):
+        return None
+    block = region.view()
+    views = [block[place.start : place.start + place.size] for place in manifest.places]
+    return InboundBuffers(manifest.body, views)
+
+
+class ArrivingBuffers(InboundBuffers):
+    """Those that may have to be sent, copied or put on a GPU."""
+
     def __init__(
         self,
         resources: BulkResources,
@@ -36,19 +77,15 @@ class InboundBuffers:
         manifest: Manifest,
         contexts: Contexts,
     ) -> None:
-        self.body = manifest.body
+        super().__init__(manifest.body, [])
         self.is_ready = False
-        self.on_ready: Callable[[], object] | None = None
         self._resources = resources
         self._receiver = receiver
         self._ucx_connection = ucx_connection
         self._places = manifest.places
         self._changed = Notifier()
         self._inbounds = [InboundTransfer(offer, self._changed) for offer in manifest.offers]
-        self._buffers: list[Any] = []
-        self._failure: str | None = None  # not the error, whose frames would hold memory
         self._scope: anyio.CancelScope | None = None
-        self._check(manifest)
         forms = [place.form for place in self._places]
         needs_gpu = any(isinstance(form, GpuForm) for form in forms)
         self._later = [each for each in self._inbounds if not self._begin(each, needs_gpu)]
@@ -68,41 +105,26 @@ class InboundBuffers:
             for inbound in self._inbounds
         )
 
-    def take(self) -> list[Any]:
-        """The buffers, once it is ready. Raises `TransferError`."""
-        buffers, self._buffers = self._buffers, []
-        if self._failure is not None:
-            raise TransferError(self._failure) from None
-        return buffers
-
     def cancel(self) -> None:
         if self._scope is not None:
             self._scope.cancel()
-        self.on_ready = None
-        self._buffers = []
+        super().cancel()
         self._let_go()
-
-    def _check(self, manifest: Manifest) -> None:
-        offers = manifest.offers
-        if not all(
-            0 <= place.offer < len(offers)
-            and 0 <= place.start <= place.start + place.size <= offers[place.offer].size
-            for place in manifest.places
-        ):
-            raise ProtocolError("a manifest has a part outside its blocks")
 
     def _begin(self, inbound: InboundTransfer, needs_gpu: bool) -> bool:
         """False if that has to wait until it is known which GPU the block is for."""
         offer = inbound.offer
-        path = offer.path(is_near=self._resources.is_near(self._receiver.peer))
+        path = offer.path(is_near=self._receiver.is_near)
         if path == LINK:
             self._receiver.expect(inbound)
         elif path == UCX and not needs_gpu:
             self._receive_by_ucx(inbound, None)
-        elif path != UCX and isinstance(offer.name, SegmentName):
-            self._receiver.map_segment(inbound, offer.name)
-        else:
+        elif path != SHM:
             return False
+        elif region := self._receiver.map_segment(offer):
+            inbound.complete(region)
+        else:
+            self._receiver.ask_for(inbound)
         return True
 
     def _receive_by_ucx(self, inbound: InboundTransfer, into: Region | None) -> None:

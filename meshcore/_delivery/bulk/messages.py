@@ -4,6 +4,7 @@ from typing import Final
 
 import msgspec
 
+from meshcore._base.errors import ProtocolError
 from meshcore._delivery.peer import Peer
 from meshcore._memory.ipc import IpcName
 from meshcore._memory.mappings import SegmentName
@@ -49,6 +50,13 @@ class Manifest(msgspec.Struct, array_like=True):
     body: bytes
     offers: list[Offer]
     places: list[Place]
+
+    def check(self) -> None:
+        offers = self.offers
+        for place in self.places:
+            end = offers[place.offer].size if 0 <= place.offer < len(offers) else -1
+            if not 0 <= place.start <= place.start + place.size <= end:
+                raise ProtocolError("a manifest has a part outside its blocks")
 
 
 class _Message(msgspec.Struct, array_like=True):

@@ -6,7 +6,16 @@ from collections import Counter
 from collections.abc import Callable
 
 from meshcore._base.errors import ProtocolError, TransferError
-from meshcore._delivery.bulk.messages import CUDA_IPC, LINK, SHM, Chunk, Receipts, Wanted, tell
+from meshcore._delivery.bulk.messages import (
+    CUDA_IPC,
+    LINK,
+    SHM,
+    Chunk,
+    Offer,
+    Receipts,
+    Wanted,
+    tell,
+)
 from meshcore._delivery.bulk.resources import BulkResources
 from meshcore._delivery.bulk.transfers import InboundTransfer
 from meshcore._delivery.peer import Peer
@@ -34,6 +43,7 @@ os.register_at_fork(before=_before_fork)
 class BulkReceiver:
     def __init__(self, resources: BulkResources, peer: Peer) -> None:
         self.peer = peer
+        self.is_near = resources.is_near(peer)
         self._resources = resources
         self._by_link: dict[int, InboundTransfer] = {}
         self._segments: dict[tuple[bytes, Access], Mapping] = {}
@@ -42,19 +52,18 @@ class BulkReceiver:
         self._may_import = True
         self._receipts: Receipts | None = None
 
-    def map_segment(self, inbound: InboundTransfer, name: SegmentName) -> None:
+    def map_segment(self, offer: Offer) -> Region | None:
         """Where others will read it too, the mapping copies a page when that is written to."""
-        offer = inbound.offer
+        assert isinstance(offer.name, SegmentName)
         access = Access.EXCLUSIVE if offer.may_write else Access.PRIVATE
-        mapping = self.mapping_of(name, access, keep=offer.may_write)
+        mapping = self.mapping_of(offer.name, access, keep=offer.may_write)
         if mapping is None:
-            return self.ask_for(inbound)
+            return None
         on_release = functools.partial(self._on_unmapped, offer.id, mapping, _forks)
         if isinstance(mapping, Exclusive):
             _in_use[mapping] = mapping.make_private
-        self._take(
-            inbound, Region(mapping.address, offer.size, Finalizer(on_release, mapping)), SHM
-        )
+        self._note_mapped(offer, SHM)
+        return Region(mapping.address, offer.size, Finalizer(on_release, mapping))
 
     async def map_gpu_memory(self, inbound: InboundTransfer, name: IpcName, device: Device) -> None:
         """For use by `device`. If that cannot be, the block comes through the host."""
@@ -69,7 +78,8 @@ class BulkReceiver:
             return self.ask_for(inbound)
         release = functools.partial(self.release, inbound.offer.id)
         finalizer = Finalizer(functools.partial(self._resources.call_soon, release), imported)
-        self._take(inbound, Region(address, inbound.offer.size, finalizer, device), CUDA_IPC)
+        self._note_mapped(inbound.offer, CUDA_IPC)
+        inbound.complete(Region(address, inbound.offer.size, finalizer, device))
 
     def mapping_of(self, name: SegmentName, access: Access, *, keep: bool) -> Mapping | None:
         """With `keep` it serves until the peer says `Forget`, which saves faulting every page."""
@@ -144,11 +154,9 @@ class BulkReceiver:
         self._by_link.clear()
         self.close_mappings()
 
-    def _take(self, inbound: InboundTransfer, region: Region, path: str) -> None:
-        self._receipt().mapped.append(inbound.offer.id)
-        self._resources.bytes_by_path[path] += region.size
-        inbound.region = region
-        inbound.add(region.size)
+    def _note_mapped(self, offer: Offer, path: str) -> None:
+        self._receipt().mapped.append(offer.id)
+        self._resources.bytes_by_path[path] += offer.size
 
     def _on_unmapped(self, id: int, mapping: Mapping, forks: int) -> None:
         """A finalizer. A child that was forked meanwhile has the arrays too (G11)."""
@@ -172,7 +180,7 @@ class BulkReceiver:
     def _receipt(self) -> Receipts:
         if self._receipts is None:
             self._receipts = Receipts()
-            self._resources.reactor.soon(self._send_receipts)
+            self._resources.reactor.later(self._send_receipts)
         return self._receipts
 
     def _send_receipts(self) -> None:

@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 from meshcore._base.config import Bulk
 from meshcore._base.loop import Notifier, start_protected
@@ -29,6 +30,8 @@ from meshcore._memory.pins import keep_until_exit
 from meshcore._memory.pool import Block, BlockRef
 from meshcore._native.cuda import Device
 
+Offers: TypeAlias = Iterable[tuple[BlockRef, Offer]]
+
 _MAPPED = (SHM, CUDA_IPC)
 
 
@@ -50,53 +53,43 @@ class BulkSender:
         resources.pool.on_drop = self.withdraw
         resources.pool.make_room = self._give_away_a_segment
 
-    def send(
-        self,
-        body: bytes,
-        parts: Sequence[Staged],
-        peers: Sequence[Peer],
-        *,
-        bulk: Bulk,
-        may_write: bool,
-        multicast: Multicast = each_directly,
-    ) -> tuple[bytes, list[OutboundTransfer]]:
-        """A manifest, which the caller must send to `peers` with no checkpoint in between."""
+    def describe(
+        self, body: bytes, parts: Sequence[Staged], bulk: Bulk, *, may_write: bool
+    ) -> tuple[bytes, Offers]:
+        """A manifest. The caller must send it and then call `begin`, with no checkpoint."""
+        indices: dict[BlockRef, int] = {}
+        offers: list[Offer] = []
+        places = []
+        for part in parts:
+            if (index := indices.setdefault(part.block_ref, len(offers))) == len(offers):
+                offers.append(self._offer(part.block_ref, bulk, may_write))
+            places.append(Place(index, part.start, part.size, part.form))
+        return encode(Manifest(body, offers, places)), zip(indices, offers, strict=True)
+
+    def begin(
+        self, offers: Offers, peers: Sequence[Peer], multicast: Multicast = each_directly
+    ) -> list[OutboundTransfer]:
+        """Keep each block for those peers, and send its bytes to any that cannot map it."""
         resources, transfers = self._resources, []
-        block_refs = {
-            block_ref: at
-            for at, block_ref in enumerate(dict.fromkeys(part.block_ref for part in parts))
-        }
-        offers = [self._offer(block_ref, bulk, may_write) for block_ref in block_refs]
-        for block_ref, offer in zip(block_refs, offers, strict=True):
-            by_link = []
+        for block_ref, offer in offers:
+            by_link, region = [], block_ref.region
             for peer in peers:
-                if peer.down_reason is None:
-                    path = offer.path(is_near=resources.is_near(peer))
-                    transfers.append(
-                        transfer := OutboundTransfer(offer.id, block_ref, peer, path, self._on_end)
-                    )
-                    self._account(peer).transfers[offer.id] = transfer
-                    if path == LINK:
-                        by_link.append(transfer)
-                    elif path in _MAPPED:
-                        resources.bytes_by_path[path] += offer.size
-                        self.expose(peer, block_ref.block)
-                        transfer.will_be_mapped = (
-                            block_ref.region.device in self._account(peer).maps
-                        )
+                if peer.down_reason is not None:
+                    continue
+                account, path = self._account(peer), offer.path(is_near=resources.is_near(peer))
+                transfer = OutboundTransfer(offer.id, block_ref, peer, path, self._on_end)
+                transfers.append(transfer)
+                account.transfers[offer.id] = transfer
+                if path == LINK:
+                    by_link.append(transfer)
+                elif path in _MAPPED:
+                    resources.bytes_by_path[path] += offer.size
+                    self.expose(peer, block_ref.block)
+                    transfer.will_be_mapped = region.device in account.maps
             if by_link:
-                start_protected(
-                    resources.remoting.group,
-                    send_chunks,
-                    resources,
-                    block_ref.region,
-                    by_link,
-                    multicast,
-                )
-        places = [
-            Place(block_refs[part.block_ref], part.start, part.size, part.form) for part in parts
-        ]
-        return encode(Manifest(body, offers, places)), transfers
+                group = resources.remoting.group
+                start_protected(group, send_chunks, resources, region, by_link, multicast)
+        return transfers
 
     def transfers_to(self, peer: Peer) -> dict[int, OutboundTransfer]:
         return self._account(peer).transfers

@@ -77,6 +77,10 @@ class InboundTransfer:
             self.region = None
             self.changed.notify()
 
+    def complete(self, region: Region) -> None:
+        self.region = region
+        self.add(region.size)
+
     def add(self, size: int) -> None:
         self.missing -= size
         if not self.missing:

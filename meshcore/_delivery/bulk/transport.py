@@ -10,7 +10,7 @@ from meshcore._base.config import Bulk
 from meshcore._base.errors import ProtocolError
 from meshcore._base.loop import logger, start_protected
 from meshcore._delivery.bulk import messages
-from meshcore._delivery.bulk.inbound import InboundBuffers
+from meshcore._delivery.bulk.inbound import ArrivingBuffers, InboundBuffers, map_at_once
 from meshcore._delivery.bulk.receiver import BulkReceiver
 from meshcore._delivery.bulk.resources import BulkResources
 from meshcore._delivery.bulk.sender import BulkSender
@@ -18,7 +18,7 @@ from meshcore._delivery.bulk.ucx_connection import UcxConnection
 from meshcore._delivery.peer import Peer
 from meshcore._delivery.remoting import Remoting
 from meshcore._memory.gpu import Contexts
-from meshcore._memory.parts import Part, Staged, Staging, unload_here
+from meshcore._memory.parts import Part, Staged, Staging, stage_at_once, unload_here
 from meshcore._memory.ucx_worker import UcxWorker
 from meshcore._protocol.frames import BULK, Bytes
 
@@ -46,6 +46,10 @@ class BulkTransport:
             resources.ucx_worker.on_jam = self._fail_ucx_connections
             start_protected(remoting.group, resources.ucx_worker.run)
 
+    def stage_at_once(self, parts: Sequence[Part | Staged], bulk: Bulk) -> list[Staged] | None:
+        pool = self.resources.pool
+        return stage_at_once(parts, pool.shared if bulk == "auto" else pool.private)
+
     async def stage(
         self, messages: Sequence[Sequence[Part | Staged]], bulk: Bulk, contexts: Contexts
     ) -> list[list[Staged]]:
@@ -53,9 +57,8 @@ class BulkTransport:
 
         All are taken as they are now, so the caller must have had no checkpoint since pickling.
         """
-        staging = Staging(
-            self.resources.pool, self.resources.copier, contexts, shared=bulk == "auto"
-        )
+        resources = self.resources
+        staging = Staging(resources.pool, resources.copier, contexts, shared=bulk == "auto")
         if len(messages) > 1:
             messages = _stage_what_is_common(staging, messages)
         staged = [staging.add(parts) for parts in messages]
@@ -67,13 +70,14 @@ class BulkTransport:
         return unload_here(parts, self.resources.copier, contexts)
 
     def receive(self, peer: Peer, manifest: Bytes, contexts: Contexts) -> InboundBuffers:
-        decoded = messages.decode_manifest(manifest)
+        decoded, receiver = messages.decode_manifest(manifest), self.receiver(peer)
+        decoded.check()
+        if buffers := map_at_once(receiver, decoded):
+            return buffers
         ucx_worker = self.resources.ucx_worker
         by_ucx = ucx_worker and any(offer.by_ucx == ucx_worker.reach for offer in decoded.offers)
         ucx_connection = self._ucx_connection(peer) if by_ucx else None
-        return InboundBuffers(
-            self.resources, self.receiver(peer), ucx_connection, decoded, contexts
-        )
+        return ArrivingBuffers(self.resources, receiver, ucx_connection, decoded, contexts)
 
     def receiver(self, peer: Peer) -> BulkReceiver:
         receiver = self._receivers.get(peer) or BulkReceiver(self.resources, peer)

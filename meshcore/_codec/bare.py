@@ -1,0 +1,39 @@
+"""A message whose one value is a plain NumPy array, which is the commonest, needs no pickle.
+
+Looking up one global takes the pickler longer than it takes to copy 64 KiB, and the unpickler too.
+Such a body is msgpack, whose first byte no pickle has.
+"""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from meshcore._codec.arrays import plain_array, plain_part
+from meshcore._codec.extraction import LARGE
+from meshcore._memory.kinds import Shape
+from meshcore._protocol.frames import Bytes
+
+
+class _Array(msgspec.Struct, array_like=True, gc=False):
+    shape: Shape
+    dtype: str
+    items: bytearray | None  # unless they are the message's one part
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(_Array).decode
+
+BARE = _encode(_Array((), "", None))[0]
+
+
+def pack_bare(array: Any) -> tuple[bytes, Sequence[Any]]:
+    if array.nbytes < LARGE:
+        return _encode((array.shape, array.dtype.char, pickle.PickleBuffer(array).raw())), ()
+    return _encode((array.shape, array.dtype.char, None)), [plain_part(array)]
+
+
+def unpack_bare(body: Bytes, buffers: Sequence[Any]) -> Any:
+    array = _decode(body)
+    return plain_array(array.shape, array.dtype, buffers[0] if buffers else array.items)
