@@ -20,7 +20,9 @@ class Record:
     def __init__(self, chance):
         self.size = chance.randint(1, 5)
         self.is_split, self.equal, self.is_troubled = (chance.random() < 0.6 for _ in range(3))
-        self.length = chance.randrange(30)
+        self.length = chance.randrange(chance.choice([30, 30, 200]))
+        self.pauses = chance.choice([2, 2, 30]) * [0] + [0.1]
+        self.quitter = chance.choice([None, None, self.size - 1]) if self.size > 1 else None
         self.prefetch = chance.choice([1, 2, 8, None])
         self.bad_epoch = chance.choice([None, 0, 1, 2]) if self.is_troubled else None
         self.waiting = set()
@@ -79,7 +81,9 @@ class Party(meshcore.Actor):
             record.passed[batches.epoch].append(rank)
             async for item in batches:
                 record.items[batches.epoch, rank].append(item)
-                await trio.sleep(chance.choice([0, 0, 0.1]))
+                await trio.sleep(chance.choice(record.pauses))
+                if rank == record.quitter and chance.random() < 0.1:
+                    return None
                 if record.is_troubled and chance.random() < 0.03:
                     return 1 / chance.randrange(2)
             record.finished[batches.epoch].append(batches.dropped)
@@ -141,6 +145,8 @@ def check(record):
             assert record.finished[epoch] == [dropped] * record.size
             assert len(dealt) == record.length - dropped, f"G2: an item was lost: {dealt}"
             assert not record.equal or len(set(map(len, shares))) == 1, f"unequal: {shares}"
+        if record.finished[epoch] and not (record.equal or record.is_troubled):
+            assert len(dealt) == record.length, f"G2: a quitter's items were lost: {dealt}"
     if not record.is_troubled:
         assert not record.errors, f"it broke for no reason: {record.errors}"
         assert [len(record.passed[epoch]) for epoch in range(5)] == [record.size] * 5

@@ -1,6 +1,7 @@
 """Random programs, and the record of what happened in one. Simulated processes share `History`."""
 
 import collections
+import contextlib
 import itertools
 import math
 import pickle
@@ -161,11 +162,23 @@ class ThreadedSubject(Subject):
     def serial_too(self, id, seconds, padding):
         self.note_start(id, padding)
         meshcore.current_actor().portal.run(trio.sleep, seconds)
+        if id % 3 == 0:
+            me = meshcore.current_actor().mesh[self.name[0]].blocking
+            # It may be behind another task's message to this very handler.
+            with (
+                contextlib.suppress(meshcore.ActorDied, TimeoutError),
+                meshcore.blocking_deadline(2),
+            ):
+                assert me.start_one("echo", id).result() == id, "G2: the wrong answer"
         return id, self.name[0]
+
+    @meshcore.endpoint(concurrent=True)
+    async def echo(self, value):
+        return value
 
 
 def note_return(to, undeliverable):
-    if undeliverable.method != "crash":
+    if undeliverable.method not in ("crash", "echo"):
         check_padding(undeliverable.args[0], undeliverable.args[2])
         History.current.messages[undeliverable.args[0]].returns.append((to, undeliverable))
 
@@ -212,10 +225,10 @@ def pick(chance, mesh):
 
 async def act(name, mesh, plan, chance, steps):
     """One task's worth of sends, in order."""
-    history, unflushed = History.current, []
+    history, unflushed, started = History.current, [], []
     for _ in range(steps):
         target, ranks = pick(chance, mesh)
-        kind = chance.choice(["cast"] * 5 + ["call"] * 2 + ["impatient call", "stream"])
+        kind = chance.choice(["cast"] * 5 + ["call"] * 2 + ["impatient call", "stream", "start"])
         method = chance.choice(
             sorted({"serial", "overlapping", "serial_too"} & {*mesh._view.spec.endpoints})
         )
@@ -227,6 +240,10 @@ async def act(name, mesh, plan, chance, steps):
         if kind == "cast":
             await target.cast(method, *args)
             unflushed.append(message)
+        elif kind == "start":
+            started.append((message, await target.start(method, *args)))
+            if chance.random() < 0.3:
+                started.pop()  # so it comes back if it fails
         elif kind == "stream":
             await read_stream(target, args, message, chance.choice([3, 1000]))
         else:
@@ -234,9 +251,22 @@ async def act(name, mesh, plan, chance, steps):
                 outcomes = await target.try_call(method, *args)
                 message.outcomes = dict(zip(ranks, outcomes, strict=True))
         message.sent = history.tick()
+    for message, reply in started:
+        if chance.random() < 0.2:
+            reply.cancel()
+        else:
+            await note_result(message, reply)
     await mesh.flush()
     for message in unflushed:
         message.flushed = True
+
+
+async def note_result(message, reply):
+    try:
+        message.outcomes = dict(zip(message.ranks, await reply.result(), strict=True))
+    except meshcore.CallError as error:
+        message.outcomes = {message.ranks[index]: each for index, each in error.errors.items()}
+    assert not message.returns, f"G4: it came back, though its reply was kept: {message}"
 
 
 async def read_stream(target, args, message, most):

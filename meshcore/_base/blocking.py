@@ -36,11 +36,15 @@ class LoopToken(ABC):
 
 
 class _OnALoop:
+    """A subclass sets `_token`, unless it has `_loop` ask something else."""
+
     __slots__ = ()
+
+    _token: LoopToken
 
     @property
     def _loop(self) -> LoopToken:
-        raise NotImplementedError
+        return self._token
 
 
 class Handle(_OnALoop, Generic[B_co]):
@@ -90,10 +94,6 @@ class Block(PlainWith[B_co], Generic[T_co, B_co]):
     def __init__(self, manager: AbstractAsyncContextManager[T_co], loop: LoopToken) -> None:
         self._manager = manager
         self._token = loop
-
-    @property
-    def _loop(self) -> LoopToken:
-        return self._token
 
     async def __aenter__(self) -> T_co:
         return await self._manager.__aenter__()

@@ -103,7 +103,7 @@ class OwnerScope(Generic[T]):
     async def open(self, service: Callable[[], Awaitable[None]]) -> AsyncIterator[T]:
         error: BaseException | None = None
         try:
-            async with open_task(self._run, service):
+            async with open_task(self._run, service, on_cancelled=self._done.set):
                 try:
                     with self._body:
                         await self._ready.wait()

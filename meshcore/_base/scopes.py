@@ -69,14 +69,20 @@ class BodyScope:
 
 
 @contextlib.asynccontextmanager
-async def open_task(fn: Callable[[*Ts], Awaitable[object]], *args: *Ts) -> AsyncIterator[None]:
-    """Run `fn` in a task that Ctrl-C passes over. Leaving waits for it, however it is cancelled."""
+async def open_task(
+    fn: Callable[[*Ts], Awaitable[object]], *args: *Ts, on_cancelled: Callable[[], object]
+) -> AsyncIterator[None]:
+    """Run `fn` in a task that Ctrl-C passes over. Leaving waits for it, however it is cancelled.
+
+    `on_cancelled` is for when asyncio cancels that task itself, perhaps before `fn` has begun.
+    """
     if native().name == "trio":
         async with anyio.create_task_group() as group:
             start_protected(group, fn, *args)
             yield
         return
     task = start_on_asyncio(fn, *args)
+    task.add_done_callback(lambda _: task.cancelled() and on_cancelled())
     try:
         yield
     finally:

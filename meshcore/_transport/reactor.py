@@ -7,6 +7,7 @@
 
 import contextvars
 import functools
+import queue
 from collections import deque
 from collections.abc import Callable
 from typing import NoReturn
@@ -18,6 +19,7 @@ from meshcore._base.loop import Notifier, native, protect, start_protected
 from meshcore._transport.platform import Platform
 
 _POLLS_PER_TURN = 8  # about what one turn of the loop costs
+_FOR_A_THREAD = 100e-6
 
 
 class Reactor:
@@ -43,11 +45,12 @@ class Reactor:
         self._callbacks: list[Callable[[], object]] = []
         self._callback_added = Notifier()
         self._from_threads: deque[Callable[[], object]] = deque()
+        self._doorbell: queue.SimpleQueue[None] | None = None  # while the loop blocks for those
         self._call_soon = platform.threads.call_soon
         self._clock = platform.clock
         self._yield_core = platform.yield_core
-        protect(Reactor.poll_inline)
-        protect(Reactor.poll_now)
+        for in_any_task in (Reactor.poll_inline, Reactor.poll_now, Reactor.yield_to_thread):
+            protect(in_any_task)
 
     def soon(self, callback: Callable[[], object]) -> None:
         """Run `callback` on a coming turn of the loop, after those that were added before it."""
@@ -67,6 +70,30 @@ class Reactor:
         self._from_threads.append(callback)
         if not (self._awake and self._poll):
             self._call_soon(self._do_callbacks_from_threads)
+        if (doorbell := self._doorbell) is not None:
+            doorbell.put(None)
+
+    def yield_to_thread(self, is_done: Callable[[], object]) -> None:
+        """Block for a moment, or until a callback from a thread makes `is_done()` true.
+
+        It is for a task that has just woken a thread. If the loop ran on, that thread would wake
+        only to wait for the GIL, and have to be woken again.
+        """
+        if not (self._awake and self._poll and self.platform.is_real):
+            return
+        until = self._clock() + min(self._poll, _FOR_A_THREAD)
+        doorbell = self._doorbell = queue.SimpleQueue[None]()
+        try:
+            while not is_done() and (left := until - self._clock()) > 0:
+                if not self._from_threads:
+                    doorbell.get(timeout=left)
+                self._context.run(self._do_callbacks_from_threads)
+        except queue.Empty:
+            pass
+        except Exception as error:
+            self._error = error
+        finally:
+            self._doorbell = None
 
     async def run(self) -> None:
         async with anyio.create_task_group() as group:

@@ -17,7 +17,6 @@ from meshcore._transport.connections import SocketConnection, close_in_children
 from meshcore._transport.tls import TlsConnection
 from meshcore.abc import Connection, Listener, Network, Selector
 
-
 _UNIX_BUFFER = 256 << 10  # the kernel doubles it, so that a pickle of this size goes in one write
 
 

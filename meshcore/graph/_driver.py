@@ -26,10 +26,6 @@ class Runner(Handle["blocking.Runner"]):
         self._run = run
         self._token = loop
 
-    @property
-    def _loop(self) -> LoopToken:
-        return self._token
-
     async def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         return await self._run(*inputs, **named)
 

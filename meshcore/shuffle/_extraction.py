@@ -108,10 +108,6 @@ class Partitions(Handle[Iterator[tuple[int, Iterator[Any]]]]):
         self._numbers = iter(numbers)
         self._token = loop
 
-    @property
-    def _loop(self) -> LoopToken:
-        return self._token
-
     def __aiter__(self) -> Self:
         return self
 

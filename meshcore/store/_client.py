@@ -51,10 +51,6 @@ class Store(Handle["blocking.Store"]):
         self._token = loop
         self._pops: dict[bytes, deque[Pending]] = {}  # whose callers were cancelled
 
-    @property
-    def _loop(self) -> LoopToken:
-        return self._token
-
     async def set(self, key: str, value: Value) -> None:
         await self._tell(Op.SET, _key(key), _value(value))
 

@@ -2,12 +2,14 @@
 
 import math
 import sys
+import traceback
 from types import FrameType
 
 import trio
 
 from meshcore import MeshError
 from meshcore._actors.model.context import actor_name
+from meshcore._actors.model.waits import thread_behind
 from meshcore._base.waits import find_wait
 from meshcore.testing._processes import process_var
 from meshcore.testing._trio import deadline_of
@@ -39,6 +41,10 @@ def describe(world: World) -> Stuck:
 
 def _describe_task(task: trio.lowlevel.Task) -> str | None:
     frames = list(task.iter_await_frames())
+    thread = thread_behind(task, task.context)
+    if thread and find_wait([frame for frame, _ in frames]):  # it does not just hold a block open
+        blocked = sys._current_frames().get(thread.ident)
+        frames[:0] = reversed(list(traceback.walk_stack(blocked))) if blocked else ()
     users = [at for at, (frame, _) in enumerate(frames) if _is_users(frame)]
     if not users:
         return None

@@ -27,7 +27,7 @@ from meshcore.graph import Graph
 from meshcore.shuffle import open_shuffle
 from meshcore.store import open_store, open_store_server
 from meshcore.sync import open_barrier, open_split
-from meshcore.testing import Faults, current_simulation
+from meshcore.testing import Faults, Stuck, current_simulation, simulate
 from tests.support import Worker, all_exit_within, program, rank, run_program
 
 simulated = pytest.mark.simulate(seeds=5, faults=Faults(delay=0.3, longest_delay=0.01))
@@ -534,3 +534,59 @@ with meshcore.open_node() as node:
 """
     out, err = run_program(tmp_path, SCRIPT + source)
     assert out.count("woke") == 2 and "before a fork" in err and "Traceback" not in err
+
+
+def test_calls_that_never_wait_do_not_keep_the_loop_from_its_other_work():
+    with meshcore.open_procs(1) as procs:
+        worker = procs.spawn(Worker)
+        reply = worker.start_one(Worker.run, lambda _: anyio.sleep(0.05))
+        while not reply.done():
+            worker.choose()
+        assert reply.result() is None
+
+
+@simulated
+async def test_a_cancelled_handler_still_closes_what_it_closes_as_it_unwinds():
+    class Producer(meshcore.Actor):
+        @meshcore.endpoint
+        def produce(self, port):
+            try:
+                port.blocking.send(1)
+                meshcore.current_actor().portal.run(anyio.sleep_forever)
+            finally:
+                self.child.aclose()
+
+        @meshcore.endpoint
+        def adopt(self, child):
+            self.child = child.blocking
+
+    async with meshcore.open_procs(2) as procs:
+        producer, child = await procs[0].spawn(Producer), await procs[1].spawn(Worker)
+        await producer.call_one(Producer.adopt, child)
+        send, receive = meshcore.open_port(1)
+        reply = await producer.start_one(Producer.produce, send)
+        await receive.receive()
+        reply.cancel()
+        await trio.sleep(10)
+        with pytest.raises(meshcore.ActorDied, match="stopped"):
+            await child.call_one(Worker.echo, 1)
+
+
+def test_the_simulator_says_where_a_plain_endpoint_is_stuck():
+    class Waiter(meshcore.Actor):
+        @meshcore.endpoint(concurrent=True)
+        async def never(self):
+            await anyio.Event().wait()
+
+        @meshcore.endpoint
+        def ask(self, other):
+            other.blocking.call_one(Waiter.never)
+
+    async def main():
+        async with meshcore.open_procs(2) as procs:
+            first, second = await procs.spawn(Waiter)
+            await first.call_one(Waiter.ask, second)
+
+    line = r"Waiter\[0\] waits for Waiter\[1\] to finish never, at .*forms.py:\d+ in ask"
+    with pytest.raises(Stuck, match=line):
+        simulate(main, seed=1)

@@ -8,6 +8,9 @@ import trio
 
 import meshcore
 from meshcore import Config, DeadlockError
+from meshcore._actors.model.messages import Mode, Request
+from meshcore._actors.server.streams import StreamWindow
+from meshcore._base.address import NodeRef
 from meshcore.testing import Faults
 from tests.support import Worker, rank
 
@@ -204,3 +207,14 @@ async def test_an_on_restart_that_calls_an_actor_which_waits_for_the_restart():
             driver, trainer = await procs[0].spawn(Worker), await procs[1].spawn(Worker)
             await trainer.cast(Worker.fail)
             await driver.call_one(Worker.run, drive, trainer)
+
+
+def test_a_generator_that_has_just_been_given_room_is_in_no_deadlock():  # G6
+    """A probe can find its wait after the ack that ends it, and before its task has had a turn."""
+    request = Request(1, 2, "rows", Mode.STREAM, 0, (), 0, "the program", 0, priority=False)
+    window = StreamWindow(request, NodeRef("reader", "host", "host", 1))
+    for _ in range(16):
+        window.sent(1)
+    assert [edge.count for edge in window.edges()] == [16]
+    window.taken(1)
+    assert not list(window.edges())

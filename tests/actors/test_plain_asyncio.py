@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import meshcore
-from tests.support import Worker
+from tests.support import Worker, run_program
 
 
 async def await_a_cancelled_task(*_):
@@ -64,3 +64,23 @@ def test_a_stray_cancelled_error_is_an_error_and_takes_nothing_else_down():  # G
                 await asyncio.Event().wait()
 
     asyncio.run(main())
+
+
+def test_a_loop_that_ends_while_a_block_is_being_entered_does_not_hang(tmp_path):  # G1
+    """`asyncio.run` then cancels every task, whether or not that has begun."""
+    source = """
+        import asyncio, meshcore
+
+        async def hold():
+            async with meshcore.open_procs(1):
+                await asyncio.Event().wait()
+
+        async def main(turns):
+            task = asyncio.create_task(hold())
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            return task
+
+        print({asyncio.run(main(turns)).cancelled() for turns in range(12)})
+    """
+    assert run_program(tmp_path, source)[0] == "{True}\n"

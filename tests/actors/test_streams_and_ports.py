@@ -245,3 +245,47 @@ async def test_the_error_of_a_result_does_not_keep_its_ports_open(error, monkeyp
         assert isinstance(kept, error)
         with trio.fail_after(1):
             assert [item async for item in receive] == []
+
+
+@pytest.mark.anyio
+async def test_an_endless_quick_stream_starves_neither_of_its_loops():
+    class Ticking(Source):
+        @meshcore.endpoint(concurrent=True)
+        async def tick(self):
+            await anyio.sleep(0.001)
+
+    async def read():
+        async with source.stream_one(Source.numbers) as items:
+            async for number in items:
+                assert number == next(expected)
+
+    async with meshcore.open_procs(1) as procs, anyio.create_task_group() as group:
+        source, expected = await procs.spawn(Ticking), itertools.count()
+        async with source.stream_one(Source.numbers, 3000) as items:
+            assert [number async for number in items] == list(range(3000))
+        group.start_soon(read)
+        for _ in range(50):
+            await source.call_one(Ticking.tick)
+        group.cancel_scope.cancel()
+    assert next(expected) > 16
+
+
+@pytest.mark.simulate(seeds=12)
+@pytest.mark.parametrize("read", [1, 7, 8, 45])
+async def test_a_generator_gets_its_whole_window_wherever_its_reader_stops(read):  # G7
+    class Watched(Source):
+        @meshcore.endpoint(concurrent=True)
+        async def how_many(self):
+            return self.made
+
+    async with meshcore.open_procs(1) as procs:
+        source = await procs.spawn(Watched)
+        async with source.stream_one(Source.numbers) as items:
+            for _ in range(read):
+                await anext(items)
+            await trio.sleep(1)
+            assert await source.call_one(Watched.how_many) == read + 16
+            with trio.CancelScope() as scope:
+                scope.cancel()
+                await anext(items)
+            assert scope.cancelled_caught and await anext(items) == read

@@ -14,6 +14,7 @@ CHAINS = {  # how many stages, and the value
     "graph of 1": (1, 1),
     "graph of 3": (3, 1),
     "graph of 3, 32 KiB": (3, numpy.ones(32 << 10, "u1")),
+    "graph of 3, 512 KiB": (3, numpy.ones(512 << 10, "u1")),
     "graph of 3, 4 MiB": (3, numpy.ones(4 << 20, "u1")),
 }
 

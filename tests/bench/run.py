@@ -59,6 +59,7 @@ JOBS = {  # the unit, and how many times better than the best peer meshcore is m
     "512 KiB array": ("µs", None),
     "4 KiB tensor": ("µs", None),
     "batch": ("µs", None),
+    "batch of frames": ("µs", None),
     "state dict": ("µs", None),
     "stream item": ("µs", None),
     "awaited call": ("µs", None),
@@ -79,10 +80,12 @@ JOBS = {  # the unit, and how many times better than the best peer meshcore is m
     "past a deadline": ("ms", None),
     "split": ("batches/s", None),
     "split, unequal": ("batches/s", None),
+    "split, unequal, one slow": ("batches/s", None),
     "epoch turn-over": ("ms", None),
     "graph of 1": ("µs", None),
     "graph of 3": ("µs", None),
     "graph of 3, 32 KiB": ("µs", None),
+    "graph of 3, 512 KiB": ("µs", None),
     "graph of 3, 4 MiB": ("µs", None),
     "graph cpu": ("% idle", None),
     "check 100,000 operations": ("ms", None),
@@ -98,6 +101,7 @@ SHARES = [  # for a job, the share of another's speed that a contender is meant 
     ("512 KiB array", "meshcore/sizes", "Pipe", 1.2),
     ("4 KiB tensor", "meshcore/sizes", "Pipe", 3),
     ("batch", "meshcore/sizes", "Pipe", 2),
+    ("batch of frames", "meshcore/sizes", "Pipe", 2),
     ("state dict", "meshcore/sizes", "Pipe", 10),
     ("stream item", "meshcore/sizes", "Pipe", 0.5),
     ("array", "meshcore", "floor", 0.8),
@@ -111,8 +115,19 @@ SHARES = [  # for a job, the share of another's speed that a contender is meant 
     ("graph of 1", "meshcore/async graph", "ray/graph", 1),
     ("graph of 3", "meshcore/graph", "ray/graph", 2),
     ("graph of 3", "meshcore/async graph", "ray/graph", 2),
+    *(
+        (f"graph of 3, {size}", name, "ray/graph", 1)
+        for size in ("32 KiB", "512 KiB", "4 MiB")
+        for name in ("meshcore/graph", "meshcore/async graph")
+    ),
     ("shuffle 2 GiB", "meshcore/shuffle", "dask/shuffle", 2),
     ("shuffle 2 GiB", "meshcore/shuffle", "ray/shuffle", 2),
+]
+AGAINST_ITSELF = [  # the share of its own speed at another job that a contender is meant to reach
+    ("blocking call", "meshcore/sizes", "awaited call", 1 / 2.5),
+    ("casts", "meshcore", "64 tasks", 3),
+    ("split, unequal", "meshcore/split", "split", 1 / 2),
+    ("split, unequal, one slow", "meshcore/split", "split", 1 / 2),
 ]
 
 
@@ -162,11 +177,17 @@ def report(rounds):
             print(f"  {ratio:.2f}x the best peer, {best}; the target of {target}x is {verdict}")
         for name, floor, share in (rest for of, *rest in SHARES if of == job):
             if name in medians and floor in medians:
-                ratio = (medians[name] / medians[floor]) ** (1 if unit.endswith("/s") else -1)
-                verdict = "met" if ratio >= share else "MISSED"
-                print(
-                    f"  {name} has {ratio:.0%} of {floor}; the target of {share:.0%} is {verdict}"
-                )
+                report_share(name, floor, medians[name] / medians[floor], unit, share)
+        for name, other, share in (rest for of, *rest in AGAINST_ITSELF if of == job):
+            if name in medians:
+                ratio = statistics.median(run[job] / run[other] for run in rounds[name])
+                report_share(name, f"its own {other!r}", ratio, unit, share)
+
+
+def report_share(name, other, ratio, unit, share):
+    ratio **= 1 if unit.endswith("/s") else -1
+    verdict = "met" if ratio >= share else "MISSED"
+    print(f"  {name} has {ratio:.0%} of {other}; the target of {share:.0%} is {verdict}")
 
 
 def main():

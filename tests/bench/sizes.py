@@ -25,6 +25,10 @@ MESSAGES = {
         **{name: numpy.ones(256, "f4") for name in ("rewards", "values", "advantages")},
         "done": numpy.zeros(256, bool),
     },
+    "batch of frames": lambda: {
+        "observations": numpy.ones((64, 4, 84, 84), "u1"),
+        **{name: numpy.ones(64, "f4") for name in ("actions", "rewards", "values")},
+    },
     "state dict": lambda: {f"layer{at}.weight": torch.ones(16, 16) for at in range(2000)},
 }
 

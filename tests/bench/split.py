@@ -6,6 +6,7 @@ in blocks of its own choosing, which its consumers cut into batches.
 
 import sys
 import time
+from functools import partial
 
 import jobs
 import numpy
@@ -32,6 +33,17 @@ async def with_meshcore():
                 return sum([int(batch.sum()) async for batch in batches])
 
         @meshcore.endpoint
+        async def add_up_unevenly(self, shard):
+            """Rank 0 takes a millisecond over each batch."""
+            total = 0
+            async with shard.epoch() as batches:
+                async for batch in batches:
+                    total += int(batch.sum())
+                    if shard.rank == 0:
+                        time.sleep(0.001)
+            return total
+
+        @meshcore.endpoint
         async def turn_over(self, shard):
             """For each epoch, when this had its first batch and when it saw the end."""
             times = []
@@ -44,9 +56,13 @@ async def with_meshcore():
     rows, results = numpy.arange(BATCH * BATCHES).reshape(BATCHES, BATCH), {}
     async with meshcore.open_procs(jobs.PROCS) as procs:
         mesh = await procs.spawn(Consumer)
-        for job, equal in [("split", True), ("split, unequal", False)]:
+        for job, equal, method in [
+            ("split", True, "add_up"),
+            ("split, unequal", False, "add_up"),
+            ("split, unequal, one slow", False, "add_up_unevenly"),
+        ]:
             async with open_split(lambda _: rows, jobs.PROCS, equal=equal) as shards:
-                results[job] = await batches_a_second(lambda: mesh.scatter("add_up", shards))
+                results[job] = await batches_a_second(partial(mesh.scatter, method, shards))
         # From when the last consumer has seen an epoch's end until the last has a new batch.
         async with open_split(lambda _: rows[:40], jobs.PROCS, equal=True) as shards:
             firsts, ends = numpy.max(list(await mesh.scatter("turn_over", shards)), axis=0).T

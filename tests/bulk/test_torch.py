@@ -77,6 +77,21 @@ async def test_a_model_keeps_its_tied_weights_and_a_slice_leaves_its_storage_beh
     assert torch.equal(sparse.to_dense(), torch.eye(300)) and meta.is_meta
 
 
+@pytest.mark.parametrize("size", [6, 50_000, 300_000])
+async def test_a_tie_holds_whether_one_both_or_neither_would_leave_the_pickle(size):
+    import torch
+
+    plain = torch.arange(float(size))
+    tied = [plain, plain.detach(), torch.nn.Parameter(plain)]
+    async with meshcore.open_procs(1) as procs:
+        echo = await procs.spawn(Worker)
+        for some in (tied, tied[::-1]):
+            got = await echo.call_one(Worker.echo, some)
+            assert [type(it) for it in got] == [type(it) for it in some]
+            assert len({it.data_ptr() for it in got}) == 1 and torch.equal(got[1], plain)
+            assert not any(it._is_view() for it in got)
+
+
 async def test_small_tensors_keep_their_ties_and_are_the_receivers_own():
     import torch
 

@@ -1,5 +1,6 @@
 import pickle
 import struct
+import weakref
 
 import numpy as np
 import pytest
@@ -81,3 +82,29 @@ def test_a_large_string_is_not_copied_by_packing():
     data = bytes(LARGE)
     (part,) = Codec().pack([{"key": [data]}]).parts
     assert part.array.obj is data
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+@pytest.mark.parametrize("dtype", ["?", "i1", "u8", "f2", "f4", "g", "c16", ">i4", "M8[s]"])
+@pytest.mark.parametrize("shape", [(), (0, 3), (5,), (40, 50), (LARGE - 1,), (2, LARGE)])
+def test_a_dense_array_arrives_as_its_receivers_own(shape, dtype, is_alone):
+    array = (np.arange(np.prod(shape, dtype=int)) % 7).astype(dtype).reshape(shape)
+    array.flags.writeable = False
+    got = round_trip([array] if is_alone else [array, None])[0]
+    assert (type(got), got.shape, got.dtype) == (np.ndarray, shape, array.dtype)
+    assert np.array_equal(got, array) and not np.shares_memory(got, array)
+    assert got.flags.writeable and got.flags.aligned
+
+
+def test_a_tiny_array_can_be_resized_as_after_any_pickling():
+    (got,) = round_trip([np.arange(5)])
+    got.resize(7, refcheck=False)
+    assert got.tolist() == [0, 1, 2, 3, 4, 0, 0]
+
+
+def test_a_codec_keeps_nothing_of_an_array_that_it_has_packed():
+    codec, array = Codec(), np.zeros(LARGE)
+    alive = weakref.ref(array)
+    assert codec.pack([{"key": array}]).parts
+    del array
+    assert alive() is None

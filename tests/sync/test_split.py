@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 import trio
 import trio.testing
+from hypothesis import given
+from hypothesis import strategies as st
 
 import meshcore
 from meshcore.sync import BarrierBroken, BarrierTimeout, open_split
+from meshcore.sync._assignment import Assignment
 from meshcore.testing import Faults, current_simulation
 from tests.support import Worker, moved, rank
 
@@ -346,3 +349,73 @@ async def test_items_that_travel_together_each_keep_their_own_port():
         async with open_split(lambda epoch: items, 1, equal=True) as shards:
             await (await procs.spawn(Worker)).call(Worker.run, answer, shards)
         assert [await receive.receive() for _, receive in ports] == [0, 1, 2, 3]
+
+
+@simulated
+@pytest.mark.parametrize(("pause", "is_batched"), [(0, True), (0.01, False)])
+async def test_only_a_quick_consumer_takes_several_items_at_a_time(monkeypatch, pause, is_batched):
+    def take(deal, rank, most, real=Assignment.take):
+        counts.append(len(items := real(deal, rank, most)))
+        return items
+
+    counts = []
+    monkeypatch.setattr(Assignment, "take", take)
+    async with meshcore.open_node(), open_split(lambda _: range(600), 1) as (shard,):
+        async with shard.epoch() as batches:
+            assert [await trio.sleep(pause) or item async for item in batches] == list(range(600))
+    assert max(counts) > 16 if is_batched else max(counts) == 1
+
+
+@simulated
+@pytest.mark.parametrize("how", ["stalls", "leaves", "gives up a wait"])
+async def test_what_a_quick_consumer_has_not_used_goes_to_the_others(how):  # G2
+    async def first(shard):
+        async with shard.epoch() as batches:
+            seen.extend([await anext(batches) for _ in range(200)])
+            if how == "gives up a wait":
+                while batches._items:
+                    seen.append(await anext(batches))
+                batches._ask()
+            assert batches._items or batches._pull, "this test needs it to have spares"
+            stopped.set()
+            if how != "leaves":
+                await ended.wait()
+                assert [item async for item in batches] == []
+
+    seen, stopped, ended = [], trio.Event(), trio.Event()
+    async with meshcore.open_node(), open_split(lambda _: range(1000), 2, prefetch=150) as shards:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(first, shards[0])
+            async with shards[1].epoch() as batches:
+                await stopped.wait()
+                seen.extend([item async for item in batches])
+            ended.set()
+    assert sorted(seen) == list(range(1000))
+
+
+@given(st.integers(2, 6), st.integers(0, 400), st.integers(1, 64), st.randoms())
+def test_consumers_that_go_in_step_never_wait_for_each_others_spares(size, count, window, chance):
+    """One that blocks its loop until the others have taken their step could not give them back."""
+    deal = Assignment(dict.fromkeys(range(size)), window, equal=False)
+    source, held, used = iter(range(count)), [0] * size, [0] * size
+    going = list(range(size))
+    while going:
+        chance.shuffle(going)
+        for who in list(going):
+            if not held[who]:
+                deal.take_back(who, used[who])
+                while not (items := deal.take(who, chance.randint(1, window))):
+                    if deal.is_over:
+                        break
+                    drawn = list(itertools.islice(source, room := deal.room()))
+                    assert room > 0
+                    deal.is_over = len(drawn) < room
+                    for item in drawn:
+                        deal.put(item)
+                held[who] = len(items)
+            if held[who]:
+                held[who], used[who] = held[who] - 1, used[who] + 1
+            else:
+                assert not deal.has_more_for(who)
+                going.remove(who)
+    assert sum(used) == count

@@ -265,9 +265,3 @@ def test_the_targets_run_under_atheris(name, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "Done 20000 runs" in done.stderr
-
-
-@pytest.mark.parametrize("seed", [11696, 15705, 17911])
-def test_a_generator_that_has_just_been_given_room_is_in_no_deadlock(seed):  # G6
-    """In these runs, a probe finds its wait after the ack that ends it and before its turn."""
-    assert run_seed(seed)[1].tally()["messages"]

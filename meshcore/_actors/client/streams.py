@@ -157,10 +157,6 @@ class Stream(Handle["blocking.Stream[T]"], PlainWith["blocking.Stream[T]"], Gene
             raise call.errors[0] if self._bare else call.call_error(call.errors)
         raise StopAsyncIteration
 
-    @property
-    def _loop(self) -> LoopToken:
-        return self._token
-
     async def _wait_until(self, is_ready: Callable[[], object]) -> None:
         call = self._call
         await call.client.reactor.poll_inline(is_ready)

@@ -116,7 +116,7 @@ class Acks(_Message, tag=6):
 
     started: list[int]  # the sender has its room back
     done: list[int]  # a cast was handled, a stream has ended, or a cancellation has taken effect
-    taken: list[int]  # the other way: the consumer has taken one of this stream's items
+    taken: dict[int, int]  # the other way: how many more of each stream's items have been read
 
 
 class Define(_Message, tag=7):

@@ -15,8 +15,8 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextvars import ContextVar
-from typing import Protocol
+from contextvars import Context, ContextVar
+from typing import Any, Protocol
 
 import anyio
 import msgspec
@@ -33,6 +33,12 @@ _stand_in: ContextVar[tuple[object, object]] = ContextVar("meshcore_stand_in", d
 def stand_in_for(thread: object) -> None:
     """From now on, this task's waits are that thread's, or with `None` its own."""
     _stand_in.set((thread and native().current_task(), thread))
+
+
+def thread_behind(task: object, context: Context) -> Any:
+    """The thread that `task`, which has that context, stands in for, if any."""
+    stand_in, thread = context.get(_stand_in, (None, None))
+    return thread if stand_in is task else None
 
 
 class WaitKind(enum.IntEnum):

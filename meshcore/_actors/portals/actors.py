@@ -63,6 +63,9 @@ class ActorPortal(BasePortal):
                 try:
                     if not job.is_stopped:
                         return await fn()
+                    if reactor is not None:  # as in async code, where `aclose` then closes at once
+                        scope.cancel()
+                        await fn()
                 finally:
                     del job.scopes[scope]
                     if is_serial:

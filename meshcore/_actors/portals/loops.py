@@ -17,6 +17,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, ClassVar, TypeVar
 
+import anyio
+
 from meshcore._actors.portals.base import ON_THE_LOOP, BasePortal, Cancelled
 from meshcore._actors.portals.tasks import PortalContext, PortalTask
 from meshcore._base.errors import MeshError, UsageError
@@ -26,6 +28,7 @@ from meshcore._transport.reactor import Reactor
 T = TypeVar("T")
 
 BLOCK_ENDED = "this handle was used after the block that it belongs to had ended"
+_CALLS_PER_TURN = 8  # at most, since some methods have no checkpoint
 
 
 class _Wrapped(threading.local):
@@ -48,6 +51,7 @@ class LoopPortal(BasePortal):
         self._entered: list[PortalContext] = []
         self._wrapped = _Wrapped()
         self._tasks: dict[PortalTask, None] = {}
+        self._calls = 0  # of handles' methods, that are running
         self._is_lingering = False  # a task has finished a call, and is polling for the next
         self._next: tuple[PortalTask, Reactor] | None = None
         self._is_closed = False
@@ -74,23 +78,27 @@ class LoopPortal(BasePortal):
         else:
             self._context.run(self._start, functools.partial(self._see_through, task, reactor))
 
-    async def _see_through(self, task: PortalTask, reactor: Reactor | None) -> None:
-        """Starting a task costs as much as a call, so this one takes the next, if that is soon."""
-        while True:
-            try:
-                await task.run()
-            finally:
-                del self._tasks[task], task
-            if reactor is None or self._is_lingering:
-                return
-            self._is_lingering = True
-            try:
-                await reactor.poll_inline(lambda: self._next)
-            finally:
-                self._is_lingering, taken, self._next = False, self._next, None
-            if taken is None:
-                return
-            (task, reactor), taken = taken, None
+    async def _see_through(self, task: PortalTask | None, reactor: Reactor | None) -> None:
+        """A task and its scope cost as much as a call, so these take the next, if that is soon."""
+        count = 0
+        with anyio.CancelScope() as scope:
+            while task is not None:
+                self._calls += (is_a_call := reactor is not None)
+                try:
+                    await task.run(scope)
+                finally:
+                    self._calls -= is_a_call
+                    del self._tasks[task], task
+                if reactor is None or self._is_lingering or scope.cancel_called:
+                    return
+                self._is_lingering, count = True, count + 1
+                try:
+                    if count % _CALLS_PER_TURN and not self._calls:
+                        reactor.yield_to_thread(lambda: self._next)
+                    await reactor.poll_inline(lambda: self._next)
+                finally:
+                    (task, reactor), self._next = self._next or (None, None), None
+                    self._is_lingering = False
 
     def _enclose(self) -> None:
         """Be this thread's innermost portal from now until it is closed."""

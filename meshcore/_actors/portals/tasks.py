@@ -73,8 +73,8 @@ class PortalTask:
         """For Ctrl-C."""
         self.cancel()
 
-    async def run(self) -> None:
-        """It sets every variable that it goes by, since its task may have run another."""
+    async def run(self, scope: anyio.CancelScope) -> None:
+        """It sets every variable that it goes by, since its task and scope may have run another."""
         stand_in_for(threading.main_thread() if self._is_main else None)
         contexts_var.set(self._contexts)
         priority_var.set(self._priority)
@@ -87,15 +87,16 @@ class PortalTask:
         for block in blocks:
             block.on_failure.append(self.cancel)
             self._is_cancelled |= block.failure is not None
+        self._scope = scope
         try:
-            with anyio.CancelScope() as self._scope:
-                if not (self._is_cancelled or self._notice_failures()):
-                    self.result, self.error = await self._fn(), None
+            if not (self._is_cancelled or self._notice_failures()):
+                self.result, self.error = await self._fn(), None
         except anyio.get_cancelled_exc_class():
             raise
         except BaseException as error:
             self.error = error
         finally:
+            self._scope = None
             for block in blocks:
                 block.on_failure.remove(self.cancel)
             self._notice_failures()

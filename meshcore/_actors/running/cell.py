@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import anyio
-from anyio.abc import TaskGroup, TaskStatus
+from anyio.abc import TaskGroup
 
 from meshcore._actors.client.calls import ask
 from meshcore._actors.client.routes import Route
@@ -216,8 +216,10 @@ class ActorCell:
         self._end()
 
     async def _live(self, group: TaskGroup, current: Current) -> None:
-        nursery_ended = anyio.Event()
-        await group.start(self._host_nursery, nursery_ended)
+        nursery_opened, nursery_ended = anyio.Event(), anyio.Event()
+        # Not `group.start`, which waits for ever if asyncio cancels the task before its first step.
+        group.start_soon(self._host_nursery, nursery_opened, nursery_ended)
+        await nursery_opened.wait()
         actor = await construct(self._make, self._thread)
         del self._make
         async with entered(actor, self._thread):
@@ -243,16 +245,16 @@ class ActorCell:
         if self.state is State.RUNNING:
             self.fail("failed: a cancel scope that it had entered was cancelled", None)
 
-    async def _host_nursery(self, ended: anyio.Event, *, task_status: TaskStatus[None]) -> None:
+    async def _host_nursery(self, opened: anyio.Event, ended: anyio.Event) -> None:
         try:
             while self._wants_nursery:  # its own code may cancel it, and will still want one
                 async with anyio.create_task_group() as self.nursery:
-                    task_status.started()
-                    task_status = anyio.TASK_STATUS_IGNORED
+                    opened.set()
                     await anyio.sleep_forever()
         except Exception as error:
             self._on_task_error(error)
         finally:
+            opened.set()
             ended.set()
 
     def _start_thread(self) -> ActorThread:

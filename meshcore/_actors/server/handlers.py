@@ -240,7 +240,7 @@ class Handlers:
         self._context.run(self._group.start_soon, self._run_serial)
 
     async def _run_serial_in(self, scope: anyio.CancelScope) -> None:
-        burst, burst_ends, was_a_call = 0, 0.0, False
+        burst, burst_ends, was_a_call, now = 0, 0.0, False, self._server.reactor.platform.clock
         while not (scope.cancel_called or self._is_context_stale):
             if self._next is None:
                 burst = 0
@@ -249,7 +249,7 @@ class Handlers:
                 while self._next is None:
                     await self._launched.wait()
             elif not burst:
-                burst, burst_ends = _BURST, anyio.current_time() + _BURST_TIME
+                burst, burst_ends = _BURST, now() + _BURST_TIME
                 await anyio.lowlevel.checkpoint()
             call, self._next = self._next, None
             if isinstance(call, ServerCall):
@@ -258,7 +258,7 @@ class Handlers:
             else:
                 await self._handle_dead_letter(call)
             if burst:
-                burst = burst - 1 if anyio.current_time() < burst_ends else 0
+                burst = burst - 1 if now() < burst_ends else 0
 
     async def _run_concurrent(self, call: ServerCall) -> None:
         waits = self._server.waits

@@ -109,9 +109,9 @@ class Server:
             self.recipients[call.request.actor].withdraw(call)
 
     def _on_acks(self, association: Association, acks: Acks, body: Bytes) -> None:
-        for id in acks.taken:
+        for id, count in acks.taken.items():
             if call := self.find(association, id):
-                call.window.taken()
+                call.window.taken(count)
 
     def _on_peer_down(self, association: Association, reason: DownReason) -> None:
         orphans, cut = [], set()

@@ -33,8 +33,9 @@ class StreamWindow:
         self._unread.append(size)
         self._size += size
 
-    def taken(self) -> None:
-        self._size -= self._unread.popleft()
+    def taken(self, count: int) -> None:
+        for _ in range(count):
+            self._size -= self._unread.popleft()
         self._taken.notify()
 
     def is_full(self) -> bool:

@@ -43,7 +43,7 @@ class Association:
         self._reactor = reactor
         self._started: dict[int, None] = {}
         self._done: list[int] = []
-        self._taken: list[int] = []
+        self._taken: dict[int, int] = {}
         self._due = False
 
     def send(self, message: Message, body: Bytes = b"") -> None:
@@ -68,8 +68,8 @@ class Association:
             self._send_acks()
 
     def note_taken(self, id: int) -> None:
-        self._taken.append(id)
-        if len(self._taken) < _TAKEN_AT_ONCE:
+        self._taken[id] = count = self._taken.get(id, 0) + 1
+        if count < _TAKEN_AT_ONCE:
             self._send_soon()
         else:
             self._send_acks()
@@ -77,7 +77,7 @@ class Association:
     def _send_acks(self) -> None:
         if self._started or self._done or self._taken:
             self.send(Acks(list(self._started), self._done, self._taken))
-            self._started, self._done, self._taken = {}, [], []
+            self._started, self._done, self._taken = {}, [], {}
 
     def _send_soon(self) -> None:
         if not self._due:
