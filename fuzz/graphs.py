@@ -26,7 +26,7 @@ class Record:
         self.outputs = chance.sample(range(len(self.tasks)), min(len(self.tasks), 2))
         self.runs = chance.randint(1, 10)
         self.limit = chance.choice([1, 2, 4, 16])
-        self.padding = bytes(chance.choice([0] * 7 + [10_000] * 2 + [300_000]))
+        self.padding = bytes(chance.choice([0] * 12 + [10_000] * 3 + [70_000] * 4 + [1_200_000]))
         self.bad = {run: chance.randrange(len(self.tasks)) for run in some(chance, self.runs)}
         self.impatient = some(chance, self.runs)
         self.victim = chance.choice([None, None, None, chance.choice(self.tasks)[0]])

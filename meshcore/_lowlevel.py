@@ -25,6 +25,7 @@ from meshcore._actors.server.permits import SerialPermit
 from meshcore._actors.wire.payloads import InboundPayload
 from meshcore._base.config import Bulk
 from meshcore._base.errors import InvalidValue
+from meshcore._codec.extraction import LARGE
 from meshcore._codec.values import Payload
 
 __all__ = [  # noqa: RUF022
@@ -86,14 +87,19 @@ def current_exit_reason() -> str | None:
     return reason.text if reason else None
 
 
-def open_inbox(on_push: OnPush, meshes: Sequence[ActorMesh[Any]] = ()) -> Inbox:
-    """In the node that has these handles, or else in the current actor's."""
+def open_inbox(
+    on_push: OnPush, meshes: Sequence[ActorMesh[Any]] = (), *, keeps: int = LARGE
+) -> Inbox:
+    """In the node that has these handles, or else in the current actor's.
+
+    `keeps` is how many bytes of a value's arrays stay in its pickle, unless `Config.bulk` is set.
+    """
     views = [view_of(mesh) for mesh in meshes]
     runtime = views[0].runtime if views else cell.current_cell().runtime
     if any(view.runtime is not runtime for view in views):
         raise InvalidValue("these actors belong to different nodes; give their blocks one node=")
     bulk: Bulk = views[0].spec.bulk if views else "auto"
-    return Inbox(runtime.inboxes, runtime.client.current_sender(), on_push, bulk)
+    return Inbox(runtime.inboxes, runtime.client.current_sender(), on_push, bulk, keeps)
 
 
 def pack_error(

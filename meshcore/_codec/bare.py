@@ -11,7 +11,6 @@ from typing import Any
 import msgspec
 
 from meshcore._codec.arrays import plain_array, plain_part
-from meshcore._codec.extraction import LARGE
 from meshcore._memory.kinds import Shape
 from meshcore._protocol.frames import Bytes
 
@@ -28,8 +27,8 @@ _decode = msgspec.msgpack.Decoder(_Array).decode
 BARE = _encode(_Array((), "", None))[0]
 
 
-def pack_bare(array: Any) -> tuple[bytes, Sequence[Any]]:
-    if array.nbytes < LARGE:
+def pack_bare(array: Any, large: int) -> tuple[bytes, Sequence[Any]]:
+    if array.nbytes < large:
         return _encode((array.shape, array.dtype.char, pickle.PickleBuffer(array).raw())), ()
     return _encode((array.shape, array.dtype.char, None)), [plain_part(array)]
 

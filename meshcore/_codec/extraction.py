@@ -30,16 +30,18 @@ _BY_ITSELF = 64 << 10  # the shortest string that the pickler hands over in that
 class BufferExtractor:
     """A pickler's file. `pieces` has what was written and the parts, in order."""
 
-    __slots__ = ("kept", "pieces", "write")
+    __slots__ = ("_large", "kept", "pieces", "write")
 
-    def __init__(self) -> None:
+    def __init__(self, large: int) -> None:
+        self._large = large
         self.pieces: list[Any] = []
         self.write = self.pieces.append
         self.kept = 0  # bytes of arrays that were left in the pickle
 
     def wants(self, size: int) -> bool:
         """Small arrays stay in the pickle, until there are so many that they would be large."""
-        if size >= _TINY and self.kept + size >= (LARGE if size >= _WORTH_A_PART else _MOST_KEPT):
+        most = self._large if size >= _WORTH_A_PART else _MOST_KEPT
+        if size >= _TINY and self.kept + size >= most:
             return True
         self.kept += size
         return False
@@ -86,7 +88,7 @@ class BufferExtractor:
         self.kept = kept
         self.pieces.clear()
         body = b"".join(written)
-        if len(body) < 2 * LARGE:
+        if len(body) < self._large + LARGE:
             return body, parts
         return b"", [*parts, Part.of_buffer(memoryview(body))]
 

@@ -12,7 +12,7 @@ import msgspec
 from meshcore._base.errors import summarize
 from meshcore._codec.arrays import is_plain_array, reduce_array
 from meshcore._codec.bare import BARE, pack_bare, unpack_bare
-from meshcore._codec.extraction import BufferExtractor
+from meshcore._codec.extraction import LARGE, BufferExtractor
 from meshcore._codec.pickler import IN_BAND, Pickler
 from meshcore._codec.script import functions
 from meshcore._codec.script.bindings import Untravelable
@@ -104,8 +104,8 @@ _NO_MODULE = " (install it where this arrived, or ship it with the launcher's co
 
 
 class _Pickler(Pickler):
-    def __init__(self, table: Definitions, *, extracts: bool = True) -> None:
-        self.extractor = BufferExtractor()
+    def __init__(self, table: Definitions, large: int = LARGE, *, extracts: bool = True) -> None:
+        self.extractor = BufferExtractor(large)
         if extracts:
             super().__init__(self.extractor, 5, self.extractor.on_buffer)
         else:
@@ -157,18 +157,22 @@ _dump = pickle.Pickler.dump  # cloudpickle's only rewords one error, at a cost o
 class Codec:
     """Each value is a pickle of its own, so a failure has an index. They share one memo."""
 
-    def __init__(self, definitions: Definitions | None = None, receiver: object = None) -> None:
+    def __init__(
+        self, definitions: Definitions | None = None, receiver: object = None, large: int = LARGE
+    ) -> None:
+        """From `large` bytes up, buffers leave the pickle."""
+        self._large = large
         self.definitions = definitions or Definitions()
         self._plain = Unpacking(self.definitions, receiver, ())
-        self._pickler = _Pickler(self.definitions)
+        self._pickler = _Pickler(self.definitions, self._large)
 
     def bind(self, receiver: object) -> None:
         """Say what the handles in arriving messages are to use."""
         self._plain.receiver = receiver
 
-    def clone(self) -> "Codec":
+    def clone(self, large: int) -> "Codec":
         """For another thread, since a codec is for one at a time."""
-        return Codec(self.definitions, self._plain.receiver)
+        return Codec(self.definitions, self._plain.receiver, large)
 
     def pack(self, values: Sequence[Any]) -> Payload:
         """Large buffers are left where they are, as the payload's `parts`."""
@@ -177,7 +181,7 @@ class Codec:
             if kind in _SCALARS or (kind is str and len(value) < 256):
                 return Payload(pickle.dumps(value, 5))
             if is_plain_array(value):
-                body, parts = pack_bare(value)
+                body, parts = pack_bare(value, self._large)
                 return Payload(body, (), (), parts)
         pickler = self._pickler
         self._dump_all(pickler, values)
@@ -190,7 +194,7 @@ class Codec:
         size = len(payload.body) or payload.size  # a large pickle is one of the parts
         if size - extractor.kept > 512:
             # Clearing a memo takes as long as the largest that it has ever been.
-            self._pickler = _Pickler(self.definitions)
+            self._pickler = _Pickler(self.definitions, self._large)
         else:
             pieces.clear()
             extractor.kept = 0
@@ -245,7 +249,7 @@ class Codec:
                 _dump(pickler, value)
                 index += 1
         except BaseException as error:
-            self._pickler = _Pickler(self.definitions)
+            self._pickler = _Pickler(self.definitions, self._large)
             if not isinstance(error, Exception):
                 raise
             if isinstance(error, Untravelable):

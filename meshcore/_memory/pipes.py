@@ -3,20 +3,26 @@
 It costs a microsecond more than a ring in shared memory. For that the kernel orders memory, which
 Python has no way to do, and wakes a reader that sleeps. A write of up to PIPE_BUF bytes is never
 torn, so a value goes in packets of that size. If the pipe fills, the writer gives the value up.
+A longer value goes in a slot of shared memory, if one is free, and its one packet says which.
 """
 
+import contextlib
+import pickle
 import select
 import struct
 from collections.abc import Callable
 
+from meshcore._memory.slots import SLOT_SIZE, SlotReader, SlotWriter
 from meshcore._transport.platform import Platform
-from meshcore.abc import Pipe
+from meshcore.abc import Pipe, Pipes
 
-MAX_VALUE = 64 << 10
+_WORTH_A_SLOT, _MOST_IN_PACKETS = 16 << 10, 64 << 10
 _ROOM = 256 << 10
 _HEAD = struct.Struct("<QqII")  # the writer, the tag, where this piece starts, and the whole size
 _PIECE = select.PIPE_BUF - _HEAD.size
 _NUDGE = _HEAD.pack(0, 0, 0, 0)
+_SLOTS_NAME = (1 << 32) - 1  # as a start: what follows is the name of the writer's slots
+_FIRST_SLOT = 1 << 31  # and from here up: the value is in that slot, and nothing follows
 
 
 class PipeReader:
@@ -33,6 +39,8 @@ class PipeReader:
         self._on_value = on_value
         self._buffer = memoryview(bytearray(_ROOM))
         self._pieces: dict[int, list[bytes]] = {}
+        self._pipes = platform.pipes
+        self._slots: dict[int, SlotReader] = {}
 
     def spin(self, seconds: float) -> bool:
         """Poll until there is something to read, and say whether there is."""
@@ -56,6 +64,14 @@ class PipeReader:
         while at < end:
             writer, tag, start, size = _HEAD.unpack_from(data, at)
             at += _HEAD.size
+            if start == _SLOTS_NAME:
+                if slots := SlotReader.open(self._pipes, pickle.loads(data[at : at + size])):
+                    self._slots[writer] = slots
+                at += size
+                continue
+            if start >= _FIRST_SLOT:
+                self._on_value(tag, self._slots[writer].take(start - _FIRST_SLOT, size))
+                continue
             piece = bytes(data[at : at + min(size - start, _PIECE)])
             at += len(piece)
             if len(piece) < size:
@@ -67,6 +83,8 @@ class PipeReader:
         self._is_open = False
         self._pipe.close()
         self._on_value = lambda tag, value: None
+        while self._slots:
+            self._slots.popitem()[1].close()
 
     def _gather(self, writer: int, tag: int, start: int, size: int, piece: bytes) -> None:
         if not start:
@@ -77,20 +95,47 @@ class PipeReader:
 
 
 class PipeWriter:
-    def __init__(self, pipe: Pipe, id: int) -> None:
+    """For one thread at a time."""
+
+    def __init__(self, pipes: Pipes, pipe: Pipe, id: int) -> None:
         """`id` is not 0, and no other writer has it."""
+        self._pipes = pipes
         self._pipe = pipe
         self._id = id
+        self._slots: SlotWriter | None = None
 
     def write(self, tag: int, value: bytes) -> bool:
         """Whether it went. If not, the reader will never see any of it."""
         size, write = len(value), self._pipe.write
         if size <= _PIECE:
             return bool(write(_HEAD.pack(self._id, tag, 0, size) + value))
-        return size <= MAX_VALUE and all(
+        if _WORTH_A_SLOT <= size <= SLOT_SIZE and self._write_to_a_slot(tag, value):
+            return True
+        return size <= _MOST_IN_PACKETS and all(
             write(_HEAD.pack(self._id, tag, start, size) + value[start : start + _PIECE])
             for start in range(0, size, _PIECE)
         )
 
     def close(self) -> None:
         self._pipe.close()
+        if (slots := self._slots) is not None:
+            self._slots = None
+            slots.close()
+
+    def _write_to_a_slot(self, tag: int, value: bytes) -> bool:
+        if (slots := self._slots) is None:
+            with contextlib.suppress(OSError):
+                self._offer_slots()
+        elif (slot := slots.put(value)) is not None:
+            if self._pipe.write(_HEAD.pack(self._id, tag, _FIRST_SLOT + slot, len(value))):
+                return True
+            slots.take_back(slot)
+        return False
+
+    def _offer_slots(self) -> None:
+        with contextlib.ExitStack() as stack:
+            slots = stack.enter_context(contextlib.closing(SlotWriter(self._pipes)))
+            name = pickle.dumps(slots.name)
+            if self._pipe.write(_HEAD.pack(self._id, 0, _SLOTS_NAME, len(name)) + name):
+                self._slots = slots
+                stack.pop_all()

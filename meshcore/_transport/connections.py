@@ -12,7 +12,7 @@ READ_SIZE = 120 << 10  # under malloc's threshold for mmap
 
 # glibc gives the top of its heap back once that is twice the largest mapped block it has freed. So
 # a message of 100 KiB would have all its buffers faulted in afresh, which takes most of its time.
-bytes(2 << 20)
+bytes(4 << 20)
 
 # A forked child that kept these open would hide its parent's death from the other end.
 _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()

@@ -1,9 +1,10 @@
 """How values pass between the parties of an open graph.
 
-Each has an inbox, which can be sent anything from anywhere, and as a rule a pipe. A small value on
-the same host takes the pipe, if there is room, and so meets no event loop on its way. The two ways
-keep no order between them, so each value has a tag: its run, and its edge. A reader acknowledges
-with the same tag. A run's last tag tells an actor that it is cancelled, or the caller of an error.
+Each has an inbox, which can be sent anything from anywhere, and as a rule a pipe. A value of up to
+1 MiB on the same host takes the pipe, if there is room, and so meets no event loop on its way. The
+two ways keep no order between them, so each value has a tag: its run, and its edge. A reader
+acknowledges with the same tag. A run's last tag tells an actor that it is cancelled, or the caller
+of an error.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ STOP: Final = -3
 LEFT: Final = -4  # from the reader of a torch edge, with its party
 
 NOTHING: Final = Payload(b"")  # in place of the value of a task that did not run
+_KEPT = 1088 << 10  # bytes of arrays that stay in a pickle, since up to here a slot is quicker
 _SPIN = 100e-6  # how long the loop is kept from other tasks
 
 
@@ -71,7 +73,7 @@ class Channels:
         actors: Sequence[ActorMesh[Any]] = (),
     ) -> None:
         """`actors` are the caller's handles."""
-        self.inbox = open_inbox(self._on_push, actors)
+        self.inbox = open_inbox(self._on_push, actors, keeps=_KEPT)
         self.routes: dict[int, Route] = {}  # by party
         self._on_value = on_value
         self._platform = self.inbox.platform
@@ -98,7 +100,7 @@ class Channels:
         inbox_sender, writer = self.inbox.sender_to(address.inbox, on_death), None
         is_near = address.pipe is not None and inbox_sender.is_near
         if is_near and (pipe := self._platform.pipes.open(address.pipe)):
-            writer = PipeWriter(pipe, self._platform.new_id())
+            writer = PipeWriter(self._platform.pipes, pipe, self._platform.new_id())
         self.routes[address.party] = route = Route(address, inbox_sender, writer)
         return route
 

@@ -89,13 +89,14 @@ async def test_values_of_any_size_take_the_usual_path_and_may_be_kept(path, kind
         array += 1
         return array
 
-    sizes = [0, 1, 4071, 4072, 5000, 60_000, 70_000, 300_000, 20 * MB, 20 * MB, 20 * MB, 3]
+    sizes = [0, 1, 4071, 4072, 5000, 60_000, 70_000, 300_000, MB, 1_200_000, *[20 * MB] * 3, 3]
     async with path.open(2) as procs:
         stages = await procs.spawn(Stage)
         async with chain(*((stage, kind, add_one) for stage in stages)).open() as run:
             kept = [await run(noise(size) + at) for at, size in enumerate(sizes)]
         assert all(np.array_equal(kept[at], noise(n) + at + 2) for at, n in enumerate(sizes))
-        large = sum(size for size in sizes if size > 256 << 10)
+        kept_in_the_pickle = MB if path.bulk == "auto" else 256 << 10
+        large = sum(size for size in sizes if size > kept_in_the_pickle)
         assert moved(procs.node) == {path.key: 2 * large}  # what it sent and got, and no more
 
 
@@ -158,7 +159,7 @@ async def test_ports_and_handles_pass_through():
 @both_kinds
 async def test_many_tasks_each_get_their_own_result_even_when_the_pipes_are_full(kind):
     async def caller(number):
-        for size in (1, 60_000, 9000):
+        for size in (1, 60_000, 9000, 200_000):
             assert await run(bytes([number]) * size) == bytes([number]) * size
 
     async with meshcore.open_procs(2) as procs:

@@ -26,7 +26,7 @@ class Record:
 
 @simulated
 @both_kinds
-@pytest.mark.parametrize("size", [4, MB // 8])
+@pytest.mark.parametrize("size", [4, MB // 16, MB // 4])
 async def test_no_task_sees_a_later_change_to_a_result(kind, size):
     def refill(stage, number):
         record = vars(stage).setdefault("record", Record(np.empty(size, "i8"), []))
@@ -71,7 +71,7 @@ async def test_a_result_is_taken_before_any_other_task_of_the_actor_runs():
         async def spoil():
             items[:] = -1
 
-        items = np.ones(MB // 8)
+        items = np.ones(MB // 4)
         variable.set(1)  # after which the graph goes on in another task
         meshcore.current_actor().nursery.start_soon(spoil)
         return items
@@ -92,7 +92,7 @@ async def test_inputs_are_taken_at_once_and_each_reader_has_its_own():
         items += 1
         return np.unique(items).tolist()
 
-    items = np.zeros(MB // 8)
+    items = np.zeros(MB // 4)
     async with meshcore.open_procs(1) as procs:
         stage, graph = await procs.spawn(Stage), Graph()
         blob, x, y = graph.input(), graph.input(), graph.input()

@@ -18,6 +18,7 @@ from meshcore._actors.wire.dispatcher import Dispatcher
 from meshcore._actors.wire.guard import LoopGuard
 from meshcore._actors.wire.payloads import InboundPayload, Payloads, discard, pending_buffers
 from meshcore._base.config import Bulk
+from meshcore._codec.extraction import LARGE
 from meshcore._codec.script.definitions import Definition
 from meshcore._codec.values import Payload
 from meshcore._delivery.bulk.inbound import InboundBuffers
@@ -56,7 +57,7 @@ class Inbox:
     """`pack` and `open` may be used on any one thread at a time, and the rest on the loop."""
 
     def __init__(
-        self, inboxes: Inboxes, owner: Identity, on_push: OnPush, bulk: Bulk = "auto"
+        self, inboxes: Inboxes, owner: Identity, on_push: OnPush, bulk: Bulk, keeps: int
     ) -> None:
         remoting, payloads = inboxes.remoting, inboxes.payloads
         resources = payloads.bulk_transport.resources
@@ -71,7 +72,7 @@ class Inbox:
         self._payloads = payloads
         self._pool = resources.pool
         self._on_push = on_push
-        self._codec = payloads.codec.clone()
+        self._codec = payloads.codec.clone(keeps if self.bulk == "auto" else LARGE)
         self._arriving: set[InboundBuffers] = set()
         self._senders: list[InboxSender] = []
         inboxes.by_id[self.ref.id] = self
