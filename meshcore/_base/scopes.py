@@ -81,8 +81,13 @@ async def open_task(
             start_protected(group, fn, *args)
             yield
         return
+
+    def on_done(task: Any) -> None:
+        if task.cancelled():
+            on_cancelled()
+
     task = start_on_asyncio(fn, *args)
-    task.add_done_callback(lambda _: task.cancelled() and on_cancelled())
+    task.add_done_callback(on_done)
     try:
         yield
     finally:

@@ -15,8 +15,6 @@ from meshcore._memory.libraries import BYTES, NUMPY, TORCH, kind_of
 from meshcore._memory.parts import HostForm, Part
 from meshcore._memory.regions import Region
 
-_OWNS_ITS_ITEMS = 1000  # bytes, up to which an array from NumPy's own pickle can be resized
-
 
 class _Later(msgspec.Struct, frozen=True, eq=False):
     """Something that is pickled once, however many arrays are made of it."""
@@ -63,20 +61,25 @@ def is_plain_array(value: Any) -> bool:
 
 def _reduce_plain(array: Any, extractor: BufferExtractor) -> Any:
     """NumPy's own pickle names three globals and a dtype, which takes longer than the items."""
-    is_extracted = extractor.wants(array.nbytes)
-    items = extractor.extract(plain_part(array)) if is_extracted else bytearray(array.data)
-    return plain_array, (array.shape, array.dtype.char, items)
+    if extractor.wants(array.nbytes):
+        return large_array, (array.shape, array.dtype.char, extractor.extract(plain_part(array)))
+    return small_array, (array.shape, array.dtype.char, array.tobytes())
 
 
 def plain_part(array: Any) -> Part:
     return Part(BYTES, pickle.PickleBuffer(array).raw(), array.nbytes, HostForm.VIEW, array)
 
 
-def plain_array(shape: Shape, dtype: str, items: Any) -> Any:
+def small_array(shape: Shape, dtype: str, items: bytes | memoryview) -> Any:
     import numpy
 
-    array = numpy.ndarray(shape, dtype, items)
-    return array if len(items) > _OWNS_ITS_ITEMS else array.copy()
+    return numpy.ndarray(shape, dtype, items).copy()
+
+
+def large_array(shape: Shape, dtype: str, items: memoryview) -> Any:
+    import numpy
+
+    return numpy.ndarray(shape, dtype, items)
 
 
 def _is_plain_and_unseen(tensor: Any, seen: dict[Hashable, Any]) -> bool:

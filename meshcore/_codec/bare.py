@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from meshcore._codec.arrays import plain_array, plain_part
+from meshcore._codec.arrays import large_array, plain_part, small_array
 from meshcore._memory.kinds import Shape
 from meshcore._protocol.frames import Bytes
 
@@ -18,7 +18,7 @@ from meshcore._protocol.frames import Bytes
 class _Array(msgspec.Struct, array_like=True, gc=False):
     shape: Shape
     dtype: str
-    items: bytearray | None  # unless they are the message's one part
+    items: memoryview | None  # unless they are the message's one part
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -35,4 +35,6 @@ def pack_bare(array: Any, large: int) -> tuple[bytes, Sequence[Any]]:
 
 def unpack_bare(body: Bytes, buffers: Sequence[Any]) -> Any:
     array = _decode(body)
-    return plain_array(array.shape, array.dtype, buffers[0] if buffers else array.items)
+    if array.items is None:
+        return large_array(array.shape, array.dtype, buffers[0])
+    return small_array(array.shape, array.dtype, array.items)

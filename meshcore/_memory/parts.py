@@ -94,7 +94,7 @@ def stage_at_once(parts: Sequence[Any], allocate: Callable[[int], BlockRef]) -> 
         if type(part) is not Part or part.kind is not BYTES:
             return None
         if type(part.array.obj) is bytes:
-            most = SLICE
+            most = SLICE  # it cannot change, so any more is copied between turns of the loop
         starts.append(start := _aligned(total))
         total = start + part.size
     if not 0 < total < most:

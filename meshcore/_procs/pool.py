@@ -93,7 +93,8 @@ class ProcPool:
         if late := [self.shape.label(rank) for rank in sorted(self.running)]:
             shown = ", ".join(late[:8]) + (", ..." if len(late) > 8 else "")
             logger.warning(
-                "killing the workers that have not exited within Config.grace (%g s): %s",
+                "killing the workers that have not exited, since Config.grace (%g s) has passed "
+                "or was cut short: %s",
                 self._config.grace,
                 shown,
             )

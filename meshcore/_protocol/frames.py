@@ -30,9 +30,8 @@ INTROSPECTION: Final = 9
 MAX_HEAD: Final = 4 << 20
 MAX_BODY: Final = 1 << 20
 _LONG: Final = 64 << 10
-_WORTH_A_VIEW: Final = (
-    48 << 10
-)  # a view keeps all that was read with it, so it must be much of that
+# A view keeps all that was read with it, so it must be much of that.
+_WORTH_A_VIEW: Final = 48 << 10
 
 HEADER: Final = struct.Struct("<BIIQQ")
 

@@ -10,9 +10,17 @@ from meshcore.abc import Connection
 
 READ_SIZE = 120 << 10  # under malloc's threshold for mmap
 
-# glibc gives the top of its heap back once that is twice the largest mapped block it has freed. So
-# a message of 100 KiB would have all its buffers faulted in afresh, which takes most of its time.
-bytes(4 << 20)
+
+def _keep_the_heap() -> None:
+    """Have glibc keep a few MiB of freed memory, by freeing a block that was never touched.
+
+    It gives back the top of its heap once that is twice the largest mapped block that it has freed.
+    So a message of 200 KiB would spend most of its time in faulting its buffers in afresh.
+    """
+    bytes(4 << 20)
+
+
+_keep_the_heap()
 
 # A forked child that kept these open would hide its parent's death from the other end.
 _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()

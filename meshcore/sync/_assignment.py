@@ -10,8 +10,13 @@ rank takes several, and all but the first of those are *spares*.
   average gradients, have used their spares before any finds the queue empty and has to wait.
 """
 
+import itertools
 from collections import deque
 from typing import Any
+
+
+class Alone:
+    """An item that shares no message with others from the common queue."""
 
 
 class Assignment:
@@ -26,7 +31,7 @@ class Assignment:
         self._common: deque[Any] = deque()
         self._queues = {rank: deque() if equal else self._common for rank in tickets}
         self._taken = dict.fromkeys(tickets, 0)  # from the common queue, and not given back
-        self._latest: dict[int, list[Any]] = {}
+        self._last_take: dict[int, list[Any]] = {}
         self._held = dict.fromkeys(tickets, 0)  # sent to each, and not known to have been used
 
     @property
@@ -73,25 +78,27 @@ class Assignment:
         queue = self._queues[rank]
         if not queue or rank not in self.tickets:  # a pull can be woken just as its rank leaves
             return []
-        share = max(1, min(most, len(queue) // (2 * len(self.tickets))))
-        items = [queue.popleft() for _ in range(len(queue) if self.is_equal else share)]
+        items = [queue.popleft() for _ in range(len(queue) if self.is_equal else self._share(most))]
         self._held[rank] += len(items)
         if not self.is_equal:
             self._taken[rank] += len(items)
-            self._latest[rank] = items
+            self._last_take[rank] = items
             if len(items) > 1:
                 self.spares[rank] = len(items) - 1
         return items
 
-    def take_back(self, rank: int, used: int) -> bool:
-        """It has used that many in all, and keeps no others.
+    def _share(self, most: int) -> int:
+        ahead = itertools.islice(
+            self._common, min(most, len(self._common) // 2 // len(self.tickets))
+        )
+        return len(list(itertools.takewhile(lambda item: not isinstance(item, Alone), ahead))) or 1
 
-        Whether it used none of what it last took, which is so if its wait was cancelled.
-        """
+    def take_back(self, rank: int, used: int) -> bool:
+        """It has used that many in all. The rest go back: true if that is all of its last take."""
         self.spares.pop(rank, None)
-        items = self._latest.pop(rank, [])
-        unused = items[len(items) - (self._taken[rank] - used) :]
-        self._taken[rank] = used
+        items = self._last_take.pop(rank, [])
+        used_before = self._taken[rank] - len(items)
+        unused, self._taken[rank] = items[max(used - used_before, 0) :], used
         self._common.extendleft(reversed(unused))
         return 0 < len(unused) == len(items)
 
@@ -104,6 +111,6 @@ class Assignment:
     def abandon(self) -> None:
         self.is_over = True
         self.spares.clear()
-        self._latest.clear()
+        self._last_take.clear()
         for queue in self._queues.values():
             queue.clear()

@@ -30,7 +30,7 @@ from meshcore._lowlevel import (
     current_cell,
     open_inbox,
 )
-from meshcore.sync._assignment import Assignment
+from meshcore.sync._assignment import Alone, Assignment
 from meshcore.sync._coordinator import Coordinator
 from meshcore.sync._epoch_barrier import Abort, EpochBarrier, call_users
 
@@ -53,7 +53,7 @@ class Demand(msgspec.Struct, frozen=True):
     most: int  # to be taken from the common queue
 
 
-class _Unsendable:
+class _Unsendable(Alone):
     """In place of an item that could not be pickled, so that its consumer is the one to hear."""
 
     def __init__(self, error: SerializationError) -> None:

@@ -554,7 +554,12 @@ async def test_a_cancelled_handler_still_closes_what_it_closes_as_it_unwinds():
                 port.blocking.send(1)
                 meshcore.current_actor().portal.run(anyio.sleep_forever)
             finally:
-                self.child.aclose()
+                try:
+                    self.child.call_one("mistyped")
+                except Exception:  # it should have been told of its cancellation
+                    return  # noqa: B012
+                except BaseException:
+                    self.child.aclose()
 
         @meshcore.endpoint
         def adopt(self, child):

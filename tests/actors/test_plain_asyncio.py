@@ -1,6 +1,7 @@
 """Under `asyncio.run` itself, which unlike `anyio.run` tells anyio nothing."""
 
 import asyncio
+import sys
 
 import pytest
 
@@ -84,3 +85,22 @@ def test_a_loop_that_ends_while_a_block_is_being_entered_does_not_hang(tmp_path)
         print({asyncio.run(main(turns)).cancelled() for turns in range(12)})
     """
     assert run_program(tmp_path, source)[0] == "{True}\n"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="there are no eager tasks")
+def test_blocking_calls_on_a_loop_with_eager_tasks():
+    def cast(worker):
+        for number in range(2000):
+            worker.cast(Worker.echo, number)
+        return worker.call_one(Worker.echo, "done")
+
+    async def main():
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        async with meshcore.open_procs(1) as procs:
+            worker = await procs.spawn(Worker)
+            threads = asyncio.gather(*(asyncio.to_thread(cast, worker.blocking) for _ in range(2)))
+            while not threads.done():
+                await worker.call_one(Worker.echo, 1)
+            return await threads
+
+    assert asyncio.run(main()) == ["done", "done"]

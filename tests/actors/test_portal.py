@@ -209,3 +209,32 @@ def test_python_exits_with_one_open_and_leaves_nothing_unsaid(tmp_path, backend,
     assert (
         all_exit_within(5, pids) and os.listdir(f"{os.environ['XDG_RUNTIME_DIR']}/meshcore") == []
     )
+
+
+def test_a_block_that_is_cancelled_from_outside_shows_its_thread_no_cancellation(portal):
+    async def wait(error):
+        try:
+            await anyio.sleep_forever()
+        finally:
+            if error:
+                cancelled.set()
+                raise error
+
+    async def fail():
+        await anyio.to_thread.run_sync(inside.wait)
+        raise KeyError("the outer block")
+
+    @contextlib.asynccontextmanager
+    async def running(*tasks):
+        async with anyio.create_task_group() as group:
+            for task in tasks:
+                group.start_soon(*task)
+            yield
+
+    inside, cancelled = threading.Event(), threading.Event()
+    with pytest.raises(ExceptionGroup), portal.wrap(running([fail])):
+        with pytest.raises(BaseExceptionGroup) as caught:
+            with portal.wrap(running([wait, ValueError()], [wait, None])):
+                inside.set()
+                cancelled.wait()
+    assert [type(error) for error in caught.value.exceptions] == [ValueError]

@@ -96,10 +96,11 @@ def test_a_dense_array_arrives_as_its_receivers_own(shape, dtype, is_alone):
     assert got.flags.writeable and got.flags.aligned
 
 
-def test_a_tiny_array_can_be_resized_as_after_any_pickling():
-    (got,) = round_trip([np.arange(5)])
+@pytest.mark.parametrize("others", [[], [None]])
+def test_an_array_that_stayed_in_the_pickle_can_be_resized(others):
+    got = round_trip([np.arange(5000), *others])[0]
     got.resize(7, refcheck=False)
-    assert got.tolist() == [0, 1, 2, 3, 4, 0, 0]
+    assert got.tolist() == list(range(7))
 
 
 def test_a_codec_keeps_nothing_of_an_array_that_it_has_packed():

@@ -419,3 +419,14 @@ def test_consumers_that_go_in_step_never_wait_for_each_others_spares(size, count
                 assert not deal.has_more_for(who)
                 going.remove(who)
     assert sum(used) == count
+
+
+@simulated
+async def test_an_item_that_cannot_be_sent_takes_no_others_with_it():
+    seen, items = [], [*range(300), threading.Lock(), *range(300)]
+    async with meshcore.open_node(), open_split(lambda _: items, 1) as (shard,):
+        with pytest.raises(meshcore.SerializationError, match="lock"):
+            async with shard.epoch() as batches:
+                while True:
+                    seen.append(await anext(batches))
+    assert seen == items[:300]

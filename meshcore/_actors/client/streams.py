@@ -175,4 +175,5 @@ class Stream(Handle["blocking.Stream[T]"], PlainWith["blocking.Stream[T]"], Gene
 
     def _check_open(self) -> None:
         if not self._open:
-            raise UsageError("a stream is read inside `async with mesh.stream(...) as items:`")
+            state = "has not been entered" if self._make else "has ended"
+            raise UsageError(f"a stream is read inside its `with` or `async with`, which {state}")

@@ -53,6 +53,7 @@ class ActorPortal(BasePortal):
     def _run(self, fn: Callable[[], Awaitable[Any]], reactor: Reactor | None = None) -> Any:
         job, actor, thread = job_var.get() or Job(), self._identity, own_thread()
         is_serial = thread and job_var.get() is not None and actor.serial_task is not None
+        is_a_method = reactor is not None
 
         async def call() -> Any:
             displaced = actor.serial_task
@@ -63,9 +64,10 @@ class ActorPortal(BasePortal):
                 try:
                     if not job.is_stopped:
                         return await fn()
-                    if reactor is not None:  # as in async code, where `aclose` then closes at once
+                    if is_a_method:  # as in async code, where `aclose` then closes at once
                         scope.cancel()
-                        await fn()
+                        with contextlib.suppress(Exception):  # the cancellation outranks it
+                            await fn()
                 finally:
                     del job.scopes[scope]
                     if is_serial:

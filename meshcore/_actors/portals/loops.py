@@ -51,7 +51,7 @@ class LoopPortal(BasePortal):
         self._entered: list[PortalContext] = []
         self._wrapped = _Wrapped()
         self._tasks: dict[PortalTask, None] = {}
-        self._calls = 0  # of handles' methods, that are running
+        self._methods = 0  # of handles, that are running
         self._is_lingering = False  # a task has finished a call, and is polling for the next
         self._next: tuple[PortalTask, Reactor] | None = None
         self._is_closed = False
@@ -83,22 +83,32 @@ class LoopPortal(BasePortal):
         count = 0
         with anyio.CancelScope() as scope:
             while task is not None:
-                self._calls += (is_a_call := reactor is not None)
-                try:
-                    await task.run(scope)
-                finally:
-                    self._calls -= is_a_call
-                    del self._tasks[task], task
-                if reactor is None or self._is_lingering or scope.cancel_called:
-                    return
-                self._is_lingering, count = True, count + 1
-                try:
-                    if count % _CALLS_PER_TURN and not self._calls:
-                        reactor.yield_to_thread(lambda: self._next)
-                    await reactor.poll_inline(lambda: self._next)
-                finally:
-                    (task, reactor), self._next = self._next or (None, None), None
-                    self._is_lingering = False
+                await self._run_task(task, scope, is_a_method=reactor is not None)
+                task, count = None, count + 1
+                if reactor is not None and not (self._is_lingering or scope.cancel_called):
+                    task, reactor = await self._linger(reactor, count % _CALLS_PER_TURN == 0)
+
+    async def _run_task(
+        self, task: PortalTask, scope: anyio.CancelScope, is_a_method: bool
+    ) -> None:
+        self._methods += is_a_method
+        try:
+            await task.run(scope)
+        finally:
+            self._methods -= is_a_method
+            del self._tasks[task]
+
+    async def _linger(
+        self, reactor: Reactor, owes_a_turn: bool
+    ) -> tuple[PortalTask | None, Reactor | None]:
+        self._is_lingering = True
+        try:
+            if not (owes_a_turn or self._methods):
+                reactor.yield_to_thread(lambda: self._next)
+            await reactor.poll_inline(lambda: self._next)
+            return self._next or (None, None)
+        finally:
+            self._is_lingering, self._next = False, None
 
     def _enclose(self) -> None:
         """Be this thread's innermost portal from now until it is closed."""
@@ -235,7 +245,8 @@ class GuestPortal(LoopPortal):
         if native().name == "trio":
             sys.modules["trio"].lowlevel.spawn_system_task(fn, **options)
         else:  # its cancel scope, which `_tasks` leads to, keeps the task from being collected
-            sys.modules["asyncio"].create_task(fn(), **options)
+            # Not by the loop's factory: an eager one would run it here, inside the reactor's turn.
+            sys.modules["asyncio"].Task(fn(), **options)
 
 
 def enclosing_portal() -> LoopPortal | None:

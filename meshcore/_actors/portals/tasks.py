@@ -16,7 +16,7 @@ from meshcore._actors.model.context import contexts_var, node_var, priority_var
 from meshcore._actors.model.waits import stand_in_for
 from meshcore._actors.portals.base import Cancelled
 from meshcore._base.errors import lone
-from meshcore._base.loop import Notifier, no_stray_cancellation
+from meshcore._base.loop import Notifier, no_stray_cancellation, split_cancellation
 from meshcore._base.owner_scope import OwnerScope, enclosing_blocks
 from meshcore._memory.gpu import current_contexts
 
@@ -94,7 +94,9 @@ class PortalTask:
         except anyio.get_cancelled_exc_class():
             raise
         except BaseException as error:
-            self.error = error
+            # The scope is left only later, so it cannot take its cancellations out of a group.
+            rest = split_cancellation(error)[1] if scope.cancel_called else error
+            self.error = self.error if rest is None else rest
         finally:
             self._scope = None
             for block in blocks:

@@ -50,6 +50,7 @@ class BulkReceiver:
         self._imports: dict[bytes, Import] = {}
         self._unclosed: Counter[bytes] = Counter()  # imports, whether or not they are still kept
         self._may_import = True
+        self._has_asked = False  # for the bytes of a block, since it last mapped one
         self._receipts: Receipts | None = None
 
     def map_segment(self, offer: Offer) -> Region | None:
@@ -104,6 +105,7 @@ class BulkReceiver:
         return self._imports[name.key]
 
     def ask_for(self, inbound: InboundTransfer) -> None:
+        self._has_asked = True
         tell(self.peer, Wanted(inbound.offer.id))
         self.expect(inbound)
 
@@ -157,6 +159,9 @@ class BulkReceiver:
     def _note_mapped(self, offer: Offer, path: str) -> None:
         self._receipt().mapped.append(offer.id)
         self._resources.bytes_by_path[path] += offer.size
+        if path == CUDA_IPC or self._has_asked:  # a cast may be waiting to hear
+            self._has_asked = False
+            self._resources.reactor.soon(self._send_receipts)
 
     def _on_unmapped(self, id: int, mapping: Mapping, forks: int) -> None:
         """A finalizer. A child that was forked meanwhile has the arrays too (G11)."""
@@ -185,5 +190,5 @@ class BulkReceiver:
 
     def _send_receipts(self) -> None:
         receipts, self._receipts = self._receipts, None
-        assert receipts is not None
-        tell(self.peer, receipts)
+        if receipts is not None:
+            tell(self.peer, receipts)

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from meshcore._base.config import Bulk
@@ -30,7 +30,7 @@ from meshcore._memory.pins import keep_until_exit
 from meshcore._memory.pool import Block, BlockRef
 from meshcore._native.cuda import Device
 
-Offers: TypeAlias = Iterable[tuple[BlockRef, Offer]]
+Offers: TypeAlias = dict[BlockRef, Offer]
 
 _MAPPED = (SHM, CUDA_IPC)
 
@@ -57,21 +57,21 @@ class BulkSender:
         self, body: bytes, parts: Sequence[Staged], bulk: Bulk, *, may_write: bool
     ) -> tuple[bytes, Offers]:
         """A manifest. The caller must send it and then call `begin`, with no checkpoint."""
+        offers: Offers = {}
         indices: dict[BlockRef, int] = {}
-        offers: list[Offer] = []
-        places = []
         for part in parts:
-            if (index := indices.setdefault(part.block_ref, len(offers))) == len(offers):
-                offers.append(self._offer(part.block_ref, bulk, may_write))
-            places.append(Place(index, part.start, part.size, part.form))
-        return encode(Manifest(body, offers, places)), zip(indices, offers, strict=True)
+            if part.block_ref not in offers:
+                indices[part.block_ref] = len(offers)
+                offers[part.block_ref] = self._offer(part.block_ref, bulk, may_write)
+        places = [Place(indices[it.block_ref], it.start, it.size, it.form) for it in parts]
+        return encode(Manifest(body, list(offers.values()), places)), offers
 
     def begin(
         self, offers: Offers, peers: Sequence[Peer], multicast: Multicast = each_directly
     ) -> list[OutboundTransfer]:
         """Keep each block for those peers, and send its bytes to any that cannot map it."""
         resources, transfers = self._resources, []
-        for block_ref, offer in offers:
+        for block_ref, offer in offers.items():
             by_link, region = [], block_ref.region
             for peer in peers:
                 if peer.down_reason is not None:
