@@ -2,12 +2,12 @@
 
 import math
 import sys
-import traceback
 from types import FrameType
 
 import trio
 
 from meshcore import MeshError
+from meshcore._actors.diagnostics.inspection import frames_of
 from meshcore._actors.model.context import actor_name
 from meshcore._actors.model.waits import thread_behind
 from meshcore._base.waits import find_wait
@@ -43,8 +43,7 @@ def _describe_task(task: trio.lowlevel.Task) -> str | None:
     frames = list(task.iter_await_frames())
     thread = thread_behind(task, task.context)
     if thread and find_wait([frame for frame, _ in frames]):  # it does not just hold a block open
-        blocked = sys._current_frames().get(thread.ident)
-        frames[:0] = reversed(list(traceback.walk_stack(blocked))) if blocked else ()
+        frames[:0] = [(frame, frame.f_lineno) for frame in frames_of(thread.ident)]
     users = [at for at, (frame, _) in enumerate(frames) if _is_users(frame)]
     if not users:
         return None

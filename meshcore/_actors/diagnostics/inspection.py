@@ -69,7 +69,7 @@ class Inspector:
                 actors[found[0]].activities.append(found[1])
             yield None
         if not program.activities and runtime.guard.loop.portal is not None:
-            main = _frames_of(threading.main_thread().ident)
+            main = frames_of(threading.main_thread().ident)
             program.activities.append(Activity(stack=describe(places_of(main))))
         unanswered: Counter[tuple[str, int]] = Counter()
         for association, pending in list(runtime.client.pending.items()):
@@ -128,13 +128,13 @@ class Inspector:
         for task in tasks:
             frames, waiting = task.frames, None
             if task.is_running:
-                frames = _frames_of(self._loop_thread)
+                frames = frames_of(self._loop_thread)
             elif thread := _thread_waited_for(frames):
-                frames = frames + _frames_of(thread)
+                frames = frames + frames_of(thread)
             else:
                 waiting = _wait_of(frames)
                 waits += [waiting] if waiting else []
-                frames = _frames_of(_caller_of(frames)) + frames
+                frames = frames_of(_caller_of(frames)) + frames
             if depth := sum(is_users(frame.f_code.co_filename) for frame in frames):
                 found.append(((task.is_running, waiting is not None, depth), frames))
         return Activity(
@@ -144,7 +144,7 @@ class Inspector:
         )
 
 
-def _frames_of(thread: int | None) -> list[FrameType]:
+def frames_of(thread: int | None) -> list[FrameType]:
     """With no collection, whose finalizers could let that thread run while 3.11 reads it."""
     if not thread:
         return []
