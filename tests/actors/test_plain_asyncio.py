@@ -1,7 +1,6 @@
 """Under `asyncio.run` itself, which unlike `anyio.run` tells anyio nothing."""
 
 import asyncio
-import sys
 
 import pytest
 
@@ -87,7 +86,6 @@ def test_a_loop_that_ends_while_a_block_is_being_entered_does_not_hang(tmp_path)
     assert run_program(tmp_path, source)[0] == "{True}\n"
 
 
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="there are no eager tasks")
 def test_blocking_calls_on_a_loop_with_eager_tasks():
     def cast(worker):
         for number in range(2000):
@@ -95,7 +93,8 @@ def test_blocking_calls_on_a_loop_with_eager_tasks():
         return worker.call_one(Worker.echo, "done")
 
     async def main():
-        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        eager = getattr(asyncio, "eager_task_factory", None)  # from Python 3.12
+        asyncio.get_running_loop().set_task_factory(eager)
         async with meshcore.open_procs(1) as procs:
             worker = await procs.spawn(Worker)
             threads = asyncio.gather(*(asyncio.to_thread(cast, worker.blocking) for _ in range(2)))
