@@ -1,6 +1,6 @@
 """A message whose one value is a plain NumPy array, which is the commonest, needs no pickle.
 
-Looking up one global takes the pickler longer than it takes to copy 64 KiB, and the unpickler too.
+For a small array, most of the time of pickling and unpickling goes in looking up one global.
 Such a body is msgpack, whose first byte no pickle has.
 """
 
