@@ -556,10 +556,9 @@ async def test_a_cancelled_handler_still_closes_what_it_closes_as_it_unwinds():
             finally:
                 try:
                     self.child.call_one("mistyped")
-                except Exception:  # it should have been told of its cancellation
-                    return  # noqa: B012
-                except BaseException:
-                    self.child.aclose()
+                except BaseException as error:
+                    if not isinstance(error, Exception):  # its cancellation outranks the typo
+                        self.child.aclose()
 
         @meshcore.endpoint
         def adopt(self, child):

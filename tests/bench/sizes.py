@@ -113,6 +113,7 @@ def with_pipe():
         near.send("count")
         return len([near.recv() for _ in range(ITEMS)])
 
+    bytes(16 << 20)  # once this is freed, glibc stops giving back the Pipe's buffers after each use
     near, far = multiprocessing.Pipe()
     multiprocessing.get_context("fork").Process(target=serve, daemon=True).start()
     results = without_a_loop(measure(echo, read_stream))
