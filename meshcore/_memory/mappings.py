@@ -115,7 +115,7 @@ class Exclusive(Mapping):
             spare.size = 0  # so that it does not unmap what has taken its place
 
 
-class Access(enum.IntEnum):
+class Access(enum.IntEnum):  # a key for every large message, and an `Enum` is hashed in Python
     """What a write to another process's segment does."""
 
     PRIVATE = enum.auto()  # it copies the page

@@ -89,22 +89,19 @@ def stage_at_once(parts: Sequence[Any], allocate: Callable[[int], BlockRef]) -> 
 
     `None` if these are anything else, and need a GPU, a thread or turns of the loop.
     """
-    starts, total, most = [], 0, _WORTH_A_THREAD
+    most = _WORTH_A_THREAD
     for part in parts:
         if type(part) is not Part or part.kind is not BYTES:
             return None
         if type(part.array.obj) is bytes:
             most = SLICE  # it cannot change, so any more is copied between turns of the loop
-        starts.append(start := _aligned(total))
-        total = start + part.size
-    if not 0 < total < most:
+    if not parts or (total := _total(parts)) >= most:
         return None
-    block_ref, staged = allocate(total), []
+    places = _lay_out(parts, block_ref := allocate(total))
     block = block_ref.region.view()
-    for start, part in zip(starts, parts, strict=True):
-        block[start : start + part.size] = part.array
-        staged.append(Staged(block_ref, start, part.size, part.form))
-    return staged
+    for part, place in places.items():
+        block[place.start : place.start + place.size] = part.array
+    return list(places.values())
 
 
 class Staging:

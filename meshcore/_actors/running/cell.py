@@ -254,7 +254,6 @@ class ActorCell:
         except Exception as error:
             self._on_task_error(error)
         finally:
-            opened.set()
             ended.set()
 
     def _start_thread(self) -> ActorThread:

@@ -103,6 +103,6 @@ class Invoker(msgspec.Struct, frozen=True):
         if payload.parts:
             await call.stage(payload, self.identity)
         call.send_item(payload)
-        if call.window.is_full():
+        if not call.window.has_room():
             await call.window.wait_for_room(self.identity, self.waits, self.reactor, self.turns)
         await self.checkpoint_if_cancelled()

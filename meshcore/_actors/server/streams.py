@@ -38,17 +38,17 @@ class StreamWindow:
             self._size -= self._unread.popleft()
         self._taken.notify()
 
-    def is_full(self) -> bool:
-        return len(self._unread) >= STREAM_ITEMS or self._size >= STREAM_BYTES
+    def has_room(self) -> bool:
+        return len(self._unread) < STREAM_ITEMS and self._size < STREAM_BYTES
 
     async def wait_for_room(
         self, actor: Identity, waits: Waits, reactor: Reactor, turns: Turns
     ) -> None:
         if turns.may_skip():
-            reactor.poll_now(self._has_room)
-        if self.is_full():
-            await reactor.poll_inline(self._has_room)
-        while self.is_full():
+            reactor.poll_now(self.has_room)
+        if not self.has_room():
+            await reactor.poll_inline(self.has_room)
+        while not self.has_room():
             wait = waits.watch(actor, self)
             try:
                 await self._taken.wait()
@@ -56,7 +56,7 @@ class StreamWindow:
                 waits.unwatch(wait)
 
     def edges(self) -> Iterator[Edge]:
-        if not self.is_full():  # its task has been woken, and has yet to run
+        if self.has_room():  # its task has been woken, and has yet to run
             return
         request = self._request
         sentence = f"waits for {request.sender_name} to read {request.method}"
@@ -64,9 +64,6 @@ class StreamWindow:
 
     def interrupt(self, error: Exception) -> None:
         """Nobody would read the error, so the deadlock is left for another party to raise."""
-
-    def _has_room(self) -> bool:
-        return not self.is_full()
 
     def _describe_wait(self) -> Waiting:
         reader = Awaited(self._request.sender, self._reader.id)
