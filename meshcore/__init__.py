@@ -1,5 +1,8 @@
 """Actor meshes for trio and asyncio, in which nothing hangs or is lost without saying why."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from meshcore import blocking, launch
 from meshcore._actors.client.replies import Reply
 from meshcore._actors.client.streams import Stream
@@ -39,12 +42,19 @@ from meshcore._memory.shared import shared_empty
 from meshcore._procs.placement import Placement
 from meshcore._procs.procs import ProcMesh, open_procs
 
+if TYPE_CHECKING:
+    from meshcore._pools.actors import ActorPool
+    from meshcore._pools.executor import Executor
+    from meshcore._pools.pool import Pool, open_pool
+    from meshcore._pools.results import Results
+
 __all__ = [
     "TLS",
     "Actor",
     "ActorContext",
     "ActorDied",
     "ActorMesh",
+    "ActorPool",
     "ActorPortal",
     "AuthenticationError",
     "BarrierBroken",
@@ -54,12 +64,14 @@ __all__ = [
     "Config",
     "ConnectTimeout",
     "DeadlockError",
+    "Executor",
     "Failure",
     "Loan",
     "MeshError",
     "Node",
     "NodeStatistics",
     "Placement",
+    "Pool",
     "PortPair",
     "Portal",
     "ProcMesh",
@@ -68,6 +80,7 @@ __all__ = [
     "RemoteError",
     "Reply",
     "Restart",
+    "Results",
     "SendPort",
     "SerializationError",
     "Spawner",
@@ -84,7 +97,26 @@ __all__ = [
     "launch",
     "lend",
     "open_node",
+    "open_pool",
     "open_port",
     "open_procs",
     "shared_empty",
 ]
+
+if not TYPE_CHECKING:
+    _POOLS = {
+        "ActorPool": "actors",
+        "Executor": "executor",
+        "Pool": "pool",
+        "Results": "results",
+        "open_pool": "pool",
+    }
+
+    def __getattr__(name: str) -> object:
+        """Pools are imported on first use, since every process of every job imports this."""
+        if name not in _POOLS:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"meshcore._pools.{_POOLS[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

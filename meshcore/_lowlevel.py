@@ -1,32 +1,40 @@
 """All that a library may use of the actor core, besides the public names.
 
-The store, the barrier, graphs and the shuffle are written against this alone, so the core can
-change under them. No type here shows a node's `Runtime`. A library may also use `_base` and
+The store, the barrier, graphs, the shuffle and pools are written against this alone, so the core
+can change under them. No type here shows a node's `Runtime`. A library may also use `_base` and
 `_memory`, which know nothing of actors.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
+from meshcore._actors.client.pooled import Routing, WatchedCall
 from meshcore._actors.handles.inboxes import Inbox, InboxSender, OnPush
 from meshcore._actors.handles.library import MeshInfo, StartedCall, run_in_actor
+from meshcore._actors.handles.lockstep import lead
 from meshcore._actors.handles.meshes import ActorMesh, view_of
+from meshcore._actors.handles.replicas import ReplicaSet
+from meshcore._actors.handles.sealing import Sealer
 from meshcore._actors.handles.wrappers import ByReference, Packed, PackedError
 from meshcore._actors.model.context import actor_var
 from meshcore._actors.model.messages import Ref
 from meshcore._actors.node import check_node, resolve_node
 from meshcore._actors.platform import current_keyring, current_platform
 from meshcore._actors.portals.base import Cancelled
-from meshcore._actors.portals.threads import Job
+from meshcore._actors.portals.threads import Job, thread_context
 from meshcore._actors.portals.tokens import RunningLoop, loop_for
 from meshcore._actors.running import cell
 from meshcore._actors.running.callers import Caller, current_caller
+from meshcore._actors.server.invoker import Invocation
 from meshcore._actors.server.permits import SerialPermit
 from meshcore._actors.wire.payloads import InboundPayload
 from meshcore._base.config import Bulk
 from meshcore._base.errors import InvalidValue
 from meshcore._codec.extraction import LARGE
 from meshcore._codec.values import Payload
+from meshcore._procs.blocks import MAX_PER_HOST, Plan
+from meshcore._procs.placement import Env
+from meshcore._procs.replicas import Deployment, Replica, ReplicaHosts, open_replica_hosts
 
 __all__ = [  # noqa: RUF022
     # The running actor
@@ -59,6 +67,22 @@ __all__ = [  # noqa: RUF022
     "pack_error",
     "PackedError",
     "ByReference",
+    "new_sealer",
+    "Sealer",
+    # Pools
+    "Plan",
+    "Env",
+    "MAX_PER_HOST",
+    "open_replica_hosts",
+    "ReplicaHosts",
+    "Replica",
+    "Deployment",
+    "ReplicaSet",
+    "Routing",
+    "WatchedCall",
+    "Invocation",
+    "lead",
+    "thread_context",
 ]
 
 T = TypeVar("T")
@@ -100,6 +124,11 @@ def open_inbox(
         raise InvalidValue("these actors belong to different nodes; give their blocks one node=")
     bulk: Bulk = views[0].spec.bulk if views else "auto"
     return Inbox(runtime.inboxes, runtime.client.current_sender(), on_push, bulk, keeps)
+
+
+def new_sealer() -> Sealer:
+    """For the current actor."""
+    return Sealer(cell.current_cell().runtime)
 
 
 def pack_error(

@@ -1,8 +1,17 @@
 # Written by `python -m tests.project.stubs`, from the async classes.
 
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from types import TracebackType
-from typing import Any, Concatenate, Generic, Self, overload
+from typing import Any, Concatenate, Generic, Self, SupportsIndex, overload
 
 import meshcore
 import meshcore.graph
@@ -21,13 +30,16 @@ from meshcore.store._client import Value
 
 __all__ = [
     "ActorMesh",
+    "ActorPool",
     "Barrier",
     "Batches",
     "Loan",
     "Node",
+    "Pool",
     "ProcMesh",
     "ReceivePort",
     "Reply",
+    "Results",
     "Runner",
     "SendPort",
     "Shard",
@@ -197,6 +209,103 @@ class ActorMesh(Generic[A_co]):
         """Call every rank and wait for them all. Each item is the result or the exception."""
     def __iter__(self) -> Iterator[Self]: ...
 
+class ActorPool(Generic[A_co]):
+    """The blocking form of `meshcore.ActorPool`."""
+    @property
+    def aio(self) -> meshcore.ActorPool[A_co]: ...
+    @property
+    def blocking(self) -> Self: ...
+    def __getitem__(self, replica: SupportsIndex) -> ActorMesh[A_co]: ...
+    def __len__(self) -> int: ...
+    @overload
+    def call(
+        self, method: Callable[Concatenate[A_co, P], Coro[R]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[R]:
+        """Call every live replica, and wait for them all. If any fails, it raises `CallError`."""
+    @overload
+    def call(
+        self, method: Callable[Concatenate[A_co, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[R]:
+        """Call every live replica, and wait for them all. If any fails, it raises `CallError`."""
+    @overload
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call every live replica, and wait for them all. If any fails, it raises `CallError`."""
+    @overload
+    def call_one(
+        self, method: Callable[Concatenate[A_co, P], Coro[R]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """Call one replica. Gives the result, or raises the handler's own exception."""
+    @overload
+    def call_one(
+        self, method: Callable[Concatenate[A_co, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """Call one replica. Gives the result, or raises the handler's own exception."""
+    @overload
+    def call_one(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call one replica. Gives the result, or raises the handler's own exception."""
+    @overload
+    def map(
+        self,
+        method: Callable[[A_co, V], Coro[R]],
+        items: Iterable[V] | AsyncIterable[V],
+        /,
+        *,
+        ordered: bool = True,
+    ) -> Block[meshcore.Results[R], Results[R]]:
+        """`async with models.map(method, items) as results` calls `method` with each item."""
+    @overload
+    def map(
+        self,
+        method: Callable[[A_co, V], R],
+        items: Iterable[V] | AsyncIterable[V],
+        /,
+        *,
+        ordered: bool = True,
+    ) -> Block[meshcore.Results[R], Results[R]]:
+        """`async with models.map(method, items) as results` calls `method` with each item."""
+    @overload
+    def map(
+        self, method: str, items: Iterable[Any] | AsyncIterable[Any], /, *, ordered: bool = True
+    ) -> Block[meshcore.Results[Any], Results[Any]]:
+        """`async with models.map(method, items) as results` calls `method` with each item."""
+    def options(self, *, retries: int = ..., key: Hashable = ...) -> Self:
+        """The same actors, with other options. Those that are left out stay as they were."""
+    @overload
+    def start_one(
+        self, method: Callable[Concatenate[A_co, P], Coro[R]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Reply[R]:
+        """As `call_one`, with the result left for later."""
+    @overload
+    def start_one(
+        self, method: Callable[Concatenate[A_co, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Reply[R]:
+        """As `call_one`, with the result left for later."""
+    @overload
+    def start_one(self, method: str, /, *args: Any, **kwargs: Any) -> Reply[Any]:
+        """As `call_one`, with the result left for later."""
+    @overload
+    def stream_one(
+        self,
+        method: Callable[Concatenate[A_co, P], AsyncIterator[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Stream[R]:
+        """Run a generator endpoint on one replica. It is retried only until its first item."""
+    @overload
+    def stream_one(
+        self,
+        method: Callable[Concatenate[A_co, P], Iterator[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Stream[R]:
+        """Run a generator endpoint on one replica. It is retried only until its first item."""
+    @overload
+    def stream_one(self, method: str, /, *args: Any, **kwargs: Any) -> Stream[Any]:
+        """Run a generator endpoint on one replica. It is retried only until its first item."""
+    def __iter__(self) -> Iterator[ActorMesh[A_co]]: ...
+
 class Barrier:
     """The blocking form of `meshcore.sync.Barrier`."""
     @property
@@ -270,6 +379,23 @@ class Node:
         """Make one actor in this process. Its arguments are copied, as for any other."""
     def statistics(self) -> NodeStatistics: ...
 
+class Pool:
+    """The blocking form of `meshcore.Pool`."""
+    @property
+    def aio(self) -> meshcore.Pool: ...
+    @property
+    def blocking(self) -> Self: ...
+    @property
+    def node(self) -> Node:
+        """The owner's node."""
+    def __len__(self) -> int: ...
+    def resize(self, replicas: int) -> None:
+        """Return when there are that many. Once called, it goes on if this is cancelled."""
+    def restart(self) -> None:
+        """Put fresh processes and actors in each replica in turn, once it has finished its work."""
+    def spawn(self, cls: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs) -> ActorPool[A]:
+        """Make one actor in each process of every replica, now and later."""
+
 class ProcMesh:
     """The blocking form of `meshcore.ProcMesh`."""
     @property
@@ -331,6 +457,17 @@ class Reply(Generic[T_co]):
         """Whether it has been answered, has failed or was cancelled, so `result` would not wait."""
     def result(self) -> T_co:
         """What `call`, or `call_one`, would have given or raised. It may be asked again."""
+
+class Results(Generic[T]):
+    """The blocking form of `meshcore.Results`."""
+    @property
+    def aio(self) -> meshcore.Results[T]: ...
+    @property
+    def blocking(self) -> Self: ...
+    @property
+    def index(self) -> int: ...
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> T: ...
 
 class Runner:
     """The blocking form of `meshcore.graph.Runner`."""

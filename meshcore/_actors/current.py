@@ -37,6 +37,11 @@ class ActorContext:
         return Shape(self._cell.spec.sizes).coords(self.rank)
 
     @property
+    def replica(self) -> int | None:
+        """The number of its replica, if it is in a pool."""
+        return self._cell.spec.replica
+
+    @property
     def mesh(self) -> ActorMesh[Any]:
         """The whole mesh that this actor belongs to."""
         return self._cell.mesh

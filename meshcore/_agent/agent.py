@@ -23,7 +23,6 @@ from meshcore._agent.messages import Boot, tell
 from meshcore._agent.output import LineReader, describe_exit, watch
 from meshcore._base.address import NodeRef, TcpAddress
 from meshcore._base.loop import Notifier, start_protected
-from meshcore._base.shape import Shape
 from meshcore._delivery import relay
 from meshcore._delivery.membership import Member, Memberships, Update, publish
 from meshcore._delivery.peer import DownReason, Peer
@@ -50,6 +49,7 @@ class _Worker(msgspec.Struct, eq=False):
     rank: int
     incarnation: int
     ref: NodeRef
+    label: str
     process: Process | None = None
     peer: Peer | None = None
     doomed: bool = False
@@ -92,6 +92,8 @@ class _Agent:
                 worker.doomed = True
                 if worker.process is not None:
                     worker.process.kill()
+            case messages.Release(rank):
+                self._dead.pop(rank, None)
             case messages.Hello():
                 self._greet(peer)
             case messages.FindPort():
@@ -108,7 +110,9 @@ class _Agent:
         leader = self._registered.leader
         name = messages.worker_id(leader, order.rank, order.incarnation)
         ref = msgspec.structs.replace(self._remoting.ref, id=name, pid=0, tcp=None, leader=leader)
-        worker = self._workers[order.rank] = _Worker(order.rank, order.incarnation, ref)
+        worker = self._workers[order.rank] = _Worker(
+            order.rank, order.incarnation, ref, f"worker{order.label}"
+        )
         env = {os.fsdecode(key): os.fsdecode(value) for key, value in order.env.items()}
         env |= thread_limits(env, order.neighbours)
         start_protected(self._remoting.group, self._keep, worker, env)
@@ -139,7 +143,7 @@ class _Agent:
                 process.close()
         del self._workers[worker.rank]
         self._dead[worker.rank] = ProcessReport(
-            worker.ref, ProcessState.DEAD, detail=down_reason.reason
+            worker.ref, ProcessState.DEAD, worker.label, down_reason.reason
         )
         self._remoting.mark_down(worker.ref.id, down_reason)
         self._report(worker, down_reason)
@@ -183,14 +187,14 @@ class _Agent:
             report = await examine(self._platform.network, ref, request)
             return await self._collector.complete(report, request)
 
-        shape, workers = Shape(self._registered.sizes), self._workers.values()
+        workers = dict(self._workers)
         reports = self._dead | {
-            it.rank: ProcessReport(it.ref, ProcessState.STARTING) for it in workers
+            rank: ProcessReport(it.ref, ProcessState.STARTING) for rank, it in workers.items()
         }
-        refs = {worker.rank: worker.ref for worker in workers if worker.peer}
+        refs = {rank: worker.ref for rank, worker in workers.items() if worker.peer}
         reports |= zip(refs, await gather(collect, list(refs.values())), strict=True)
-        for rank, report in reports.items():
-            report.label = f"worker{shape.label(rank)}"
+        for rank, worker in workers.items():
+            reports[rank].label = worker.label
         return HostReport(self._remoting.ref.hostname, [reports[rank] for rank in sorted(reports)])
 
     def _output(self, rank: int, is_stderr: bool, lines: bytes) -> None:

@@ -46,7 +46,6 @@ class Register(_Message):
     leader: NodeRef
     layout: Layout
     host: int | None
-    sizes: dict[str, int]
 
 
 class Start(_Message):
@@ -54,9 +53,16 @@ class Start(_Message):
     incarnation: int
     env: dict[bytes, bytes]
     neighbours: int  # how many of the block's workers share its machine, itself included
+    label: str
 
 
 class Kill(_Message):
+    rank: int
+
+
+class Release(_Message):
+    """The worker at that rank has gone, and is to have no successor."""
+
     rank: int
 
 
@@ -123,6 +129,7 @@ Message = (
     Register
     | Start
     | Kill
+    | Release
     | FindPort
     | FoundPort
     | Flush

@@ -177,7 +177,7 @@ def methods_of(cls: type) -> Iterator[tuple[str, types.FunctionType]]:
 def blocking_class(cls: Any) -> Any:
     members: dict[str, object] = {name: _derive(method) for name, method in methods_of(cls)}
     if hasattr(cls, "__anext__"):
-        members |= {"__iter__": lambda self: self, "__next__": _derive_next(cls.__anext__)}
+        members |= {"__iter__": lambda self: self, "__next__": _derive_next(cls)}
     elif hasattr(cls, "__iter__"):
         members["__iter__"] = lambda self: map(blocking_form, self.aio)
     members |= {"__module__": "meshcore.blocking", "__doc__": cls.__doc__, "__slots__": ()}
@@ -200,12 +200,16 @@ def _derive(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _END: Any = object()
+# What an iterator's `_next_nowait` gives if it has no item yet. Any thread may call that.
+NOT_READY: Any = object()
 
 
-def _derive_next(step: Callable[..., Any]) -> Callable[[Blocking], Any]:
-    convert = _converter(step)
+def _derive_next(cls: Any) -> Callable[[Blocking], Any]:
+    convert, next_nowait = _converter(cls.__anext__), getattr(cls, "_next_nowait", None)
 
     def __next__(self: Blocking) -> Any:
+        if next_nowait and (ready := next_nowait(self.aio)) is not NOT_READY:
+            return convert(ready)
         take = functools.partial(anext, self.aio, _END)
         item: Any = loop_of(self.aio).run(take, "async for item in handle.aio")
         if item is _END:

@@ -130,18 +130,20 @@ def barrier_timeout(what: str, size: int, missing: Sequence[int], timeout: float
     return BarrierTimeout(f"{what} has {count}; missing: {shown}{more}", missing)
 
 
-@attrs.frozen
-class Failure:
+@attrs.frozen(getstate_setstate=False)
+class Failure(Stored):
     """Why an actor or a process failed.
 
     `rank` counts in the mesh as it was spawned. `actor` is that mesh's name, or `None` for a
-    process that held no actor. `exception` is `None` unless one was raised.
+    process that held no actor. `exception` is `None` unless one was raised. In a pool, `replica`
+    says which one it was, and `rank` counts within that.
     """
 
     rank: int
     actor: str | None
     reason: str
     exception: BaseException | None = None
+    replica: int | None = None
 
 
 @attrs.frozen(getstate_setstate=False)

@@ -48,11 +48,14 @@ class Shape(Mapping[str, int]):
             rank, coords[dimension] = divmod(rank, size)
         return coords
 
-    def label(self, rank: int) -> str:
-        """`rank` as people read it: "[3]" or "[dp=1, tp=0]"."""
-        if list(self._sizes) in ([], ["rank"]):
+    def label(self, rank: int, replica: int | None = None) -> str:
+        """`rank` as people read it: "[3]", "[dp=1, tp=0]" or "[replica=2, tp=0]"."""
+        coords = self.coords(rank)
+        if replica is not None:
+            coords = {"replica": replica} | (coords if self.size > 1 else {})
+        elif list(coords) in ([], ["rank"]):
             return f"[{rank}]"
-        return f"[{', '.join(f'{name}={at}' for name, at in self.coords(rank).items())}]"
+        return f"[{', '.join(f'{name}={at}' for name, at in coords.items())}]"
 
 
 def parse_shape(shape: int | Mapping[str, int]) -> Shape:

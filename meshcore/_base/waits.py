@@ -1,6 +1,6 @@
 """How a task says what it waits for. Any of meshcore's objects may have a `_describe_wait`."""
 
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from types import FrameType
 
 import msgspec
@@ -24,8 +24,8 @@ class Waiting(msgspec.Struct, frozen=True):
 class Labelled:
     """For a wait that no object of its own stands for."""
 
-    def __init__(self, waiting: Waiting) -> None:
-        self._describe_wait = lambda: waiting
+    def __init__(self, waiting: Waiting | Callable[[], Waiting]) -> None:
+        self._describe_wait = waiting if callable(waiting) else lambda: waiting
 
     async def wait(self, awaitable: Awaitable[object]) -> None:
         await awaitable

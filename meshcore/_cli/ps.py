@@ -54,6 +54,8 @@ def _rows(hosts: Sequence[HostReport], indent: str, notes: list[str]) -> Iterato
                     more = f" +{len(handlers) - 1}" * (len(handlers) > 1)
                     name, age = f"{handlers[0].handler}{more}", seconds(handlers[0].age or 0)
                 yield [f"{indent}    {actor.label}", "", actor.state, name, age, str(actor.mailbox)]
+            for name, count in process.queues:
+                yield [f"{indent}    to {name}", "", "waiting", "", "", str(count)]
             yield from _rows(process.hosts, f"{indent}    ", notes)
 
 
@@ -90,6 +92,7 @@ def _process_json(process: ProcessReport) -> dict[str, Any]:
         "detail": process.detail or None,
         "memory": process.memory,
         "actors": list(map(_actor_json, _actors(process))),
+        "queues": [{"to": name, "waiting": count} for name, count in process.queues],
         "hosts": _hosts_json(process.hosts),
     }
 

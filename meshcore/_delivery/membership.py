@@ -7,6 +7,7 @@ flows whatever the owner is doing (G8). Anyone who deals with the mesh follows i
 """
 
 import enum
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -45,6 +46,7 @@ class ActorStatus(msgspec.Struct, frozen=True, array_like=True):
     generation: int  # the serial at which this incarnation's restart began
     phase: Phase
     reason: str = ""
+    is_drained: bool = False  # it has answered all that it will ever begin
 
 
 class Update(msgspec.Struct, array_like=True):
@@ -107,6 +109,7 @@ class Membership:
         self.lost_hosts: dict[int, str] = {}
         self.layout: Layout | None = None
         self.version = 0  # the highest serial so far
+        self.next_serial = itertools.count(1).__next__  # for the owner, whose blocks may share this
         self.followers: weakref.WeakKeyDictionary[Follower, None] = weakref.WeakKeyDictionary()
         self.on_host_lost: Callable[[], None] = lambda: None
         self._remoting = remoting

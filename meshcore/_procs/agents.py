@@ -18,7 +18,6 @@ from meshcore._base.address import NodeRef, TcpAddress
 from meshcore._base.config import Config
 from meshcore._base.errors import ConnectTimeout, MeshError
 from meshcore._base.loop import Notifier, logger, start_protected
-from meshcore._base.shape import Shape
 from meshcore._delivery.membership import Update, publish
 from meshcore._delivery.peer import DownReason, Peer
 from meshcore._delivery.remoting import Remoting
@@ -42,7 +41,9 @@ class _Agent(msgspec.Struct, eq=False):
     process: Process | None = None
     peer: Peer | None = None
     exited: bool = False
-    flushed: bool = False
+    flushes: int = 0  # that it has been sent
+    flushed: int = 0
+    ports: list[TcpAddress] = msgspec.field(default_factory=list)
     printed: list[int] = msgspec.field(default_factory=lambda: [0, 0])  # which it has yet to hear
 
 
@@ -57,14 +58,17 @@ class Agents:
         remoting: Remoting,
         hosts: Hosts,
         count: int,
-        shape: Shape,
+        size: int,
         config: Config,
         group: TaskGroup,
         fail: Callable[[BaseException], None],
     ) -> None:
+        """`size` is how many ranks there are, whether or not each is to have a worker."""
+        self.labels: dict[int, str] = {}  # of the ranks that are in use
+        self.labels_output = True
         self._remoting = remoting
         self._source = hosts
-        self._shape = shape
+        self._size = size
         self._config = config
         self._group = group
         self._fail = fail
@@ -75,8 +79,8 @@ class Agents:
         self._printers = Printer("stdout"), Printer("stderr")
         self._feed = Feed(remoting.platform, fail)
         self._changed = Notifier()
-        self._ports: list[TcpAddress] = []
         self._registered = False
+        self._is_widened = False
         self._ending = False
 
     async def start(self) -> None:
@@ -97,13 +101,11 @@ class Agents:
         self.leader = peers[0]
         start_protected(self._group, Records(remoting, self._feed).serve, self.leader.ref)
         refs = tuple(peer.ref for peer in peers[-len(self._hosts) :])
-        self.layout = Layout(refs, self._shape.size, self._config.fanout)
+        self.layout = Layout(refs, self._size, self._config.fanout)
         publish(self.leader, Update(layout=self.layout))  # before we subscribe, so we get it first
         for agent, peer in zip(self._all, peers, strict=True):
             peer.watched = True  # by the leader, and by us, since we hold its process
-            tell(
-                peer, messages.Register(self.leader.ref, self.layout, agent.host, dict(self._shape))
-            )
+            tell(peer, messages.Register(self.leader.ref, self.layout, agent.host))
         self._registered = True
         self._source.on_registered()
 
@@ -115,24 +117,29 @@ class Agents:
     def neighbours(self, rank: int) -> int:
         """How many workers its machine has."""
         if self._source.address is None:
-            return self._shape.size
-        return len(self.layout.ranks_of(self.layout.host_of(rank)))
+            return len(self.labels)
+        return sum(each in self.labels for each in self.layout.ranks_of(self.layout.host_of(rank)))
 
-    async def find_port(self) -> TcpAddress | None:
-        """A free address on the first host, unless that is lost."""
-        first = self._hosts[0].peer
-        assert first is not None
-        tell(first, messages.FindPort())
-        while not self._ports and first.down_reason is None:
+    async def find_port(self, rank: int) -> TcpAddress | None:
+        """A free address on its host, unless that is lost."""
+        agent = self._hosts[self.layout.host_of(rank)]
+        assert agent.peer is not None
+        tell(agent.peer, messages.FindPort())
+        while not agent.ports and agent.peer.down_reason is None:
             await self._changed.wait()
-        return self._ports.pop() if self._ports else None
+        return agent.ports.pop() if agent.ports else None
+
+    async def wait_until_published(self) -> None:
+        """Until the leader has passed on all that this node has announced."""
+        number = self._ask_to_flush(leader := self._all[0])
+        while leader.flushed < number and self.leader.down_reason is None:
+            await self._changed.wait()
 
     async def flush(self) -> None:
         """Wait for the output that is on its way, for as long as some keeps coming."""
         live = [(agent, agent.peer) for agent in self._hosts if agent.peer and self._registered]
-        for _, peer in live:
-            tell(peer, messages.Flush())
-        while any(not agent.flushed and peer.down_reason is None for agent, peer in live):
+        numbers = {agent: self._ask_to_flush(agent) for agent, _ in live}
+        while any(it.flushed < numbers[it] and peer.down_reason is None for it, peer in live):
             with anyio.move_on_after(_SILENCE, shield=True) as silence:
                 await self._changed.wait()
             if silence.cancelled_caught:
@@ -140,7 +147,9 @@ class Agents:
 
     def widen_output(self) -> None:
         """Take one more window, so that no actor's grace runs out while it waits to print."""
-        window = messages.output_window(len(self._hosts))
+        if self._is_widened:
+            return
+        self._is_widened, window = True, messages.output_window(len(self._hosts))
         for peer in (agent.peer for agent in self._hosts if agent.peer):
             for is_stderr in (False, True):
                 tell(peer, messages.Printed(is_stderr, window))
@@ -167,6 +176,12 @@ class Agents:
                     await self._changed.wait()
         with anyio.move_on_after(_LAST_OUTPUT):
             await self.wait_printed()
+
+    def _ask_to_flush(self, agent: _Agent) -> int:
+        assert agent.peer is not None
+        tell(agent.peer, messages.Flush())
+        agent.flushes += 1
+        return agent.flushes
 
     def _name(self, agent: _Agent) -> str:
         if len(self._all) == 1 or agent.host is None:
@@ -238,17 +253,18 @@ class Agents:
         match message := messages.decode(body):
             case messages.Output(rank, is_stderr, lines):
                 printed = functools.partial(self._on_printed, agent, is_stderr, message.cost)
-                self._print(self._shape.label(rank), is_stderr, lines, printed)
+                label = self.labels.get(rank, "") if self.labels_output else ""
+                self._print(label, is_stderr, lines, printed)
             case messages.Suspended(rank):
                 logger.warning(
                     "worker%s on %s was stopped by a signal; messages to it wait until it goes on",
-                    self._shape.label(rank),
+                    self.labels.get(rank, ""),
                     peer.ref.hostname,
                 )
             case messages.FoundPort(address):
-                self._ports.append(address)
+                agent.ports.append(address)
             case messages.Flush():
-                agent.flushed = True
+                agent.flushed += 1
         self._changed.notify()
 
     def _print(

@@ -7,13 +7,17 @@ from typing import TypeAlias
 import attrs
 
 from meshcore._base.errors import InvalidType, InvalidValue
+from meshcore._base.stored import Stored
 
 
-@attrs.frozen
-class Placement:
+@attrs.frozen(getstate_setstate=False)
+class Placement(Stored):
     """What a function given as `env=` knows of one process.
 
     `rendezvous` is a free "host:port" on rank 0's host, new at each start of the mesh.
+
+    In a pool, the mesh is one `replica`, and `slot` tells apart the processes of all the replicas
+    on this host. It is the lowest number that was free. Elsewhere both are `None`.
     """
 
     rank: int
@@ -23,6 +27,8 @@ class Placement:
     local_rank: int
     local_size: int
     rendezvous: str
+    replica: int | None = None
+    slot: int | None = None
 
 
 Variables: TypeAlias = Mapping[str, "str | int | os.PathLike[str]"]

@@ -1,5 +1,6 @@
 """A block's worker processes, rank by rank."""
 
+import bisect
 from collections.abc import Callable, Collection, Sequence
 
 import anyio
@@ -11,7 +12,7 @@ from meshcore._actors.supervision.children import node_services_spec
 from meshcore._agent import messages
 from meshcore._base.config import Config
 from meshcore._base.loop import Notifier, logger
-from meshcore._base.shape import Shape
+from meshcore._base.shape import Selection, Shape
 from meshcore._delivery.peer import DownReason, Peer
 from meshcore._procs.agents import Agents
 from meshcore._procs.placement import Env, Placement, encode_variables
@@ -23,10 +24,21 @@ class ProcPool:
     can_replace = True
 
     def __init__(
-        self, runtime: Runtime, agents: Agents, shape: Shape, env: Env, config: Config
+        self,
+        runtime: Runtime,
+        agents: Agents,
+        procs: Selection,
+        env: Env,
+        config: Config,
+        replica: int | None = None,
     ) -> None:
+        """A `replica` shares its agents with the others."""
         self.seed_node = agents.leader.ref
-        self.shape = shape
+        self.shape, self.procs, self.replica = procs.shape, procs.ranks, replica
+        size = agents.layout.size
+        self.services = self.shape if len(self.procs) == size else Shape({"rank": size})
+        for rank, proc in enumerate(self.procs):
+            agents.labels[proc] = self.shape.label(rank, replica)
         self.on_death: Callable[[int, DownReason, bool], None] = (
             lambda rank, down_reason, host_lost: None
         )
@@ -37,8 +49,13 @@ class ProcPool:
         self._membership = runtime.client.memberships.follow(self.seed_node)
         # It follows before any route does, so that a failure precedes its effects (G6).
         self._membership.followers[self] = None
-        self._services = runtime.client.routes(node_services_spec(self.seed_node, shape, config))
-        self._incarnations = [-1] * shape.size
+        self._services = runtime.client.routes(
+            node_services_spec(self.seed_node, self.services, config)
+        )
+        earlier = self._membership.members  # at ranks that another replica has had
+        self._incarnations = {
+            it: earlier[it].incarnation if it in earlier else -1 for it in self.procs
+        }
         self._running: set[int] = set()  # asked for, and not yet seen to have died
         self._retired: set[int] = set()  # any death is as planned
         self._is_terminating = False  # a clean exit is as planned
@@ -51,6 +68,10 @@ class ProcPool:
     def running(self) -> Collection[int]:
         return self._running - self._retired
 
+    def has_lost_a_host(self, procs: Collection[int]) -> bool:
+        lost, host_of = self._membership.lost_hosts, self._agents.layout.host_of
+        return bool(self._membership.ending) or any(host_of(proc) in lost for proc in procs)
+
     def retire(self, procs: Collection[int]) -> None:
         self._retired.update(procs)
 
@@ -62,15 +83,14 @@ class ProcPool:
             await self._terminate(procs, drain=False, to_restart=True)
         await self._kill(procs)
         if as_a_mesh and callable(self._env):
-            self._rendezvous = str(await self._agents.find_port() or self._rendezvous)
+            self._rendezvous = str(await self._agents.find_port(self.procs[0]) or self._rendezvous)
         # Every environment is worked out first, since the user's function may raise.
         for rank, env in [(rank, self._variables(rank)) for rank in procs]:
             self._incarnations[rank] += 1
             self._running.add(rank)
             self._retired.discard(rank)
-            start = messages.Start(
-                rank, self._incarnations[rank], env, self._agents.neighbours(rank)
-            )
+            neighbours, label = self._agents.neighbours(rank), self._agents.labels[rank]
+            start = messages.Start(rank, self._incarnations[rank], env, neighbours, label)
             self._agents.tell_host_of(rank, start)
         self.membership_changed(list(procs))  # its host may be lost already
         await self.wait_until_started(procs)
@@ -84,13 +104,13 @@ class ProcPool:
         self._is_terminating = True
         self._changed.notify()
         self._agents.widen_output()
-        await self._terminate(range(self.shape.size), drain=drain, to_restart=False)
+        await self._terminate(self.procs, drain=drain, to_restart=False)
 
     async def close(self) -> None:
         """Kill what is left, and let its last output through."""
         self._is_terminating = True
         self._changed.notify()
-        if late := [self.shape.label(rank) for rank in sorted(self.running)]:
+        if late := [self._agents.labels[rank] for rank in sorted(self.running)]:
             shown = ", ".join(late[:8]) + (", ..." if len(late) > 8 else "")
             logger.warning(
                 "killing the workers that have not exited, since Config.grace (%g s) has passed "
@@ -98,24 +118,31 @@ class ProcPool:
                 self._config.grace,
                 shown,
             )
-        self.retire(range(self.shape.size))
+        self.retire(self.procs)
         with anyio.move_on_after(_KILL_PATIENCE):
-            await self._kill(range(self.shape.size))
+            await self._kill(self.procs)
             await self._agents.flush()
-        self._agents.disown()
+        if self.replica is None:
+            self._agents.disown()
+
+    async def release(self) -> None:
+        """Once it is closed: let other replicas have its ranks, when nothing runs there."""
+        await self._wait_until_gone(self.procs)
+        del self._membership.followers[self]
+        for proc in self.procs:
+            del self._agents.labels[proc]
+            self._agents.tell_host_of(proc, messages.Release(proc))
 
     def membership_changed(self, ranks: Sequence[int]) -> None:
         membership, deaths = self._membership, []
-        for rank in ranks:
-            host_lost = (
-                membership.ending or self._agents.layout.host_of(rank) in membership.lost_hosts
-            )
+        for rank in filter(self._incarnations.__contains__, ranks):
+            host_lost = self.has_lost_a_host([rank])
             down_reason = (
                 membership.down_reason(rank) if host_lost or self._has_reported(rank) else None
             )
             if down_reason is not None and rank in self._running:
                 self._running.remove(rank)
-                deaths.append((rank, self._verdicts.pop(rank, down_reason), bool(host_lost)))
+                deaths.append((rank, self._verdicts.pop(rank, down_reason), host_lost))
             elif down_reason is None and self._has_reported(rank):
                 peer = self._runtime.remoting.peer(membership.members[rank].ref)
                 if peer not in self._ranks:
@@ -175,19 +202,22 @@ class ProcPool:
             while rank in self._running:
                 await self._changed.wait()
 
-    def _variables(self, rank: int) -> dict[bytes, bytes]:
+    def _variables(self, proc: int) -> dict[bytes, bytes]:
         if not callable(self._env):
             return encode_variables(self._env or {})
-        layout = self._agents.layout
-        host = layout.host_of(rank)
-        neighbours = layout.ranks_of(host)
+        layout, rank = self._agents.layout, self.procs.index(proc)
+        host = layout.host_of(proc)
+        slots = layout.ranks_of(host)
+        first, end = (bisect.bisect_left(self.procs, at) for at in (slots.start, slots.stop))
         placement = Placement(
             rank=rank,
             coords=self.shape.coords(rank),
             size=self.shape.size,
             host=layout.agents[host].hostname,
-            local_rank=neighbours.index(rank),
-            local_size=len(neighbours),
+            local_rank=rank - first,
+            local_size=end - first,
             rendezvous=self._rendezvous,
+            replica=self.replica,
+            slot=None if self.replica is None else slots.index(proc),
         )
         return encode_variables(self._env(placement))

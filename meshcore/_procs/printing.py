@@ -21,12 +21,13 @@ class Printer:
     def render(self, prefix: str, data: bytes) -> Text:
         text = data.decode(errors="replace")
         is_redrawn = text.startswith("\r") and not text.startswith("\r\n")
-        shown = _LINE_STARTS.sub(lambda start: f"{start[0]}{prefix} ", text)
+        margin = prefix and f"{prefix} "
+        shown = _LINE_STARTS.sub(lambda start: start[0] + margin, text)
         # One rank's bar is drawn over another's, or each redrawing would take a new line.
         if self._unfinished not in (None, prefix) and not is_redrawn:
-            shown = f"\n{prefix} {shown}"
+            shown = f"\n{margin}{shown}"
         elif self._is_at_start and not is_redrawn and not (self._unfinished and text[0] == "\n"):
-            shown = f"{prefix} {shown}"
+            shown = margin + shown
         self._unfinished = None if text.endswith("\n") else prefix
         self._is_at_start = text.endswith(("\n", "\r"))
         return text_for(self._stream, shown)

@@ -1,18 +1,15 @@
 """`open_procs` and `ProcMesh`."""
 
-import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, Self, TypeVar
 
-import anyio
-import attrs
 import msgspec
 
 from meshcore import blocking
 from meshcore._actors.client.calls import ask
 from meshcore._actors.client.client import Target
-from meshcore._actors.core import NodeCore, enter_node
+from meshcore._actors.core import NodeCore
 from meshcore._actors.endpoints import Actor
 from meshcore._actors.grid import HandleGrid
 from meshcore._actors.handles.meshes import ActorMesh, view_of
@@ -22,15 +19,13 @@ from meshcore._actors.handles.runtime import (
     enclosing_runtime,
     loop_of_runtime,
 )
-from meshcore._actors.model.context import node_var
 from meshcore._actors.model.messages import Ref
-from meshcore._actors.node import Node, check_node, core_of, node_of, open_node
-from meshcore._actors.policies import Policy, check_callback, check_policy
-from meshcore._actors.portals.tokens import EnclosingLoop
+from meshcore._actors.node import Node, node_of
+from meshcore._actors.policies import Policy
 from meshcore._actors.supervision.spawning import Spawner
 from meshcore._actors.supervision.supervisor import Supervisor
-from meshcore._base.blocking import Block, Handle, LoopToken, aio_form, loop_of
-from meshcore._base.config import Config, check_same_links, config_or
+from meshcore._base.blocking import Block, Handle, LoopToken, aio_form
+from meshcore._base.config import Config
 from meshcore._base.errors import (
     Failure,
     InvalidType,
@@ -38,22 +33,17 @@ from meshcore._base.errors import (
     SupervisionError,
     Undeliverable,
     UsageError,
-    lone,
 )
 from meshcore._base.owner_scope import OwnerScope
-from meshcore._base.shape import Selection, Shape, parse_shape
+from meshcore._base.shape import Selection, parse_shape
 from meshcore._delivery.peer import DownReason
-from meshcore._procs.agents import Agents
-from meshcore._procs.console import open_console
-from meshcore._procs.launcher import Local
-from meshcore._procs.placement import Env, encode_variables
+from meshcore._procs.blocks import MAX_PER_HOST, Plan, Running, open_block
+from meshcore._procs.placement import Env
 from meshcore._procs.pool import ProcPool
-from meshcore.abc import Hosts, Launcher
+from meshcore.abc import Launcher
 
 A = TypeVar("A", bound=Actor)
 P = ParamSpec("P")
-
-MAX_PER_HOST = 1024
 
 
 class Ownership(msgspec.Struct, frozen=True):
@@ -185,14 +175,6 @@ def _arrive(supervisor: Ref, seed_node: str, selection: Selection) -> ProcMesh:
     return ProcMesh(arriving_runtime(), supervisor, seed_node, selection)
 
 
-class _Plan(msgspec.Struct, frozen=True):
-    shape: Shape
-    launcher: Launcher
-    env: Env
-    on_failure: Policy
-    on_undeliverable: Callable[[Undeliverable], object] | None
-
-
 def open_procs(
     shape: int | Mapping[str, int],
     *,
@@ -220,110 +202,32 @@ def open_procs(
         node: The default is that of the enclosing block or actor, or else a new one.
     """
     sizes = parse_shape(shape)
-    launcher = Local() if launcher is None else launcher
-    if not isinstance(launcher, Launcher):
-        raise InvalidType(f"launcher must be one such as meshcore.launch.Local(), not {launcher!r}")
-    if not launcher.hosts <= sizes.size <= launcher.hosts * MAX_PER_HOST:
+    plan = Plan.check(launcher, env, on_failure, on_undeliverable, config, node)
+    if not (hosts := plan.launcher.hosts) <= sizes.size <= hosts * MAX_PER_HOST:
         raise InvalidValue(
-            f"cannot put {sizes.size} processes on {launcher.hosts} host(s): "
+            f"cannot put {sizes.size} processes on {hosts} host(s): "
             f"each takes from 1 to {MAX_PER_HOST}"
         )
-    if env is not None and not callable(env):
-        encode_variables(env)
-    check_policy(on_failure)
-    check_callback("on_undeliverable", on_undeliverable)
-    node = check_node(node)
-    config_or(config, Config())
-    plan = _Plan(sizes, launcher, env, on_failure, on_undeliverable)
-    loop = EnclosingLoop(lambda: _default_node(config)) if node is None else loop_of(node)
-    return Block(_open_procs(plan, config, node), loop)
+    supervise = functools.partial(_supervise, plan, Selection.whole(sizes))
+    return Block(open_block(plan, sizes.size, supervise), plan.loop)
 
 
-@contextlib.asynccontextmanager
-async def _default_node(config: Config | None) -> AsyncIterator[Node]:
-    enclosing: NodeCore | None = node_var.get()
-    # A context can outlive its block, or be carried to another loop or into a fork.
-    if enclosing is not None and enclosing.runtime.guard.is_on_its_loop():
-        yield node_of(enclosing)
-    else:
-        async with open_node(config=config) as node:
-            yield node
-
-
-@contextlib.asynccontextmanager
-async def _open_procs(
-    plan: _Plan, config: Config | None, node: Node | None
-) -> AsyncIterator[ProcMesh]:
-    async with _default_node(config) if node is None else contextlib.nullcontext(node) as node:
-        core = core_of(node)
-        core.runtime.guard.check_usable()
-        config = config or core.plan.config
-        check_same_links(config, core.plan.config)
-        grace, tracer = min(config.grace, core.plan.grace_limit), core.tracing.tracer
-        trace = config.trace or (tracer.path if tracer else None)
-        config = attrs.evolve(config, grace=grace, trace=trace)
-        core.bulk_transport.enable(config.bulk)
-        block: OwnerScope[ProcMesh] = OwnerScope()
-        service = functools.partial(_serve, plan, config, core, block)
-        async with enter_node(core), block.open(service) as procs:
-            yield procs
-
-
-async def _serve(plan: _Plan, config: Config, node: NodeCore, block: OwnerScope[ProcMesh]) -> None:
-    open_console(node)
-    # Getting the hosts is given up if the block is. Once they are in use, that sees to the end.
-    with node.tracing.trace(config.trace, "owner", None), block.gently():
-        async with plan.launcher.open(node_of(node), config) as hosts:
-            with anyio.CancelScope(shield=True):
-                await _run_on(hosts, plan, config, node, block)
-
-
-async def _run_on(
-    hosts: Hosts, plan: _Plan, config: Config, node: NodeCore, block: OwnerScope[ProcMesh]
-) -> None:
-    runtime, count = node.runtime, plan.launcher.hosts
-    async with anyio.create_task_group() as group:
-        agents = Agents(runtime.remoting, hosts, count, plan.shape, config, group, block.fail)
-        try:
-            with block.gently():
-                if hosts.address is not None:
-                    node.listen_for_hosts(hosts.address)
-                await agents.start()
-                pool = ProcPool(runtime, agents, plan.shape, plan.env, config)
-            if not block.is_aborted:
-                status_table = runtime.server.status_table
-                with contextlib.closing(status_table.add_leader(agents.leader.ref.id)):
-                    await _supervise(plan, config, node, block, pool)
-        except Exception as error:
-            block.fail(lone(error))
-        await agents.end()
-        with block.gently():
-            await agents.wait_printed()
-        group.cancel_scope.cancel()
-
-
-async def _supervise(
-    plan: _Plan, config: Config, node: NodeCore, block: OwnerScope[ProcMesh], pool: ProcPool
-) -> None:
+async def _supervise(plan: Plan, whole: Selection, running: Running) -> None:
+    node, config, block = running.node, running.config, running.block
+    pool = ProcPool(node.runtime, running.agents, whole, plan.env, config)
     supervisor = Supervisor(
         node.supervisors, pool, block, config, plan.on_failure, plan.on_undeliverable
     )
 
     def died_at_birth(rank: int, down_reason: DownReason, host_lost: bool) -> None:
-        reason = f"worker{plan.shape.label(rank)} did not start: it {down_reason.reason}"
+        reason = f"worker{whole.shape.label(rank)} did not start: it {down_reason.reason}"
         block.fail(SupervisionError(Failure(rank, None, reason)))
 
     async def start() -> ProcMesh:
         pool.on_death = died_at_birth
-        await pool.replace(range(plan.shape.size), as_a_mesh=True)
+        await pool.replace(whole.ranks, as_a_mesh=True)
         pool.on_death = supervisor.strategy.process_died
         ownership = Ownership(node, supervisor, block)
-        return ProcMesh(
-            node.runtime,
-            supervisor.ref,
-            pool.seed_node.id,
-            Selection.whole(plan.shape),
-            ownership,
-        )
+        return ProcMesh(node.runtime, supervisor.ref, pool.seed_node.id, whole, ownership)
 
     await supervisor.run(start)

@@ -18,6 +18,7 @@ def torch_env(
     Args:
         gpus: Those of each host, as CUDA_VISIBLE_DEVICES would name them. Local rank i then sees
             only `gpus[i]`, as its device 0. Without this, it sees all that its host does.
+            In a pool, they go by `Placement.slot`, so no two replicas share one.
     """
     if isinstance(gpus, Placement):
         raise InvalidType("write env=torch_env(), with the brackets")
@@ -37,12 +38,13 @@ def torch_env(
             "MASTER_PORT": str(master.port),
         }
         if gpus is not None:
-            if len(names) < placement.local_size:
+            slot = placement.local_rank if placement.slot is None else placement.slot
+            if len(names) < (count := max(placement.local_size, slot + 1)):
                 raise InvalidValue(
-                    f"{placement.host} has {placement.local_size} processes, and torch_env was "
+                    f"{placement.host} has {count} processes, and torch_env was "
                     f"given {len(names)} GPU(s)"
                 )
-            variables["CUDA_VISIBLE_DEVICES"] = names[placement.local_rank]
+            variables["CUDA_VISIBLE_DEVICES"] = names[slot]
         return variables
 
     return env

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import subprocess
 import sys
 import textwrap
@@ -20,9 +21,11 @@ STUB = ROOT / "meshcore/blocking.pyi"
 HEAD = """\
 # Written by `python -m tests.project.stubs`, from the async classes.
 
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterable, AsyncIterator, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+)
 from types import TracebackType
-from typing import Any, Concatenate, Generic, Self, overload
+from typing import Any, Concatenate, Generic, Self, SupportsIndex, overload
 
 import meshcore
 import meshcore.graph
@@ -58,9 +61,11 @@ class Unquote(ast.NodeTransformer):
 def declare(function, summary):
     (node,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
     result = ast.unparse(Unquote().visit(node.returns)).replace("AsyncIterator", "Iterator")
+    result = re.sub(r"Block\[(\w+\[\w+\]), blocking\.", r"Block[meshcore.\1, ", result)
     decorators = "".join(f"@{ast.unparse(each)}\n" for each in node.decorator_list)
     body = f'\n    """{summary}"""' if summary else " ..."
-    return f"{decorators}def {node.name}({ast.unparse(node.args)}) -> {result}:{body}"
+    arguments = ast.unparse(node.args).replace("_AS_BEFORE", "...")
+    return f"{decorators}def {node.name}({arguments}) -> {result}:{body}"
 
 
 def summary_of(thing):

@@ -30,9 +30,13 @@ class Call(ClientCall):
         super().start()
 
     async def run(self, *, patient: bool = False) -> None:
-        client = self.client
-        await client.checkpoint_if_cancelled()
+        await self.client.checkpoint_if_cancelled()
         self.start(patient=patient)
+        await self.finish()
+
+    async def finish(self) -> None:
+        """For one that has been started. However this ends, the call is then over."""
+        client = self.client
         waits = client.waits
         wait = waits.watch(self.sender, self) if self.sender.serial_task or waits.holders else None
         try:
@@ -51,7 +55,7 @@ class Call(ClientCall):
             self.abandon()
             if self.began:
                 self.tell_observers()
-        if self.errors and not patient:
+        if self.errors and not self._patient:
             await self.before_raising(self.errors)
 
     def abandon(self) -> None:

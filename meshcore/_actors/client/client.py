@@ -7,6 +7,7 @@
 
 import itertools
 from collections.abc import Hashable, MutableMapping, Sequence
+from typing import Any
 from weakref import WeakValueDictionary
 
 from meshcore._actors.client.dead_letters import DeadLetters
@@ -48,6 +49,7 @@ class Client:
         self.program = self.new_sender(PROGRAM, "the program", self.dead_letters.take)
         self.pending = Responses(dispatcher, payloads).pending
         self.all_routes: MutableMapping[tuple[Hashable, int], Routes] = WeakValueDictionary()
+        self.balancers: MutableMapping[int, Any] = WeakValueDictionary()  # by their pools' ids
         self.association = dispatcher.association
         self.next_id = itertools.count(1).__next__
         self.checkpoint_if_cancelled = native().checkpoint_if_cancelled

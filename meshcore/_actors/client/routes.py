@@ -36,7 +36,9 @@ class Route:
         "_refusal",
         "association",
         "down_reason",
+        "generation",
         "held",
+        "is_drained",
         "last_chosen",
         "load",
         "proc",
@@ -51,7 +53,8 @@ class Route:
         self.proc = routes.spec.procs[rank]
         self.association: Association | None = None
         self.down_reason: str | None = None
-        self.held = False
+        self.held = self.is_drained = False
+        self.generation = 0
         self.load = 0  # this node's messages that are waiting for it, queued or running
         self.last_chosen = 0
         self.windows: weakref.WeakKeyDictionary[SendQueue, SendWindow] = weakref.WeakKeyDictionary()
@@ -108,7 +111,9 @@ class Route:
         spec, membership = self.routes.spec, self.routes.membership
         status = membership.statuses.get((spec.id, self.proc))
         phase = status.phase if status else Phase.OPEN
-        if status and self._refusal and self._refusal.version < status.generation:
+        self.generation = status.generation if status else 0
+        self.is_drained = status is not None and status.is_drained
+        if self._refusal and self._refusal.version < self.generation:
             self._refusal = None  # that was an earlier incarnation
         refusal, death, member = self._refusal, membership.down_reason(self.proc), self.member
         lost = refusal.reason if refusal else death.reason if death else None
@@ -136,6 +141,7 @@ class Route:
             window.refresh()
         for window in windows:
             window.wake()
+        self.routes.on_change()
 
 
 class SendQueue(Admission):
@@ -180,6 +186,7 @@ class Routes:
         self.association_for = association_for
         self.is_suspended = False
         self.down_reason: str | None = None  # that of every route, whatever the membership says
+        self.on_change: Callable[[], object] = lambda: None
         self._by_proc: dict[int, Route] = {}
         membership.followers[self] = None
 

@@ -77,6 +77,7 @@ class ClientCall:
         "windows",
     )
 
+    needs_slot = has_driver = False  # as in `Request`
     actor: int  # these two say whom it meant, as of its commit
     version: int
 
@@ -122,6 +123,12 @@ class ClientCall:
     @property
     def destination(self) -> Hashable:
         return self.target.routes, self.target.ranks
+
+    def send_as_the_node(self) -> None:
+        """For a request that serves all of the node's senders, and must wait behind none."""
+        self.sender = self.client.program
+        self.queue = self.sender.priority
+        self.windows = self.target.windows(self.queue)
 
     def checkpoint(self) -> Awaitable[None]:
         """Before `start`. No other task runs while there are arrays that it could change."""
@@ -228,11 +235,11 @@ class ClientCall:
         endpoint = f"{self.target.spec.name}.{self.method}"
         if index is None:
             return f"the message to {endpoint}"
-        return f"{name_of_argument(index, self.arity, self.keywords)} of {endpoint}"
+        index, arity = index - self.has_driver, self.arity - self.has_driver
+        return f"{name_of_argument(index, arity, self.keywords)} of {endpoint}"
 
-    def _transmit(self, subcalls: list[SubCall]) -> Dispatch:
-        payloads, routes = self.client.payloads, self.target.routes
-        request = Request(
+    def _request(self) -> Request:
+        return Request(
             self.id,
             self.actor,
             self.method,
@@ -243,8 +250,13 @@ class ClientCall:
             self.sender.name,
             self.version,
             self.queue.priority,
+            self.needs_slot,
+            self.has_driver,
         )
-        bulk = routes.spec.bulk
+
+    def _transmit(self, subcalls: list[SubCall]) -> Dispatch:
+        payloads, routes = self.client.payloads, self.target.routes
+        request, bulk = self._request(), routes.spec.bulk
         if len(self.payloads) == 1 and len(subcalls) > 1:
             to = {each.route.proc: each.association for each in subcalls if each.association}
             dispatch = payloads.multicast(routes.membership, to, request, self.payloads[0], bulk)
@@ -282,6 +294,9 @@ class ClientCall:
         error = ActorDied(f"the call to {self.method} {outcome}: {subcall.who} {reason}")
         self.raised(subcall, error)
 
+    def closed(self, subcall: SubCall) -> None:
+        pass
+
     def open(self, subcall: SubCall, inbound: InboundPayload) -> Any:
         """The value of an answer. If it has none, `raised` is told why and this gives `NOTHING`."""
         try:
@@ -316,7 +331,7 @@ class ClientCall:
             destination=route.spec.name,
             rank=route.rank,
             method=self.method,
-            args=tuple(values[: self.arity]),
+            args=tuple(values[self.has_driver : self.arity]),
             kwargs=dict(zip(self.keywords, values[self.arity :], strict=False)),
             reason=reason,
             via=self.dispatch.via(route.routes.membership.layout, route.proc),

@@ -45,6 +45,9 @@ class CallListener(Protocol):
     def missed(self, subcall: "SubCall", reason: str, *, maybe_ran: bool) -> None:
         """It was refused, or its actor is dead."""
 
+    def closed(self, subcall: "SubCall") -> None:
+        """This follows whichever of those was the last."""
+
 
 class SubCall:
     __slots__ = (
@@ -125,6 +128,7 @@ class SubCall:
         self.is_closed = True
         self.route.load -= self.call.LOAD
         self.release_room()
+        self.call.closed(self)
 
 
 def describe_subcalls(subcalls: Sequence[SubCall]) -> Waiting | None:

@@ -83,6 +83,7 @@ class Inspector:
             actors=list(actors.values()),
             names=self._registry.names,
             unanswered=[(node, actor, count) for (node, actor), count in unanswered.items()],
+            queues=[it for each in list(runtime.client.balancers.values()) for it in each.queues()],
             leaders=runtime.server.status_table.leaders(),
             siblings=self.siblings,
         )

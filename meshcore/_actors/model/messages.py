@@ -25,6 +25,7 @@ class Mode(enum.IntEnum):
     CALL = 0
     CAST = 1
     STREAM = 2
+    RESERVE = 3  # a slot, as `server.slots` explains
 
 
 class Ref(msgspec.Struct, frozen=True, array_like=True):
@@ -56,10 +57,11 @@ class MeshSpec(msgspec.Struct, frozen=True, array_like=True, weakref=True):
     supervisor: Ref | None = None  # a system actor or a port has none
     restarts: bool = False  # whether a message to a failed rank should wait for its successor
     bulk: Bulk = "auto"
+    replica: int | None = None  # in a pool
 
     def label(self, rank: int) -> str:
         """Such as `Trainer[dp=1, tp=0]`."""
-        return self.name + (Shape(self.sizes).label(rank) if self.sizes else "")
+        return self.name + (Shape(self.sizes).label(rank, self.replica) if self.sizes else "")
 
 
 class _Message(msgspec.Struct, array_like=True, gc=False):
@@ -77,6 +79,8 @@ class Request(_Message, tag=0):
     sender_name: str
     version: int  # of the sender's membership, which says which incarnation it meant
     priority: bool  # part of a restart, so it passes where other messages are held
+    needs_slot: bool = False  # it is refused, and not queued, if it cannot start at once
+    has_driver: bool = False  # its first argument, which is given an `Invocation` and the rest
     attached: Attachments = ()
     bulk: bool = False
 

@@ -104,6 +104,14 @@ class NodeService(Actor):
         return cell is not None
 
     @endpoint(concurrent=True)
+    async def quiesce(self) -> None:
+        """Let the actors of a replica finish their work. A newer one may need an older to."""
+        for cell in reversed(self.cells):
+            on = [Awaited(cell.spec.id, self._node)]
+            text = f"waits for {cell.identity.name} to finish its work"
+            await Labelled(Waiting(text, on, speaks_for_caller=True)).wait(cell.handlers.quiesce())
+
+    @endpoint(concurrent=True)
     async def stop_owned(self, supervisor: int, drain: bool) -> None:
         """Stop one block's actors, in a process that goes on."""
         await _stop_all(self._cells_of(supervisor), BLOCK_ENDED, drain)

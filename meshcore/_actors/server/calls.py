@@ -8,6 +8,7 @@ the first wins, and the rest do nothing.
 """
 
 import time
+from collections.abc import Hashable
 from typing import Any
 
 import anyio
@@ -64,7 +65,7 @@ class ServerCall:
         """`table` has the unsettled calls from that peer. `owner` names the recipient in errors."""
         self.association = association
         self.request = request
-        self.sender = (association, request.sender)
+        self.sender: Hashable = (association, request.sender)
         self.is_ready = True
         self.is_settled = False
         self.scope: anyio.CancelScope | None = None  # its handler's, once that has started
@@ -147,7 +148,8 @@ class ServerCall:
         if index is None:
             sender = f"{request.sender_name} {self.association.ref.place}"
             return f"the message to {endpoint}, from {sender},"
-        return f"{name_of_argument(index, request.arity, request.keywords)} of {endpoint}"
+        index, arity = index - request.has_driver, request.arity - request.has_driver
+        return f"{name_of_argument(index, arity, request.keywords)} of {endpoint}"
 
     def _name_result(self, index: int | None) -> str:
         return f"the result of {self._owner}.{self.request.method}"

@@ -34,6 +34,7 @@ from meshcore._actors.server.invoker import Invoker
 from meshcore._actors.server.mailbox import Limiter, Mailbox
 from meshcore._actors.server.permits import SerialPermit
 from meshcore._actors.server.server import Server
+from meshcore._actors.server.slots import Slots
 from meshcore._agent.introspection.status_table import Slot
 from meshcore._base.errors import Undeliverable, summarize
 from meshcore._base.loop import (
@@ -95,6 +96,7 @@ class Handlers:
         self._owner = owner
         self._endpoints = {**spec.endpoints, IN_ACTOR: _IN_ACTOR}
         self._mailbox = Mailbox()
+        self._slots = Slots(self._mailbox)
         self._serial = Limiter(self._launch_serial)
         self._limiters = {
             name: Limiter(self._launch_concurrent)
@@ -110,6 +112,7 @@ class Handlers:
         self._drained = Notifier()
         self._is_context_stale = False
         self._draining = False
+        self._is_awaited = False  # whether `_drained` is
         self._closed = False
 
     @property
@@ -119,7 +122,8 @@ class Handlers:
     @property
     def depth(self) -> int:
         """How many messages have yet to start."""
-        return sum(map(len, list(self._mailbox.queues.values())))
+        queues = list(self._mailbox.queues.items())
+        return sum(len(queue) for sender, queue in queues if not _is_a_reservation(sender))
 
     @property
     def is_busy(self) -> bool:
@@ -139,7 +143,8 @@ class Handlers:
 
     @property
     def is_crowded(self) -> bool:
-        return bool(self._serial.waiting) and not self._closed
+        waiting = (message for _, message in self._serial.waiting)
+        return not (self._closed or all(map(_is_a_reservation, waiting)))
 
     def is_handling(self, request: Request | None) -> bool:
         """A task may outlive the handler that started it, and then this is false of its request."""
@@ -149,7 +154,10 @@ class Handlers:
         return call.limiter is self._serial
 
     def accept(self, call: ServerCall) -> None:
-        self._mailbox.put(call, self._limiters.get(call.request.method, self._serial))
+        limiter = self._limiters.get(call.request.method, self._serial)
+        if call.request.needs_slot:
+            return self._slots.admit(call, limiter)
+        self._mailbox.put(call, limiter)
         if not self._is_watched and self._serial.waiting:
             self._watch()
 
@@ -173,7 +181,8 @@ class Handlers:
 
     def blocker(self, sender: Hashable, call: ServerCall | None, queued: int) -> object:
         """As `Recipient.blocker`."""
-        queue, serial_task = self._mailbox.queues.get(sender), self._identity.serial_task
+        queue = self._mailbox.queues.get(call.sender if call else sender)
+        serial_task = self._identity.serial_task
         ahead = serial_task if queue and queue[0].limiter is self._serial else None
         if call is None:  # if the counts differ, an ack is on its way and will make room
             return ahead if queue and len(queue) == queued else None
@@ -181,9 +190,15 @@ class Handlers:
             return ahead
         return serial_task if call.limiter is self._serial else self._generators.get(call)
 
+    async def quiesce(self) -> None:
+        """Give out no more slots, and wait until no user's message is left, however long."""
+        self._slots.is_closed = self._is_awaited = True
+        while self._mailbox.queues or any(map(_is_users, self.running)):
+            await self._drained.wait()
+
     def drain(self) -> None:
         """Make `run` return once only streams and concurrent calls are left."""
-        self._draining = True
+        self._draining = self._is_awaited = True
         self._drained.notify()
 
     def close(self, reason: ExitReason) -> None:
@@ -197,6 +212,7 @@ class Handlers:
                 self._owner.drop(call.message)
         self._mailbox.queues.clear()
         self._running.clear()
+        self._drained.notify()
 
     async def run(self, actor: Actor, thread: ActorThread | None, current: Current) -> None:
         overlaps = len(self._limiters) > 1  # a library's code takes a permit, so overtakes nothing
@@ -342,7 +358,10 @@ class Handlers:
         )
         context = contextvars.copy_context()
         try:
-            if call.request.priority:
+            if call.request.mode is Mode.RESERVE:
+                self._begin(call)
+                await self._slots.hold(call)
+            elif call.request.priority:
                 with priority():
                     await self._invoker.invoke(call)
             else:
@@ -400,16 +419,20 @@ class Handlers:
             self._mailbox.begin(call)
             if not self._is_watched and self._serial.waiting:
                 self._watch()
-            if self._draining:
+            if self._is_awaited:
                 self._drained.notify()
 
     def _finish(self, call: ServerCall | DeadLetter) -> None:
         if not self._closed:
             self._running.pop(call, None)
             call.limiter.add_places()
-            if self._draining:
+            if self._is_awaited:
                 self._drained.notify()
 
 
 def _is_users(call: ServerCall) -> bool:
-    return call.request.method != IN_ACTOR
+    return call.request.method != IN_ACTOR and call.request.mode is not Mode.RESERVE
+
+
+def _is_a_reservation(message: object) -> bool:
+    return isinstance(message, ServerCall) and message.request.mode is Mode.RESERVE

@@ -10,8 +10,9 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
+import anyio
 import msgspec
 
 from meshcore._actors.endpoints import Actor, Endpoint
@@ -25,6 +26,8 @@ from meshcore._base.errors import SerializationError, TransferError, Undeliverab
 from meshcore._base.loop import call_either
 from meshcore._transport.reactor import Reactor
 from meshcore._transport.turns import Turns
+
+OnItem: TypeAlias = Callable[[object], Awaitable[None]]
 
 _END: Any = object()
 
@@ -50,7 +53,7 @@ class Invoker(msgspec.Struct, frozen=True):
             args, kwargs = call.open()
             method = getattr(self.actor, request.method)
             # The sender's next message may overlap this one, but must not overtake it (G3).
-            if self.overlaps and not endpoint.is_async and not endpoint.streams:
+            if self.overlaps and not (endpoint.is_async or endpoint.streams or request.has_driver):
                 on_begin = functools.partial(self.begin, call)
         except (SerializationError, TransferError) as error:
             if request.mode is not Mode.CAST:
@@ -60,16 +63,15 @@ class Invoker(msgspec.Struct, frozen=True):
             if on_begin is None:
                 self.begin(call)
 
-        if endpoint.streams:
-            return await self._stream(call, endpoint, functools.partial(method, *args, **kwargs))
-        if endpoint.is_async:
+        if request.has_driver:
+            result = await args[0](Invocation(self, call, endpoint, method), *args[1:], **kwargs)
+        elif endpoint.streams:
+            make = functools.partial(method, *args, **kwargs)
+            return await self.stream(endpoint, make, functools.partial(self.send_item, call))
+        elif endpoint.is_async:
             result = await method(*args, **kwargs)
         else:
-            assert self.thread is not None
-            bound = functools.partial(method, *args, **kwargs)
-            result = await self.thread.run(bound, thread_context(), on_begin)
-            if inspect.iscoroutine(result):  # an async method, behind a plain wrapper
-                result = await result
+            result = await self.run_plain(functools.partial(method, *args, **kwargs), on_begin)
         if request.mode is Mode.CALL:
             payload = call.pack(result)
             if payload.parts:
@@ -83,22 +85,30 @@ class Invoker(msgspec.Struct, frozen=True):
         else:
             await self.thread.run(functools.partial(handler, message), thread_context())
 
-    async def _stream(self, call: ServerCall, endpoint: Endpoint, make: Callable[[], Any]) -> None:
+    async def run_plain(
+        self, fn: Callable[[], Any], on_begin: Callable[[], object] | None = None
+    ) -> Any:
+        assert self.thread is not None
+        result = await self.thread.run(fn, thread_context(), on_begin)
+        # It may be an async method, behind a plain wrapper.
+        return await result if inspect.iscoroutine(result) else result
+
+    async def stream(self, endpoint: Endpoint, make: Callable[[], Any], on_item: OnItem) -> None:
         if endpoint.is_async:
             async with contextlib.aclosing(make()) as items:
                 async for item in items:
-                    await self._send_item(call, item)
+                    await on_item(item)
             return
         assert self.thread is not None
         generator = await self.thread.run(make, context := thread_context())
         step = functools.partial(next, generator, _END)
         try:
             while (item := await self.thread.run(step, context)) is not _END:
-                await self._send_item(call, item)
+                await on_item(item)
         finally:
             await self.thread.run_to_the_end(generator.close, context)
 
-    async def _send_item(self, call: ServerCall, item: object) -> None:
+    async def send_item(self, call: ServerCall, item: object) -> None:
         payload = call.pack(item)
         if payload.parts:
             await call.stage(payload, self.identity)
@@ -106,3 +116,33 @@ class Invoker(msgspec.Struct, frozen=True):
         if not call.window.has_room():
             await call.window.wait_for_room(self.identity, self.waits, self.reactor, self.turns)
         await self.checkpoint_if_cancelled()
+
+
+class Invocation:
+    """What a request's driver is given. It runs in the endpoint's place, and calls that itself."""
+
+    def __init__(
+        self, invoker: Invoker, call: ServerCall, endpoint: Endpoint, method: Callable[..., Any]
+    ) -> None:
+        self.call = call
+        self.method = method
+        self.is_async = endpoint.is_async
+        self.run_plain = invoker.run_plain
+        self.send_item = functools.partial(invoker.send_item, call)
+        self._invoker = invoker
+        self._endpoint = endpoint
+
+    async def run(self, /, *args: object, **kwargs: object) -> Any:
+        bound = functools.partial(self.method, *args, **kwargs)
+        return await (bound() if self.is_async else self.run_plain(bound))
+
+    async def stream(self, on_item: OnItem, /, *args: object, **kwargs: object) -> None:
+        make = functools.partial(self.method, *args, **kwargs)
+        await self._invoker.stream(self._endpoint, make, on_item)
+
+    def callers_scope(self) -> anyio.CancelScope:
+        """From now on, the caller's cancellation reaches nothing but this, if it is entered."""
+        before, self.call.scope = self.call.scope, anyio.CancelScope()
+        if before is not None and before.cancel_called:
+            self.call.scope.cancel()
+        return self.call.scope

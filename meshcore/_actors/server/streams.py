@@ -23,6 +23,7 @@ class StreamWindow:
     wait_kind = WaitKind.UNREAD
 
     def __init__(self, request: Request, reader: NodeRef) -> None:
+        self.most_unread = STREAM_ITEMS
         self._request = request
         self._reader = reader
         self._unread: deque[int] = deque()  # their sizes
@@ -39,7 +40,7 @@ class StreamWindow:
         self._taken.notify()
 
     def has_room(self) -> bool:
-        return len(self._unread) < STREAM_ITEMS and self._size < STREAM_BYTES
+        return len(self._unread) < self.most_unread and self._size < STREAM_BYTES
 
     async def wait_for_room(
         self, actor: Identity, waits: Waits, reactor: Reactor, turns: Turns

@@ -8,7 +8,6 @@ This is the supervisor's own record, and senders learn of it only by `announce`.
 """
 
 import enum
-import itertools
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Protocol
@@ -26,6 +25,7 @@ from meshcore._actors.supervision.agreement import Agreement
 from meshcore._actors.wire.association import Association
 from meshcore._base.address import NodeRef
 from meshcore._base.config import Config
+from meshcore._base.errors import Failure
 from meshcore._base.shape import Shape
 from meshcore._codec.script.definitions import Definition
 from meshcore._delivery.membership import ActorStatus, Phase, Update, publish
@@ -37,6 +37,15 @@ class Pool(Protocol):
     seed_node: NodeRef
     shape: Shape
     can_replace: bool
+    replica: int | None
+
+    @property
+    def procs(self) -> Sequence[int]:
+        """Their ranks under the seed node, which may have other blocks' processes too."""
+
+    @property
+    def services(self) -> Shape:
+        """That of all the ranks under the seed node."""
 
     @property
     def running(self) -> Collection[int]:
@@ -60,8 +69,18 @@ class Pool(Protocol):
 class FixedPool:
     """For a pool of processes that are already running, and that it cannot start or end."""
 
+    shape: Shape
     can_replace = False
+    replica: int | None = None
     running: Collection[int] = ()
+
+    @property
+    def procs(self) -> Sequence[int]:
+        return range(self.shape.size)
+
+    @property
+    def services(self) -> Shape:
+        return self.shape
 
     def retire(self, procs: Collection[int]) -> None:
         pass
@@ -102,6 +121,8 @@ class Child(msgspec.Struct, eq=False):
     state: ChildState = ChildState.STARTING
     generation: int = 0
     failures: deque[float] = msgspec.field(default_factory=deque)  # when, for `Restart.limit`
+    last_failed: int | None = None  # a generation
+    is_drained: bool = False
 
     @property
     def label(self) -> str:
@@ -110,6 +131,10 @@ class Child(msgspec.Struct, eq=False):
     @property
     def is_live(self) -> bool:
         return self.state not in (ChildState.FAILED, ChildState.RETIRED)
+
+    def failure(self, reason: str, error: Exception | None = None) -> Failure:
+        spec = self.group.spec
+        return Failure(self.rank, spec.name, reason, error, spec.replica)
 
     def forget_old_failures(self) -> None:
         """None ages during a restart, so failures to start all count however slow they are."""
@@ -136,11 +161,11 @@ def node_services_spec(seed_node: NodeRef, shape: Shape, config: Config) -> Mesh
 class Children:
     def __init__(self, client: Client, pool: Pool, config: Config) -> None:
         self.pool = pool
-        self.shape = pool.shape
+        self.procs = pool.procs
         self.groups: dict[int, ChildGroup] = {}  # in the order spawned
-        self.services = client.routes(node_services_spec(pool.seed_node, pool.shape, config))
+        self.services = client.routes(node_services_spec(pool.seed_node, pool.services, config))
         self.membership = self.services.membership
-        self.next_serial = itertools.count(1).__next__
+        self.next_serial = self.membership.next_serial
         self.settings: Settings | None = None  # the owner's, at the latest spawn
         self.waits = client.waits
         self._client = client
@@ -179,7 +204,12 @@ class Children:
         return f" {member.ref.place}" if member else ""
 
     def describe_worker(self, proc: int) -> str:
-        return f"worker{self.shape.label(proc)}{self.place(proc)}"
+        pool = self.pool
+        return f"worker{pool.shape.label(self.procs.index(proc), pool.replica)}{self.place(proc)}"
+
+    def failure_of(self, proc: int, reason: str) -> Failure:
+        """For a process as a whole."""
+        return Failure(self.procs.index(proc), None, reason, replica=self.pool.replica)
 
     def has_only_cancelled_calls(self, proc: int) -> bool:
         """Whether it is still in a handler, and this node has given up on all that it sent."""
@@ -196,7 +226,13 @@ class Children:
         """Tell every sender, this node's at once, whether to send, wait or give up."""
         statuses = [
             ActorStatus(
-                child.group.spec.id, child.proc, self.next_serial(), child.generation, phase, reason
+                child.group.spec.id,
+                child.proc,
+                self.next_serial(),
+                child.generation,
+                phase,
+                reason,
+                child.is_drained,
             )
             for child in members
         ]

@@ -115,6 +115,8 @@ class Restarter:
                 job, group, "prepare", group.spec, generation, self._children.settings
             ):
                 return False
+        for child in _pending(job):
+            child.is_drained = False
         self._children.announce(_pending(job), Phase.HELD)
         for group in groups:
             updates = [Loaded(each) for each in group.agreement.updates]

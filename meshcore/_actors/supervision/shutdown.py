@@ -21,7 +21,7 @@ from meshcore._actors.running.draining import Backlog
 from meshcore._actors.supervision.children import Child, ChildGroup, Children, ChildState
 from meshcore._actors.supervision.restarts import Restarter
 from meshcore._actors.wire.association import Association
-from meshcore._base.errors import ActorDied, Failure, SupervisionError
+from meshcore._base.errors import ActorDied, SupervisionError
 from meshcore._base.waits import name_ranks
 
 # Each process times its own actors. This is for its word to get here, or for it to exit.
@@ -47,7 +47,7 @@ class Shutdown:
         self._supervisor = supervisor
         self._grace = grace
         self._restarter = restarter
-        self._backlogs = dict.fromkeys(range(children.pool.shape.size), Backlog())
+        self._backlogs = dict.fromkeys(children.procs, Backlog())
         self._is_paused = False
         self._round = 0
 
@@ -117,12 +117,16 @@ class Shutdown:
             await self.settle()  # what they cast as they stopped may have caused more
         if late := await self._terminate():
             who = self._children.describe_worker(late[0])
-            others = f" (and {name_ranks(late[1:])})" if late[1:] else ""
+            others = (
+                f" (and {name_ranks(map(self._children.procs.index, late[1:]))})"
+                if late[1:]
+                else ""
+            )
             reason = (
                 f"{who}{others} was killed at the end of its block, since its loop was blocked or "
                 f"its threads were still running after twice {self._describe_grace()}"
             )
-            raise SupervisionError(Failure(late[0], None, reason))
+            raise SupervisionError(self._children.failure_of(late[0], reason))
 
     async def _terminate(self) -> list[int]:
         """List the processes that will not exit. Many on few cores take long, but make progress."""
@@ -163,7 +167,7 @@ class Shutdown:
                     f"the block ended with casts that were not handled, as {why}; "
                     f"one is that of {backlog.example}"
                 )
-                raise SupervisionError(Failure(proc, None, reason))
+                raise SupervisionError(self._children.failure_of(proc, reason))
 
     def _older_in_reach(self, group: ChildGroup, groups: Sequence[ChildGroup]) -> set[int]:
         """Those that its processes hold handles, ports or loans of, however indirectly."""
@@ -207,7 +211,7 @@ class Shutdown:
     def _cut_short(self, child: Child, why: str) -> None:
         who = f"{child.label}{self._children.place(child.proc)}"
         reason = f"{who} did not finish its exit at the end of its block, as {why}"
-        raise SupervisionError(Failure(child.rank, child.group.spec.name, reason))
+        raise SupervisionError(child.failure(reason))
 
     def _describe_grace(self) -> str:
         return f"{self._grace:g} s (Config.grace)"

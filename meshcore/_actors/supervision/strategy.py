@@ -3,7 +3,8 @@
 - Every failure ends in one of three ways: the block raises it, a callback is given it, or a restart
   begins (G6). Once the block is ending, a death that would have been restarted is only logged.
 - A failure is decided with no checkpoint, so senders learn at once whether to wait or give up.
-- The limit counts each actor's own failures, not those of its neighbours.
+- The limit counts each actor's own failures, not those of its neighbours. Nor does it count those
+  that a pool's request has been told of, or one bad input could end the pool.
 """
 
 import functools
@@ -47,6 +48,7 @@ class SupervisorStrategy:
     ) -> None:
         self.restarter = Restarter(children, start_task, self._child_failed)
         self.closing = False
+        self.excused: set[int | None] = set()  # the generations whose failures are not to count
         self._children = children
         self._policy = policy
         self._fail = fail
@@ -78,7 +80,8 @@ class SupervisorStrategy:
         ]
         if not cases:
             who = self._children.describe_worker(proc)
-            cases = [_Case(self._policy, Failure(proc, None, f"{who} {reason}"), proc, [], reason)]
+            failure = self._children.failure_of(proc, f"{who} {reason}")
+            cases = [_Case(self._policy, failure, proc, [], reason)]
         self._judge(cases, dead_procs=[proc], can_restart=not with_its_host)
 
     def _child_failed(self, child: Child, reason: str, error: Exception | None) -> None:
@@ -88,8 +91,7 @@ class SupervisorStrategy:
         self._judge([case], dead_procs=[], can_restart=child.state is not ChildState.RETIRED)
 
     def _describe(self, child: Child, reason: str, error: Exception | None = None) -> Failure:
-        text = f"{child.label}{self._children.place(child.proc)} {reason}"
-        return Failure(child.rank, child.group.spec.name, text, error)
+        return child.failure(f"{child.label}{self._children.place(child.proc)} {reason}", error)
 
     def _judge(self, cases: list[_Case], *, dead_procs: list[int], can_restart: bool) -> None:
         to_restart = []
@@ -126,7 +128,14 @@ class SupervisorStrategy:
         """Note a failure. How many does the worst of the actors that it struck now have?"""
         for child in case.members:
             child.forget_old_failures()
-        if not case.members:
+            if child.failures and child.last_failed in self.excused:
+                child.failures.pop()
+            child.last_failed = child.generation
+        if case.members:
+            self.excused &= {
+                child.last_failed for child in self._children.in_procs(self._children.procs)
+            }
+        else:
             forget_older(self._idle_failures[case.proc], policy.within)
         now, records = anyio.current_time(), self._records(case)
         for times in records:
@@ -150,7 +159,7 @@ class SupervisorStrategy:
         procs = dict.fromkeys(dead_procs)
         wide = [policy for policy, _ in cases if policy.scope == "mesh"]
         if wide:
-            everywhere = range(self._children.shape.size)
+            everywhere = self._children.procs
             live = [child for child in self._children.in_procs(everywhere) if child.is_live]
             members |= dict.fromkeys(child for child in live if child.group.policy in wide)
             # A process that holds actors under some other policy stays, and ours are remade in it.

@@ -37,6 +37,7 @@ from meshcore._base.config import Config
 from meshcore._base.errors import (
     ActorDied,
     CallError,
+    Failure,
     InvalidValue,
     SupervisionError,
     Undeliverable,
@@ -173,7 +174,37 @@ class Supervisor:
                 self.children.groups.pop(id, None)
                 self._forget_name(group)
 
-    async def restart(self, procs: Sequence[int]) -> None:
+    def spec_for(
+        self, child_spec: ChildSpec, procs: Selection, name: str | None, policy: Policy
+    ) -> MeshSpec:
+        config = self._config
+        return MeshSpec(
+            id=self._new_id(),
+            name=name or child_spec.outline.class_name,
+            seed_node=self.children.pool.seed_node,
+            sizes=dict(procs.shape) or {"rank": 1},
+            procs=procs.ranks,
+            endpoints=child_spec.outline.endpoints,
+            window=config.window,
+            window_bytes=config.window_bytes,
+            grace=config.grace,
+            supervisor=self.ref,
+            restarts=isinstance(policy, Restart),
+            bulk=config.bulk,
+            replica=self.children.pool.replica,
+        )
+
+    def enrol(self, child_spec: ChildSpec) -> MeshSpec:
+        """Add a mesh on all the processes, whose actors the next `restart` makes."""
+        self.children.note_settings()
+        pool = self.children.pool
+        return self._register(
+            child_spec, Selection(pool.shape, pool.procs), None, self._policy
+        ).spec
+
+    async def restart(
+        self, procs: Sequence[int], causes: Sequence[tuple[Restart, Failure]] = ()
+    ) -> None:
         self._check_open()
         layout, lost = (
             self.children.membership.layout,
@@ -182,14 +213,14 @@ class Supervisor:
         for proc in procs:
             if reason := layout and lost.get(layout.host_of(proc)):
                 raise ActorDied(
-                    f"cannot restart worker{self.children.shape.label(proc)}: it {reason}"
+                    f"cannot restart {self.children.describe_worker(proc)}: it {reason}"
                 )
         members = [
             child
             for child in self.children.in_procs(procs)
             if child.state is not ChildState.RETIRED
         ]
-        await self.strategy.restarter.begin(members, procs, as_a_mesh=True).wait()
+        await self.strategy.restarter.begin(members, procs, as_a_mesh=True, causes=causes).wait()
         self._check_open()
 
     async def is_leaving(self) -> bool:
@@ -218,21 +249,7 @@ class Supervisor:
             if name in self._registry.meshes:
                 raise InvalidValue(f"this node already has a mesh named {name!r}")
             self._registry.meshes[name] = None
-        config = self._config
-        spec = MeshSpec(
-            id=self._new_id(),
-            name=name or child_spec.outline.class_name,
-            seed_node=self.children.pool.seed_node,
-            sizes=dict(procs.shape) or {"rank": 1},
-            procs=procs.ranks,
-            endpoints=child_spec.outline.endpoints,
-            window=config.window,
-            window_bytes=config.window_bytes,
-            grace=config.grace,
-            supervisor=self.ref,
-            restarts=isinstance(policy, Restart),
-            bulk=config.bulk,
-        )
+        spec = self.spec_for(child_spec, procs, name, policy)
         agreement = Agreement(child_spec.payload.definitions)
         group = self.children.groups[spec.id] = ChildGroup(
             spec, child_spec, policy, name is not None, agreement
@@ -283,8 +300,8 @@ class Supervisor:
             group.is_named = False
             del self._registry.meshes[group.spec.name]
 
-    async def _leave_in_order(self) -> None:
-        """The block's own casts are waited for however long they take. `Shutdown` does the rest."""
+    async def see_casts_out(self) -> None:
+        """The block's own casts are waited for however long they take."""
         self._block.describe_leaving = lambda: describe_subcalls(self._own_casts())
         # As Python exits nobody is watching, so they too must make progress.
         portal = self._loop.portal
@@ -296,6 +313,9 @@ class Supervisor:
             if not (is_patient and (casts := self._own_casts())):
                 break
             await self._sender.wait_for(casts)
+
+    async def _leave_in_order(self) -> None:
+        await self.see_casts_out()
         shutdown = Shutdown(
             self._runtime.client,
             self.children,
@@ -379,6 +399,10 @@ class SupervisorService(Actor):
     @endpoint(concurrent=True)
     async def restart(self, procs: Sequence[int]) -> None:
         await self._supervisor.restart(procs)
+
+    @endpoint(concurrent=True)
+    async def excuse(self, generation: int) -> None:
+        self._supervisor.strategy.excused.add(generation)
 
     @endpoint(concurrent=True)
     async def is_leaving(self) -> bool:

@@ -65,6 +65,7 @@ class ProcessReport(msgspec.Struct):
     actors: list[ActorReport] = []  # the program among them, as actor 0
     names: list[str] = []  # for `lookup`
     unanswered: list[tuple[str, int, int]] = []  # node, actor, and how many of our messages it has
+    queues: list[tuple[str, int]] = []  # for whom, and how many of its requests wait for a slot
     leaders: list[str] = []  # of the blocks that it has open
     siblings: list[NodeRef] = []  # all the ranks of its `join`
     hosts: "list[HostReport]" = []  # what those two lead to

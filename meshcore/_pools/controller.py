@@ -1,0 +1,237 @@
+"""The owner's side of a pool: it adds, removes and restarts replicas, and announces each change.
+
+It runs in the block's service task, which the user's cancellation cannot reach.
+- One change is made at a time, so a replica has each class that has been spawned, exactly once.
+- A replica that has never served fails only the `resize` that asked for it.
+- One that has lost its host is dropped, as long as another is left. Any other failure that its
+  policy does not absorb fails the block (G6).
+"""
+
+import contextvars
+import itertools
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+import anyio
+from anyio.abc import TaskGroup
+
+from meshcore import ActorDied, Restart, SupervisionError, UsageError
+from meshcore._base.errors import leaves, lone
+from meshcore._base.loop import logger, start_protected
+from meshcore._base.owner_scope import OwnerScope
+from meshcore._base.shape import Shape
+from meshcore._base.waits import Awaited, Labelled, Waiting
+from meshcore._lowlevel import Deployment, ReplicaHosts, ReplicaSet
+from meshcore._pools.members import Member, Policy, restarting
+
+
+class Controller:
+    _replicas: TaskGroup
+    _changes: TaskGroup
+
+    def __init__(
+        self, hosts: ReplicaHosts, block: OwnerScope[None], shape: Shape, span: int, policy: Policy
+    ) -> None:
+        """Each replica is spread over `span` hosts."""
+        self.hosts = hosts
+        self.shape = shape
+        self.listed: list[Member] = []  # by number
+        self._block = block
+        self._span = span
+        self._policy = policy
+        self._members: list[Member] = []  # whose blocks are open
+        self._deployments: list[Deployment] = []
+        self._wanted: list[int] = []  # by each resize that is not over
+        self._turn = anyio.Event()  # is set once the latest change is over
+        self._turn.set()
+        self._busy_with: list[Member] = []
+        self._is_closing = False
+
+    async def run(self, size: int) -> None:
+        block, self._context = self._block, contextvars.copy_context()
+        async with anyio.create_task_group() as self._replicas:
+            try:
+                with block.gently():
+                    async with anyio.create_task_group() as self._changes:
+                        await self._resize(size)
+                        await block.serve(None)
+                        await self.hosts.see_started_calls_out()
+                        self._changes.cancel_scope.cancel()
+                    self._close()
+                    await self._wait_until_ended()
+            except Exception as error:
+                block.fail(lone(error))
+            self._close()
+            for member in self._members:
+                member.scope.cancel()
+            with block.within(math.inf):
+                await self._wait_until_ended()
+            for member in self._members:  # after a second Ctrl-C
+                member.replica.hurry()
+
+    async def spawn(
+        self, cls: object, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> ReplicaSet:
+        self._check_usable("spawn")
+        deployment = await self.hosts.new_deployment(self.shape.size, cls, args, kwargs)
+        scope = anyio.CancelScope()
+
+        async def spawn_everywhere() -> None:
+            members = self._busy_with = list(self.listed)
+            try:
+                with scope:
+                    await _on_each(members, lambda member: member.replica.spawn(deployment))
+                    if not scope.cancel_called:
+                        self._deployments.append(deployment)
+                        self.publish()
+            finally:
+                if deployment not in self._deployments:
+                    await _on_each(members, lambda member: member.replica.unspawn(deployment))
+
+        try:
+            await self._change("spawn", spawn_everywhere)
+        except BaseException:
+            scope.cancel()
+            if deployment not in self._deployments:
+                deployment.close()
+            raise
+        return deployment.replicas
+
+    async def resize(self, size: int) -> None:
+        async def resize() -> None:
+            try:
+                await self._resize(size)
+            finally:
+                self._wanted.remove(size)
+                self.publish()
+
+        self._check_usable("resize")
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        self._wanted.append(size)
+        self.publish()
+        await self._change("resize", resize)
+
+    async def restart(self) -> None:
+        async def restart() -> None:
+            for member in list(self.listed):
+                self._busy_with = [member]
+                if member.is_listed:
+                    await member.restart()
+
+        self._check_usable("restart")
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        await self._change("restart", restart)
+
+    def publish(self) -> None:
+        listed = (member for member in self._members if member.is_listed)
+        self.listed = sorted(listed, key=lambda member: member.replica.number)
+        replicas = [member.replica for member in self.listed]
+        for deployment in self._deployments:
+            deployment.publish(replicas, is_growing=any(self._wanted))
+
+    def _check_usable(self, what: str) -> None:
+        self.hosts.check_usable()
+        if self._is_closing or self._block.is_aborted:
+            raise UsageError(f"cannot {what}: the block of this pool has ended")
+        if (member := restarting.get()) in self._members and member and member.is_in_on_restart:
+            raise UsageError(
+                f"on_restart cannot {what} its own pool, which may be waiting for it; "
+                "have another task do that"
+            )
+
+    async def _change(self, what: str, change: Callable[[], Awaitable[None]]) -> None:
+        """Make it in its turn, in a task of its own. A failure that nobody waits for is logged."""
+        before = self._turn
+        over = self._turn = anyio.Event()
+        errors: list[BaseException] = [ActorDied(f"the pool's block ended during its {what}")]
+        is_awaited = True
+
+        async def run() -> None:
+            try:
+                await before.wait()
+                await change()
+                errors.clear()
+            except Exception as error:
+                errors[0] = leaves(error)[0]
+                if not is_awaited:
+                    logger.warning("a pool's %s failed, with nobody waiting: %s", what, errors[0])
+            finally:
+                over.set()
+
+        if self._is_closing:
+            raise errors[0]
+        self._context.run(start_protected, self._changes, run)
+        try:
+            await Labelled(lambda: self._describe(what)).wait(over.wait())
+        finally:
+            is_awaited = False
+        if errors:
+            raise errors.pop()
+
+    def _describe(self, what: str) -> Waiting:
+        specs = [spec for it in self._busy_with for spec in it.replica.meshes.values()]
+        on = [Awaited(spec.id, rank=rank) for spec in specs for rank in range(len(spec.procs))]
+        return Waiting(f"waits for its pool's {what}", on)
+
+    async def _resize(self, size: int) -> None:
+        if extra := self.listed[size:]:
+            self._busy_with = extra
+            for member in extra:
+                member.unlist()
+            return await _on_each(extra, Member.remove)
+        taken = {member.replica.number for member in self.listed}
+        numbers = (number for number in itertools.count() if number not in taken)
+        new = self._busy_with = []
+        try:
+            new += map(self._add, itertools.islice(numbers, size - len(taken)))
+        finally:
+            for member in new:
+                await member.settled.wait()
+        for member in new:
+            if member.error is not None and not member.has_served:
+                raise member.error
+
+    def _add(self, number: int) -> Member:
+        member = Member(self, self.hosts.new_replica(number, self.shape, self._span), self._policy)
+        self._members.append(member)
+        start_protected(self._replicas, self._keep, member, list(self._deployments))
+        return member
+
+    async def _keep(self, member: Member, deployments: list[Deployment]) -> None:
+        try:
+            await member.run(deployments)
+        except Exception as error:
+            member.error = error
+            if member.has_served and not self._can_do_without(member, error):
+                self._block.fail(error)
+        finally:
+            self._members.remove(member)
+            member.unlist()
+            member.settled.set()
+            member.ended.set()
+
+    def _can_do_without(self, member: Member, error: Exception) -> bool:
+        is_lost = isinstance(error, SupervisionError) and member.replica.has_lost_a_host
+        if not (is_lost and isinstance(self._policy, Restart)):
+            return False
+        if member.is_listed and all(it.replica.has_lost_a_host for it in self.listed):
+            return False
+        logger.warning("a pool goes on without replica %d: %s", member.replica.number, error)
+        return True
+
+    def _close(self) -> None:
+        self._is_closing = True
+        while self._deployments:
+            self._deployments.pop().close()
+        for member in self._members:
+            member.dismiss()
+
+    async def _wait_until_ended(self) -> None:
+        while self._members:
+            await self._members[0].ended.wait()
+
+
+async def _on_each(members: Sequence[Member], act: Callable[[Member], Awaitable[None]]) -> None:
+    async with anyio.create_task_group() as group:
+        for member in members:
+            start_protected(group, act, member)

@@ -1,0 +1,113 @@
+"""One replica's time in its pool: a task that holds its block open.
+
+- It is *listed*, and so is among the live replicas, from just before its first `on_restart` until
+  it is removed or fails for good. A restart does not unlist it, so the others keep their places.
+"""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import anyio
+import attrs
+
+from meshcore import ActorDied, Failure, Restart, SupervisionError
+from meshcore._base.loop import call_either
+from meshcore._lowlevel import Deployment, Replica
+
+Policy = Restart | Callable[[Failure], Any] | None
+
+
+class Owner(Protocol):
+    @property
+    def listed(self) -> Sequence["Member"]: ...
+
+    def publish(self) -> None: ...
+
+
+# The member whose `on_restart` the running code is part of.
+restarting: ContextVar["Member | None"] = ContextVar("meshcore_restarting", default=None)
+
+
+class Member:
+    def __init__(self, owner: Owner, replica: Replica, policy: Policy) -> None:
+        self.replica = replica
+        self.is_listed = False
+        self.is_leaving = False
+        self.has_served = False
+        self.is_in_on_restart = False
+        self.error: Exception | None = None  # why it never served
+        self.settled = anyio.Event()  # it has served, or never will
+        self.ended = anyio.Event()
+        self.scope = anyio.CancelScope()
+        self._owner = owner
+        self._policy = policy
+        self._dismissed = anyio.Event()
+        own = policy if isinstance(policy, Restart) else Restart()
+        self._users_on_restart = own.on_restart
+        self._restart = attrs.evolve(own, scope="mesh", on_restart=self._on_restart)
+
+    async def run(self, deployments: Sequence[Deployment]) -> None:
+        """It raises what its block does."""
+        policy = self._restart if isinstance(self._policy, Restart) else self._policy and self._drop
+        with self.scope:
+            async with self.replica.open(policy):
+                await self.replica.start(deployments, self._restart, self._news("is new"))
+                if self.is_listed:
+                    self.has_served = True
+                    self.settled.set()
+                await self._dismissed.wait()
+
+    def unlist(self) -> None:
+        self.is_listed, self.is_leaving = False, True
+        self._owner.publish()
+
+    async def remove(self) -> None:
+        """Once it is unlisted."""
+        await self.replica.drain()
+        self.dismiss()
+        await self.ended.wait()
+
+    def dismiss(self) -> None:
+        self._dismissed.set()
+        if not self.has_served:
+            self.scope.cancel()
+
+    async def restart(self) -> None:
+        await self.replica.drain()
+        try:
+            if self.is_listed:
+                await self.replica.restart(self._restart, self._news("was restarted on request"))
+        except ActorDied:  # its block has failed, and will say why
+            await self.ended.wait()
+
+    def _news(self, what: str) -> Failure:
+        number = self.replica.number
+        return Failure(0, None, f"replica {number} {what}", replica=number)
+
+    async def _on_restart(self, failure: Failure) -> None:
+        if self.is_leaving:
+            return
+        self.is_listed = True
+        self._owner.publish()
+        if self._users_on_restart is None or not self.replica.meshes:
+            return
+        restarting.set(self)
+        self.is_in_on_restart, place = True, None
+        try:
+            # `models[failure.replica]` must be this one, even if an earlier is dropped meanwhile.
+            while self.is_listed and place != (place := self._owner.listed.index(self)):
+                await call_either(self._users_on_restart, attrs.evolve(failure, replica=place))
+        finally:
+            self.is_in_on_restart = False
+
+    async def _drop(self, failure: Failure) -> None:
+        """In place of a function that is the user's `on_failure`."""
+        assert callable(self._policy)
+        if self.is_leaving and self.error is not None:
+            return  # another of its ranks was first
+        self.error = SupervisionError(failure)
+        self.unlist()
+        self.settled.set()
+        await call_either(self._policy, failure)
+        self.scope.cancel()

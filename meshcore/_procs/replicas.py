@@ -1,0 +1,217 @@
+"""Blocks of processes that come and go on one set of hosts: what a pool is made of.
+
+Each host has `MAX_PER_HOST` ranks under the one seed node, and a replica is given some that are
+free. So it needs no agent of its own, and its start costs only the forks.
+- A replica has a supervisor of its own, and fails, restarts and ends as any block does.
+- Its first start is a restart of actors that have yet to be made. So failures then go by its
+  policy, and it is held while `on_restart` runs.
+- Its ranks go to another only once nothing runs there, and its actors' end has been announced.
+"""
+
+import functools
+import itertools
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import msgspec
+
+from meshcore._actors.client.balancing import Balancer, Roster
+from meshcore._actors.endpoints import Actor, endpoint
+from meshcore._actors.handles.meshes import view_of
+from meshcore._actors.handles.replicas import ReplicaSet
+from meshcore._actors.model.messages import MeshSpec
+from meshcore._actors.model.states import BLOCK_ENDED
+from meshcore._actors.node import Node, node_of
+from meshcore._actors.policies import Policy, Restart
+from meshcore._actors.running.cell import start_system_actor
+from meshcore._actors.running.child_specs import ChildSpec
+from meshcore._actors.supervision.children import ChildState
+from meshcore._actors.supervision.supervisor import Supervisor
+from meshcore._base.errors import Failure, InvalidValue
+from meshcore._base.owner_scope import OwnerScope
+from meshcore._base.shape import Selection, Shape
+from meshcore._delivery.membership import Phase
+from meshcore._procs.blocks import MAX_PER_HOST, Plan, Running, open_block
+from meshcore._procs.pool import ProcPool
+
+_NONE = Selection(Shape({"rank": 0}), ())
+
+
+class Deployment:
+    """One class with its arguments, and the roster of the meshes that have been made from them."""
+
+    def __init__(self, running: Running, spec: MeshSpec, ranks: int, child_spec: ChildSpec) -> None:
+        runtime = running.node.runtime
+        self.child_spec = child_spec
+        self._balancer = Balancer(runtime.client, spec, Roster(0))
+        self._service = start_system_actor(runtime, spec.id, "the pool", _Rosters(self._balancer))
+        self.replicas = ReplicaSet(runtime, spec, ranks, Roster(0))
+        self.replicas.bind()
+
+    def publish(self, replicas: Sequence["Replica"], *, is_growing: bool) -> None:
+        meshes = tuple(it.meshes[self] for it in replicas if self in it.meshes)
+        self._balancer.update(Roster(self._balancer.roster.version + 1, meshes, is_growing))
+
+    def close(self) -> None:
+        self._balancer.update(self._balancer.roster.ended())
+        self._service.stop(BLOCK_ENDED, drain=False)
+
+
+class _Rosters(Actor):
+    def __init__(self, balancer: Balancer) -> None:
+        self._balancer = balancer
+
+    @endpoint(concurrent=True)
+    async def rosters(self) -> AsyncIterator[Roster]:
+        while True:
+            yield (roster := self._balancer.roster)
+            while self._balancer.roster is roster:
+                await self._balancer.changed.wait()
+
+
+class Replica:
+    """It has its ranks from when it is made, until its block has ended."""
+
+    _supervisor: Supervisor
+
+    def __init__(self, plan: Plan, running: Running, procs: Selection, number: int) -> None:
+        self.number = number
+        self.meshes: dict[Deployment, MeshSpec] = {}
+        self._plan = plan
+        self._running = running
+        self._procs = procs
+        self._block: OwnerScope[None] = OwnerScope()
+        runtime = running.node.runtime
+        self._pool = ProcPool(runtime, running.agents, procs, plan.env, running.config, number)
+        self.hurry = self._block.hurry
+
+    @property
+    def has_lost_a_host(self) -> bool:
+        return self._pool.has_lost_a_host(self._procs.ranks)
+
+    def open(self, policy: Policy) -> AbstractAsyncContextManager[None]:
+        """Its block. Nothing runs in it until `start`."""
+        return self._block.open(functools.partial(self._serve, policy))
+
+    async def start(self, deployments: Sequence[Deployment], policy: Restart, why: Failure) -> None:
+        """It returns once that policy's `on_restart` has been told `why`, or it has failed."""
+        self.meshes = {it: self._supervisor.enrol(it.child_spec) for it in deployments}
+        await self.restart(policy, why)
+
+    async def restart(self, policy: Restart, why: Failure) -> None:
+        await self._supervisor.restart(self._procs.ranks, [(policy, why)])
+
+    async def spawn(self, deployment: Deployment) -> None:
+        mesh = await self._supervisor.spawn(deployment.child_spec, self._procs, None, None)
+        self.meshes[deployment] = view_of(mesh).spec
+
+    async def unspawn(self, deployment: Deployment) -> None:
+        if spec := self.meshes.pop(deployment, None):
+            await self._supervisor.retire(spec.id, range(len(spec.procs)), drain=False)
+
+    async def drain(self) -> None:
+        """Give out no more slots, and wait for its work, however long that takes."""
+        children, restarter = self._supervisor.children, self._supervisor.strategy.restarter
+        members = [it for it in children.in_procs(children.procs) if it.is_live]
+        before = None
+        while (generations := [it.generation for it in members]) != before:
+            before = generations  # a successor would have slots again
+            await restarter.wait_until_idle()
+            for procs in filter(None, (children.procs[:1], children.procs[1:])):  # the leader first
+                await children.order(procs, "quiesce").run()
+        members = [it for it in members if it.state is ChildState.RUNNING]
+        for child in members:
+            child.is_drained = True
+        children.announce(members, Phase.OPEN)
+        await self._running.agents.wait_until_published()  # before any death can be
+
+    async def _serve(self, policy: Policy) -> None:
+        async def ready() -> None:
+            pass
+
+        running, pool = self._running, self._pool
+        supervisor = self._supervisor = Supervisor(
+            running.node.supervisors,
+            pool,
+            self._block,
+            running.config,
+            policy,
+            self._plan.on_undeliverable,
+        )
+        pool.on_death = supervisor.strategy.process_died
+        try:
+            await supervisor.run(ready)
+        finally:
+            children = supervisor.children
+            left = [it for it in children.in_procs(children.procs) if it.is_live]
+            children.announce(left, Phase.ENDED, "has ended with its replica")
+            await pool.release()
+
+
+class ReplicaHosts:
+    """What `open_replica_hosts` gives."""
+
+    def __init__(
+        self, plan: Plan, running: Running, pool: ProcPool, supervisor: Supervisor
+    ) -> None:
+        self.node: Node = node_of(running.node)
+        self.check_usable = running.node.runtime.guard.check_usable
+        self.see_started_calls_out = supervisor.see_casts_out
+        self._plan = plan
+        self._running = running
+        self._pool = pool
+        self._supervisor = supervisor
+
+    def leave_output_unlabelled(self) -> None:
+        self._running.agents.labels_output = False
+
+    async def new_deployment(
+        self, ranks: int, cls: Any, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> Deployment:
+        """Every replica's actors are made from the class and the arguments as they are now."""
+        runtime, config = self._running.node.runtime, self._running.config
+        child_spec = ChildSpec.write(runtime.payloads, cls, args, kwargs, as_owner=True)
+        contexts = runtime.client.current_sender().contexts_now
+        await child_spec.stage(runtime.payloads, contexts, config.bulk)
+        spec = msgspec.structs.replace(
+            self._supervisor.spec_for(child_spec, _NONE, None, None),
+            seed_node=runtime.remoting.ref,
+            sizes={},
+            procs=(0,),
+        )
+        return Deployment(self._running, spec, ranks, child_spec)
+
+    def new_replica(self, number: int, shape: Shape, span: int) -> Replica:
+        """On the `span` hosts that have the fewest processes. Its block must then be opened."""
+        layout, in_use = self._running.agents.layout, self._running.agents.labels
+        hosts = [layout.ranks_of(host) for host in range(len(layout.agents))]
+        live = [ranks for ranks in hosts if not self._pool.has_lost_a_host(ranks[:1])] or hosts
+        loads = [0] * len(hosts)
+        for rank in in_use:
+            loads[layout.host_of(rank)] += 1
+        chosen = sorted(live, key=lambda ranks: loads[layout.host_of(ranks[0])])[:span]
+        procs: list[int] = []
+        for at, ranks in enumerate(chosen):
+            share = len(range(at, shape.size, len(chosen)))
+            procs += itertools.islice((rank for rank in ranks if rank not in in_use), share)
+        if len(procs) < shape.size:
+            raise InvalidValue(f"replica {number} would take a host past {MAX_PER_HOST} processes")
+        return Replica(self._plan, self._running, Selection(shape, tuple(sorted(procs))), number)
+
+
+def open_replica_hosts(plan: Plan) -> AbstractAsyncContextManager[ReplicaHosts]:
+    """A block with no process of its own. Its replicas' blocks must be inside it."""
+    return open_block(plan, plan.launcher.hosts * MAX_PER_HOST, functools.partial(_supervise, plan))
+
+
+async def _supervise(plan: Plan, running: Running) -> None:
+    async def ready() -> ReplicaHosts:
+        return ReplicaHosts(plan, running, pool, supervisor)
+
+    node, config = running.node, running.config
+    pool = ProcPool(node.runtime, running.agents, _NONE, None, config)
+    supervisor = Supervisor(
+        node.supervisors, pool, running.block, config, None, plan.on_undeliverable
+    )
+    await supervisor.run(ready)
