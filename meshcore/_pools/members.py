@@ -61,6 +61,8 @@ class Member:
     def unlist(self) -> None:
         self.is_listed, self.is_leaving = False, True
         self._owner.publish()
+        if self.is_in_on_restart:
+            self.scope.cancel()
 
     async def remove(self) -> None:
         """Once it is unlisted."""
@@ -69,8 +71,9 @@ class Member:
         await self.ended.wait()
 
     def dismiss(self) -> None:
+        self.is_leaving = True
         self._dismissed.set()
-        if not self.has_served:
+        if self.is_in_on_restart or not self.has_served:
             self.scope.cancel()
 
     async def restart(self) -> None:
@@ -86,25 +89,34 @@ class Member:
         return Failure(0, None, f"replica {number} {what}", replica=number)
 
     async def _on_restart(self, failure: Failure) -> None:
-        if self.is_leaving:
-            return
-        self.is_listed = True
-        self._owner.publish()
+        if not self.is_leaving:
+            self.is_listed = True
+            self._owner.publish()
+            self.is_in_on_restart = True
+            try:
+                await self._call_back(failure)
+            except Exception:
+                if not self.is_leaving:  # or it was being cancelled, and has lost its place
+                    raise
+            finally:
+                self.is_in_on_restart = False
+        if self.is_leaving and self.error is None:  # it has no work, and is not fit to take any
+            self.scope.cancel()
+            await anyio.sleep_forever()
+
+    async def _call_back(self, failure: Failure) -> None:
         if self._users_on_restart is None or not self.replica.meshes:
             return
         restarting.set(self)
-        self.is_in_on_restart, place = True, None
-        try:
-            # `models[failure.replica]` must be this one, even if an earlier is dropped meanwhile.
-            while self.is_listed and place != (place := self._owner.listed.index(self)):
-                await call_either(self._users_on_restart, attrs.evolve(failure, replica=place))
-        finally:
-            self.is_in_on_restart = False
+        place = None
+        # `models[failure.replica]` must be this one, even if an earlier is dropped meanwhile.
+        while not self.is_leaving and place != (place := self._owner.listed.index(self)):
+            await call_either(self._users_on_restart, attrs.evolve(failure, replica=place))
 
     async def _drop(self, failure: Failure) -> None:
         """In place of a function that is the user's `on_failure`."""
         assert callable(self._policy)
-        if self.is_leaving and self.error is not None:
+        if self.error is not None:
             return  # another of its ranks was first
         self.error = SupervisionError(failure)
         self.unlist()

@@ -145,6 +145,8 @@ class Replica:
         finally:
             children = supervisor.children
             left = [it for it in children.in_procs(children.procs) if it.is_live]
+            for child in left:
+                child.state = ChildState.RETIRED
             children.announce(left, Phase.ENDED, "has ended with its replica")
             await pool.release()
 

@@ -207,6 +207,8 @@ class Lane:
         request.send_to(slots)
 
     def _reserve(self) -> None:
+        if self.balancer.client.guard.is_closed:
+            return
         wanted = {
             slots: next(iter(queue))
             for affinity, queue in self.waiting.items()
@@ -342,4 +344,5 @@ class Balancer:
 def excuse(client: Client, spec: MeshSpec, generation: int) -> None:
     """Have the failure of that generation not count towards its replica's limit."""
     assert spec.supervisor is not None
-    Call(client.supervisor(spec.supervisor), "excuse", (generation,), {}).start()
+    if not client.guard.is_closed:
+        Call(client.supervisor(spec.supervisor), "excuse", (generation,), {}).start()

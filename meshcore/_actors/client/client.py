@@ -39,6 +39,7 @@ class Client:
     ) -> None:
         self.remoting = remoting
         self.reactor = remoting.reactor
+        self.guard = guard
         self.loop = guard.loop
         self.payloads = payloads
         self.waits = waits
