@@ -386,6 +386,9 @@ class Pool:
     @property
     def blocking(self) -> Self: ...
     @property
+    def failure(self) -> Failure | None:
+        """What ended the block, if a failure has."""
+    @property
     def node(self) -> Node:
         """The owner's node."""
     def __len__(self) -> int: ...

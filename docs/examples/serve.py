@@ -48,8 +48,8 @@ class Model(meshcore.Actor):
 
 @contextlib.asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    async with meshcore.open_procs(WORKERS, on_failure=meshcore.Restart(limit=3)) as procs:
-        app.state.procs, app.state.models = procs, await procs.spawn(Model)
+    async with meshcore.open_pool(WORKERS) as pool:
+        app.state.pool, app.state.models = pool, await pool.spawn(Model)
         yield
 
 
@@ -65,8 +65,8 @@ async def generate(
     async def lines() -> AsyncIterator[str]:
         # When the client goes away this is cancelled, and leaving the block cancels the handler.
         try:
-            model = request.app.state.models.choose()
-            async with model.stream_one(Model.generate, prompt, words) as stream:
+            models = request.app.state.models.options(retries=1)
+            async with models.stream_one(Model.generate, prompt, words) as stream:
                 async for word in stream:
                     yield json.dumps({"word": word}) + "\n"
         except meshcore.MeshError as error:  # too late for a status code
@@ -81,11 +81,11 @@ async def generate(
 async def health(request: Request) -> JSONResponse:
     """503 while a worker does not answer, and for good once the pool is past its restarts."""
     state = request.app.state
-    if failure := state.procs.failure:
+    if failure := state.pool.failure:
         return JSONResponse({"error": failure.reason}, 503)
     try:
         async with asyncio.timeout(2):
-            return JSONResponse({"workers": list(await state.models.call(Model.status))})
+            return JSONResponse({"workers": await state.models.call(Model.status)})
     except (TimeoutError, meshcore.MeshError) as error:
         return JSONResponse({"error": str(error) or "a worker did not answer within 2 s"}, 503)
 

@@ -18,7 +18,7 @@ from meshcore._base.loop import has_changed, no_stray_cancellation
 from meshcore._lowlevel import Invocation, lead, new_sealer, pack_error
 from meshcore._pools.journals import Journal
 
-SECONDS = 0.005  # what a batch is meant to take
+SECONDS = 0.15  # what a batch is meant to take, so that its own cost is a percent or two
 MOST_BYTES = 1 << 20  # of its items, or of its results, before the last
 
 
@@ -92,7 +92,7 @@ class _Batch:
             return False
         self.results.append(sealed)
         self._size += sealer.size_of(sealed)
-        is_over = self._size > MOST_BYTES or self.clock() - self.began > 2 * SECONDS
+        is_over = self._size > MOST_BYTES or self.clock() - self.began > 1.25 * SECONDS
         if is_over or len(self.results) == len(self._items):
             return False
         if self.journal and not (

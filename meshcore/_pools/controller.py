@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 import anyio
 from anyio.abc import TaskGroup
 
-from meshcore import ActorDied, Restart, SupervisionError, UsageError
+from meshcore import ActorDied, Failure, Restart, SupervisionError, UsageError
 from meshcore._base.errors import leaves, lone
 from meshcore._base.loop import logger, start_protected
 from meshcore._base.owner_scope import OwnerScope
@@ -46,6 +46,11 @@ class Controller:
         self._turn.set()
         self._busy_with: list[Member] = []
         self._is_closing = False
+
+    @property
+    def failure(self) -> Failure | None:
+        error = self._block.failure or self.hosts.failure
+        return error.failure if isinstance(error, SupervisionError) else None
 
     async def run(self, size: int) -> None:
         block, self._context = self._block, contextvars.copy_context()

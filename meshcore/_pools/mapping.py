@@ -115,7 +115,7 @@ class _Map:
                 await self._send(items)
             else:
                 sorter.changed.notify()
-                source.want(2 * self._batch_size)
+                source.want(2 * self._batch_size * self._count_replicas())
                 await self._changed.wait()
         if source.error is not None:
             note = f"The map's input raised this in place of item {source.drawn}."
@@ -128,9 +128,12 @@ class _Map:
             await self._replicas.wait_for_change()
             self._changed.notify()
 
+    def _count_replicas(self) -> int:
+        return 1 if self._routing.key is not None else len(self._replicas.roster.meshes) or 1
+
     def _next_batch(self) -> list[Item]:
         """Empty if none is to be sent now."""
-        replicas = 1 if self._routing.key is not None else len(self._replicas.roster.meshes) or 1
+        replicas = self._count_replicas()
         slots, size = replicas * self._slots, self._batch_size
         if len(self._in_flight) >= slots + replicas:  # those beyond the slots are ready to go
             return []
@@ -145,6 +148,8 @@ class _Map:
             return []
         if len(self._in_flight) >= slots and len(source.items) < size and not source.is_over:
             return []  # it would only wait, and may yet fill
+        if source.is_over:  # so that all finish together
+            size = min(size, 1 + len(source.items) // (2 * slots))
         items: list[Item] = []
         room = batches.MOST_BYTES
         while source.items and len(items) < size and room > 0:

@@ -38,6 +38,11 @@ class Pool(Handle["blocking.Pool"]):
         """The owner's node."""
         return self._controller.hosts.node
 
+    @property
+    def failure(self) -> Failure | None:
+        """What ended the block, if a failure has."""
+        return self._controller.failure
+
     async def spawn(
         self, cls: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs
     ) -> ActorPool[A]:

@@ -165,6 +165,10 @@ class ReplicaHosts:
         self._pool = pool
         self._supervisor = supervisor
 
+    @property
+    def failure(self) -> BaseException | None:
+        return self._running.block.failure
+
     def leave_output_unlabelled(self) -> None:
         self._running.agents.labels_output = False
 

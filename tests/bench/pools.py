@@ -1,8 +1,8 @@
 """A pool with a worker for each core, given no chunk size.
 
 "map, 10 ms items" is the share of the cores' time that goes into the items, which spin.
-For the balance, one replica of four sleeps 100 ms over each request and the others 10 ms. The figure
-is the pool's rate as a share of the sum of the rates that they have when each is called directly.
+For the balance, one replica of four sleeps 100 ms over each request and the others 10 ms. The
+figure is the pool's rate as a share of the sum of the rates that they have when called directly.
 """
 
 import os

@@ -35,6 +35,9 @@ CONTENDERS = {
     "torch": ["store.py", "torch"],
     "meshcore/split": ["split.py", "meshcore"],
     "ray/data": ["split.py", "ray"],
+    "meshcore/pool": ["pools.py", "meshcore"],
+    "multiprocessing": ["pools.py", "multiprocessing"],
+    "ray/pool": ["pools.py", "ray"],
     "meshcore/graph": ["graph.py", "plain"],
     "meshcore/async graph": ["graph.py", "on_the_loop"],
     "ray/graph": ["graph.py", "ray"],
@@ -82,6 +85,13 @@ JOBS = {  # the unit, and how many times better than the best peer meshcore is m
     "split, unequal": ("batches/s", None),
     "split, unequal, one slow": ("batches/s", None),
     "epoch turn-over": ("ms", None),
+    "map": ("items/s", None),
+    "map, 10 ms items": ("% busy", None),
+    "direct call": ("µs", None),
+    "pooled call": ("µs", None),
+    "balance, one caller": ("% of the sum", None),
+    "balance, 8 callers": ("% of the sum", None),
+    "balance, map": ("% of the sum", None),
     "graph of 1": ("µs", None),
     "graph of 3": ("µs", None),
     "graph of 3, 32 KiB": ("µs", None),
@@ -111,6 +121,8 @@ SHARES = [  # for a job, the share of another's speed that a contender is meant 
     ("store add", "meshcore/store", "torch", 0.5),
     ("1,000 clients, early", "meshcore/store", "torch", 1),
     ("split", "meshcore/split", "ray/data", 5),
+    ("map", "meshcore/pool", "multiprocessing", 3),
+    ("map", "meshcore/pool", "ray/pool", 10),
     ("graph of 1", "meshcore/graph", "ray/graph", 1),
     ("graph of 1", "meshcore/async graph", "ray/graph", 1),
     ("graph of 3", "meshcore/graph", "ray/graph", 2),
@@ -128,6 +140,11 @@ AGAINST_ITSELF = [  # the share of its own speed at another job that a contender
     ("casts", "meshcore", "64 tasks", 3),
     ("split, unequal", "meshcore/split", "split", 1 / 2),
     ("split, unequal, one slow", "meshcore/split", "split", 1 / 2),
+    ("pooled call", "meshcore/pool", "direct call", 1 / 1.3),
+]
+AT_LEAST = [  # for a job that is measured as a percentage
+    ("map, 10 ms items", "meshcore/pool", 95),
+    *((f"balance, {by}", "meshcore/pool", 90) for by in ("one caller", "8 callers", "map")),
 ]
 
 
@@ -182,6 +199,10 @@ def report(rounds):
             if name in medians:
                 ratio = statistics.median(run[job] / run[other] for run in rounds[name])
                 report_share(name, f"its own {other!r}", ratio, unit, share)
+        for name, least in (rest for of, *rest in AT_LEAST if of == job):
+            if name in medians:
+                verdict = "met" if medians[name] >= least else "MISSED"
+                print(f"  {name} has {medians[name]:.1f}%; the target of {least}% is {verdict}")
 
 
 def report_share(name, other, ratio, unit, share):

@@ -26,6 +26,11 @@ from meshcore._actors.wire.payloads import InboundPayload
 from meshcore._base.loop import Notifier
 from meshcore._delivery.membership import Membership
 
+# Replicas take turns. But one that is awake answers sooner, so in a long run of calls that are this
+# close together, each has that many in a row.
+_QUICK, _STRIDE = 0.001, 64
+_NOWHERE = -1  # as the home of a key, while no replica is open
+
 
 class Roster(msgspec.Struct, frozen=True):
     """The meshes of one class on a pool's replicas, as its owner has announced them."""
@@ -121,7 +126,9 @@ class Lane:
         self.limit = limit
         self.slots: dict[int, Slots] = {}  # by the id of the mesh
         self.waiting: dict[Affinity, OrderedDict[Queued, None]] = {}
-        self._sent = 0
+        platform = balancer.client.reactor.platform
+        self._sent, self._sent_at, self._run = 0, 0.0, 0
+        self._clock = platform.clock
         self._is_reserving = False
 
     def candidates(self, affinity: Affinity) -> Iterable[Slots]:
@@ -203,7 +210,11 @@ class Lane:
         return best
 
     def _send(self, request: Queued, slots: Slots) -> None:
-        slots.rank = self._sent = self._sent + 1
+        now = self._clock()
+        self._run = self._run + 1 if now - self._sent_at < _QUICK else 0
+        self._sent, self._sent_at = self._sent + 1, now
+        if self._run < _STRIDE or self._run % _STRIDE == 0:
+            slots.rank = self._sent
         request.send_to(slots)
 
     def _reserve(self) -> None:
@@ -246,7 +257,6 @@ class Lane:
             del self.waiting[request.affinity]
 
 
-_NOWHERE = -1  # as the home of a key, while no replica is open
 _by_id: Callable[[Queued], int] = operator.attrgetter("id")
 
 
