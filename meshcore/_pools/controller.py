@@ -186,9 +186,10 @@ class Controller:
             return await _on_each(extra, Member.remove)
         taken = {member.replica.number for member in self.listed}
         numbers = (number for number in itertools.count() if number not in taken)
-        new = self._busy_with = []
+        new = self._busy_with = list[Member]()
         try:
-            new += map(self._add, itertools.islice(numbers, size - len(taken)))
+            for number in itertools.islice(numbers, size - len(taken)):
+                new.append(self._add(number, new))
         finally:
             for member in new:
                 await member.settled.wait()
@@ -196,8 +197,9 @@ class Controller:
             if member.error is not None and not member.has_served:
                 raise member.error
 
-    def _add(self, number: int) -> Member:
-        member = Member(self, self.hosts.new_replica(number, self.shape, self._span), self._policy)
+    def _add(self, number: int, earlier: Sequence[Member]) -> Member:
+        replica = self.hosts.new_replica(number, self.shape, self._span)
+        member = Member(self, replica, self._policy, [each.placed for each in earlier])
         self._members.append(member)
         start_protected(self._replicas, self._keep, member, list(self._deployments))
         return member

@@ -30,7 +30,12 @@ restarting: ContextVar["Member | None"] = ContextVar("meshcore_restarting", defa
 
 
 class Member:
-    def __init__(self, owner: Owner, replica: Replica, policy: Policy) -> None:
+    def __init__(
+        self, owner: Owner, replica: Replica, policy: Policy, after: Sequence[anyio.Event]
+    ) -> None:
+        """It is listed only `after` those, so that those which start together keep their places."""
+        self.placed = anyio.Event()  # it has been listed, or never will be
+        self._after = after
         self.replica = replica
         self.is_listed = False
         self.is_leaving = False
@@ -61,6 +66,7 @@ class Member:
     def unlist(self) -> None:
         self.is_listed, self.is_leaving = False, True
         self._owner.publish()
+        self.placed.set()
         if self.is_in_on_restart:
             self.scope.cancel()
 
@@ -89,9 +95,13 @@ class Member:
         return Failure(0, None, f"replica {number} {what}", replica=number)
 
     async def _on_restart(self, failure: Failure) -> None:
+        for event in self._after:
+            if not event.is_set():
+                await event.wait()
         if not self.is_leaving:
             self.is_listed = True
             self._owner.publish()
+            self.placed.set()
             self.is_in_on_restart = True
             try:
                 await self._call_back(failure)

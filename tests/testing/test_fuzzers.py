@@ -11,17 +11,20 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fuzz import epochs, exits, graphs, shuffles, targets
+from fuzz import epochs, exits, graphs, pools, shuffles, targets
 from fuzz.sweep import run_seed
 from meshcore._actors.client.responses import Responses
 from meshcore._actors.client.sending import ClientCall
 from meshcore._actors.running.cell import ActorCell
 from meshcore._actors.server.handlers import Handlers
+from meshcore._actors.server.invoker import Invocation
 from meshcore._actors.supervision.shutdown import Shutdown
 from meshcore._actors.wire.payloads import Payloads
 from meshcore._base.address import NodeRef
 from meshcore._delivery.bulk.receiver import BulkReceiver
 from meshcore._memory.pipes import PipeWriter
+from meshcore._pools.mapping import _Map
+from meshcore._procs.replicas import Replica
 from meshcore._protocol.frames import ACTORS, Frame, encode_front
 from meshcore._protocol.session import Session
 from meshcore._protocol.window import Window
@@ -59,7 +62,7 @@ def test_the_sweep_of_barriers_and_splits(seeds):  # G5, G6
 
 
 @pytest.mark.parametrize("seeds", batches(10, 100))
-@pytest.mark.parametrize("library", [exits, graphs, shuffles], ids=["exits", "graphs", "shuffles"])
+@pytest.mark.parametrize("library", [exits, graphs, pools, shuffles], ids=lambda it: it.__name__)
 def test_the_sweep_of_a_library(library, seeds):  # G2, G3, G5, G6
     tallies = [library.run_seed(seed) for seed in seeds]
     assert all(sum(each[what] for each in tallies) for what in tallies[0])
@@ -115,6 +118,9 @@ def deal_twice(deal, rank, most):
         (graphs, Part, "_have_permit", never_take_the_permit, "overlapped"),
         (shuffles, Outbox, "_add", lambda *_: None, "lost"),
         (shuffles, RankGroup, "_on_death", lambda *_: None, "G6"),
+        (pools, _Map, "_put_back", lambda *_: None, "Stuck"),
+        (pools, Replica, "drain", lambda _: trio.sleep(0), "failed"),
+        (pools, Invocation, "callers_scope", lambda _: trio.CancelScope(), "and rank 0"),
         (graphs, Runs, "_land", lambda *_: None, "Stuck"),
         (graphs, PipeWriter, "write", claim_that_a_full_pipe_took_it, "Stuck"),
         (epochs, Reactor, "poll_inline", poll_inline_and_lose_callbacks, "Stuck"),

@@ -1,0 +1,286 @@
+"""Resizing, restarting and losing a pool's replicas."""
+
+import os
+
+import anyio
+import pytest
+import trio
+
+import meshcore
+from meshcore import ActorDied, CallError, Restart, SupervisionError, UsageError
+from meshcore.launch import Local, torch_env
+from meshcore.testing import current_simulation
+from tests.pools.support import Model, crash_in_simulation, replica, simulated
+from tests.support import Worker, marked_processes, until
+
+events = []  # simulated processes share it
+
+
+@pytest.fixture(autouse=True)
+def no_events_yet():
+    events.clear()
+
+
+@pytest.mark.anyio
+async def test_resizing_and_restarting_under_load_fail_no_request():
+    async def keep_calling(self, models):
+        count = 0
+        while not self.gate.is_set():
+            assert await models.call_one(Model.plain, count) == count
+            assert set(await models.call(Model.plain, count)) == {count}
+            count += 1
+        return count
+
+    async with meshcore.open_pool(2) as pool, meshcore.open_procs(2) as procs:
+        models, callers = await pool.spawn(Model), await procs.spawn(Worker)
+        load, pids = await callers.start(Worker.run, keep_calling, models), set()
+        for size in (3, 1, 2):
+            await pool.resize(size)
+            await pool.restart()
+            pids.update(await models.call(Model.pid))
+        await callers.call(Worker.release)
+        assert min(await load.result()) > 0 and len(pids) == 6
+        assert [name for _, name in marked_processes()].count("meshcore-worker") == 4
+
+
+@simulated
+async def test_a_replica_finishes_its_work_first_however_long_that_takes():
+    async with meshcore.open_pool(2) as pool:
+        models = await pool.spawn(Model)
+        for change in (pool.restart, lambda: pool.resize(0)):
+            replies = [await models.start_one(Model.where, 100) for _ in range(2)]
+            direct = await models[1].start_one(Model.beside, lambda _: trio.sleep(200))
+            await trio.sleep(1)
+            await change()
+            assert {await reply.result() for reply in replies} == {0, 1}
+            await direct.result()
+
+
+@simulated
+async def test_with_no_replica_a_request_fails_at_once_unless_one_is_coming():  # G6
+    async with meshcore.open_pool(0) as pool, meshcore.open_procs(1) as procs:
+        models, caller = await pool.spawn(Model), await procs.spawn(Worker)
+        for call in (models.call_one, models.call, models.options(key=1).call_one):
+            with pytest.raises(ActorDied, match="has no replica, and none is coming"):
+                await call(Model.where)
+        with pytest.raises(ActorDied, match="has no replica"):
+            await caller.call_one(Worker.run, lambda _: models.call_one(Model.where))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(pool.resize, 1)
+            await trio.testing.wait_all_tasks_blocked()
+            assert await models.options(key=1).call_one(Model.where) == 0
+        running, waiting = [await models.start_one(Model.where, 10) for _ in range(2)]
+        await trio.sleep(1)
+        await pool.resize(0)
+        assert await running.result() == 0
+        with pytest.raises(ActorDied, match=r"did not run: .* has no replica"):
+            await waiting.result()
+
+
+@simulated
+async def test_a_handle_in_another_process_follows_the_pool_to_its_end():
+    def keep(self, models):
+        self.models = models
+
+    async with meshcore.open_procs(1) as procs:
+        holder = await procs.spawn(Worker)
+        async with meshcore.open_pool(1) as pool:
+            await holder.call_one(Worker.run, keep, await pool.spawn(Model))
+            await pool.resize(3)
+            await trio.sleep(1)
+            assert await holder.call_one(Worker.run, lambda self: len(self.models)) == 3
+        with pytest.raises(ActorDied, match="has ended with its block"):
+            await holder.call_one(Worker.run, lambda self: self.models.call_one(Model.where))
+        with pytest.raises(UsageError, match="has ended"):
+            await pool.resize(1)
+
+
+@simulated
+async def test_on_restart_runs_before_any_replica_that_is_new_or_restarted_takes_work():
+    async def catch_up(failure):
+        await trio.sleep(10)
+        await models[failure.replica].call(Model.note, failure.reason)
+
+    async with meshcore.open_pool(0, on_failure=Restart(on_restart=catch_up)) as pool:
+        models = await pool.spawn(Model, later := [])
+        later.append("not seen")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(pool.resize, 2)
+            await trio.sleep(1)
+            assert (await models.call_one(Model.read_log))[0].endswith("is new")
+        current_simulation().kill(models[1])
+        await trio.sleep(1)
+        first, second = await models.call(Model.read_log)
+        assert first == ["replica 0 is new"] and "Model[replica=1]" in second[0]
+        await pool.restart()
+        logs = await models.call(Model.read_log)
+        assert logs == [[f"replica {number} was restarted on request"] for number in (0, 1)]
+        assert await models.call_one(Model.run, lambda self: self.args) == (([],), {})
+
+
+@pytest.mark.parametrize("how", ["resize", "exit"])
+@simulated
+async def test_a_replica_can_be_removed_in_the_middle_of_on_restart(how):
+    async def catch_up(failure):
+        await trio.sleep(2)
+        await models[failure.replica].call(Model.note, 1)
+
+    async with meshcore.open_pool(2, on_failure=Restart(on_restart=catch_up)) as pool:
+        models = await pool.spawn(Model)
+        current_simulation().kill(models[1])
+        await trio.sleep(1)
+        if how == "resize":
+            await pool.resize(1)
+            assert await models.call(Model.where, 5) == [0]
+    assert pool.failure is None
+
+
+@simulated
+async def test_on_restart_cannot_resize_its_own_pool():  # G6
+    policy = Restart(on_restart=lambda _: pool.resize(1))
+    async with meshcore.open_pool(1, on_failure=policy) as pool:
+        await pool.spawn(Model)
+        with pytest.raises(UsageError, match="on_restart cannot resize"):
+            await pool.resize(2)
+
+
+class Fussy(Model):
+    def __init__(self):
+        super().__init__()
+        if replica() == 1:
+            raise MemoryError("no room")
+
+    async def __aenter__(self):
+        events.append("entered")
+
+    async def __aexit__(self, *exc_info):
+        events.append("exited")
+
+
+@pytest.mark.parametrize("policy", [Restart(), None, lambda failure: None])
+@simulated
+async def test_a_replica_that_cannot_start_fails_only_its_resize(policy):
+    async with meshcore.open_pool(1, on_failure=policy) as pool:
+        models = await pool.spawn(Fussy)
+        with pytest.raises(SupervisionError, match=r"Fussy\[replica=1\].*no room"):
+            await pool.resize(2)
+        assert await models.call(Model.where) == [0]
+    assert events == ["entered", "exited"]
+
+
+@simulated
+async def test_a_spawn_is_on_every_replica_or_none():
+    async with meshcore.open_pool(3) as pool:
+        with pytest.raises(CallError, match="no room"):
+            await pool.spawn(Fussy)
+        assert events.count("entered") == events.count("exited")
+        await pool.resize(0)
+        await pool.resize(2)
+
+
+@simulated
+async def test_requests_that_kill_are_retried_as_asked_and_never_use_up_the_pool():
+    async def kill(_):
+        events.append(replica())
+        await crash_in_simulation()
+
+    async with meshcore.open_pool(2) as pool:
+        models = await pool.spawn(Model)
+        for retries in (0, 1, 12):
+            events.clear()
+            with pytest.raises(ActorDied, match="was killed"):
+                await models.options(retries=retries).call_one(Model.run, kill)
+            assert len(events) == retries + 1
+        with pytest.raises(ZeroDivisionError):
+            await models.options(retries=3).call_one(
+                Model.run, lambda self: 1 / len(self.log.append(1) or [])
+            )
+        assert sorted(await models.call(Model.read_log)) == [[], [1]]
+
+
+@simulated
+async def test_a_stream_is_retried_only_until_its_first_item():
+    async def items():
+        events.append("began")
+        if len(events) > 1:
+            yield 1
+            await trio.sleep(1)
+        await crash_in_simulation()
+
+    async with meshcore.open_pool(2) as pool:
+        models = (await pool.spawn(Model)).options(retries=5)
+        async with models.stream_one(Model.items, items) as stream:
+            assert await anext(stream) == 1
+            with pytest.raises(ActorDied):
+                await anext(stream)
+    assert len(events) == 2
+
+
+@pytest.mark.parametrize(("policy", "words"), [(Restart(), "past the limit"), (None, "was killed")])
+@simulated
+async def test_deaths_that_no_request_is_told_of_count(policy, words):
+    with pytest.raises(SupervisionError, match=words) as caught:
+        async with meshcore.open_pool(2, shape=2, on_failure=policy) as pool:
+            models = await pool.spawn(Model)
+            for _ in range(4):
+                current_simulation().kill(models[1][1])
+                await trio.sleep(2)
+    assert (caught.value.failure.replica, caught.value.failure.rank) == (1, 1)
+    assert pool.failure == caught.value.failure
+
+
+@simulated
+async def test_under_a_function_a_replica_is_dropped_and_can_be_replaced():
+    async with meshcore.open_pool(3, shape=2, on_failure=events.append) as pool:
+        models = await pool.spawn(Model)
+        current_simulation().kill(models[1])
+        await until(lambda: events)
+        assert await models.call(Model.where) == [0, 2] and len(models) == 2
+        await pool.resize(3)
+        assert await models.call(Model.where) == [0, 1, 2]
+    assert [failure.replica for failure in events] == [1]
+
+
+@simulated
+async def test_a_pool_goes_on_without_a_lost_host_while_it_has_another():
+    with pytest.raises(SupervisionError, match=r"Model\[replica=\d\]"):
+        async with meshcore.open_pool(2, launcher=Local(2)) as pool:
+            models = (await pool.spawn(Model)).options(retries=1)
+            reply = await models.start_one(Model.where, 5)
+            current_simulation().kill_host(models[0])
+            assert await reply.result() == 1
+            await pool.resize(2)
+            events.append(await models.call(Model.where))
+            current_simulation().kill_host(models[0])
+            await trio.sleep_forever()
+    assert events == [[0, 1]]
+
+
+@pytest.mark.anyio
+async def test_each_replica_has_its_own_rendezvous_and_each_process_its_own_gpu():
+    def variables(_):
+        return [os.environ[name] for name in ("RANK", "MASTER_PORT", "CUDA_VISIBLE_DEVICES")]
+
+    async with meshcore.open_pool(2, shape=2, env=torch_env(gpus="4,5,6,7")) as pool:
+        models = await pool.spawn(Model)
+        await pool.resize(1)
+        await pool.resize(2)
+        found = [row for each in models for row in await each.call(Model.run, variables)]
+        with pytest.raises(UsageError, match="has 5 processes, and torch_env was given 4"):
+            await pool.resize(3)
+    ranks, ports, gpus = zip(*found, strict=True)
+    assert ("".join(ranks), "".join(gpus)) == ("0101", "4567")
+    assert ports[0] == ports[1] != ports[2] == ports[3]
+
+
+@pytest.mark.anyio
+async def test_a_cancelled_pool_leaves_nothing_behind():  # G1
+    with anyio.CancelScope() as scope:
+        async with meshcore.open_pool(2) as pool, anyio.create_task_group() as group:
+            models = await pool.spawn(Model)
+            async with models.map(Model.wait, iter(lambda: None, 0)) as results:
+                group.start_soon(pool.resize, 4)
+                await anyio.lowlevel.checkpoint()
+                scope.cancel()
+                await anext(results)
+    assert marked_processes() == []
