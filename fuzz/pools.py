@@ -208,20 +208,25 @@ async def use(models, seed):
             nursery.start_soon(task, random.Random(seed + number))
 
 
-async def make_trouble(pool, models):
-    ledger, chance = Ledger.current, Ledger.current.chance
-    for _ in range(chance.randint(1, 4) * (ledger.trouble in ("churn", "kills"))):
+async def change(pool, models, chance):
+    for _ in range(chance.randint(0, 3)):
         await trio.sleep(chance.choice([0, 0.02, 0.4]))
-        if ledger.trouble == "kills" and chance.random() < 0.7:
-            replica = chance.choice(list(models))
-            current_simulation().kill(replica[chance.randrange(len(replica))])
-        elif chance.random() < 0.4:
+        if chance.random() < 0.4:
             await pool.restart()
-            ledger.tally["changes"] += 1
         else:
             await pool.resize(size := chance.randint(1, 3))
             assert len(models) == size, f"a pool of {size} has {len(models)} replicas"
-            ledger.tally["changes"] += 1
+        Ledger.current.tally["changes"] += 1
+
+
+async def kill(models, chance):
+    """Those that are being drained or removed, too."""
+    known = []
+    for _ in range(chance.randint(1, 4)):
+        known += models
+        await trio.sleep(chance.choice([0, 0.02, 0.4]))
+        replica = chance.choice(known)
+        current_simulation().kill(replica[chance.randrange(len(replica))])
 
 
 async def main():
@@ -244,7 +249,10 @@ async def main():
             callers = await procs.spawn(Caller)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(use, models, chance.getrandbits(32))
-            nursery.start_soon(make_trouble, pool, models)
+            if ledger.trouble != "none":
+                nursery.start_soon(change, pool, models, random.Random(chance.random()))
+            if ledger.trouble == "kills":
+                nursery.start_soon(kill, models, random.Random(chance.random()))
             for caller in callers:
                 nursery.start_soon(caller.call_one, Caller.run, models, chance.getrandbits(32))
 

@@ -17,11 +17,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import TracebackType
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 B_co = TypeVar("B_co", covariant=True)
+
+_ENTER = "enter it by `with ... as x:` or `async with ... as x:`, and use x"
 
 
 class LoopToken(ABC):
@@ -105,6 +107,16 @@ class Block(PlainWith[B_co], Generic[T_co, B_co]):
         traceback: TracebackType | None,
     ) -> bool | None:
         return await self._manager.__aexit__(kind, error, traceback)
+
+    if not TYPE_CHECKING:  # or a checker would accept these mistakes
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"a block has no attribute {name!r}; {_ENTER}")
+
+        def __iter__(self) -> NoReturn:
+            raise TypeError(f"a block cannot be iterated; {_ENTER}")
+
+        __aiter__ = __iter__
 
 
 class Blocking:

@@ -152,6 +152,8 @@ def _is_of_interest(group: Group) -> bool:
         return False
     if link.process.state in _MUTE:
         return not link.actor.is_system or bool(link.activity.stack)
+    if link.activity.is_serial and not link.activity.waits:  # in C, it may have no stack
+        return True
     is_background = link.actor.id and link.activity.request is None
     return _has_a_place(link) and bool(
         not is_background or group.waits or link.activity.blocks_loop

@@ -58,7 +58,6 @@ class _Batch:
     async def run(self) -> None:
         invocation = self._invocation
         if len(current_actor().mesh) > 1:
-            self._items = self._items[:1]
             self._add(await lead(invocation, self._next()))
         elif invocation.is_async:
             context = contextvars.copy_context()

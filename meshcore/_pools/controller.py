@@ -7,17 +7,19 @@ It runs in the block's service task, which the user's cancellation cannot reach.
   policy does not absorb fails the block (G6).
 """
 
+import contextlib
 import contextvars
 import itertools
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
 from meshcore import ActorDied, Failure, Restart, SupervisionError, UsageError
 from meshcore._base.errors import leaves, lone
-from meshcore._base.loop import logger, start_protected
+from meshcore._base.loop import Notifier, call_either, logger, start_protected
 from meshcore._base.owner_scope import OwnerScope
 from meshcore._base.shape import Shape
 from meshcore._base.waits import Awaited, Labelled, Waiting
@@ -46,6 +48,8 @@ class Controller:
         self._turn.set()
         self._busy_with: list[Member] = []
         self._is_closing = False
+        self._reports = 0  # calls of `on_failure` that are running
+        self._changed = Notifier()
 
     @property
     def failure(self) -> Failure | None:
@@ -61,12 +65,15 @@ class Controller:
                         await self._resize(size)
                         await block.serve(None)
                         await self.hosts.see_started_calls_out()
+                        while self._reports:
+                            await self._changed.wait()
+                        self._dismiss_all()
                         self._changes.cancel_scope.cancel()
-                    self._close()
                     await self._wait_until_ended()
             except Exception as error:
                 block.fail(lone(error))
-            self._close()
+            self._dismiss_all()
+            self._close_deployments()
             for member in self._members:
                 member.scope.cancel()
             with block.within(math.inf):
@@ -131,12 +138,44 @@ class Controller:
         listed = (member for member in self._members if member.is_listed)
         self.listed = sorted(listed, key=lambda member: member.replica.number)
         replicas = [member.replica for member in self.listed]
+        new = [it.replica for it in self._members if not (it.is_listed or it.is_leaving)]
         for deployment in self._deployments:
-            deployment.publish(replicas, is_growing=any(self._wanted))
+            deployment.publish(replicas, new, any(self._wanted) and not self._is_closing)
+
+    async def report(self, failure: Failure) -> None:
+        """In a task that no change waits for, since the function may make one."""
+
+        async def run() -> None:
+            try:
+                await call_either(on_failure, failure)
+            finally:
+                self._reports -= 1
+                self._changed.notify()
+
+        on_failure: Any = self._policy
+        self._reports += 1
+        if self._is_over:
+            with contextlib.suppress(UsageError):  # it is too late for a resize
+                await run()
+        else:
+            self._context.run(start_protected, self._changes, run)
+
+    async def meet(self, member: Member, is_last: bool) -> None:
+        """At the pool's end, its replicas may still use one another until the last step."""
+        member.steps += math.inf if is_last else 1
+        self._changed.notify()
+        while self._is_closing and any(other.steps < member.steps for other in self._members):
+            await self._changed.wait()
+        if self._is_closing and is_last:
+            self._close_deployments()
+
+    @property
+    def _is_over(self) -> bool:
+        return self._is_closing or self._block.is_aborted
 
     def _check_usable(self, what: str) -> None:
         self.hosts.check_usable()
-        if self._is_closing or self._block.is_aborted:
+        if self._is_over:
             raise UsageError(f"cannot {what}: the block of this pool has ended")
         if (member := restarting.get()) in self._members and member and member.is_in_on_restart:
             raise UsageError(
@@ -163,7 +202,7 @@ class Controller:
             finally:
                 over.set()
 
-        if self._is_closing:
+        if self._is_over:
             raise errors[0]
         self._context.run(start_protected, self._changes, run)
         try:
@@ -216,6 +255,7 @@ class Controller:
             member.unlist()
             member.settled.set()
             member.ended.set()
+            self._changed.notify()
 
     def _can_do_without(self, member: Member, error: Exception) -> bool:
         is_lost = isinstance(error, SupervisionError) and member.replica.has_lost_a_host
@@ -226,12 +266,14 @@ class Controller:
         logger.warning("a pool goes on without replica %d: %s", member.replica.number, error)
         return True
 
-    def _close(self) -> None:
+    def _dismiss_all(self) -> None:
         self._is_closing = True
-        while self._deployments:
-            self._deployments.pop().close()
         for member in self._members:
             member.dismiss()
+
+    def _close_deployments(self) -> None:
+        while self._deployments:
+            self._deployments.pop().close()
 
     async def _wait_until_ended(self) -> None:
         while self._members:

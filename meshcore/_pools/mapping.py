@@ -190,6 +190,8 @@ class _Map:
             if not isinstance(error, SerializationError | TransferError):
                 raise
             return self._refused(items, error)
+        if 0 < items[0].deaths == self._routing.retries:
+            call.make_last_try()
         self._in_flight[call] = batch
         call.start()
 
@@ -206,12 +208,12 @@ class _Map:
             outcome: batches.Outcome = call.only_result()
             error = [outcome.error.unpack()] if outcome.error else []
             self._put_back(self._finish(items, outcome.results + error))
-            return self._adapt(len(outcome.results) + len(error), outcome.seconds)
+            return self._adapt(len(items), len(outcome.results) + len(error), outcome.seconds)
         if journal is not None:
             journal.close()  # what was writing to it may not have stopped
         results = records_in(written)
         items = self._finish(items, results or [])
-        suspects = items if results is None and self._replicas.ranks == 1 else items[:1]
+        suspects = items if results is None else items[:1]
         self._put_back(items[len(suspects) :])
         if call.deaths:
             self._died(suspects, call.errors[0])
@@ -250,9 +252,11 @@ class _Map:
                 )
             self._sorter.add(item.index, ActorDied(text))
 
-    def _adapt(self, count: int, seconds: float) -> None:
-        fitting = count * batches.SECONDS / max(seconds, 1e-9)
-        self._batch_size = int(max(1, min(fitting, 2 * self._batch_size, _MOST_IN_A_BATCH)))
+    def _adapt(self, sent: int, ran: int, seconds: float) -> None:
+        if self._replicas.ranks == 1:  # or else each item is a request to all the ranks
+            fitting = ran * batches.SECONDS / max(seconds, 1e-9)
+            grown = 2 * (ran if ran < sent else self._batch_size)
+            self._batch_size = int(max(1, min(fitting, grown, _MOST_IN_A_BATCH)))
 
     def _describe(self) -> Waiting | None:
         """For whoever waits for the next result."""

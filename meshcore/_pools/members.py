@@ -4,6 +4,7 @@
   it is removed or fails for good. A restart does not unlist it, so the others keep their places.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
@@ -24,6 +25,11 @@ class Owner(Protocol):
 
     def publish(self) -> None: ...
 
+    async def report(self, failure: Failure) -> None:
+        """To a function that is the user's `on_failure`."""
+
+    async def meet(self, member: "Member", is_last: bool) -> None: ...
+
 
 # The member whose `on_restart` the running code is part of.
 restarting: ContextVar["Member | None"] = ContextVar("meshcore_restarting", default=None)
@@ -40,6 +46,7 @@ class Member:
         self.is_listed = False
         self.is_leaving = False
         self.has_served = False
+        self.steps: float = 0  # of leaving its block
         self.is_in_on_restart = False
         self.error: Exception | None = None  # why it never served
         self.settled = anyio.Event()  # it has served, or never will
@@ -56,8 +63,10 @@ class Member:
         """It raises what its block does."""
         policy = self._restart if isinstance(self._policy, Restart) else self._policy and self._drop
         with self.scope:
-            async with self.replica.open(policy):
-                await self.replica.start(deployments, self._restart, self._news("is new"))
+            async with self.replica.open(policy, functools.partial(self._owner.meet, self)):
+                self.replica.enrol(deployments)
+                self._owner.publish()
+                await self.replica.restart(self._restart, self._news("is new"))
                 if self.is_listed:
                     self.has_served = True
                     self.settled.set()
@@ -125,11 +134,10 @@ class Member:
 
     async def _drop(self, failure: Failure) -> None:
         """In place of a function that is the user's `on_failure`."""
-        assert callable(self._policy)
         if self.error is not None:
             return  # another of its ranks was first
         self.error = SupervisionError(failure)
         self.unlist()
         self.settled.set()
-        await call_either(self._policy, failure)
+        await self._owner.report(failure)
         self.scope.cancel()

@@ -57,7 +57,7 @@ class Pool(Handle["blocking.Pool"]):
         """Return when there are that many. Once called, it goes on if this is cancelled.
 
         The last are removed, and finish their work first. If a new one cannot be started, this
-        raises `SupervisionError`, and the others serve on.
+        raises `SupervisionError`, or what `on_restart` did, and the others serve on.
         """
         await self._controller.resize(_check_size(replicas, self._most))
 

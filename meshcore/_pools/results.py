@@ -37,6 +37,7 @@ class Sorter:
     def __init__(self, sealer: Sealer, *, ordered: bool) -> None:
         self.due: deque[tuple[int, object]] = deque()
         self.added = 0
+        self.is_closed = False
         self.given = 0
         self.wake_at = 0  # the reader calls `on_room` once it has been given that many
         self.ending: BaseException | None = None  # for after `due`
@@ -77,6 +78,7 @@ class Sorter:
         return index, outcome
 
     def close(self) -> None:
+        self.is_closed = True
         self.due.clear()
         self._early.clear()
         self.ending = UsageError("results are read inside the `with` or `async with` of their map")
@@ -109,6 +111,7 @@ class Results(Handle["blocking.Results[T]"], Generic[T]):
         self._describe_wait = describe_wait
         self._clock = sorter.sealer.platform.clock
         self._turn_due = 0.0
+        self._has_failed = False  # as a whole
         self._lock = threading.Lock()  # several threads may read, and the loop too
 
     def __aiter__(self) -> Self:
@@ -121,7 +124,9 @@ class Results(Handle["blocking.Results[T]"], Generic[T]):
             self._turn_due = self._clock() + _PAUSE
         while (value := self._next_nowait()) is NOT_READY:
             if (ending := sorter.ending) is not None:
-                if not isinstance(ending, UsageError):
+                if not isinstance(ending, StopAsyncIteration):
+                    self.index, self._has_failed = sorter.added, True
+                if not sorter.is_closed:
                     sorter.ending = StopAsyncIteration()
                 raise ending
             await sorter.changed.wait()
@@ -143,6 +148,11 @@ class Results(Handle["blocking.Results[T]"], Generic[T]):
             except SerializationError as error:
                 outcome = error
         raise _naming(index, outcome)
+
+
+def goes_on(iterator: object) -> bool:
+    """Whether it is a map, and what it has just raised was the error of one item."""
+    return isinstance(iterator, Results) and not iterator._has_failed
 
 
 def _naming(index: int, error: Exception) -> Exception:

@@ -16,6 +16,7 @@ import msgspec
 from meshcore import SerializationError, TransferError
 from meshcore._base.loop import Notifier, no_stray_cancellation
 from meshcore._lowlevel import Sealer, thread_context
+from meshcore._pools.results import goes_on
 
 _MOST_BYTES = 16 << 20  # before the last
 _NEVER_BLOCK = (list, tuple, range)  # nor do their iterators
@@ -72,8 +73,15 @@ class Source:
         self._on_news()
 
     async def _read_async(self, iterator: AsyncIterator[Any]) -> None:
-        while (value := await anext(iterator, _END)) is not _END:
-            self._add(value)
+        while True:
+            try:
+                if (value := await anext(iterator, _END)) is _END:
+                    return
+                self._add(value)
+            except Exception as error:
+                if not goes_on(iterator):
+                    raise
+                self._append(Item(self.drawn, None, 0, error))  # and so does this
             await self._make_room()
 
     async def _read_here(self, iterator: Iterator[Any]) -> None:

@@ -114,6 +114,15 @@ class Agents:
         assert peer is not None
         tell(peer, message)
 
+    def release(self, rank: int) -> None:
+        del self.labels[rank]
+        self.tell_host_of(rank, messages.Release(rank))
+        self._changed.notify()
+
+    async def wait_until_unused(self) -> None:
+        while self.labels:
+            await self._changed.wait()
+
     def neighbours(self, rank: int) -> int:
         """How many workers its machine has."""
         if self._source.address is None:

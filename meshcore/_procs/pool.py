@@ -130,8 +130,7 @@ class ProcPool:
         await self._wait_until_gone(self.procs)
         del self._membership.followers[self]
         for proc in self.procs:
-            del self._agents.labels[proc]
-            self._agents.tell_host_of(proc, messages.Release(proc))
+            self._agents.release(proc)
 
     def membership_changed(self, ranks: Sequence[int]) -> None:
         membership, deaths = self._membership, []

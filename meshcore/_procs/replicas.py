@@ -27,6 +27,7 @@ from meshcore._actors.policies import Policy, Restart
 from meshcore._actors.running.cell import start_system_actor
 from meshcore._actors.running.child_specs import ChildSpec
 from meshcore._actors.supervision.children import ChildState
+from meshcore._actors.supervision.shutdown import Meet
 from meshcore._actors.supervision.supervisor import Supervisor
 from meshcore._base.errors import Failure, InvalidValue
 from meshcore._base.owner_scope import OwnerScope
@@ -49,9 +50,14 @@ class Deployment:
         self.replicas = ReplicaSet(runtime, spec, ranks, Roster(0))
         self.replicas.bind()
 
-    def publish(self, replicas: Sequence["Replica"], *, is_growing: bool) -> None:
-        meshes = tuple(it.meshes[self] for it in replicas if self in it.meshes)
-        self._balancer.update(Roster(self._balancer.roster.version + 1, meshes, is_growing))
+    def publish(
+        self, live: Sequence["Replica"], new: Sequence["Replica"], is_growing: bool
+    ) -> None:
+        meshes, starting = (
+            tuple(it.meshes[self] for it in some if self in it.meshes) for some in (live, new)
+        )
+        version = self._balancer.roster.version + 1
+        self._balancer.update(Roster(version, meshes, starting, is_growing))
 
     def close(self) -> None:
         self._balancer.update(self._balancer.roster.ended())
@@ -90,16 +96,15 @@ class Replica:
     def has_lost_a_host(self) -> bool:
         return self._pool.has_lost_a_host(self._procs.ranks)
 
-    def open(self, policy: Policy) -> AbstractAsyncContextManager[None]:
-        """Its block. Nothing runs in it until `start`."""
-        return self._block.open(functools.partial(self._serve, policy))
+    def open(self, policy: Policy, meet: Meet) -> AbstractAsyncContextManager[None]:
+        """Its block. Nothing runs in it until its first `restart`."""
+        return self._block.open(functools.partial(self._serve, policy, meet))
 
-    async def start(self, deployments: Sequence[Deployment], policy: Restart, why: Failure) -> None:
-        """It returns once that policy's `on_restart` has been told `why`, or it has failed."""
+    def enrol(self, deployments: Sequence[Deployment]) -> None:
         self.meshes = {it: self._supervisor.enrol(it.child_spec) for it in deployments}
-        await self.restart(policy, why)
 
     async def restart(self, policy: Restart, why: Failure) -> None:
+        """It returns once that policy's `on_restart` has been told `why`, or it has failed."""
         await self._supervisor.restart(self._procs.ranks, [(policy, why)])
 
     async def spawn(self, deployment: Deployment) -> None:
@@ -118,15 +123,17 @@ class Replica:
         while (generations := [it.generation for it in members]) != before:
             before = generations  # a successor would have slots again
             await restarter.wait_until_idle()
+            known = children.membership.members
+            siblings = {known[proc].ref.id for proc in children.procs if proc in known}
             for procs in filter(None, (children.procs[:1], children.procs[1:])):  # the leader first
-                await children.order(procs, "quiesce").run()
+                await children.order(procs, "quiesce", siblings).run()
         members = [it for it in members if it.state is ChildState.RUNNING]
         for child in members:
             child.is_drained = True
         children.announce(members, Phase.OPEN)
         await self._running.agents.wait_until_published()  # before any death can be
 
-    async def _serve(self, policy: Policy) -> None:
+    async def _serve(self, policy: Policy, meet: Meet) -> None:
         async def ready() -> None:
             pass
 
@@ -139,6 +146,7 @@ class Replica:
             policy,
             self._plan.on_undeliverable,
         )
+        supervisor.meet = meet
         pool.on_death = supervisor.strategy.process_died
         try:
             await supervisor.run(ready)
@@ -158,7 +166,8 @@ class ReplicaHosts:
         self, plan: Plan, running: Running, pool: ProcPool, supervisor: Supervisor
     ) -> None:
         self.node: Node = node_of(running.node)
-        self.check_usable = running.node.runtime.guard.check_usable
+        runtime = running.node.runtime
+        self.check_usable = runtime.guard.check_usable
         self.see_started_calls_out = supervisor.see_casts_out
         self._plan = plan
         self._running = running
@@ -206,6 +215,14 @@ class ReplicaHosts:
         return Replica(self._plan, self._running, Selection(shape, tuple(sorted(procs))), number)
 
 
+class _NoProcs(ProcPool):
+    """Closing it disowns the agents, so it first waits for the replicas' blocks to end."""
+
+    async def close(self) -> None:
+        await self._agents.wait_until_unused()
+        await super().close()
+
+
 def open_replica_hosts(plan: Plan) -> AbstractAsyncContextManager[ReplicaHosts]:
     """A block with no process of its own. Its replicas' blocks must be inside it."""
     return open_block(plan, plan.launcher.hosts * MAX_PER_HOST, functools.partial(_supervise, plan))
@@ -216,7 +233,7 @@ async def _supervise(plan: Plan, running: Running) -> None:
         return ReplicaHosts(plan, running, pool, supervisor)
 
     node, config = running.node, running.config
-    pool = ProcPool(node.runtime, running.agents, _NONE, None, config)
+    pool = _NoProcs(node.runtime, running.agents, _NONE, None, config)
     supervisor = Supervisor(
         node.supervisors, pool, running.block, config, None, plan.on_undeliverable
     )

@@ -35,3 +35,14 @@ def test_ps_shows_each_replica_and_its_queue_and_why_follows_a_request_that_wait
     assert re.search(r"to Model\[replica=\d\] +waiting +1\n", table + "\n")
     assert list(found) == ["owner", "worker[replica=0]", "worker[replica=1]"]
     assert {"to": "any replica of Model", "waiting": 3} in found["owner"]["queues"]
+
+
+def test_why_names_a_task_that_has_no_python_frame(tmp_path):
+    source = """
+        async def main():
+            future = meshcore.Executor(1).submit(time.sleep, 1000)
+            print("ready")
+            future.result()
+    """
+    with job(tmp_path, source):
+        assert re.search(r"Worker\[replica=0\] .* has been in Worker.run", why("Worker.run"))

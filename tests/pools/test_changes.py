@@ -284,3 +284,111 @@ async def test_a_cancelled_pool_leaves_nothing_behind():  # G1
                 scope.cancel()
                 await anext(results)
     assert marked_processes() == []
+
+
+@simulated
+async def test_a_handler_may_call_its_own_pool_while_that_restarts():  # G6
+    async def call_back(_):
+        await trio.sleep(5)
+        return await newer.call(Model.where), await older.call_one(Model.where)
+
+    async with meshcore.open_pool(1) as pool:
+        older, newer = await pool.spawn(Model), await pool.spawn(Model)
+        reply = await older.start_one(Model.beside, call_back)
+        await trio.sleep(1)
+        await pool.restart()
+        assert await reply.result() == ([0], 0)
+
+
+@pytest.mark.parametrize("is_shrinking", [True, False])
+@simulated
+async def test_on_failure_may_resize_while_the_pool_shrinks_or_is_left(is_shrinking):
+    async def replace(failure):
+        await pool.resize(3)
+        events.append(len(pool))
+
+    async def die_soon(_):
+        await trio.sleep(2)
+        await crash_in_simulation()
+
+    async with meshcore.open_pool(2, on_failure=replace) as pool:
+        reply = await (await pool.spawn(Model))[1].start_one(Model.run, die_soon)
+        if is_shrinking:
+            await pool.resize(1)
+        with pytest.raises(ActorDied):
+            await reply.result()
+    assert events == [3]
+
+
+class User(Model):
+    async def __aenter__(self):
+        self.older = self.args[0][0]
+        events.append(await self.older.call_one(Model.plain, "entered"))
+
+    async def __aexit__(self, *exc_info):
+        await trio.sleep(replica())
+        events.append(await self.older.call_one(Model.plain, "exited"))
+
+
+class Used(Model):
+    async def __aenter__(self):
+        pass
+
+    async def __aexit__(self, *exc_info):
+        events.append("last")
+
+
+@simulated
+async def test_a_newer_class_can_use_an_older_from_its_start_to_its_end():  # G2
+    async def start_some(self):
+        for _ in range(3):
+            await self.older.start_one(Model.run, slowly)
+
+    async def slowly(_):
+        await trio.sleep(1)
+        events.append("handled")
+
+    async with meshcore.open_pool(0) as pool:
+        users = await pool.spawn(User, await pool.spawn(Used))
+        await pool.resize(2)
+        await users.call_one(Model.run, start_some)
+    assert events == ["entered"] * 2 + ["handled"] * 3 + ["exited"] * 2 + ["last"] * 2
+
+
+@simulated
+async def test_a_request_does_not_end_a_pool_that_is_at_its_limit():
+    async with meshcore.open_pool(1, on_failure=Restart(limit=1)) as pool:
+        models = await pool.spawn(Model)
+        current_simulation().kill(models[0])
+        await trio.sleep(1)
+        with pytest.raises(ActorDied, match="tried 3 times"):
+            await models.options(retries=2).call_one(Model.run, crash_in_simulation)
+        assert await models.call_one(Model.where, 5) == 0
+
+
+@simulated
+async def test_on_restart_can_catch_up_from_a_peer():
+    async def catch_up(failure):
+        (version,) = await models.call_one(Model.read_log)
+        await models[failure.replica].call(Model.note, version)
+
+    async with meshcore.open_pool(2, on_failure=Restart(on_restart=catch_up)) as pool:
+        models = await pool.spawn(Model)
+        await models.call(Model.note, 5)
+        await pool.restart()
+        await pool.resize(4)
+        assert await models.call(Model.read_log) == [[5]] * 4
+
+
+@simulated
+async def test_calls_that_ran_beside_one_that_kills_do_not_fail_with_it():
+    async def work(_, number):
+        await trio.sleep(0.5 if number == 2 else 1)
+        return await crash_in_simulation() if number == 2 else number
+
+    async with meshcore.open_pool(1) as pool:
+        models = (await pool.spawn(Model)).options(retries=1)
+        replies = [await models.start_one(Model.beside, work, number) for number in range(5)]
+        with pytest.raises(ActorDied):
+            await replies.pop(2).result()
+        assert [await reply.result() for reply in replies] == [0, 1, 3, 4]

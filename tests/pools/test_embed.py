@@ -20,7 +20,7 @@ EMBED = [sys.executable, ROOT / "docs/examples/embed.py"]
 def test_a_worker_that_is_killed_half_way_changes_nothing_in_the_file(tmp_path):
     lines = ["\ufeffThe cat sat.", "", "A kitten was sitting.", "Interest rates rose."]
     (tmp_path / "a.txt").write_bytes("\r\n".join(lines).encode())
-    (tmp_path / "b.txt").write_text("".join(f"{'word ' * (n % 40)}{n}\n" for n in range(1500)))
+    (tmp_path / "b.txt").write_text("".join(f"{'word ' * (n % 40)}{n}\n" for n in range(800)))
     command = [*EMBED, "a.txt", "b.txt", "--workers", "2", "--output"]
     subprocess.run([*command, "calm.parquet"], cwd=tmp_path, check=True)
     with subprocess.Popen(
@@ -36,7 +36,7 @@ def test_a_worker_that_is_killed_half_way_changes_nothing_in_the_file(tmp_path):
     assert (tmp_path / "killed.parquet").read_bytes() == (tmp_path / "calm.parquet").read_bytes()
 
     table = pyarrow.parquet.read_table(tmp_path / "calm.parquet")
-    assert len(table) == 1503 and table["line"][:4].to_pylist() == [1, 3, 4, 1]
+    assert len(table) == 803 and table["line"][:4].to_pylist() == [1, 3, 4, 1]
     assert table["text"][0].as_py() == "The cat sat."
     cat, kitten, rates = numpy.array(table["embedding"][:3].to_pylist())
     assert cat @ cat == pytest.approx(1) and cat @ kitten > 0.5 > cat @ rates

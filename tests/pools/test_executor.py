@@ -5,13 +5,14 @@ import concurrent.futures
 import gc
 import os
 import pathlib
+import signal
 import sys
 import threading
 
 import pytest
 
 import meshcore
-from tests.support import all_exit_within, run_program
+from tests.support import all_exit_within, program, run_program
 
 
 def test_it_takes_a_scripts_functions_with_no_guard_and_finishes_at_exit(tmp_path):
@@ -40,6 +41,19 @@ def test_a_dead_worker_fails_only_the_task_that_it_was_running():
             assert f"exited with code {number}" in str(future.exception())
     assert exits.exception().code == 3
     assert isinstance(unfit.exception(), meshcore.SerializationError)
+
+
+@pytest.mark.parametrize("kind", [StopIteration, asyncio.CancelledError])
+def test_what_would_end_an_iterator_or_a_task_comes_back_as_it_is(kind):
+    def fail_at_two(number):
+        if number == 2:
+            raise kind
+        return number
+
+    with meshcore.Executor(1) as executor:
+        assert type(executor.submit(fail_at_two, 2).exception()) is kind
+        with pytest.raises((kind, RuntimeError)):
+            list(executor.map(fail_at_two, range(8), chunksize=4))
 
 
 def test_a_failed_pool_breaks_every_future():  # G6
@@ -117,5 +131,31 @@ def test_it_passes_the_generic_executor_tests_of_cpython(tmp_path):
         print(result.testsRun, result.wasSuccessful(), len(result.skipped))
     """
     out, err = run_program(tmp_path, source, env={"PYTHONPATH": str(tmp_path)}, timeout=280)
-    count, *rest = out.split()
+    count, *rest = out.split()[-3:]
     assert int(count) >= 28 and rest == ["True", "0"], err
+
+
+@pytest.mark.parametrize("how", ["with executor:", "if True:"])
+def test_one_ctrl_c_ends_its_tasks(tmp_path, how):
+    source = f"""
+        import time, meshcore
+        executor = meshcore.Executor(1, config=meshcore.Config(grace=0.1))
+        {how}
+            list(executor.map(lambda _: print("running") or time.sleep(1000), range(3)))
+    """
+    with program(tmp_path, source) as process:
+        assert process.stdout.readline() == "running\n"
+        os.killpg(process.pid, signal.SIGINT)
+        out, err = process.communicate(timeout=30)
+    assert out == "" and "KeyboardInterrupt" in err
+
+
+def test_a_managers_proxy_works_in_a_task(tmp_path):
+    source = """
+        import multiprocessing, meshcore
+        context = multiprocessing.get_context("fork")
+        with context.Manager() as manager, meshcore.Executor(1) as executor:
+            executor.submit((queue := manager.Queue()).put, 5).result()
+            print(queue.get())
+    """
+    assert run_program(tmp_path, source)[0] == "5\n"

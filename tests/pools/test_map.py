@@ -20,7 +20,7 @@ import trio
 import meshcore
 from meshcore import ActorDied, Config, SerializationError, UsageError
 from meshcore._memory.os_pipes import OsPipes
-from tests.pools.support import Model, crash, outcomes, replica, simulated
+from tests.pools.support import Model, crash, crash_in_simulation, outcomes, replica, simulated
 from tests.support import Unloadable, run_program
 
 METHODS = pytest.mark.parametrize("method", [Model.plain, Model.on_the_loop])
@@ -128,12 +128,12 @@ async def test_an_error_names_its_item_and_comes_after_the_results_before_it(ord
 
     def source():
         yield from (bad[n][0] if n in bad else n for n in range(1000))
-        raise KeyError("the source")
+        raise UsageError("the source")
 
     async with meshcore.open_pool(2) as pool:
         async with (await pool.spawn(Model)).map(Model.plain, source(), ordered=ordered) as results:
             *got, last = await outcomes(results)
-    assert len(got) == 1000 and isinstance(last, KeyError) and "item 1000" in last.__notes__[0]
+    assert len(got) == 1000 and isinstance(last, UsageError) and "item 1000" in last.__notes__[0]
     errors = [(at, each) for at, each in enumerate(got) if isinstance(each, Exception)]
     for index, (_, kind, words) in bad.items():
         ((at, error),) = [
@@ -277,3 +277,57 @@ async def test_leaving_cancels_the_rest_and_a_cancelled_read_loses_nothing():
         async with models.map(Model.where, itertools.repeat(0)) as results:
             with pytest.raises(ActorDied, match=r"item 0 of the map: .* has no replica"):
                 await anext(results)
+
+
+@pytest.mark.parametrize("retries", [1, 2])
+@simulated
+async def test_those_that_ran_beside_an_item_that_kills_do_not_fail_with_it(retries):
+    async def work(number, _):
+        await trio.sleep(0.5 if number == 5 else 1)
+        return await crash_in_simulation() if number == 5 else number
+
+    async with meshcore.open_pool(1) as pool:
+        models = (await pool.spawn(Model)).options(retries=retries)
+        items = [functools.partial(work, number) for number in range(12)]
+        async with models.map(Model.beside, items) as results:
+            got = await outcomes(results)
+    assert isinstance(got.pop(5), ActorDied) and got == [*range(5), *range(6, 12)]
+
+
+@pytest.mark.anyio
+async def test_an_item_for_several_ranks_is_sent_once():
+    async with meshcore.open_pool(1, shape=2) as pool:
+        async with (await pool.spawn(Model)).map(
+            Model.plain, [os.urandom(10_000) for _ in range(100)]
+        ) as results:
+            assert len(await outcomes(results)) == 100
+        assert pool.node.statistics().bytes_sent < 1_200_000
+
+
+@simulated
+async def test_an_item_that_failed_in_one_map_fails_alone_in_the_next():
+    async def source():
+        for item in (0, lambda: 1 / 0, 2):
+            yield item
+        raise KeyError
+
+    async with meshcore.open_pool(1) as pool:
+        models = await pool.spawn(Model)
+        async with (
+            models.map(Model.plain, source()) as first,
+            models.map(Model.plain, first) as second,
+        ):
+            assert list(map(type, await outcomes(second))) == [
+                int,
+                ZeroDivisionError,
+                int,
+                KeyError,
+            ]
+            assert second.index == 3
+
+
+def test_a_block_that_was_not_entered_says_so():
+    with pytest.raises(AttributeError, match="no attribute 'spawn'; enter it by `with"):
+        meshcore.open_pool(1).spawn(Model)
+    with pytest.raises(TypeError, match="enter it by `with"):
+        iter(meshcore.open_pool(1))

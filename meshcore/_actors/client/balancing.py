@@ -11,7 +11,7 @@ import hashlib
 import operator
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import msgspec
 
@@ -37,6 +37,7 @@ class Roster(msgspec.Struct, frozen=True):
 
     version: int
     meshes: tuple[MeshSpec, ...] = ()  # in the order of their replicas' numbers
+    starting: tuple[MeshSpec, ...] = ()  # which are held, but for their own constructors' calls
     is_growing: bool = False
     has_ended: bool = False
 
@@ -44,11 +45,12 @@ class Roster(msgspec.Struct, frozen=True):
         return Roster(self.version + 1, has_ended=True)
 
 
-class Affinity(NamedTuple):
+class Affinity(msgspec.Struct, frozen=True):
     """Which replicas a request may go to."""
 
     mesh: int | None  # the id of the only one
     has_priority: bool
+    is_last_try: bool = False  # after a death. No two share a replica, lest one be the cause.
 
 
 class Queued(Protocol):
@@ -70,7 +72,7 @@ class Slots:
         self.lane = lane
         self.target = target
         self.route = target.routes[0]
-        self.in_flight: dict[SubCall, None] = {}
+        self.in_flight: dict[SubCall, bool] = {}  # whether each is a last try
         self.must_reserve = False
         self.reservation: _Reservation | None = None
         self.closed_in: int | None = None  # a generation that gives out no more
@@ -86,8 +88,10 @@ class Slots:
             and not route.is_drained
         )
 
-    def has_room(self, has_priority: bool) -> bool:
-        return len(self.in_flight) < self.lane.limit and self.is_open(has_priority)
+    def has_room(self, affinity: Affinity) -> bool:
+        if affinity.is_last_try and any(self.in_flight.values()):
+            return False
+        return len(self.in_flight) < self.lane.limit and self.is_open(affinity.has_priority)
 
     def stop_reserving(self) -> None:
         if self.reservation is not None:
@@ -126,15 +130,17 @@ class Lane:
         self.limit = limit
         self.slots: dict[int, Slots] = {}  # by the id of the mesh
         self.waiting: dict[Affinity, OrderedDict[Queued, None]] = {}
-        platform = balancer.client.reactor.platform
+        self._guard, platform = balancer.client.guard, balancer.client.reactor.platform
         self._sent, self._sent_at, self._run = 0, 0.0, 0
         self._clock = platform.clock
         self._is_reserving = False
 
     def candidates(self, affinity: Affinity) -> Iterable[Slots]:
-        if affinity.mesh is None:
-            return self.slots.values()
-        return [self.slots[affinity.mesh]] if affinity.mesh in self.slots else []
+        if affinity.mesh is not None:
+            return [self.slots[affinity.mesh]] if affinity.mesh in self.slots else []
+        # `on_restart` may be asking a peer for the very state that a held replica lacks.
+        serving = affinity.has_priority and [it for it in self.slots.values() if it.is_open(False)]
+        return serving or self.slots.values()
 
     def submit(self, request: Queued) -> None:
         """It may have been here before, and then has its old place."""
@@ -185,10 +191,10 @@ class Lane:
         def weight(slots: Slots) -> bytes:
             return hashlib.blake2b(b"%d " % (slots.target.spec.replica or 0) + key).digest()
 
-        home = max(
-            (it for it in self.slots.values() if it.is_open(has_priority)), key=weight, default=None
-        )
-        request.affinity = Affinity(home.target.spec.id if home else _NOWHERE, has_priority)
+        candidates = self.candidates(Affinity(None, has_priority))
+        home = max((it for it in candidates if it.is_open(has_priority)), key=weight, default=None)
+        mesh = home.target.spec.id if home else _NOWHERE
+        request.affinity = msgspec.structs.replace(request.affinity, mesh=mesh)
 
     def _next(self, granted: Slots | None) -> tuple[Queued, Slots] | None:
         for request in sorted((next(iter(queue)) for queue in self.waiting.values()), key=_by_id):
@@ -199,7 +205,7 @@ class Lane:
     def _choose(self, affinity: Affinity, granted: Slots | None = None) -> Slots | None:
         best = None
         for slots in self.candidates(affinity):
-            if not slots.must_reserve and slots.has_room(affinity.has_priority):
+            if not slots.must_reserve and slots.has_room(affinity):
                 if slots is granted:
                     return slots
                 if best is None or (len(slots.in_flight), slots.rank) < (
@@ -218,13 +224,13 @@ class Lane:
         request.send_to(slots)
 
     def _reserve(self) -> None:
-        if self.balancer.client.guard.is_closed:
+        if self._guard.is_closed:
             return
         wanted = {
             slots: next(iter(queue))
             for affinity, queue in self.waiting.items()
             for slots in self.candidates(affinity)
-            if slots.must_reserve and slots.has_room(affinity.has_priority)
+            if slots.must_reserve and slots.has_room(affinity)
         }
         self._is_reserving = bool(wanted)
         for slots in self.slots.values():
@@ -339,7 +345,8 @@ class Balancer:
 
     def _review(self) -> None:
         self._is_due, known = False, self._targets
-        self._targets = {it.id: known.get(it.id) or self._target(it) for it in self.roster.meshes}
+        specs = self.roster.meshes + self.roster.starting
+        self._targets = {it.id: known.get(it.id) or self._target(it) for it in specs}
         self._excused = {id: it for id, it in self._excused.items() if id in self._targets}
         for lane in list(self.lanes.values()):
             lane.review(self._targets)

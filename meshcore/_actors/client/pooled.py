@@ -16,6 +16,7 @@ import msgspec
 from meshcore._actors.client.balancing import Affinity, Balancer, Slots
 from meshcore._actors.client.calls import Call
 from meshcore._actors.client.replies import DeferredCall
+from meshcore._actors.client.routes import Route
 from meshcore._actors.client.sending import ClientCall
 from meshcore._actors.client.streams import StreamCall
 from meshcore._actors.client.subcalls import SubCall, describe_subcalls, edges_of
@@ -69,6 +70,10 @@ class Pooled(ClientCall):
             await self.client.payloads.stage(self.payloads, contexts, self._name, bulk)
             self.is_ready = True
 
+    def make_last_try(self) -> None:
+        """While it is in no queue."""
+        self.affinity = msgspec.structs.replace(self.affinity, is_last_try=True)
+
     def commit(self) -> None:
         self.id, self.dispatch = self.client.next_id(), _UNSENT
         # This stands for it while it is at no replica. It holds room until it is first sent.
@@ -90,7 +95,7 @@ class Pooled(ClientCall):
         window.take(self.size)
         subcall = client.pending[association][self.id] = SubCall(self, 0, window, association)
         self.subcalls = [self._ticket, subcall]
-        slots.in_flight[subcall] = None
+        slots.in_flight[subcall] = self.affinity.is_last_try
         client.payloads.send(association, self._request(), self._payload, route.spec.bulk, False)
         self._close_ticket()
 
@@ -117,9 +122,11 @@ class Pooled(ClientCall):
         self._lane.balancer.note_death(subcall.route, self._generation)
         self.deaths += 1
         self._is_to_resend = self.deaths <= self.retries
+        if self.deaths == self.retries:
+            self.make_last_try()
         if not self._is_to_resend:
             tries = f" (it was tried {self.deaths} times)" if self.deaths > 1 else ""
-            super().missed(subcall, reason + tries, maybe_ran=True)
+            super().missed(subcall, (_lost_rank(subcall.route) or reason) + tries, maybe_ran=True)
 
     def closed(self, subcall: SubCall) -> None:
         if subcall.association is None:
@@ -169,8 +176,19 @@ class Pooled(ClientCall):
         routes = [slots.route for slots in self._lane.candidates(self.affinity)]
         on = [Awaited(it.spec.id, it.member.ref.id) for it in routes if it.member]
         who = routes[0].label if len(routes) == 1 else f"any replica of {self.target.spec.name}"
-        what = "a free slot at" if any(it.association for it in routes) else "the start of"
+        what = "on_restart to release" if any(it.held for it in routes) else "the start of"
+        if any(it.association and not it.held for it in routes):
+            what = "a free slot at"
         return Waiting(f"waits for {what} {who}, to send it {self.method}", on)
+
+
+def _lost_rank(leader: Route) -> str | None:
+    """If another rank's death is why rank 0 was stopped (G6)."""
+    routes = leader.routes
+    for route in map(routes.__getitem__, range(1, len(leader.spec.procs))):
+        if (death := routes.membership.down_reason(route.proc)) and not death.clean:
+            return f"has lost {route.describe()}, which {death.reason}"
+    return None
 
 
 class PooledCall(Pooled, Call):
@@ -178,7 +196,7 @@ class PooledCall(Pooled, Call):
         """Of one that is ready, and is never started itself. They share its payload."""
         call = copy.copy(self)
         call.subcalls, call.changed = [], Notifier()
-        call.key, call.affinity = None, self.affinity._replace(mesh=mesh)
+        call.key, call.affinity = None, Affinity(mesh, self.affinity.has_priority)
         return call
 
 

@@ -111,7 +111,8 @@ class ReplicaSet:
             await anyio.lowlevel.checkpoint()
             if reason := balancer.why_empty():
                 raise ActorDied(f"the call to {pattern.method} did not run: {reason}")
-            specs = balancer.roster.meshes if balancer.is_current else ()
+            roster = balancer.roster if balancer.is_current else Roster(0)
+            specs = roster.meshes or roster.starting * pattern.affinity.has_priority
             calls = [(spec, pattern.copy_for(spec.id)) for spec in specs]
             await _run_all([call for _, call in calls])
             if calls := [(spec, call) for spec, call in calls if not call.is_skipped]:

@@ -8,7 +8,7 @@ have the outcomes of any call (G2).
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import anyio
@@ -104,12 +104,15 @@ class NodeService(Actor):
         return cell is not None
 
     @endpoint(concurrent=True)
-    async def quiesce(self) -> None:
-        """Let the actors of a replica finish their work. A newer one may need an older to."""
-        for cell in reversed(self.cells):
+    async def quiesce(self, siblings: Collection[str]) -> None:
+        """Let a replica's actors finish their work, for which its own nodes may need slots."""
+        for handlers in (each.handlers for each in self.cells):
+            handlers.slots.only_for = siblings
+        while cell := next((it for it in self.cells if not it.handlers.is_quiet), None):
             on = [Awaited(cell.spec.id, self._node)]
             text = f"waits for {cell.identity.name} to finish its work"
-            await Labelled(Waiting(text, on, speaks_for_caller=True)).wait(cell.handlers.quiesce())
+            waiting = Waiting(text, on, speaks_for_caller=True)
+            await Labelled(waiting).wait(cell.handlers.wait_until_quiet())
 
     @endpoint(concurrent=True)
     async def stop_owned(self, supervisor: int, drain: bool) -> None:

@@ -96,7 +96,7 @@ class Handlers:
         self._owner = owner
         self._endpoints = {**spec.endpoints, IN_ACTOR: _IN_ACTOR}
         self._mailbox = Mailbox()
-        self._slots = Slots(self._mailbox)
+        self.slots = Slots(self._mailbox)
         self._serial = Limiter(self._launch_serial)
         self._limiters = {
             name: Limiter(self._launch_concurrent)
@@ -130,6 +130,11 @@ class Handlers:
         return bool(self._running)
 
     @property
+    def is_quiet(self) -> bool:
+        """Whether no user's message is queued or running."""
+        return not (self._mailbox.queues or any(map(_is_users, self.running)))
+
+    @property
     def dead_letters(self) -> int:
         """How many casts have come back, and are yet to be dealt with."""
         items = itertools.chain(self._running, self._mailbox.queues.get(None, ()))
@@ -156,7 +161,7 @@ class Handlers:
     def accept(self, call: ServerCall) -> None:
         limiter = self._limiters.get(call.request.method, self._serial)
         if call.request.needs_slot:
-            return self._slots.admit(call, limiter)
+            return self.slots.admit(call, limiter)
         self._mailbox.put(call, limiter)
         if not self._is_watched and self._serial.waiting:
             self._watch()
@@ -190,10 +195,9 @@ class Handlers:
             return ahead
         return serial_task if call.limiter is self._serial else self._generators.get(call)
 
-    async def quiesce(self) -> None:
-        """Give out no more slots, and wait until no user's message is left, however long."""
-        self._slots.is_closed = self._is_awaited = True
-        while self._mailbox.queues or any(map(_is_users, self.running)):
+    async def wait_until_quiet(self) -> None:
+        self._is_awaited = True
+        while not self.is_quiet:
             await self._drained.wait()
 
     def drain(self) -> None:
@@ -360,7 +364,7 @@ class Handlers:
         try:
             if call.request.mode is Mode.RESERVE:
                 self._begin(call)
-                await self._slots.hold(call)
+                await self.slots.hold(call)
             elif call.request.priority:
                 with priority():
                     await self._invoker.invoke(call)

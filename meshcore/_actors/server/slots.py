@@ -9,6 +9,8 @@ hoards nothing, and one that dies takes along only what it was running.
    takes its place, or it is cancelled, or its lease runs out: its caller may be busy (G8).
 """
 
+from collections.abc import Collection
+
 import anyio
 
 from meshcore._actors.model.messages import Item, Mode
@@ -22,13 +24,13 @@ _LEASE, _LONGEST_LEASE = 0.05, 3.2
 
 class Slots:
     def __init__(self, mailbox: Mailbox) -> None:
-        self.is_closed = False  # for good
+        self.only_for: Collection[str] | None = None  # the ids of nodes, once it is being drained
         self._mailbox = mailbox
         self._held: dict[tuple[Association, Limiter], anyio.CancelScope] = {}
         self._lease = _LEASE
 
     def admit(self, call: ServerCall, limiter: Limiter) -> None:
-        if self.is_closed:
+        if self.only_for is not None and call.association.ref.id not in self.only_for:
             call.refuse("is being drained", Retryability.NOW)
         elif call.request.mode is Mode.RESERVE:
             call.sender = call  # so that it holds up none of its sender's messages

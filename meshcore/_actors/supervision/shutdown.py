@@ -4,10 +4,14 @@
 2. Idle actors are paused, so that their tasks, which are about to be cancelled, send no more.
 3. The meshes that are context managers stop side by side, but for those that a newer one may use.
 4. The rest stop, and the processes exit.
+
+A pool's replicas use one another's actors, so they take each step together, and stop one mesh at a
+time, newest first.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeAlias
 
 import anyio
 
@@ -29,6 +33,9 @@ _SLACK = 2.0
 
 # A handler that always casts again makes progress for ever. It takes both of these to call it so.
 _MOST_ROUNDS, _MOST_GRACES = 16, 10
+
+# It waits for the other replicas to have taken as many steps, and is told if this is the last.
+Meet: TypeAlias = Callable[[bool], Awaitable[None]]
 
 
 class Shutdown:
@@ -105,16 +112,21 @@ class Shutdown:
             else:
                 patience = min(2 * patience, max(shortest, grace / 20), 3)
 
-    async def stop(self) -> None:
+    async def stop(self, meet: Meet | None) -> None:
         groups = list(self._children.groups.values())
         waiting = [group for group in groups if group.child_spec.outline.is_context_manager]
         while waiting:
             used = {id for group in waiting for id in self._older_in_reach(group, groups)}
+            if meet is not None:
+                await meet(False)
+                used = {group.spec.id for group in waiting[:-1]}
             self._is_paused = False  # an exit may leave work for the tasks of the actors it uses
             await self._look(0)
             await self._exit([group for group in waiting if group.spec.id not in used])
             waiting = [group for group in waiting if group.spec.id in used]
             await self.settle()  # what they cast as they stopped may have caused more
+        if meet is not None:
+            await meet(True)
         if late := await self._terminate():
             who = self._children.describe_worker(late[0])
             others = (

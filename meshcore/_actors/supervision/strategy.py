@@ -26,6 +26,7 @@ from meshcore._delivery.membership import Phase
 from meshcore._delivery.peer import DownReason
 
 _MOST_DOUBLINGS = 5
+_EXCUSE_PATIENCE = 0.5
 
 
 class _Case(msgspec.Struct, frozen=True):
@@ -48,7 +49,7 @@ class SupervisorStrategy:
     ) -> None:
         self.restarter = Restarter(children, start_task, self._child_failed)
         self.closing = False
-        self.excused: set[int | None] = set()  # the generations whose failures are not to count
+        self._excused: set[int | None] = set()  # the generations whose failures are not to count
         self._children = children
         self._policy = policy
         self._fail = fail
@@ -84,6 +85,9 @@ class SupervisorStrategy:
             cases = [_Case(self._policy, failure, proc, [], reason)]
         self._judge(cases, dead_procs=[proc], can_restart=not with_its_host)
 
+    def excuse(self, generation: int) -> None:
+        self._excused.add(generation)
+
     def _child_failed(self, child: Child, reason: str, error: Exception | None) -> None:
         case = _Case(
             child.group.policy, self._describe(child, reason, error), child.proc, [child], reason
@@ -105,18 +109,28 @@ class SupervisorStrategy:
                 logger.warning("as its block was ending, %s", failure.reason)
             elif self.closing or not can_restart:
                 self._fail(SupervisionError(failure))
-            elif self._count(policy, case) > policy.limit:
-                past = f"past the limit of {policy.limit} restarts within {policy.within:g} s"
-                error = SupervisionError(attrs.evolve(failure, reason=f"{past}: {failure.reason}"))
-                error.__cause__ = failure.exception or SupervisionError(failure)
-                self._fail(error)
+            elif (excess := self._count(policy, case) - policy.limit) > self._may_be_excused(case):
+                self._fail(_past_the_limit(policy, failure))
             else:
+                if excess > 0:
+                    error, generation = _past_the_limit(policy, failure), case.members[0].generation
+                    self._start_task(functools.partial(self._unless_excused, generation, error))
                 logger.warning("restarting: %s", failure.reason)
                 to_restart.append((policy, case))
                 continue
             self._give_up(case)
         if to_restart and not self.closing:
             self._restart(to_restart, dead_procs)
+
+    def _may_be_excused(self, case: _Case) -> bool:
+        is_serving = any(child.state is ChildState.RUNNING for child in case.members)
+        return is_serving and case.failure.replica is not None
+
+    async def _unless_excused(self, generation: int, error: SupervisionError) -> None:
+        """The caller hears of a death only after this has."""
+        await anyio.sleep(_EXCUSE_PATIENCE)
+        if generation not in self._excused:
+            self._fail(error)
 
     def _give_up(self, case: _Case) -> None:
         members = [child for child in case.members if child.is_live]
@@ -128,11 +142,11 @@ class SupervisorStrategy:
         """Note a failure. How many does the worst of the actors that it struck now have?"""
         for child in case.members:
             child.forget_old_failures()
-            if child.failures and child.last_failed in self.excused:
+            if child.failures and child.last_failed in self._excused:
                 child.failures.pop()
             child.last_failed = child.generation
         if case.members:
-            self.excused &= {
+            self._excused &= {
                 child.last_failed for child in self._children.in_procs(self._children.procs)
             }
         else:
@@ -145,7 +159,10 @@ class SupervisorStrategy:
     def _back_off(self, policy: Restart, case: _Case) -> float:
         """How long to wait. That time does not age the failures, or a limit might never be met."""
         records = self._records(case)
-        delay: float = policy.backoff * 2 ** min(max(map(len, records)) - 1, _MOST_DOUBLINGS)
+        count = max(map(len, records))
+        delay: float = policy.backoff * 2 ** min(count - 1, _MOST_DOUBLINGS)
+        if count > policy.limit:  # so it does not serve, or fail again, until that is decided
+            delay = max(delay, _EXCUSE_PATIENCE)
         for times in records:
             for _ in range(len(times)):
                 times.append(times.popleft() + delay)
@@ -174,3 +191,10 @@ class SupervisorStrategy:
             causes=[(policy, case.failure) for policy, case in cases],
             delay=max(self._back_off(policy, case) for policy, case in cases),
         )
+
+
+def _past_the_limit(policy: Restart, failure: Failure) -> SupervisionError:
+    past = f"past the limit of {policy.limit} restarts within {policy.within:g} s"
+    error = SupervisionError(attrs.evolve(failure, reason=f"{past}: {failure.reason}"))
+    error.__cause__ = failure.exception or SupervisionError(failure)
+    return error

@@ -30,7 +30,7 @@ from meshcore._actors.running.child_specs import ChildSpec
 from meshcore._actors.running.node_service import NameRegistry
 from meshcore._actors.supervision.agreement import Agreement
 from meshcore._actors.supervision.children import Child, ChildGroup, Children, ChildState, Pool
-from meshcore._actors.supervision.shutdown import Shutdown
+from meshcore._actors.supervision.shutdown import Meet, Shutdown
 from meshcore._actors.supervision.strategy import SupervisorStrategy
 from meshcore._actors.wire.association import Association
 from meshcore._base.config import Config
@@ -95,6 +95,7 @@ class Supervisor:
         self._dead_letters = DeadLetterQueue(on_undeliverable, self._fail)
         self._sender = runtime.client.current_sender()
         self._context = contextvars.copy_context()
+        self.meet: Meet | None = None  # if it is a replica's
         self._tasks = 0
         self._task_ended = Notifier()
 
@@ -328,7 +329,7 @@ class Supervisor:
             await shutdown.settle()
             self._end_restarts()
             self._supervisors.ending_blocks[self._block] = None
-            await shutdown.stop()
+            await shutdown.stop(self.meet)
             await self._dead_letters.wait_until_handled()
         except SupervisionError as error:
             return self._fail(error)
@@ -402,7 +403,7 @@ class SupervisorService(Actor):
 
     @endpoint(concurrent=True)
     async def excuse(self, generation: int) -> None:
-        self._supervisor.strategy.excused.add(generation)
+        self._supervisor.strategy.excuse(generation)
 
     @endpoint(concurrent=True)
     async def is_leaving(self) -> bool:
