@@ -103,7 +103,7 @@ class Requests:
     def __init__(self, models, chance):
         self.ledger, self.chance = Ledger.current, chance
         # A request may be sent to a replica that is dead, and not yet known to be.
-        self.retries = 3 if self.ledger.trouble == "poison" else chance.choice([0, 0, 2])
+        self.retries = chance.choice([1, 2] if self.ledger.trouble == "poison" else [0, 0, 2])
         self.key = chance.choice([None, None, "a", "b"])
         self.models = models.options(retries=self.retries, key=self.key)
         self.method = chance.choice(METHODS[: 2 if self.ledger.trouble == "poison" else 3])
@@ -266,6 +266,8 @@ def run_seed(seed):
         pause=chance.choice([0, 0, 0.003]),
         longest_outage=1,
     )
+    if ledger.trouble == "poison":  # a last try is safe only while its slot's lease lasts
+        faults = Faults(delay=faults.delay, longest_delay=0.005)
     simulate(main, seed=seed, faults=faults)
     assert not ledger.faults, ledger.faults
     for (incarnation, rank), order in list(ledger.orders.items()):

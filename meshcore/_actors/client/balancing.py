@@ -50,7 +50,9 @@ class Affinity(msgspec.Struct, frozen=True):
 
     mesh: int | None  # the id of the only one
     has_priority: bool
-    is_last_try: bool = False  # after a death. No two share a replica, lest one be the cause.
+    # After a death. It must not be lost to another's, so it goes only to a slot that is held for
+    # it, and never beside another last try.
+    is_last_try: bool = False
 
 
 class Queued(Protocol):
@@ -208,7 +210,9 @@ class Lane:
             if not slots.must_reserve and slots.has_room(affinity):
                 if slots is granted:
                     return slots
-                if best is None or (len(slots.in_flight), slots.rank) < (
+                if affinity.is_last_try:
+                    slots.must_reserve = True
+                elif best is None or (len(slots.in_flight), slots.rank) < (
                     len(best.in_flight),
                     best.rank,
                 ):
