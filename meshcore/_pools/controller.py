@@ -155,7 +155,7 @@ class Controller:
         on_failure: Any = self._policy
         self._reports += 1
         if self._is_over:
-            with contextlib.suppress(UsageError):  # it is too late for a resize
+            with contextlib.suppress(UsageError, ActorDied):  # it is too late for a resize
                 await run()
         else:
             self._context.run(start_protected, self._changes, run)
@@ -175,6 +175,8 @@ class Controller:
 
     def _check_usable(self, what: str) -> None:
         self.hosts.check_usable()
+        if failure := self.failure:
+            raise ActorDied(f"cannot {what} a pool that has failed: {failure.reason}")
         if self._is_over:
             raise UsageError(f"cannot {what}: the block of this pool has ended")
         if (member := restarting.get()) in self._members and member and member.is_in_on_restart:

@@ -139,5 +139,6 @@ class Member:
         self.error = SupervisionError(failure)
         self.unlist()
         self.settled.set()
-        await self._owner.report(failure)
+        if self.has_served:  # or a function that resizes could try the same for ever
+            await self._owner.report(failure)
         self.scope.cancel()

@@ -57,7 +57,8 @@ class Pool(Handle["blocking.Pool"]):
         """Return when there are that many. Once called, it goes on if this is cancelled.
 
         The last are removed, and finish their work first. If a new one cannot be started, this
-        raises `SupervisionError`, or what `on_restart` did, and the others serve on.
+        raises, and the others serve on. That is a `SupervisionError`, unless `on_restart` has
+        raised or no host is left.
         """
         await self._controller.resize(_check_size(replicas, self._most))
 

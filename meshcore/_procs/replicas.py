@@ -29,7 +29,7 @@ from meshcore._actors.running.child_specs import ChildSpec
 from meshcore._actors.supervision.children import ChildState
 from meshcore._actors.supervision.shutdown import Meet
 from meshcore._actors.supervision.supervisor import Supervisor
-from meshcore._base.errors import Failure, InvalidValue
+from meshcore._base.errors import ActorDied, Failure, InvalidValue, UsageError
 from meshcore._base.owner_scope import OwnerScope
 from meshcore._base.shape import Selection, Shape
 from meshcore._delivery.membership import Phase
@@ -108,7 +108,12 @@ class Replica:
         await self._supervisor.restart(self._procs.ranks, [(policy, why)])
 
     async def spawn(self, deployment: Deployment) -> None:
-        mesh = await self._supervisor.spawn(deployment.child_spec, self._procs, None, None)
+        try:
+            mesh = await self._supervisor.spawn(deployment.child_spec, self._procs, None, None)
+        except UsageError:
+            if (failure := self._block.failure) is None:
+                raise
+            raise ActorDied(f"replica {self.number} has failed: {failure}") from failure
         self.meshes[deployment] = view_of(mesh).spec
 
     async def unspawn(self, deployment: Deployment) -> None:

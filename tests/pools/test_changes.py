@@ -8,7 +8,7 @@ import trio
 
 import meshcore
 from meshcore import ActorDied, CallError, Restart, SupervisionError, UsageError
-from meshcore.launch import Local, torch_env
+from meshcore.launch import Command, Local, torch_env
 from meshcore.testing import current_simulation
 from tests.pools.support import Model, crash_in_simulation, replica, simulated
 from tests.support import Worker, marked_processes, until
@@ -392,3 +392,28 @@ async def test_calls_that_ran_beside_one_that_kills_do_not_fail_with_it():
         with pytest.raises(ActorDied):
             await replies.pop(2).result()
         assert [await reply.result() for reply in replies] == [0, 1, 3, 4]
+
+
+@simulated
+async def test_on_failure_is_not_asked_to_replace_what_cannot_start():  # G6
+    with pytest.raises(SupervisionError, match="no room"):
+        async with meshcore.open_pool(1, on_failure=lambda _: pool.resize(2)) as pool:
+            current_simulation().kill((await pool.spawn(Fussy))[0])
+            await trio.sleep_forever()
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+async def test_replicas_are_spread_over_a_launchers_hosts():
+    def host(_):
+        return os.getppid()
+
+    async with meshcore.open_pool(
+        1, shape=2, launcher=Command("env NAME={host}", ["a", "b"])
+    ) as pool:
+        models = await pool.spawn(Model)
+        await pool.resize(2)
+        hosts = [set(await each.call(Model.run, host)) for each in models]
+        assert hosts[0] == hosts[1] and len(hosts[0]) == 2
+        async with models.map(Model.plain, [bytes(1 << 20)] * 6) as results:
+            assert [len(each) async for each in results] == [1 << 20] * 6
