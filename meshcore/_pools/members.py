@@ -88,7 +88,7 @@ class Member:
     def dismiss(self) -> None:
         self.is_leaving = True
         self._dismissed.set()
-        if self.is_in_on_restart or not self.has_served:
+        if not self.has_served or self.replica.is_restarting:  # so it has nothing to finish
             self.scope.cancel()
 
     async def restart(self) -> None:

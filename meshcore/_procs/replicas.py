@@ -96,6 +96,11 @@ class Replica:
     def has_lost_a_host(self) -> bool:
         return self._pool.has_lost_a_host(self._procs.ranks)
 
+    @property
+    def is_restarting(self) -> bool:
+        children = self._supervisor.children
+        return any(it.state is ChildState.RESTARTING for it in children.in_procs(children.procs))
+
     def open(self, policy: Policy, meet: Meet) -> AbstractAsyncContextManager[None]:
         """Its block. Nothing runs in it until its first `restart`."""
         return self._block.open(functools.partial(self._serve, policy, meet))

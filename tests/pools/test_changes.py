@@ -1,6 +1,7 @@
 """Resizing, restarting and losing a pool's replicas."""
 
 import os
+import time
 
 import anyio
 import pytest
@@ -10,7 +11,7 @@ import meshcore
 from meshcore import ActorDied, CallError, Restart, SupervisionError, UsageError
 from meshcore.launch import Command, Local, torch_env
 from meshcore.testing import current_simulation
-from tests.pools.support import Model, crash_in_simulation, replica, simulated
+from tests.pools.support import Model, crash, crash_in_simulation, replica, simulated
 from tests.support import Worker, marked_processes, until
 
 events = []  # simulated processes share it
@@ -417,3 +418,19 @@ async def test_replicas_are_spread_over_a_launchers_hosts():
         assert hosts[0] == hosts[1] and len(hosts[0]) == 2
         async with models.map(Model.plain, [bytes(1 << 20)] * 6) as results:
             assert [len(each) async for each in results] == [1 << 20] * 6
+
+
+@pytest.mark.anyio
+async def test_a_pool_can_be_left_while_a_replica_is_slow_to_come_back(tmp_path):
+    class SlowToLoad(Model):
+        def __init__(self):
+            if (tmp_path / "loaded").exists():
+                (tmp_path / "loading").touch()
+                time.sleep(1000)
+            (tmp_path / "loaded").touch()
+
+    async with meshcore.open_pool(1, config=meshcore.Config(grace=0.2)) as pool:
+        with pytest.raises(ActorDied):
+            await (await pool.spawn(SlowToLoad)).call_one(Model.plain, crash)
+        await until((tmp_path / "loading").exists)
+    assert pool.failure is None
