@@ -19,6 +19,8 @@ _SHORT = 1024
 
 
 class Envelope(Attached):
+    """A payload that can be a value in a message, and arrives still pickled."""
+
     __slots__ = ("buffers", "payload")
 
     def __init__(self, payload: Payload, buffers: Sequence[Any] = ()) -> None:

@@ -13,11 +13,12 @@ import attrs
 import msgspec
 
 from meshcore._actors.endpoints import Actor, Endpoint, endpoints_of, is_context_manager
+from meshcore._actors.handles.sealing import Envelope
 from meshcore._actors.model.messages import name_of_argument
 from meshcore._actors.wire.payloads import Payloads
 from meshcore._actors.wire.port_refs import PortRef
 from meshcore._base.config import Bulk
-from meshcore._codec.values import Attached, Payload, current_unpacking
+from meshcore._codec.values import Attached, Payload
 from meshcore._memory.gpu import Contexts
 from meshcore._memory.parts import Part
 
@@ -89,23 +90,8 @@ class ChildSpec(Attached):
         self.payload.attachments = [PortRef(port_ref.port) for port_ref in self.payload.attachments]
 
     def _reduce_attached(self, definitions: list[Any], attachments: list[Any]) -> tuple[Any, ...]:
-        start = len(attachments)
-        definitions += self.payload.definitions
-        attachments += self.payload.attachments
-        span = slice(start, len(attachments))
-        return _arrive, (
-            self.outline,
-            self.payload.body,
-            [each.id for each in self.payload.definitions],
-            span,
-            list(self.payload.parts),
-        )
+        return _arrive, (self.outline, Envelope(self.payload))
 
 
-def _arrive(
-    outline: Outline, body: bytes, ids: Sequence[int], span: slice, buffers: list[Any]
-) -> ChildSpec:
-    unpacking = current_unpacking()
-    assert unpacking is not None
-    definitions = [unpacking.definitions.alive[id] for id in ids]
-    return ChildSpec(outline, Payload(body, definitions, unpacking.attachments[span]), buffers)
+def _arrive(outline: Outline, envelope: Envelope) -> ChildSpec:
+    return ChildSpec(outline, envelope.payload, list(envelope.buffers))
