@@ -1,7 +1,9 @@
 """Calls, streams and keys on a pool: where they go, and where they wait."""
 
 import collections
+import gc
 import pickle
+import weakref
 
 import numpy
 import pytest
@@ -211,3 +213,16 @@ async def test_a_mistake_is_named_at_once(mistake, words):
         with pytest.raises(UsageError, match=words):
             await mistake(pool, models)
         assert await models.call(Model.where) == [0]
+
+
+@pytest.mark.anyio
+async def test_a_result_goes_with_its_reply_and_needs_no_collection():
+    async with meshcore.open_pool(1) as pool:
+        reply = await (await pool.spawn(Model)).start_one(Model.plain, {1})
+        gc.disable()
+        try:
+            result = weakref.ref(await reply.result())
+            del reply
+            assert result() is None
+        finally:
+            gc.enable()

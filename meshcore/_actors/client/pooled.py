@@ -26,6 +26,7 @@ from meshcore._actors.wire.payloads import InboundPayload
 from meshcore._base.errors import ActorDied
 from meshcore._base.loop import Notifier
 from meshcore._base.waits import Awaited, Waiting
+from meshcore._codec.values import Payload
 from meshcore._delivery.relay import Dispatch
 
 Driver = Callable[..., Awaitable[object]]
@@ -63,6 +64,8 @@ class Pooled(ClientCall):
         self._lane = balancer.lane(method)
         self._slots: Slots | None = None  # where it is
         self._is_to_resend = False
+        self._ticket: SubCall | None = None  # these two are kept from its commit until its end
+        self._payload: Payload | None = None
 
     async def stage_before_start(self) -> None:
         contexts, bulk = self.sender.contexts_now, self.target.spec.bulk
@@ -88,7 +91,7 @@ class Pooled(ClientCall):
     def send_to(self, slots: Slots) -> None:
         route, client = slots.route, self.client
         association, (window,) = route.association, slots.target.windows(self.queue)
-        assert association is not None
+        assert association is not None and self._ticket and self._payload
         self.actor, self.version = route.spec.id, route.routes.membership.version
         self._slots, self._generation = slots, route.generation
         route.load += self.LOAD
@@ -101,17 +104,18 @@ class Pooled(ClientCall):
 
     def strand(self, reason: str | None) -> None:
         self.is_skipped = reason is None
-        self._close_ticket()
+        ticket = self._ticket
+        assert ticket is not None
+        self._release()
         why = reason or "its replica has been removed"
         outcome = "got no answer" if self.deaths else "did not run"
-        self.raised(self._ticket, ActorDied(f"the call to {self.method} {outcome}: {why}"))
+        self.raised(ticket, ActorDied(f"the call to {self.method} {outcome}: {why}"))
 
     def withdraw(self) -> None:
         super().withdraw()
         if self.id:
             self._lane.remove(self)
-            self._close_ticket()
-            vars(self).pop("_payload", None)
+            self._release()
 
     def missed(self, subcall: SubCall, reason: str, *, maybe_ran: bool) -> None:
         assert self._slots is not None
@@ -138,11 +142,16 @@ class Pooled(ClientCall):
             self._lane.submit(self)
         else:
             self.subcalls = []
-            vars(self).pop("_payload", None)
+            self._release()
         self._lane.dispatch()
 
+    def _release(self) -> None:
+        """The ticket refers to this, and a cycle would keep the result."""
+        self._close_ticket()
+        self._ticket = self._payload = None
+
     def _close_ticket(self) -> None:
-        if not self._ticket.is_closed:
+        if self._ticket is not None and not self._ticket.is_closed:
             if self.queue.lines:  # its room may let another in, which must not enter the lane now
                 self._ticket.is_closed = True
                 self.client.reactor.soon(self._ticket.close)

@@ -117,7 +117,8 @@ class ReplicaSet:
             await _run_all([call for _, call in calls])
             if calls := [(spec, call) for spec, call in calls if not call.is_skipped]:
                 break
-            if not balancer.why_empty():
+            has_changed = specs and balancer.roster is not roster  # while those were waiting
+            if not (has_changed or balancer.why_empty()):
                 waiting = Waiting(f"waits for the start of any replica of {self.name}")
                 await Labelled(waiting).wait(self.wait_for_change())
         if errors := {at: call.errors[0] for at, (_, call) in enumerate(calls) if call.errors}:
