@@ -2,6 +2,7 @@ PYTHON ?= python3
 FUZZ_SECONDS ?= 60
 TESTS_AT_ONCE ?= 3
 CORE ?= actors base codec ordinary procs protocol
+GPU_WHEELS ?= .gpu-wheels
 RELEASE ?= b819977
 PARALLEL = -n $(TESTS_AT_ONCE) --dist worksteal
 INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
@@ -9,7 +10,7 @@ INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constr
 # Without bytecode, each of the thousands of processes that tests start would compile meshcore.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-core test-gpu lint fuzz bench bench-release bench-gpu load clean
+.PHONY: demo test test-all test-core gpu-wheels test-gpu lint fuzz bench bench-release bench-gpu load clean
 
 demo: .venv/.meshcore
 	.venv/bin/python docs/examples/word_count.py
@@ -29,12 +30,18 @@ test-core:
 	.venv-core/bin/python $(INSTALL) --editable ".[test-core]"
 	.venv-core/bin/python -m pytest $(PARALLEL) $(addprefix tests/,$(CORE))
 
-# For a machine with a GPU. PYTHON must have torch and CuPy, built for that machine's CUDA.
+# Run this where there is a network, and take GPU_WHEELS along. If the machine with the GPU has
+# another version of Python, give that as GPU_PYTHON.
+gpu-wheels: .venv/bin/python
+	.venv/bin/python -m tests.gpu.wheels $(GPU_WHEELS) $(GPU_PYTHON)
+
+# These two need no network. PYTHON must have torch. Its own pytest plugins are left out.
 test-gpu: .venv-gpu/.test
-	MESHCORE_TEST_GPU=1 .venv-gpu/bin/python -m pytest -m "not heavy" tests/gpu
+	MESHCORE_TEST_GPU=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-gpu/bin/python -m pytest \
+		-p anyio -p timeout -p xdist $(PARALLEL) -rs -o faulthandler_timeout=150 -m "not heavy" tests/gpu
 
 bench-gpu: .venv-gpu/.test
-	.venv-gpu/bin/python tests/bench/gpu.py
+	.venv-gpu/bin/python -m tests.bench.gpu
 
 lint: .venv/.test
 	.venv/bin/ruff check .
@@ -70,7 +77,7 @@ load: .venv/.test
 	.venv/bin/python tests/bench/soak.py
 
 clean:
-	rm -rf .venv .venv-bench .venv-core .venv-newest .venv-gpu
+	rm -rf .venv .venv-bench .venv-core .venv-newest .venv-gpu .gpu-wheels
 
 .venv/bin/python .venv-bench/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
@@ -83,8 +90,7 @@ clean:
 	.venv/bin/python $(INSTALL) --editable ".[$*]"
 	touch $@
 
-# No constraints, and no CUDA headers: either could replace what that torch was built against.
+# No constraints: they could replace what that torch was built against.
 .venv-gpu/.test: pyproject.toml
-	$(PYTHON) -m venv --system-site-packages .venv-gpu
-	.venv-gpu/bin/python -m pip install --quiet --editable ".[test-gpu]"
+	$(PYTHON) -m tests.gpu.environment .venv-gpu $(GPU_WHEELS)
 	touch $@

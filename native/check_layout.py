@@ -11,6 +11,7 @@ import cffi
 PREFIXES = {
     "ucp_context_attr_t",
     "ucp_ep_params_t",
+    "ucp_mem_map_params_t",
     "ucp_params_t",
     "ucp_request_param_t",
     "ucp_worker_params_t",

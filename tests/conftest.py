@@ -11,6 +11,8 @@ import pytest
 from tests.quick import mark_slow_cases
 from tests.support import marked_processes
 
+GPU_RUN = bool(os.environ.get("MESHCORE_TEST_GPU"))  # by `make test-gpu`
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -52,6 +54,8 @@ def nothing_is_left_behind(monkeypatch, tmp_path, tmp_path_factory):  # G1
         new = set(threading.enumerate()) - threads
         ours = [each for each in new if not each.name.startswith(("Trio", "asyncio", "pytest"))]
         extra = len(os.listdir("/proc/self/fd")) - len(descriptors)
+        if os.path.exists("/dev/nvidiactl") and GPU_RUN:  # the real driver opens its own at will
+            extra = 0
         return ours, max(extra, 0), marked_processes()
 
     yield
@@ -62,10 +66,18 @@ def nothing_is_left_behind(monkeypatch, tmp_path, tmp_path_factory):  # G1
     assert left == ([], 0, [])
 
 
+def pytest_sessionfinish(session):
+    terminal = session.config.pluginmanager.get_plugin("terminalreporter")
+    is_main = not hasattr(session.config, "workerinput")
+    if GPU_RUN and is_main and not terminal.stats.get("passed"):
+        terminal.write_line("\nno GPU test ran", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and os.environ.get("CI") and not GPU_RUN:
         report.outcome = "failed"
         report.longrepr = f"a skipped test is a failure in CI: {report.longrepr}"
     return report

@@ -169,3 +169,17 @@ async def until(condition):
     with anyio.fail_after(20):
         while not (await result if hasattr(result := condition(), "__await__") else result):
             await anyio.sleep(0.001)
+
+
+async def start_to_lend(worker, make):
+    """Have a `Worker` lend what `make` gives, until it is released."""
+
+    async def lend():
+        async with meshcore.lend(make()) as loan:
+            loans.append(loan)
+            await worker.gate.wait()
+
+    loans = []
+    meshcore.current_actor().nursery.start_soon(lend)
+    await until(lambda: loans)
+    return loans[0]

@@ -100,8 +100,7 @@ class NodeCore:
 
     def listen_for_hosts(self, ip: str) -> None:
         self.remoting.be_reachable_at(ip)
-        if ucx_worker := self.bulk_transport.resources.ucx_worker:
-            ucx_worker.move_to(self.remoting.tcp_host)
+        self.bulk_transport.move_to(self.remoting.tcp_host)
 
     def close(self) -> None:
         self.runtime.guard.close()

@@ -11,7 +11,7 @@ import msgspec
 from meshcore._codec.extraction import BufferExtractor
 from meshcore._codec.pickler import reduce_swapped
 from meshcore._memory.kinds import Dress, HostKind, Kind, Shape
-from meshcore._memory.libraries import BYTES, NUMPY, TORCH, kind_of
+from meshcore._memory.libraries import BYTES, NUMPY, TORCH, TORCH_CUDA, kind_of
 from meshcore._memory.parts import HostForm, Part
 from meshcore._memory.regions import Region
 
@@ -36,12 +36,14 @@ def reduce_array(value: Any, extractor: BufferExtractor, seen: dict[Hashable, An
     if kind is NUMPY and not is_extracted:
         swapped = reduce_swapped(value)  # by protocol 5, one that is read-only would arrive so
         return value.__reduce__() if swapped is NotImplemented else swapped
+    if kind is TORCH_CUDA and _is_plain_and_unseen(value, seen):
+        return extractor.reduce(Part.of_array(kind, value, value))
     if kind is TORCH and _is_plain_and_unseen(value, seen):
         return _reduce_plain_tensor(value, extractor if is_extracted else None)
     array, dress = kind.undress(value)
     identity, axes = kind.identity(array), _dense_order(kind, array)
     block, _ = seen.get(identity, (None, None))
-    if block is None and kind is TORCH:
+    if block is None and kind in (TORCH, TORCH_CUDA):
         block = _plain_twin(array, seen)
     if block is None:
         block = _block(kind, kind.permute(array, axes), is_extracted, value)

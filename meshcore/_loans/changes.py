@@ -13,10 +13,11 @@ import msgspec
 from meshcore._memory.copier import SLICE, Copier
 from meshcore._memory.copying import assign, failing, scratch
 from meshcore._memory.flat import flatten
-from meshcore._memory.gpu import Contexts, GpuJob
+from meshcore._memory.gpu import GpuJob
 from meshcore._memory.kinds import GpuKind, HostKind
 from meshcore._memory.libraries import BYTES, NUMPY, kind_of
 from meshcore._memory.regions import Region
+from meshcore._memory.streams import Contexts
 
 
 class Change(msgspec.Struct, frozen=True):
@@ -76,11 +77,11 @@ async def apply(changes: list[Change], value: Any, job: GpuJob) -> None:
     """
     kind = kind_of(value)
     assert kind is not None
-    array, _ = kind.undress(value)
+    array, _ = job.undress(kind, value)
     with failing("the array could not be written to"):
         kind.note_write(value)
         if isinstance(kind, GpuKind):
-            region, _ = job.follow(kind, array)
+            region = job.follow(kind, array)
             runs = (run for each in changes for run in _runs(each, kind, array, region))
             return await job.copy(list(runs))
         assert isinstance(kind, HostKind)

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import anyio
@@ -16,38 +16,25 @@ from meshcore._base.errors import TransferError, UsageError
 from meshcore._base.loop import Notifier
 from meshcore._base.waits import Waiting
 from meshcore._loans import changes
+from meshcore._loans.shares import GpuShare, HostShare, Landed, RemoteShare, Share
+from meshcore._loans.trees import Found
+from meshcore._loans.wrappers import Wrap
 from meshcore._memory.copier import BLOCKING
-from meshcore._memory.copying import copy_array
-from meshcore._memory.gpu import GpuJob
-from meshcore._memory.ipc import Export, IpcName
+from meshcore._memory.copying import array_like, copy_arrays
+from meshcore._memory.flat import is_on_gpu
+from meshcore._memory.gpu import GpuJob, region_of
+from meshcore._memory.ipc import Export
 from meshcore._memory.kinds import Dress, GpuKind, HostKind
 from meshcore._memory.libraries import BYTES, kind_of
-from meshcore._memory.mappings import SegmentName
+from meshcore._memory.parts import Part, RegionForm
+from meshcore._memory.pieces import Piece, cut
 from meshcore._memory.pool import Block
+from meshcore._memory.regions import Region
 from meshcore._memory.shared import segment_around
 from meshcore._native import dlpack
 
 ENDED = "has ended"
 
-
-class HostShare(msgspec.Struct, frozen=True):
-    """All that it takes to make a view of one array in another process on this host."""
-
-    kind: HostKind
-    dress: Dress
-    name: SegmentName
-    start: int
-    strides: Sequence[int]
-
-
-class GpuShare(msgspec.Struct, frozen=True):
-    kind: GpuKind
-    dress: Dress
-    name: IpcName
-    tensor: dlpack.Tensor  # with its address counted from the start of the allocation
-
-
-Share = HostShare | GpuShare
 
 lenders: weakref.WeakValueDictionary[Ref, "Lender"] = weakref.WeakValueDictionary()
 
@@ -55,11 +42,13 @@ lenders: weakref.WeakValueDictionary[Ref, "Lender"] = weakref.WeakValueDictionar
 class Lender(Actor):
     """A borrow is a stream that stays open. So it ends if the borrower dies, as any stream does."""
 
-    def __init__(self, runtime: Runtime, values: list[Any]) -> None:
-        self.values = values
+    def __init__(self, runtime: Runtime, found: list[Found]) -> None:
+        self.values = [each.plain for each in found]
+        self._wraps = [each.wrap for each in found]
         self._node = runtime.remoting.ref
         self._bulk_transport = runtime.payloads.bulk_transport
-        self._shares: dict[int, Share] = {}
+        self._shares: dict[int, HostShare | GpuShare] = {}
+        self._landings: dict[int, Region] = {}  # by the id under which each is exposed
         self._blocks: dict[int, Block] = {}  # that the shares are in, by address
         self._users: list[Caller] = []
         self._on_unused: Callable[[], object] | None = None  # set once it refuses new borrows
@@ -71,8 +60,8 @@ class Lender(Actor):
         """Find what can be shared, and wait for the GPU work that the lender has queued."""
         for index, value in enumerate(self.values):
             if (kind := kind_of(value)) and kind is not BYTES:
-                array, dress = kind.undress(value)
-                share: Share | None = None
+                array, dress = job.undress(kind, value)
+                share: HostShare | GpuShare | None = None
                 if isinstance(kind, GpuKind):
                     share = self._share_gpu_memory(job, kind, array, dress)
                 elif isinstance(kind, HostKind) and (found := segment_around(kind.address(array))):
@@ -109,16 +98,36 @@ class Lender(Actor):
         return Waiting(text, [user.awaited for user in self._users])
 
     @endpoint(concurrent=True)
-    async def hold(self, indices: list[int]) -> AsyncIterator[dict[int, Share]]:
+    async def hold(
+        self, indices: list[int], by_ucx: list[int], puts: bool
+    ) -> AsyncIterator[dict[int, Share]]:
+        """`by_ucx` are those that the borrower would get by UCX, or with `puts` would put."""
         if self._on_unused is not None:
             raise UsageError(f"the loan {self._node.place} {ENDED}")
-        with self._in_use():
-            yield self._shares_for_caller(indices)
+        with self._in_use(), contextlib.ExitStack() as exposed:
+            remote = {index: self._expose(index, puts, exposed) for index in by_ucx}
+            yield self._shares_for_caller(indices) | {at: it for at, it in remote.items() if it}
             await anyio.sleep_forever()
 
     @endpoint(concurrent=True)
     async def read(self, indices: list[int]) -> list[Any]:
         return [self.values[index] for index in indices]
+
+    @endpoint(concurrent=True)
+    async def read_pieces(self, wanted: list[tuple[int, Piece]], ordinal: int | None) -> list[Part]:
+        """Of GPU arrays. Each arrives as a `Region`, for that GPU of the borrower's."""
+        parts = []
+        for index, piece in wanted:
+            kind = kind_of(self.values[index])
+            assert kind is not None
+            array, _ = kind.undress(cut(self.values[index], piece))
+            parts.append(Part(kind, array, piece.size, RegionForm(ordinal), array))
+        return parts
+
+    @endpoint(concurrent=True)
+    async def wraps(self, indices: list[int]) -> list[Wrap | None]:
+        """Only those who borrow ask for these, since a tensor's attributes may be anything."""
+        return [self._wraps[index] for index in indices]
 
     @endpoint(concurrent=True)
     async def write(self, values: dict[int, Any], is_writing_directly: bool) -> None:
@@ -130,11 +139,14 @@ class Lender(Actor):
             self._writes[scope] = None
             try:
                 for index, value in () if self._has_ended else values.items():
-                    mine, job = self.values[index], GpuJob(copier, {})
+                    mine = self.values[index]
+                    job = GpuJob(copier if is_on_gpu(mine) else BLOCKING, {})
+                    if isinstance(value, Landed):
+                        value = array_like(self._landings[value.id], mine)
                     if isinstance(value, list):
                         await changes.apply(value, mine, job)
                     else:
-                        await copy_array(BLOCKING, job, mine, value)
+                        await copy_arrays(BLOCKING, job, [(mine, value)])
                 if not self._has_ended:
                     return
             finally:
@@ -145,7 +157,7 @@ class Lender(Actor):
     def _share_gpu_memory(
         self, job: GpuJob, kind: GpuKind, array: Any, dress: Dress
     ) -> GpuShare | None:
-        region, tensor = job.follow(kind, array)
+        region = job.follow(kind, array)
         assert region.device is not None
         try:
             allocation = region.size and region.device.allocation_around(region.address)
@@ -154,12 +166,38 @@ class Lender(Actor):
             base, size = allocation
             if base not in self._blocks:
                 self._blocks[base] = Export(region.device, base, size, [])
-        except TransferError:
+            with kind.on_device(region.device.ordinal):
+                capsule = array.__dlpack__(stream=-1)  # `job` does the waiting
+        except (BufferError, TransferError):  # DLPack lacks some dtypes
             return None
         export: Any = self._blocks[base]
-        export.owner.append(region)
-        tensor = msgspec.structs.replace(tensor, address=tensor.address - base)
-        return GpuShare(kind, dress, export.name, tensor)
+        export.owner.append(capsule)
+        tensor = msgspec.structs.replace(dlpack.read(capsule), address=region.address - base)
+        return GpuShare(kind, dress, export.name, tensor, kind.is_dense(array))
+
+    def _expose(self, index: int, puts: bool, exposed: contextlib.ExitStack) -> RemoteShare | None:
+        """A put cannot be stopped once the loan has ended, so it is not into the array itself."""
+        value, transport = self.values[index], self._bulk_transport
+        kind = kind_of(value)
+        if kind is None or kind is BYTES or kind.attributes(value):
+            return None
+        rma = transport.rma(current_caller().peer, on_gpu=isinstance(kind, GpuKind))
+        if rma is None or not (puts or kind.is_dense(value)):
+            return None
+        array, dress = kind.undress(value)
+        if kind.address(array) != kind.address(value):  # it has had to be computed
+            return None
+        try:
+            pool = transport.resources.pool
+            region = pool.private(array.nbytes).region if puts else region_of(kind, array)
+            memory = rma.expose(region, writable=puts)
+        except TransferError:
+            return None
+        exposed.callback(rma.revoke, memory)
+        if puts:
+            self._landings[memory.id] = region
+            exposed.callback(self._landings.pop, memory.id)
+        return RemoteShare(kind, dress, memory)
 
     def _shares_for_caller(self, indices: list[int]) -> dict[int, Share]:
         bulk_transport, peer = self._bulk_transport, current_caller().peer
@@ -172,7 +210,7 @@ class Lender(Actor):
         for block in self._blocks.values():
             if block.name in names:
                 bulk_transport.bulk_sender.expose(peer, block)
-        return shares
+        return {**shares}
 
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -186,7 +224,7 @@ class Lender(Actor):
 
     def _end_if_unused(self) -> None:
         if self._on_unused is not None and not self._users and self.values:
-            self.values = []
+            self.values, self._wraps = [], []
             while self._blocks:
                 self._bulk_transport.bulk_sender.withdraw(self._blocks.popitem()[1])
             self._on_unused()

@@ -23,11 +23,11 @@ from meshcore._actors.portals.tokens import loop_for
 from meshcore._actors.running.cell import start_system_actor
 from meshcore._base.blocking import Block, Handle, LoopToken
 from meshcore._base.errors import InvalidType, UsageError
-from meshcore._loans import trees
+from meshcore._loans import reading, trees, wrappers, writing
 from meshcore._loans.borrower import Borrow, Use
 from meshcore._loans.lender import ENDED, Lender, lenders
-from meshcore._loans.trees import Leaf
-from meshcore._memory.copying import copy_array
+from meshcore._loans.trees import Found, Leaf
+from meshcore._memory.copying import failing
 from meshcore._memory.gpu import GpuJob
 from meshcore._memory.libraries import kind_of
 
@@ -74,11 +74,11 @@ class Loan(Handle["blocking.Loan"]):
         If this is cancelled, `mine` may be partly written, and is not touched afterwards.
         """
         (match := trees.Match(self._skeleton, mine)).check_can_be_read_into()
-        borrow = self._borrow(Use.COPY)
+        borrow = self._borrow(Use.READ_INTO, arrays := match.plain_arrays())
         async with borrow.open():
-            values = await borrow.read()
-            for _, leaf, array in match.arrays:
-                await copy_array(borrow.copier, borrow.job(), array, values[leaf.index])
+            for each in match.arrays.values():
+                wrappers.note_write(each.value)
+            await reading.read_into(borrow, arrays)
         match.copy_settings()
 
     async def write_from(self, mine: Any, /) -> None:
@@ -86,9 +86,9 @@ class Loan(Handle["blocking.Loan"]):
         if not self._writable:
             raise self._read_only("write_from cannot write to it")
         (match := trees.Match(self._skeleton, mine)).check_settings_agree()
-        borrow = self._borrow(Use.WRITE)
+        borrow = self._borrow(Use.WRITE_FROM, arrays := match.plain_arrays())
         async with borrow.open():
-            await borrow.write({leaf.index: array for _, leaf, array in match.arrays})
+            await writing.write_from(borrow, arrays)
 
     def __getitem__(self, key: Any) -> "Loan":
         return Loan(self._runtime, self._ref, self._tree()[key], self._writable)
@@ -122,23 +122,25 @@ class Loan(Handle["blocking.Loan"]):
 
     @contextlib.asynccontextmanager
     async def _borrowed(self) -> AsyncIterator[Any]:
-        borrow = self._borrow(Use.WRITE if self._writable else Use.READ)
+        borrow = self._borrow(Use.WRITE if self._writable else Use.READ, {})
         async with borrow.open():
-            values = await borrow.read()
+            values = await reading.read(borrow)
             if self._writable:
-                await borrow.note_originals(values)
+                originals = await writing.note_originals(borrow, values)
             else:
                 values = {index: _protect(value) for index, value in values.items()}
-            yield (tree := trees.fill(self._skeleton, values))
+            given = values | await _wrapped(borrow, values)
+            yield (tree := trees.fill(self._skeleton, given))
             if self._writable:  # which may have had an array replaced
                 (match := trees.Match(self._skeleton, tree)).check_settings_agree()
-                await borrow.write_back({leaf.index: array for _, leaf, array in match.arrays})
+                kept = {at: values[at] for at in given if match.arrays[at].value is given[at]}
+                await writing.write_back(borrow, originals, match.plain_arrays() | kept)
             elif any(map(_was_written, values.values())):
                 raise self._read_only("a borrowed tensor was changed in place")
 
-    def _borrow(self, use: Use) -> Borrow:
+    def _borrow(self, use: Use, mine: dict[int, Any]) -> Borrow:
         self._runtime = self._runtime or enclosing_runtime("an unpickled loan")
-        return Borrow(self._runtime, self._ref, trees.leaves_of(self._skeleton), use)
+        return Borrow(self._runtime, self._ref, trees.leaves_of(self._skeleton), use, mine)
 
     def _leaf(self, what: str) -> Leaf:
         if not isinstance(self._skeleton, Leaf) or self._skeleton.shape is None:
@@ -158,6 +160,13 @@ def _arrive(ref: Ref, skeleton: Any, writable: bool) -> Loan:
     if runtime := arriving_runtime():
         runtime.arrivals.homes.add(ref.home.id)
     return Loan(runtime, ref, skeleton, writable)
+
+
+async def _wrapped(borrow: Borrow, values: dict[int, Any]) -> dict[int, Any]:
+    indices = [index for index, leaf in borrow.leaves.items() if leaf.is_wrapped]
+    wraps = await borrow.ask("wraps", indices) if indices else []
+    with failing("a lent array could not be given its type"):
+        return {index: wrap(values[index]) for index, wrap in zip(indices, wraps, strict=True)}
 
 
 def _protect(value: Any) -> Any:
@@ -181,8 +190,9 @@ def lend(
     cancelled it does not wait, and the memory stays valid until the borrowers are done (G11).
 
     Args:
-        arrays: NumPy, torch or CuPy arrays, bytes or Arrow data, in dictionaries, lists and
+        arrays: NumPy, torch, CuPy or JAX arrays, bytes or Arrow data, in dictionaries, lists and
             tuples. On the same host, GPU arrays and those from `shared_empty` are not copied.
+            A `DTensor` stands for this rank's shard.
         writable: Whether borrowers may change them.
         node: The default is that of the enclosing block or actor.
     """
@@ -190,20 +200,20 @@ def lend(
     if not isinstance(writable, bool):
         raise InvalidType(f"writable must be True or False, not {writable!r}")
     skeleton, found = trees.outline(arrays)
-    for path, value in found if writable else ():
-        trees.check_writable(kind_of(value), value, path, "the loan is to be writable")
-    return Block(_lend(skeleton, [value for _, value in found], writable, node), loop_for(node))
+    for each in found if writable else ():
+        each.check_writable("the loan is to be writable")
+    return Block(_lend(skeleton, found, writable, node), loop_for(node))
 
 
 @contextlib.asynccontextmanager
 async def _lend(
-    skeleton: Any, values: list[Any], writable: bool, node: Node | None
+    skeleton: Any, found: list[Found], writable: bool, node: Node | None
 ) -> AsyncIterator[Loan]:
     core = core_of(resolve_node(node, "lend()"))
     runtime, remoting = core.runtime, core.remoting
     contexts = runtime.client.current_sender().contexts_now
-    lender = Lender(runtime, values)
-    del values
+    lender = Lender(runtime, found)
+    del found
     await lender.prepare(GpuJob(core.bulk_transport.resources.copier, contexts))
     await anyio.lowlevel.checkpoint()
     runtime.guard.check_usable()

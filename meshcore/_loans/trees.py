@@ -2,14 +2,17 @@
 
 import copy
 import enum
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
 
 from meshcore._base.errors import InvalidType, InvalidValue
-from meshcore._memory.kinds import Kind, Shape
-from meshcore._memory.libraries import kind_of
+from meshcore._loans.wrappers import Wrap, shard_of, unwrap
+from meshcore._memory.kinds import GpuKind, Kind, Shape
+from meshcore._memory.libraries import BYTES, kind_of
+from meshcore._memory.pieces import Piece, pieces
 
 _MAX_DEPTH = 100
 
@@ -20,16 +23,47 @@ class Leaf(msgspec.Struct, frozen=True):
     index: int
     shape: Shape | None
     dtype: Any
+    size: int = 0
+    on_gpu: bool = False
+    is_wrapped: bool = False
+    shard: str | None = None  # of a `DTensor`
+
+    def pieces(self, most: int) -> Iterator[Piece]:
+        assert self.shape is not None
+        return pieces(self.shape, self.size // (math.prod(self.shape) or 1), most)
 
 
-def outline(tree: object) -> tuple[Any, list[tuple[str, Any]]]:
-    """`tree` with a `Leaf` for each array; and each array, after Python's way to it."""
-    found: list[tuple[str, Any]] = []
+class Found(msgspec.Struct, frozen=True):
+    """One array in a tree."""
+
+    path: str  # Python's way to it
+    value: Any
+    plain: Any  # these two are as `unwrap` gives them
+    wrap: Wrap | None
+
+    @classmethod
+    def at(cls, path: str, value: Any) -> "Found":
+        try:
+            return cls(path, value, *unwrap(value))
+        except BufferError as error:
+            raise InvalidType(f"a loan cannot use {_describe(value)}{_at(path)}: {error}") from None
+
+    def check_writable(self, what: str) -> None:
+        if (kind := kind_of(self.plain)) is None or not kind.is_writable(self.plain):
+            name = type(self.value).__name__
+            raise InvalidValue(f"{what}, but the {name}{_at(self.path)} is read-only")
+
+
+def outline(tree: object) -> tuple[Any, list[Found]]:
+    """`tree` with a `Leaf` for each array, and the arrays."""
+    found: list[Found] = []
 
     def replace(path: str, value: Any) -> object:
-        if kind := kind_of(value):
-            array, _ = kind.undress(value)
-            leaf = Leaf(len(found), tuple(array.shape), kind.dtype(array))
+        each = Found.at(path, value)
+        if kind := kind_of(each.plain):
+            array, is_wrapped = _outer(kind, each.plain), each.wrap is not None
+            facts = array.nbytes, isinstance(kind, GpuKind), is_wrapped, shard_of(value)
+            leaf = Leaf(len(found), tuple(array.shape), kind.dtype(array), *facts)
         elif type(value).__module__.startswith("pyarrow"):
             leaf = Leaf(len(found), None, None)
         elif _is_plain(value):
@@ -39,7 +73,7 @@ def outline(tree: object) -> tuple[Any, list[tuple[str, Any]]]:
                 f"cannot lend {_describe(value)}{_at(path)}: lend takes dense arrays and tensors, "
                 "bytes and Arrow data, in dictionaries, lists and tuples"
             )
-        found.append((path, value))
+        found.append(each)
         return leaf
 
     skeleton = _map(replace, tree, "", 0)
@@ -64,17 +98,20 @@ class Match:
     """`mine`, checked to be just like a skeleton."""
 
     def __init__(self, skeleton: Any, mine: Any) -> None:
-        self.arrays: list[tuple[str, Leaf, Any]] = []
+        self.arrays: dict[int, Found] = {}  # by the index of its leaf
         self._settings: list[tuple[str, Any, Any, Any]] = []  # that differ: container, key, value
         self._visit(skeleton, mine, "")
+
+    def plain_arrays(self) -> dict[int, Any]:
+        return {index: each.plain for index, each in self.arrays.items()}
 
     def check_settings_agree(self) -> None:
         for path, *_ in self._settings:
             raise InvalidValue(f"only arrays can be written to a loan, and {path} differs from it")
 
     def check_can_be_read_into(self) -> None:
-        for path, _, array in self.arrays:
-            check_writable(kind_of(array), array, path, "read_into writes to its argument")
+        for each in self.arrays.values():
+            each.check_writable("read_into writes to its argument")
         for path, container, *_ in self._settings:
             if isinstance(container, tuple):
                 raise InvalidValue(f"read_into would have to change {path}, which is in a tuple")
@@ -85,8 +122,8 @@ class Match:
 
     def _visit(self, skeleton: Any, mine: Any, path: str) -> None:
         if isinstance(skeleton, Leaf):
-            _check_like(skeleton, mine, path)
-            return self.arrays.append((path, skeleton, mine))
+            self.arrays[skeleton.index] = found = Found.at(path, mine)
+            return _check_like(skeleton, found)
         for key in _common_keys(skeleton, mine, path):
             inner, part = f"{path}[{key!r:.100}]", skeleton[key]
             if leaves_of(part):
@@ -112,11 +149,6 @@ def _common_keys(skeleton: Any, mine: Any, path: str) -> Iterable[Any]:
     return range(len(mine))
 
 
-def check_writable(kind: Kind | None, value: object, path: str, what: str) -> None:
-    if kind is None or not kind.is_writable(value):
-        raise InvalidValue(f"{what}, but the {type(value).__name__}{_at(path)} is read-only")
-
-
 def _is_plain(value: object) -> bool:
     """A setting, as in an optimiser's state_dict."""
     cls = type(value)
@@ -125,13 +157,20 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, None | int | float | complex | str | enum.Enum)
 
 
-def _check_like(leaf: Leaf, value: object, path: str) -> None:
-    kind = kind_of(value)
+def _outer(kind: Kind, value: Any) -> Any:
+    """What has its shape and dtype. Undressing it might compute something."""
+    return memoryview(value) if kind is BYTES else value
+
+
+def _check_like(leaf: Leaf, found: Found) -> None:
+    kind, value, path = kind_of(found.plain), found.value, found.path
     if leaf.shape is None:
         raise InvalidType(f"the loan has Arrow data{_at(path)}, which can only be borrowed")
     if kind is None:
         raise InvalidType(f"the loan has an array{_at(path)}, not {_describe(value)}")
-    array, _ = kind.undress(value)
+    if leaf.shard and (shard := shard_of(value)) not in (None, leaf.shard):
+        raise InvalidValue(f"the loan has {leaf.shard}{_at(path)}, not {shard}")
+    array = _outer(kind, found.plain)
     if tuple(array.shape) != leaf.shape:
         raise InvalidValue(f"the loan has shape {leaf.shape}{_at(path)}, not {tuple(array.shape)}")
     if str(kind.dtype(array)) != str(leaf.dtype):
@@ -154,6 +193,8 @@ def _map(fn: Callable[[str, Any], object], tree: Any, path: str, depth: int) -> 
 
 def _describe(value: object) -> str:
     facts = [str(getattr(value, name)) for name in ("dtype", "layout") if hasattr(value, name)]
+    if hasattr(value, "is_cuda") and not (value.is_cuda or getattr(value, "is_cpu", True)):
+        facts.append(f"on the device {getattr(value, 'device', None)}")
     return f"a {type(value).__name__}" + (f" ({', '.join(facts)})" if facts else "")
 
 

@@ -4,8 +4,9 @@ import ctypes
 import functools
 import os
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Sized
+from collections.abc import Awaitable, Callable, Coroutine, Sized
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 SLICE = 1 << 20  # about 2 ms to copy into pages that were never touched, and 0.1 ms otherwise
 _TURN_SECONDS, _TURN_BYTES = 0.001, 16 << 20
+_EAGER_SECONDS, _LONGEST_NAP = 0.001, 0.02  # a loop cannot sleep for less than the first
 
 
 class Copier:
@@ -42,6 +44,15 @@ class Copier:
     async def run_to_the_end(self, fn: Callable[[], object]) -> None:
         fn()
 
+    async def poll(self, is_done: Callable[[], bool], *, to_the_end: bool = False) -> None:
+        """Wait for a GPU, which has no way to wake a loop. With `to_the_end`, even if cancelled."""
+        while not is_done():
+            time.sleep(50e-6)  # noqa: ASYNC251 - this copier blocks
+
+    async def reclaim(self) -> bool:
+        """Free the GPU memory that is only being kept for reuse. False if there was none."""
+        return False
+
     def dispose(self, free: Callable[[], object]) -> None:
         """Have `free` called, which may be slow. Safe from a finalizer, on any thread."""
         try:
@@ -51,6 +62,19 @@ class Copier:
 
 
 BLOCKING = Copier()
+
+
+class Disposal:
+    """Has `free` called by `Copier.dispose` once nothing refers to this."""
+
+    def __init__(self, copier: Copier, free: Callable[[], object]) -> None:
+        self._copier = copier
+        self._free = free
+        self._pid = os.getpid()
+
+    def __del__(self) -> None:
+        if self._pid == os.getpid():  # a fork has no CUDA
+            self._copier.dispose(vars(self).pop("_free"))
 
 
 def finish(work: Coroutine[Any, Any, T]) -> T:
@@ -66,6 +90,7 @@ class LoopCopier(Copier):
     """Copies in slices between turns of the loop, and blocks only on short-lived threads."""
 
     def __init__(self, threads: ThreadRunner) -> None:
+        self.on_reclaim: Callable[[], Awaitable[bool]] = BLOCKING.reclaim
         self._threads = threads
         self._turn = anyio.Lock()
         self._copied = 0
@@ -101,6 +126,20 @@ class LoopCopier(Copier):
         finally:
             await self._see_out(outcomes)
         outcomes.pop().unwrap()
+
+    async def poll(self, is_done: Callable[[], bool], *, to_the_end: bool = False) -> None:
+        began = time.monotonic()
+        try:
+            while not is_done():
+                await _pause(time.monotonic() - began)
+        except anyio.get_cancelled_exc_class():
+            while to_the_end and not is_done():  # asyncio's own cancellation goes through a shield
+                with anyio.CancelScope(shield=True), suppress(anyio.get_cancelled_exc_class()):
+                    await _pause(time.monotonic() - began)
+            raise
+
+    async def reclaim(self) -> bool:
+        return await self.on_reclaim()
 
     def copy_now(self, to: Region, source: Region) -> None:
         """One core cannot use all of memory's bandwidth, so a thread works from the other end."""
@@ -179,6 +218,11 @@ class LoopCopier(Copier):
 
     def _collect(self) -> None:
         _free_all(self._garbage)
+
+
+async def _pause(waited: float) -> None:
+    """So that a wait is over at once if it is short, and otherwise a little late."""
+    await anyio.sleep(0 if waited < _EAGER_SECONDS else min(waited / 16, _LONGEST_NAP))
 
 
 def _free_all(garbage: deque[Callable[[], object]]) -> None:

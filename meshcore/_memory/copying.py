@@ -1,47 +1,56 @@
 """Copying one array into another, whatever their libraries, devices and strides."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from meshcore._base.errors import MeshError, TransferError, summarize
 from meshcore._memory.copier import SLICE, Copier
-from meshcore._memory.gpu import GpuJob
+from meshcore._memory.gpu import GpuJob, region_of
 from meshcore._memory.kinds import GpuKind, HostKind, Kind
-from meshcore._memory.libraries import kind_of
+from meshcore._memory.libraries import BYTES, NUMPY, RawArray, kind_of
 from meshcore._memory.mappings import Mapping
+from meshcore._memory.pieces import cut, pieces
 from meshcore._memory.regions import Region
 
 
 async def assign(copier: Copier, kind: HostKind, to: Any, source: Any) -> None:
     """`to[...] = source`, a slice at a time."""
-    for into, piece in _slices(to, source):
-        await copier.pace(piece.nbytes)
-        kind.assign(into, piece)
+    for piece in pieces(source.shape, source.itemsize, SLICE):
+        await copier.pace(piece.size)
+        kind.assign(cut(to, piece), cut(source, piece))
 
 
-def _slices(to: Any, source: Any) -> Iterator[tuple[Any, Any]]:
-    if source.nbytes <= SLICE or not source.shape:
-        yield to, source
-        return
-    length = source.shape[0]
-    rows = SLICE // (source.nbytes // length)
-    for start in range(0, length, rows or 1):
-        if rows or len(source.shape) == 1:
-            yield to[start : start + (rows or 1)], source[start : start + (rows or 1)]
-        else:
-            yield from _slices(to[start], source[start])
+async def copy_arrays(copier: Copier, job: GpuJob, pairs: Iterable[tuple[Any, Any]]) -> None:
+    """Each pair is to and from, of one shape and dtype. Raises `TransferError`."""
+    direct = []
+    with failing("the array could not be copied"):
+        for to, source in pairs:
+            to_kind, kind = kind_of(to), kind_of(source)
+            assert to_kind is not None and kind is not None
+            to_kind.note_write(to)
+            (to, _), (source, _) = job.undress(to_kind, to), job.undress(kind, source)
+            is_on_gpu = isinstance(to_kind, GpuKind) or isinstance(kind, GpuKind)
+            if is_on_gpu and to_kind.is_dense(to) and kind.is_dense(source):
+                direct.append((job.follow(to_kind, to), job.follow(kind, source)))
+            else:
+                for piece in pieces(source.shape, source.itemsize):
+                    await _copy(copier, job, to_kind, cut(to, piece), kind, cut(source, piece))
+        if direct:
+            await job.copy(direct)
 
 
-async def copy_array(copier: Copier, job: GpuJob, to: Any, source: Any) -> None:
-    """The two have the same shape and dtype. Raises `TransferError`."""
-    to_kind, kind = kind_of(to), kind_of(source)
-    assert to_kind is not None and kind is not None
-    to_kind.note_write(to)
-    (to, _), (source, _) = to_kind.undress(to), kind.undress(source)
-    if source.nbytes:
-        with failing("the array could not be copied"):
-            await _copy(copier, job, to_kind, to, kind, source)
+def array_like(region: Region, value: Any) -> Any:
+    """The bytes of `region` as an array that `value` can be copied to or from."""
+    kind = kind_of(value)
+    assert kind is not None
+    array: Any = memoryview(value) if kind is BYTES else value
+    dtype, shape = kind.dtype(array), tuple(array.shape)
+    if region.device is not None:
+        return RawArray(region, str(dtype), array.itemsize, shape)
+    if isinstance(kind, HostKind) and kind is not BYTES:
+        return kind.view(region.view(), dtype, shape)
+    return NUMPY.view(region.view(), f"V{array.itemsize}", shape)
 
 
 async def _copy(
@@ -59,7 +68,7 @@ async def _copy(
         return await assign(copier, to_kind, to, view)
     assert isinstance(to_kind, GpuKind)
     if to_kind.is_dense(to):
-        return await job.copy([(job.follow(to_kind, to)[0], dense)])
+        return await job.copy([(job.follow(to_kind, to), dense)])
     copy, region = job.new_like(to_kind, to)
     await job.copy([(region, dense)])
     await job.assign(to_kind, to, copy)
@@ -70,7 +79,7 @@ async def _dense(copier: Copier, job: GpuJob, kind: Kind, array: Any) -> Region:
         return await job.dense(kind, array)
     assert isinstance(kind, HostKind)
     if kind.is_dense(array):
-        return Region(kind.address(array), array.nbytes, array)
+        return region_of(kind, array)
     region = scratch(copier, array.nbytes)
     await assign(copier, kind, kind.view(region.view(), kind.dtype(array), array.shape), array)
     return region
@@ -87,5 +96,6 @@ def failing(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        error.__traceback__ = None  # its frames may hold much memory, on a GPU that is full
         why = str(error) if isinstance(error, MeshError) else summarize(error)
         raise TransferError(f"{what}: {why}") from error

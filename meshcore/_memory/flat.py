@@ -6,10 +6,11 @@ import msgspec
 
 from meshcore._memory.copier import Copier
 from meshcore._memory.copying import assign, failing
-from meshcore._memory.gpu import Contexts, GpuJob
+from meshcore._memory.gpu import GpuJob, region_of
 from meshcore._memory.kinds import Dress, GpuKind, HostKind, Kind, Shape
 from meshcore._memory.libraries import kind_of
 from meshcore._memory.regions import Region
+from meshcore._memory.streams import Contexts
 
 
 class Outline(msgspec.Struct, frozen=True):
@@ -31,14 +32,14 @@ async def flatten(value: Any, copier: Copier, contexts: Contexts) -> tuple[Outli
     """The items are in C order, and may be `value`'s own memory. Raises `TransferError`."""
     kind = kind_of(value)
     assert kind is not None
-    array, dress = kind.undress(value)
+    job = GpuJob(copier, contexts)
+    array, dress = job.undress(kind, value)
     outline = Outline(kind, kind.dtype(array), tuple(array.shape), dress)
     if isinstance(kind, HostKind) and array.nbytes and kind.is_dense(array):
-        return outline, Region(kind.address(array), array.nbytes, array).view()
+        return outline, region_of(kind, array).view()
     with failing("an array could not be copied"):
         items = memoryview(bytearray(array.nbytes))
         if isinstance(kind, GpuKind):
-            job = GpuJob(copier, contexts)
             await job.copy([(Region.of(items), await job.dense(kind, array))])
         elif isinstance(kind, HostKind) and items:
             await assign(copier, kind, kind.view(items, outline.dtype, outline.shape), array)
@@ -54,6 +55,6 @@ async def rebuild(outline: Outline, items: memoryview, copier: Copier, contexts:
         assert isinstance(kind, GpuKind)
         with failing("an array could not be put on a GPU"):
             job = GpuJob(copier, contexts)
-            array, region = job.new(kind, outline.dtype, outline.shape)
-            await job.copy([(region, Region.of(items))])
+            (array,) = await job.new(kind, [(outline.dtype, outline.shape)])
+            await job.copy([(region_of(kind, array), Region.of(items))])
     return outline.dress(array) if outline.dress else array

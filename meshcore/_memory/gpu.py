@@ -1,31 +1,41 @@
 """Copies to and from GPU arrays, in order with the work that the user has queued on them.
 
-Each copy is on a stream of meshcore's own, and is complete before anyone is told of it. So no
-process's stream ever waits for another process, which might die (G6), and what arrives is ready
-on any stream.
+- A snapshot is queued among the user's own work, and nothing on the host waits for it.
+- Any other copy is queued only once it can run, on a stream of meshcore's own, and is complete
+  before anyone is told of it. So what arrives is ready on any stream.
+- No stream ever waits for another process, which might die (G6).
+- The loop never blocks on a GPU. It polls an event between its turns.
 """
 
+import contextlib
 import functools
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
+from meshcore._memory.consumers import Consumer
 from meshcore._memory.copier import Copier
-from meshcore._memory.kinds import GpuKind, Shape
-from meshcore._memory.libraries import GPU_KINDS
+from meshcore._memory.kinds import Dress, GpuKind, Kind, Shape
+from meshcore._memory.pieces import cut, pieces
 from meshcore._memory.regions import Region
-from meshcore._native import dlpack
-from meshcore._native.cuda import Device, Stream, devices
+from meshcore._memory.streams import (
+    Contexts,
+    catch_up,
+    check_not_capturing,
+    current_contexts,
+    current_device,
+    user_streams,
+)
+from meshcore._native.cuda import Device, Event, Stream, devices, relaxed_capture
 
-# The contexts of an actor's own thread, as of when it last handed over to the loop.
-Contexts: TypeAlias = dict[GpuKind, tuple[int, Any]]
+__all__ = ["GpuJob", "region_of", "relaxed_capture"]
+
 Copies: TypeAlias = Sequence[tuple[Region, Region]]  # to, and from
 
-_SPIN = 200e-6  # about what it costs to wait on a thread instead
 
-
-def current_contexts() -> Contexts:
-    return {kind: context for kind in GPU_KINDS if (context := kind.current())}
+def region_of(kind: Kind, array: Any) -> Region:
+    """It is all of `array` only if that is dense."""
+    device = devices()[kind.ordinal(array)] if isinstance(kind, GpuKind) else None
+    return Region(kind.address(array), array.nbytes, array, device)
 
 
 class GpuJob:
@@ -34,129 +44,161 @@ class GpuJob:
     def __init__(self, copier: Copier, contexts: Contexts) -> None:
         self._copier = copier
         self._contexts = contexts
-        self._streams: dict[Device, Stream] = {}
-        self._under_way: list[tuple[Region, Region]] = []
+        self._behind: dict[tuple[GpuKind, Device], list[Event]] = {}
+        self._has_caught_up = False
 
-    def follow(self, kind: GpuKind, array: Any) -> tuple[Region, dlpack.Tensor]:
-        """Put this job behind the current stream, of the loop and of the actor's thread.
+    def undress(self, kind: Kind, value: Any) -> tuple[Any, Dress]:
+        """As `Kind.undress`, which may queue work that reads `value`."""
+        if isinstance(kind, GpuKind) and not self._has_caught_up:
+            self._has_caught_up = True
+            catch_up(self._contexts)
+        array, dress = kind.undress(value)
+        if isinstance(kind, GpuKind) and kind.address(array) != kind.address(value):
+            self._mark(kind, devices()[kind.ordinal(array)])
+        return array, dress
 
-        The region is all of `array` only if that is dense.
-        """
-        device = devices()[kind.ordinal(array)]
-        ordinal, theirs = self._contexts.get(kind, (None, None))
-        for stream in [None, theirs] if ordinal == device.ordinal else [None]:
-            with kind.using(device.ordinal, stream):
-                capsule = array.__dlpack__(stream=self._stream(device).handle)
-        tensor = dlpack.read(capsule)
-        return Region(tensor.address, array.nbytes, capsule, device), tensor
+    def follow(self, kind: Kind, array: Any) -> Region:
+        """Put this job behind the user's streams. It gives `region_of(kind, array)`."""
+        region = region_of(kind, array)
+        if (
+            isinstance(kind, GpuKind)
+            and region.device
+            and (kind, region.device) not in self._behind
+        ):
+            self._mark(kind, region.device)
+        return region
 
-    def new(self, kind: GpuKind, dtype: str, shape: Shape) -> tuple[Any, Region]:
-        """An array on the current device, from the library's own allocator."""
-        with kind.using(*self._contexts.get(kind, (None, None))):
-            array = kind.empty(dtype, shape)
-        return array, self.follow(kind, array)[0]
+    async def settle(self, *, to_the_end: bool = False) -> None:
+        """Wait for all that this job is behind; with `to_the_end`, even if cancelled."""
+        events = [event for some in self._behind.values() for event in some]
+        self._behind.clear()
+        await self._copier.poll(lambda: all(map(Event.is_done, events)), to_the_end=to_the_end)
 
-    async def assign(self, kind: GpuKind, to: Any, source: Any) -> None:
-        """`to[...] = source` by the library, which is how strides are dealt with."""
-        self.follow(kind, to)
-        self.follow(kind, source)
-        await self.settle()
-        with kind.using(kind.ordinal(to)):
-            kind.assign(to, source)
-        self.follow(kind, to)
-        await self.settle(to_the_end=True)
+    def new_now(self, kind: GpuKind, outlines: Sequence[tuple[str, Shape]]) -> list[Any]:
+        """Arrays on the current device, from the library's own allocator. See consumers.py."""
+        device = current_device(kind, self._contexts)
+        streams = user_streams(kind, device, self._contexts)
+        if all(stream.handle for stream in streams):  # this may be an actor's thread, not its loop
+            streams.append(Stream(device, 0))
+        consumer = Consumer(self._copier, device, streams, (self._contexts, current_contexts()))
+        with _working_on(kind, device):
+            return kind.allocate(consumer, outlines)
+
+    def new_for_any_stream(self, kind: GpuKind, outlines: Sequence[tuple[str, Shape]]) -> list[Any]:
+        """The same, for someone else to fill after `settle`: an allocation may be queued work."""
+        arrays, device = self.new_now(kind, outlines), current_device(kind, self._contexts)
+        self._behind.setdefault((kind, device), []).append(device.stream.record())
+        return arrays
+
+    async def new(self, kind: GpuKind, outlines: Sequence[tuple[str, Shape]]) -> list[Any]:
+        """As `new_now`, but before it fails it has the pool give back what that is keeping."""
+        try:
+            return self.new_now(kind, outlines)
+        except Exception as error:
+            error.__traceback__ = None  # its frames hold the arrays that there was room for
+            if not await self._copier.reclaim():
+                raise
+        return self.new_now(kind, outlines)
 
     def new_like(self, kind: GpuKind, array: Any) -> tuple[Any, Region]:
-        with kind.using(kind.ordinal(array)):
-            dense = kind.empty(kind.dtype(array), tuple(array.shape))
-        return dense, self.follow(kind, dense)[0]
+        """A dense array to work with. Queued work may still use its memory, so it is followed."""
+        with _working_on(kind, device := devices()[kind.ordinal(array)]):
+            dense = kind.empty_like(array)
+        self._mark(kind, device)
+        return dense, region_of(kind, dense)
 
     async def dense(self, kind: GpuKind, array: Any) -> Region:
         """The items of `array` in C order: its own memory, or a copy."""
         if kind.is_dense(array):
-            return self.follow(kind, array)[0]
+            return self.follow(kind, array)
         copy, region = self.new_like(kind, array)
         await self.assign(kind, copy, array)
         return region
 
-    def snapshot(self, to: Region, kind: GpuKind, array: Any) -> None:
-        """Queue a copy after the work queued so far, and before what the loop queues from now on.
+    async def assign(self, kind: GpuKind, to: Any, source: Any) -> None:
+        """`to[...] = source` by the library, which is how strides are dealt with."""
+        self.follow(kind, source)
+        device = self.follow(kind, to).device
+        assert device is not None
+        await self.settle()
+        with _working_on(kind, device):
+            kind.assign(to, source)
+        self._mark(kind, device)
+        await self.settle(to_the_end=True)
 
-        It is complete after `settle`. Only a copy to the host blocks.
+    def snapshot(self, kind: GpuKind, device: Device, arrays: Sequence[tuple[Region, Any]]) -> None:
+        """Copy each to its region, after the work queued so far and before what is queued later.
+
+        The regions are of one block, whose event says when that is done. If it is in host memory
+        it has none, and this blocks.
         """
-        source, _ = self.follow(kind, array)
-        assert source.device is not None
-        stream, ordinal = self._stream(source.device), source.device.ordinal
-        if not kind.is_dense(array):
-            dense, _ = self.new_like(kind, array)
-            with kind.using(ordinal):
-                stream.precede(kind.stream_handle())
-                kind.assign(dense, array)
-            source, _ = self.follow(kind, dense)
-        if source.size:
-            self._under_way.append((to, source))
-            stream.copy(to.address, source.address, source.size)
-            with kind.using(ordinal):
-                stream.precede(kind.stream_handle())
-
-    async def settle(self, *, to_the_end: bool = False) -> None:
-        """Wait for all that this job is behind; with `to_the_end`, even if cancelled."""
-        run = self._copier.run_to_the_end if to_the_end else self._copier.run_blocking
-        for stream in list(self._streams.values()):
-            if not _becomes_idle(stream):
-                await run(functools.partial(_wait, stream, self._under_way))
+        stream, *others = streams = user_streams(kind, device, self._contexts)
+        check_not_capturing(streams)
+        for other in others:
+            stream.wait_for(other)
+        try:
+            dense = []
+            for to, array in arrays:
+                if not kind.is_dense(array):
+                    _snapshot_in_pieces(stream, to, kind, array)
+                elif to.size:
+                    dense.append((to.address, kind.address(array), to.size))
+            stream.copy(dense)
+        finally:
+            event = stream.record(written := arrays[0][0].written)
+        for other in others:
+            other.wait_for(stream)
+        if written is None:
+            event.synchronize()
 
     async def copy(self, copies: Copies) -> None:
-        """Cancelling this either copies nothing, or waits for it all."""
+        """Cancelling this either copies nothing more, or waits for what it has begun."""
         await self.settle()
+        for event in {source.written for _, source in copies if source.written}:
+            await self._copier.poll(event.is_done)
         by_stream: dict[Stream, list[tuple[Region, Region]]] = {}
         for to, source in copies:
             device = to.device or source.device
             assert device is not None
             if source.size:
-                by_stream.setdefault(self._stream(device), []).append((to, source))
+                stream = device.stream if to.device and source.device else device.host_stream
+                by_stream.setdefault(stream, []).append((to, source))
         for stream, some in by_stream.items():
-            if all(to.device and source.device for to, source in some):
-                _enqueue(stream, some)
-                if not _becomes_idle(stream):
-                    await self._copier.run_to_the_end(functools.partial(_wait, stream, some))
+            if stream is stream.device.stream:
+                await self._copier.poll(_enqueue(stream, some).is_done, to_the_end=True)
             else:
-                await self._copier.run_to_the_end(
-                    functools.partial(_enqueue_and_wait, stream, some)
-                )
+                await self._copier.run_to_the_end(functools.partial(_copy_blocking, stream, some))
 
-    def abandon(self) -> None:
-        """Hold what its snapshots touch until they are complete (G11)."""
-        for stream in self._streams.values() if self._under_way else ():
-            self._copier.dispose(functools.partial(_wait, stream, self._under_way))
-
-    def _stream(self, device: Device) -> Stream:
-        if device not in self._streams:
-            self._streams[device] = Stream(device)
-        return self._streams[device]
+    def _mark(self, kind: GpuKind, device: Device) -> None:
+        check_not_capturing(streams := user_streams(kind, device, self._contexts))
+        self._behind.setdefault((kind, device), []).extend(each.record() for each in streams)
 
 
-def _becomes_idle(stream: Stream) -> bool:
-    until = time.perf_counter() + _SPIN
-    while not stream.is_idle():
-        if time.perf_counter() > until:
-            return False
-    return True
+@contextlib.contextmanager
+def _working_on(kind: GpuKind, device: Device) -> Iterator[None]:
+    with relaxed_capture(), kind.on_device(device.ordinal):
+        yield
 
 
-def _enqueue(stream: Stream, copies: Copies) -> None:
+def _snapshot_in_pieces(stream: Stream, to: Region, kind: GpuKind, array: Any) -> None:
+    """The library reuses each piece's memory only in the order of `stream`."""
+    for piece in pieces(array.shape, array.itemsize):
+        with _working_on(kind, stream.device):
+            dense = kind.empty_like(part := cut(array, piece))
+            kind.assign(dense, part)
+        stream.copy([(to.address + piece.start, kind.address(dense), piece.size)])
+        del dense
+
+
+def _enqueue(stream: Stream, copies: Copies) -> Event:
     try:
-        for to, source in copies:
-            stream.copy(to.address, source.address, source.size)
+        stream.copy((to.address, source.address, source.size) for to, source in copies)
+        return stream.record()
     except BaseException:
-        stream.synchronize()  # those before it are under way (G11)
+        stream.record().synchronize()  # those before it are under way (G11)
         raise
 
 
-def _wait(stream: Stream, held: Copies) -> None:
-    stream.synchronize()
-
-
-def _enqueue_and_wait(stream: Stream, copies: Copies) -> None:
-    _enqueue(stream, copies)
-    stream.synchronize()
+def _copy_blocking(stream: Stream, copies: Copies) -> None:
+    stream.wait_for(stream.device.stream)  # on which a new array may have yet to be allocated
+    _enqueue(stream, copies).synchronize()

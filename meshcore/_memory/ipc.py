@@ -1,5 +1,6 @@
 """GPU memory that other processes on this machine can map, by CUDA IPC."""
 
+import contextlib
 import functools
 import os
 import weakref
@@ -8,8 +9,8 @@ from collections.abc import Callable
 import msgspec
 
 from meshcore._base.errors import TransferError
-from meshcore._memory.copier import Copier
-from meshcore._native.cuda import Device, devices
+from meshcore._memory.copier import Copier, Disposal
+from meshcore._native.cuda import Device, Event, devices
 
 
 class IpcName(msgspec.Struct, frozen=True, array_like=True, tag=1):
@@ -17,11 +18,10 @@ class IpcName(msgspec.Struct, frozen=True, array_like=True, tag=1):
     namespace: int  # of pids, in which the exporter will watch for the importer's exit
     uuid: bytes  # ordinals depend on CUDA_VISIBLE_DEVICES
     handle: bytes
+    event: bytes | None
 
     def find_device(self) -> Device | None:
-        """The GPU that it is on, if this process can map it."""
-        if self.namespace != _namespace():
-            return None
+        """The GPU that it is on, if this process sees that. It may be opened for another too."""
         try:
             return next((each for each in devices() if each.uuid == self.uuid), None)
         except TransferError:
@@ -39,64 +39,87 @@ _exports: weakref.WeakValueDictionary[bytes, "Export"] = weakref.WeakValueDictio
 class Export:
     """A whole allocation. It must be kept until every importer has closed it or exited (G11)."""
 
-    def __init__(self, device: Device, address: int, size: int, owner: object = None) -> None:
+    failure = ""  # why `written` will never be done
+
+    def __init__(
+        self, device: Device, address: int, size: int, owner: object, written: Event | None = None
+    ) -> None:
         self.device = device
         self.address = address
         self.size = size
         self.owner = owner
-        self.name = IpcName(os.urandom(12), _namespace(), device.uuid, device.export(address))
+        self.written = written
+        handles = device.export(address), written.export() if written else None
+        self.name = IpcName(os.urandom(12), _namespace(), device.uuid, *handles)
         _exports[self.name.key] = self
 
 
-def allocate(copier: Copier, device: Device, size: int) -> Export:
-    """Blocks."""
+def allocate(copier: Copier, device: Device, size: int, on_freed: Callable[[], object]) -> Export:
+    """With an event that says when it has been written. Blocks."""
+
+    def free() -> None:
+        device.free(address)
+        on_freed()
+
     address = device.allocate(size)
-    return Export(device, address, size, _Undo(copier, functools.partial(device.free, address)))
+    owner = Disposal(copier, free)
+    return Export(device, address, size, owner, Event.create(device, interprocess=True))
+
+
+class _Opened:
+    """What an `Import` has to close."""
+
+    def __init__(self, on_closed: Callable[[], object]) -> None:
+        self.addresses: list[tuple[Device, int]] = []
+        self.events: list[Event] = []
+        self.is_exposed = False
+        self._on_closed = on_closed
+
+    def close(self) -> None:
+        """After an error it is still mapped, so its owner must not hear otherwise (G11)."""
+        for event in self.events:
+            event.close()
+        for device, address in self.addresses:
+            if self.is_exposed:
+                device.synchronize()
+            device.close(address)
+        self._on_closed()
 
 
 class Import:
     """Another process's export, which is closed once nothing refers to this."""
 
-    def __init__(
-        self, copier: Copier, name: IpcName, on_closed: Callable[[], object], *, is_lent: bool
-    ) -> None:
-        """If it `is_lent`, the user's own kernels may touch it, on any stream."""
+    def __init__(self, copier: Copier, name: IpcName, on_closed: Callable[[], object]) -> None:
         self._copier = copier
         self._name = name
-        self._own: Export | None = None
-        self._opens: list[tuple[Device, int]] = []
-        # One finalizer does both, since a collection would run two in any order (G11).
-        self._undo = _Undo(copier, functools.partial(_close, self._opens, is_lent, on_closed))
+        self._own = _exports.get(name.key)
+        self._opened = _Opened(on_closed)
+        self._addresses: dict[Device, int] = {}
+        # One finalizer does it all, since a collection would run several in any order (G11).
+        self._disposal = Disposal(copier, self._opened.close)
 
-    async def open(self, device: Device) -> int:
-        """Its address for `device`, which raises `TransferError` if that cannot reach it."""
-        if own := _exports.get(self._name.key):
-            self._own = own
-            return own.address
-        if device not in dict(self._opens):
-            await self._copier.run_blocking(functools.partial(self._open, device))
-        return dict(self._opens)[device]
+    async def open(self, device: Device) -> int | None:
+        """Its address for `device`, unless that cannot reach it."""
+        if self._own is not None:
+            return self._own.address
+        if device not in self._addresses and self._name.namespace == _namespace():
+            with contextlib.suppress(TransferError):
+                await self._copier.run_blocking(functools.partial(self._open, device))
+        return self._addresses.get(device)
+
+    def is_written(self) -> bool:
+        """Whether the exporter's GPU has finished writing to it, once it is open."""
+        event = self._own.written if self._own else self._opened.events[0]
+        return event is None or event.is_done()
+
+    def expose(self) -> None:
+        """The user's own kernels may touch it from now on, on any stream."""
+        self._opened.is_exposed = True
 
     def _open(self, device: Device) -> None:
         # Two tasks may get here. The driver counts opens, and each has its close.
-        self._opens.append((device, device.open(self._name.handle)))
-
-
-def _close(opens: list[tuple[Device, int]], is_lent: bool, on_closed: Callable[[], object]) -> None:
-    """After an error it is still mapped, so its owner must not hear otherwise (G11)."""
-    for device, address in opens:
-        if is_lent:
-            device.synchronize()
-        device.close(address)
-    on_closed()
-
-
-class _Undo:
-    def __init__(self, copier: Copier, undo: Callable[[], object]) -> None:
-        self._copier = copier
-        self._undo = undo
-        self._pid = os.getpid()
-
-    def __del__(self) -> None:
-        if self._pid == os.getpid():  # a fork has no CUDA
-            self._copier.dispose(vars(self).pop("_undo"))
+        opened, name = self._opened, self._name
+        opened.addresses.append((device, address := device.open(name.handle)))
+        if name.event is not None and not opened.events:
+            opened.events.append(Event.open(device, name.event))
+        self._addresses[device] = address

@@ -7,6 +7,10 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
+import msgspec
+
+from meshcore._memory.consumers import Consumer
+
 Dress: TypeAlias = Callable[[Any], Any] | None
 Shape: TypeAlias = tuple[int, ...]
 
@@ -22,6 +26,10 @@ class Kind(ABC):
 
     @abstractmethod
     def accepts(self, value: object) -> bool: ...
+
+    @abstractmethod
+    def address(self, array: Any) -> int:
+        """Of its first item."""
 
     def undress(self, value: Any) -> tuple[Any, Dress]:
         """The plain array in `value`, and what makes another such array the same sort of thing."""
@@ -76,10 +84,6 @@ class Kind(ABC):
 
 class HostKind(Kind):
     @abstractmethod
-    def address(self, array: Any) -> int:
-        """Of its first item."""
-
-    @abstractmethod
     def view(
         self,
         memory: memoryview,
@@ -90,30 +94,38 @@ class HostKind(Kind):
     ) -> Any: ...
 
 
+class Context(msgspec.Struct, frozen=True):
+    """What is current for one library on one thread."""
+
+    ordinal: int
+    streams: tuple[int, ...]  # a handle for each device
+    owner: object = None  # which keeps them from being destroyed
+
+
 class GpuKind(Kind):
-    """Its arrays speak DLPack. A *context* is a thread's current device and stream."""
+    """Its arrays speak DLPack. The library's own work on them is queued on its current stream."""
 
     @abstractmethod
     def ordinal(self, array: Any) -> int: ...
 
     @abstractmethod
-    def current(self) -> tuple[int, Any] | None:
-        """This thread's context, or `None` if the library has not begun to use CUDA."""
+    def current(self) -> Context | None:
+        """This thread's, or `None` if the library has not begun to use CUDA."""
 
     @abstractmethod
-    def using(self, ordinal: int | None, stream: Any = None) -> AbstractContextManager[object]:
-        """Make these current. `None` leaves one as it is."""
+    def on_device(self, ordinal: int) -> AbstractContextManager[object]:
+        """Make it the current one."""
 
     @abstractmethod
-    def stream_handle(self) -> int:
-        """The driver's name for the current stream."""
+    def empty_like(self, array: Any) -> Any:
+        """In C order, on the current device and for use on the current stream."""
 
     @abstractmethod
-    def empty(self, dtype: str, shape: Shape) -> Any:
-        """On the current device."""
+    def allocate(self, consumer: Consumer, outlines: Sequence[tuple[str, Shape]]) -> list[Any]:
+        """An array of each dtype and shape, as consumers.py says. Its device is current."""
 
     @abstractmethod
-    def from_dlpack(self, offer: object) -> Any: ...
+    def from_dlpack(self, offer: Any) -> Any: ...
 
 
 @functools.cache

@@ -1,27 +1,27 @@
-"""The large things in a message: copied out of the sender's values, and made into the receiver's.
+"""The large things in a message, and copying them out of the sender's values.
 
-    Part  --Staging-->  Staged, in a pooled block  ==some path==>  Region  --unload-->  a buffer
+    Part  --Staging-->  Staged, in a pooled block  ==some path==>  Region  --Unloading-->  a buffer
 
 The pickle then takes each buffer as it is, or makes a view of it.
 """
 
 import contextlib
 import enum
-import io
+import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
 
-from meshcore._memory.copier import BLOCKING, SLICE, Copier, finish
-from meshcore._memory.copying import assign, failing, scratch
-from meshcore._memory.gpu import Contexts, GpuJob
-from meshcore._memory.kinds import GpuKind, HostKind, Kind, find_kind
+from meshcore._memory.copier import SLICE, Copier
+from meshcore._memory.copying import assign, failing
+from meshcore._memory.gpu import GpuJob, region_of
+from meshcore._memory.kinds import GpuKind, HostKind, Kind
 from meshcore._memory.libraries import BYTES, kind_of
-from meshcore._memory.mappings import Access, SegmentName, open_segment
 from meshcore._memory.pool import BlockRef, Pool
 from meshcore._memory.regions import Region
-from meshcore._native.cuda import Device, devices
+from meshcore._memory.streams import Contexts
+from meshcore._native.cuda import Event, devices
 
 _ALIGNMENT = 64  # what Arrow and torch ask of their own buffers
 _WORTH_A_THREAD = 16 << 20
@@ -33,13 +33,19 @@ class HostForm(enum.IntEnum):
     BYTEARRAY = 2
 
 
-class GpuForm(msgspec.Struct, frozen=True, array_like=True):
+class GpuForm(msgspec.Struct, frozen=True, array_like=True, tag=0):
     kind: str
     dtype: str
     shape: tuple[int, ...]
 
 
-Form: TypeAlias = HostForm | GpuForm
+class RegionForm(msgspec.Struct, frozen=True, array_like=True, tag=1):
+    """Of a GPU array that stays as the `Region` it arrived in, for the receiver to copy from."""
+
+    ordinal: int | None  # of the receiver's GPU that it is for
+
+
+Form: TypeAlias = HostForm | GpuForm | RegionForm
 
 
 class Part(msgspec.Struct, frozen=True, eq=False):
@@ -67,7 +73,7 @@ class Part(msgspec.Struct, frozen=True, eq=False):
 
     @classmethod
     def of_buffer(cls, buffer: Any) -> "Part":
-        """What `unload` would make `buffer` of."""
+        """What `Unloading` would make `buffer` of."""
         if isinstance(kind := kind_of(buffer), GpuKind):
             return cls.of_array(kind, buffer, buffer)
         view = memoryview(buffer)
@@ -105,25 +111,37 @@ def stage_at_once(parts: Sequence[Any], allocate: Callable[[int], BlockRef]) -> 
 
 
 class Staging:
-    """The one copy that a sender makes. Both steps raise `TransferError`.
+    """The one copy that a sender makes. Each step raises `TransferError`.
 
-    `add` takes a snapshot of every part that could change, with no checkpoint. `finish` does
-    what is safe beside other tasks: it copies `bytes`, and waits for the GPUs.
+    `add` takes a snapshot of every part that could change, with no checkpoint. `finish` copies
+    `bytes`, which is safe beside other tasks. Then the parts can be sent. A block that is `on_gpus`
+    says for itself when it has been written, and until then something must `see_out` the copies.
     """
 
     def __init__(self, pool: Pool, copier: Copier, contexts: Contexts, *, shared: bool) -> None:
+        self.on_gpus: list[BlockRef] = []
         self._pool = pool
         self._copier = copier
         self._shared = shared
         self._job = GpuJob(copier, contexts)
         self._constant: list[tuple[Region, Part]] = []
+        self._sources: list[object] = []  # that a GPU may still be reading (G11)
 
     def add(self, parts: Sequence[Part | Staged]) -> list[Staged]:
         """These get blocks of their own."""
         with self._copying():
             places = self._find_places([part for part in parts if isinstance(part, Part)])
+            from_gpus: dict[tuple[GpuKind, int], list[tuple[Region, Any]]] = {}
             for part, place in places.items():
-                self._take(part, place.block_ref.region.part(place.start, place.size))
+                kind, to = part.kind, place.block_ref.region.part(place.start, place.size)
+                if isinstance(kind, GpuKind):
+                    key = kind, kind.ordinal(part.array)
+                    from_gpus.setdefault(key, []).append((to, part.array))
+                else:
+                    self._take(part, to)
+            for (kind, ordinal), arrays in from_gpus.items():
+                self._sources.append(arrays)
+                self._job.snapshot(kind, devices()[ordinal], arrays)
         return [places[part] if isinstance(part, Part) else part for part in parts]
 
     async def finish(self) -> None:
@@ -131,7 +149,15 @@ class Staging:
         with self._copying():
             for to, part in self._constant:
                 await assign(self._copier, BYTES, to.view(), part.array)
-            await self._job.settle()
+        self._constant.clear()
+
+    async def see_out(self) -> None:
+        with self._copying():
+            for event in self._events():
+                await self._copier.poll(event.is_done)
+
+    def _events(self) -> list[Event]:
+        return [each.region.written for each in self.on_gpus if each.region.written]
 
     @contextlib.contextmanager
     def _copying(self) -> Iterator[None]:
@@ -139,21 +165,24 @@ class Staging:
             with failing("its arrays could not be copied for sending"):
                 yield
         except BaseException:
-            self._job.abandon()
+            if self.on_gpus:
+                held, self._sources = [self._sources, [*self.on_gpus]], []
+                self._copier.dispose(functools.partial(_hold_until, self._events(), held))
             raise
 
     def _find_places(self, parts: list[Part]) -> dict[Part, Staged]:
         pool = self._pool
         places: dict[Part, Staged] = {}
-        by_device: dict[Device | None, list[Part]] = {None: []}
+        by_device: dict[int | None, list[Part]] = {None: []}
         for part in parts:
             kind = part.kind
-            device = devices()[kind.ordinal(part.array)] if isinstance(kind, GpuKind) else None
-            by_device.setdefault(device, []).append(part)
+            ordinal = kind.ordinal(part.array) if isinstance(kind, GpuKind) else None
+            by_device.setdefault(ordinal, []).append(part)
         on_host = by_device[None]
-        for device, some in by_device.items():
-            if device is not None:
-                if block_ref := pool.on_device_now(device, _total(some)):
+        for ordinal, some in by_device.items():
+            if ordinal is not None:
+                if block_ref := pool.on_device_now(devices()[ordinal], _total(some)):
+                    self.on_gpus.append(block_ref)
                     places |= _lay_out(some, block_ref)
                 else:
                     on_host += some
@@ -164,15 +193,18 @@ class Staging:
 
     def _take(self, part: Part, to: Region) -> None:
         kind, array = part.kind, part.array
-        if isinstance(kind, GpuKind):
-            return self._job.snapshot(to, kind, array)
         assert isinstance(kind, HostKind)
         if kind is BYTES and type(array.obj) is bytes:
             self._constant.append((to, part))
         elif to.size >= _WORTH_A_THREAD and kind.is_dense(array):
-            self._copier.copy_now(to, Region(kind.address(array), to.size, array))
+            self._copier.copy_now(to, region_of(kind, array))
         else:
             kind.assign(kind.view(to.view(), kind.dtype(array), array.shape), array)
+
+
+def _hold_until(events: list[Event], held: object) -> None:
+    for event in events:
+        event.synchronize()
 
 
 def _aligned(size: int) -> int:
@@ -189,71 +221,6 @@ def _lay_out(parts: Sequence[Part], block_ref: BlockRef) -> dict[Part, Staged]:
         staged[part] = Staged(block_ref, start, part.size, part.form)
         start += _aligned(part.size)
     return staged
-
-
-class Unloading:
-    """The receiver's side. GPU arrays are made first, since that says which device they are on."""
-
-    def __init__(self, forms: Sequence[Form], copier: Copier, contexts: Contexts) -> None:
-        self._forms = forms
-        self._copier = copier
-        self._job = GpuJob(copier, contexts)
-        with failing("its arrays could not be put on a GPU"):
-            self._arrays = {
-                index: self._job.new(find_kind(form.kind), form.dtype, form.shape)
-                for index, form in enumerate(forms)
-                if isinstance(form, GpuForm)
-            }
-
-    def device_of(self, indices: Sequence[int]) -> Device | None:
-        """A GPU that these parts go to, unless any of them is for the host."""
-        if all(index in self._arrays for index in indices):
-            return self._arrays[indices[0]][1].device
-        return None
-
-    async def finish(self, regions: Sequence[Region]) -> list[Any]:
-        """A buffer for each form. Raises `TransferError`."""
-        with failing("its arrays could not be unloaded"):
-            if self._arrays:
-                await self._job.copy([(to, regions[at]) for at, (_, to) in self._arrays.items()])
-            return [
-                self._arrays[at][0] if at in self._arrays else await self._on_host(region, form)
-                for at, (region, form) in enumerate(zip(regions, self._forms, strict=True))
-            ]
-
-    async def _on_host(self, region: Region, form: Form) -> Any:
-        view = region.view()
-        if form is HostForm.VIEW:
-            return view
-        # Neither of these copies again, or touches a page before its turn.
-        file, array = io.BytesIO(bytes(region.size * (form is HostForm.BYTES))), bytearray()
-        write = file.write if form is HostForm.BYTES else array.__iadd__
-        for start in range(0, region.size, SLICE):
-            await self._copier.pace(SLICE)
-            write(view[start : start + SLICE])
-        return file.getvalue() if form is HostForm.BYTES else array
-
-
-def unload_here(parts: Sequence[Staged], copier: Copier, contexts: Contexts) -> list[Any]:
-    """Unload in the sender, blocking. Receivers may be reading the same memory."""
-    with failing("its arrays could not be unloaded"):
-        blocks = {
-            block_ref: _own_copy(block_ref, copier)
-            for block_ref in {part.block_ref for part in parts}
-        }
-    regions = [blocks[part.block_ref].part(part.start, part.size) for part in parts]
-    return finish(Unloading([part.form for part in parts], BLOCKING, contexts).finish(regions))
-
-
-def _own_copy(block_ref: BlockRef, copier: Copier) -> Region:
-    name, region = block_ref.block.name, block_ref.region
-    if region.device is not None:
-        return region
-    if isinstance(name, SegmentName) and (mapping := open_segment(copier, name, Access.PRIVATE)):
-        return Region(mapping.address, region.size, (mapping, block_ref))
-    copy = scratch(copier, region.size)
-    copy.view()[:] = region.view()
-    return copy
 
 
 def share_a_block(messages: Iterable[Sequence[Staged]]) -> bool:

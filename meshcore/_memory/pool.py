@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -11,7 +12,6 @@ import anyio
 import msgspec
 
 from meshcore._base.errors import TransferError
-from meshcore._base.loop import Notifier
 from meshcore._memory.copier import Copier
 from meshcore._memory.ipc import Export, allocate
 from meshcore._memory.mappings import Mapping, Segment
@@ -23,6 +23,10 @@ Block: TypeAlias = Mapping | Export
 MAX_SEGMENTS = 128  # each takes a descriptor
 MAX_IDLE = 256  # blocks
 IDLE_SECONDS = 60.0
+# No library can use the GPU memory that is idle here. So past a little on each GPU, it is kept only
+# from one send of a burst to the next, and only while several times as much is free.
+GPU_IDLE_BYTES, GPU_BURST_SECONDS, _GPU_HEADROOM = 32 << 20, 1.0, 4
+_RECLAIM_SECONDS = 1.0  # a busy process may take for ever to close its mapping
 _SMALLEST = 64 << 10
 
 
@@ -44,14 +48,16 @@ class Pool:
         self._copier = copier
         self._max_idle_bytes = max_idle_bytes
         self._call_soon = call_soon
-        self._idle: dict[Block, float] = {}  # and since when, oldest first
+        self._idle: dict[Block, float] = {}  # and until when, oldest first
         # Or a collection that found a `BlockRef` in a cycle would finalize its block as well (G11).
         self._held: set[Block] = set()
         self._returned: deque[Block] = deque()
         self._segments: weakref.WeakSet[Segment] = weakref.WeakSet()
         self._spoiled: weakref.WeakSet[Block] = weakref.WeakSet()
         self._closed = False
-        self._changed = Notifier()
+        self._expiry = anyio.CancelScope()
+        self._unfreed: set[object] = set()  # a token for each block on a GPU
+        self._tokens: weakref.WeakKeyDictionary[Block, object] = weakref.WeakKeyDictionary()
 
     def private(self, size: int) -> BlockRef:
         try:
@@ -70,10 +76,11 @@ class Pool:
 
     async def on_device(self, device: Device, size: int) -> BlockRef | None:
         """`None` if the GPU is full."""
-        make = functools.partial(allocate, self._copier, device, _round_up(size))
+        make = functools.partial(self._allocate, device, size)
         try:
             block = self._reuse(Export, size, device) or await self._copier.run_blocking(make)
         except TransferError:
+            self._drop_idle_gpu_memory()
             return None
         return self._block_ref(block, size)
 
@@ -81,9 +88,18 @@ class Pool:
         """The same with no checkpoint, so the loop waits if there is no block to reuse."""
         try:
             block = self._reuse(Export, size, device)
-            return self._block_ref(block or allocate(self._copier, device, _round_up(size)), size)
+            return self._block_ref(block or self._allocate(device, size), size)
         except TransferError:
+            self._drop_idle_gpu_memory()
             return None
+
+    async def reclaim(self) -> bool:
+        """See `Copier.reclaim`. That includes what has been dropped, and has yet to be freed."""
+        self._drop_idle_gpu_memory()
+        going = self._unfreed - {self._tokens.get(block) for block in self._held}
+        with anyio.move_on_after(_RECLAIM_SECONDS):
+            await self._copier.poll(lambda: going.isdisjoint(self._unfreed.copy()))
+        return bool(going)
 
     def spoil(self, block: Block) -> None:
         """Never use it again: some process may go on reading it, and we will not hear (G11)."""
@@ -91,9 +107,9 @@ class Pool:
 
     async def expire(self) -> NoReturn:
         while True:
-            while not self._idle:
-                await self._changed.wait()
-            await anyio.sleep_until(next(iter(self._idle.values())) + IDLE_SECONDS)
+            with self._expiry:
+                await anyio.sleep_forever()
+            self._expiry = anyio.CancelScope()
             self._take_back()
 
     def drop_idle(self) -> None:
@@ -118,6 +134,19 @@ class Pool:
                 return block
         return None
 
+    def _allocate(self, device: Device, size: int) -> Export:
+        on_freed = functools.partial(self._unfreed.discard, token := object())
+        block = allocate(self._copier, device, _round_up(size), on_freed)
+        self._tokens[block] = token
+        self._unfreed.add(token)
+        return block
+
+    def _drop_idle_gpu_memory(self) -> None:
+        self._take_back()
+        for block in [block for block in self._idle if block.device]:
+            del self._idle[block]
+            self._drop(block)
+
     def _has_room_for_a_segment(self) -> bool:
         if len(self._segments) >= MAX_SEGMENTS:
             if idle := next((each for each in self._idle if isinstance(each, Segment)), None):
@@ -132,7 +161,8 @@ class Pool:
         if not self._closed:
             self._held.add(block)
         finalizer = Finalizer(functools.partial(self._give_back, block))
-        return BlockRef(block, Region(block.address, size, finalizer, block.device))
+        written = block.written if isinstance(block, Export) else None
+        return BlockRef(block, Region(block.address, size, finalizer, block.device, written))
 
     def _give_back(self, block: Block) -> None:
         if not self._closed:
@@ -143,19 +173,33 @@ class Pool:
         now = anyio.current_time()
         while self._returned:
             self._held.remove(block := self._returned.popleft())
-            if block in self._spoiled or block.size > self._max_idle_bytes:
-                self._drop(block)
+            if seconds := self._how_long_to_keep(block):
+                self._idle[block] = now + seconds
             else:
-                self._idle[block] = now
-                self._changed.notify()
-        total = sum(block.size for block in self._idle)
-        for block, since in list(self._idle.items()):
-            is_over = total > self._max_idle_bytes or len(self._idle) > MAX_IDLE
-            if not is_over and now < since + IDLE_SECONDS:
-                break
-            total -= block.size
-            del self._idle[block]
-            self._drop(block)
+                self._drop(block)
+        total, soonest = sum(block.size for block in self._idle), math.inf
+        for block, until in list(self._idle.items()):
+            if until <= now or total > self._max_idle_bytes or len(self._idle) > MAX_IDLE:
+                total -= block.size
+                del self._idle[block]
+                self._drop(block)
+            elif until < soonest:
+                soonest = until
+        if soonest < self._expiry.deadline:
+            self._expiry.deadline = soonest
+
+    def _how_long_to_keep(self, block: Block) -> float:
+        if block in self._spoiled or block.size > self._max_idle_bytes:
+            return 0
+        if (device := block.device) is None:
+            return IDLE_SECONDS
+        idle = block.size + sum(each.size for each in self._idle if each.device is device)
+        if idle <= GPU_IDLE_BYTES:
+            return IDLE_SECONDS
+        with contextlib.suppress(TransferError):
+            if device.free_bytes() >= _GPU_HEADROOM * idle:
+                return GPU_BURST_SECONDS
+        return 0
 
     def _drop(self, block: Block) -> None:
         if isinstance(block, Segment):

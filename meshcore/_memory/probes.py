@@ -5,6 +5,7 @@ import ctypes
 
 from meshcore._base.errors import MeshError, TransferError, UsageError
 from meshcore._native import cuda, ucx
+from meshcore._native.ucx_library import rdma_cards
 
 _NO_DRIVER = "GPU arrays need NVIDIA's driver; in a container, pass the GPUs through"
 
@@ -15,13 +16,13 @@ class Missing(MeshError):
 
 def describe_ucx() -> str:
     try:
-        worker = ucx.Worker("lo")
+        worker = ucx.Worker("lo", with_cuda=True)
     except UsageError as error:
         raise Missing(str(error)) from None
     with contextlib.closing(worker):
         gpu = "takes" if worker.takes_gpu_memory else "does not take"
         transports = ", ".join(worker.transports())
-        cards = ", ".join(sorted(ucx.rdma_cards())) or "none"
+        cards = ", ".join(sorted(rdma_cards())) or "none"
         return (
             f"version {worker.version}, which {gpu} GPU memory\n"
             f"transports on loopback: {transports}; RDMA cards: {cards}"
@@ -35,7 +36,7 @@ def describe_gpus() -> list[str]:
         if isinstance(error.__cause__, OSError):
             raise Missing(f"{error}. {_NO_DRIVER}") from None
         if "NO_DEVICE" in str(error) or "STUB_LIBRARY" in str(error):
-            raise Missing(f"the driver sees no GPU ({error}); check CUDA_VISIBLE_DEVICES") from None
+            raise Missing(f"{error}; check CUDA_VISIBLE_DEVICES") from None
         raise
     return [f"GPU {each.ordinal}, {each.describe()}, CUDA {version}" for each in found]
 
@@ -74,6 +75,5 @@ def _write(device: cuda.Device, address: int, data: bytes) -> None:
 
 
 def _copy(device: cuda.Device, to: int, source: int, size: int) -> None:
-    stream = cuda.Stream(device)
-    stream.copy(to, source, size)
-    stream.synchronize()
+    device.host_stream.copy([(to, source, size)])
+    device.host_stream.record().synchronize()

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from meshcore._native import address_of, ffi
-from meshcore._native.cuda import Device
+from meshcore._native.cuda import Device, Event
 
 
 class Finalizer:
@@ -27,6 +27,7 @@ class Region(msgspec.Struct, frozen=True, eq=False):
     size: int
     owner: object
     device: Device | None = None  # None in host memory
+    written: Event | None = None  # it may be read only once this is done
 
     @classmethod
     def of(cls, buffer: Any) -> "Region":
@@ -36,7 +37,8 @@ class Region(msgspec.Struct, frozen=True, eq=False):
 
     def part(self, start: int, size: int) -> "Region":
         """Up to `size` bytes from `start`."""
-        return Region(self.address + start, min(size, self.size - start), self.owner, self.device)
+        size = min(size, self.size - start)
+        return Region(self.address + start, size, self.owner, self.device, self.written)
 
     def view(self) -> memoryview:
         """It holds the owner, and so does any array that is made of it."""

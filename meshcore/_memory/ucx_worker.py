@@ -11,10 +11,11 @@ from typing import Any, Literal, NoReturn, TypeAlias
 import anyio
 
 from meshcore._base.errors import TransferError, UsageError
-from meshcore._base.loop import Notifier, native
+from meshcore._base.loop import Notifier, logger, native
 from meshcore._memory.pins import pin
 from meshcore._memory.regions import Region
 from meshcore._native.ucx import Worker
+from meshcore._native.ucx_library import rdma_ports
 from meshcore._transport.interfaces import own_addresses
 
 Reach: TypeAlias = Literal["host", "network"]
@@ -27,26 +28,28 @@ _JAM_SECONDS = 1.0
 class Request:
     """One operation. The worker holds it, and so its memory, for as long as UCX may use that."""
 
-    __slots__ = ("changed", "failure", "handle", "region")
+    __slots__ = ("changed", "failure", "handle", "region", "rkey")
 
     def __init__(self, handle: Any, region: Region | None, changed: Notifier) -> None:
         self.handle = handle  # None once it has ended
         self.region = region
         self.changed = changed
         self.failure = ""
+        self.rkey: Any = None  # of a get or a put
 
 
 class UcxWorker:
-    def __init__(self, tcp_host: str | None, *, in_clear: bool) -> None:
+    def __init__(self, tcp_host: str | None, *, in_clear: bool, with_cuda: bool) -> None:
         """UCX has no encryption, and its listener asks for no key (G10).
 
         So it has no network at all unless that may be used `in_clear`. Then it keeps to the
-        interface that has `tcp_host`, or else to loopback.
+        interface that has `tcp_host` and to RDMA cards, or else to loopback.
         """
         self.reach: Reach = "network" if in_clear else "host"
         self._devices = _devices_for(tcp_host) if in_clear else None
-        self.native = Worker(self._devices)
-        self.on_jam: Callable[[str], object] = lambda why: None  # it must disconnect every endpoint
+        self.with_cuda = with_cuda
+        self.native = Worker(self._devices, with_cuda=with_cuda)
+        self.on_jam: list[Callable[[str], object]] = []  # these must disconnect every endpoint
         self._may_jam_at = math.inf
         self._has_moved = False
         self._pending: dict[Request, None] = {}
@@ -72,6 +75,24 @@ class UcxWorker:
     def receive(self, region: Region, tag: int, changed: Notifier) -> Request:
         handle = self.native.receive(region.address, region.size, bool(region.device), tag)
         return self._track(handle, region, changed)
+
+    def get(
+        self, endpoint: Any, region: Region, address: int, key: bytes, changed: Notifier
+    ) -> Request:
+        return self._access("ucp_get_nbx", endpoint, region, address, key, changed)
+
+    def put(
+        self, endpoint: Any, region: Region, address: int, key: bytes, changed: Notifier
+    ) -> Request:
+        return self._access("ucp_put_nbx", endpoint, region, address, key, changed)
+
+    def flush(self, endpoint: Any, changed: Notifier) -> Request:
+        return self._track(self.native.flush(endpoint), None, changed)
+
+    def drain(self) -> None:
+        """Deal with all that has arrived."""
+        self._progress()
+        self._wake()  # since it is no longer armed
 
     def cancel(self, request: Request) -> None:
         if request.handle is not None:
@@ -117,10 +138,14 @@ class UcxWorker:
 
     def _replace_worker(self, why: str) -> None:
         """Everything that uses it fails (G6)."""
-        self.on_jam(why)
+        if self.on_jam:
+            logger.warning("%s, so its transfers fail", why)
+        for fail in list(self.on_jam):
+            fail(why)
         for request in self._close_worker():
             request.handle, request.failure = None, why
-        self.native, self._may_jam_at = Worker(self._devices), math.inf
+        self.native = Worker(self._devices, with_cuda=self.with_cuda)
+        self._may_jam_at = math.inf
 
     def _close_worker(self) -> list[Request]:
         """The requests that it never ended."""
@@ -133,6 +158,7 @@ class UcxWorker:
         left, self._pending = list(self._pending), {}
         for request in left:
             self.native.free(request.handle)
+            self.native.destroy_rkey(request.rkey)
         self.native.close()
         return left
 
@@ -146,6 +172,7 @@ class UcxWorker:
         for request in list(pending):
             if (outcome := worker.outcome(request.handle)) is not None:
                 del pending[request]
+                worker.destroy_rkey(request.rkey)
                 request.handle, request.failure = None, outcome
                 request.changed.notify()
         while worker.failures:
@@ -153,6 +180,21 @@ class UcxWorker:
             if on_failure := self._on_failure.get(endpoint):
                 on_failure(f"the endpoint failed with {why}")
         return busy
+
+    def _access(
+        self,
+        function: str,
+        endpoint: Any,
+        region: Region,
+        address: int,
+        key: bytes,
+        changed: Notifier,
+    ) -> Request:
+        local = region.address, region.size, bool(region.device)
+        handle, rkey = self.native.access(function, endpoint, *local, address, key)
+        request = self._track(handle, region, changed)
+        request.rkey = rkey
+        return request
 
     def _track(self, handle: Any, region: Region | None, changed: Notifier) -> Request:
         request = Request(handle, region, changed)
@@ -174,5 +216,5 @@ def _devices_for(host: str | None) -> str:
     if ip.is_loopback or ip.is_unspecified:
         return "lo" if ip.is_loopback else "all"
     if interface := own_addresses().get(str(ip)):
-        return interface
+        return ",".join([interface, *rdma_ports()])
     raise UsageError(f"no interface has the address {ip}; set UCX_NET_DEVICES")

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from meshcore._base.errors import TransferError
@@ -15,7 +16,11 @@ def _driver() -> Any:
         driver = ffi.dlopen("libcuda.so.1")
     except OSError as error:
         raise TransferError("this process cannot load the CUDA driver, libcuda.so.1") from error
-    _check(driver, "cuInit", driver.cuInit(0))
+    if (status := driver.cuInit(0)) == driver.CUDA_ERROR_NO_DEVICE:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        why = "" if visible is None else f", with CUDA_VISIBLE_DEVICES={visible!r}"
+        raise TransferError(f"this process sees no GPU (CUDA_ERROR_NO_DEVICE){why}")
+    _check(driver, "cuInit", status)
     return driver
 
 
@@ -36,6 +41,17 @@ def _get(ctype: str, function: str, *args: object) -> Any:
     result = ffi.new(f"{ctype} *")
     _call(function, result, *args)
     return result[0]
+
+
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """By default, allocating or waiting would spoil a graph that any other thread is capturing."""
+    mode = ffi.new("CUstreamCaptureMode *", _driver().CU_STREAM_CAPTURE_MODE_RELAXED)
+    _call("cuThreadExchangeStreamCaptureMode", mode)
+    try:
+        yield
+    finally:
+        _call("cuThreadExchangeStreamCaptureMode", mode)
 
 
 class Device:
@@ -59,16 +75,29 @@ class Device:
     def _context(self) -> Any:
         return _get("CUcontext", "cuDevicePrimaryCtxRetain", self._handle)
 
+    @functools.cached_property
+    def stream(self) -> "Stream":
+        """For copies between GPUs. It never waits for other work, so a copy here starts at once."""
+        return self._new_stream()
+
+    @functools.cached_property
+    def host_stream(self) -> "Stream":
+        """The same for copies to and from the host, which take far longer."""
+        return self._new_stream()
+
+    def _new_stream(self) -> "Stream":
+        """It is never destroyed, since a library may remember that it allocated on it."""
+        with self.current():
+            stream = _get("CUstream", "cuStreamCreate", _driver().CU_STREAM_NON_BLOCKING)
+        return Stream(self, address_of(stream))
+
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        # By default, some of these calls would spoil a graph that any thread is capturing.
-        mode = ffi.new("CUstreamCaptureMode *", _driver().CU_STREAM_CAPTURE_MODE_RELAXED)
         _call("cuCtxPushCurrent_v2", self._context)
-        _call("cuThreadExchangeStreamCaptureMode", mode)
         try:
-            yield
+            with relaxed_capture():
+                yield
         finally:
-            _call("cuThreadExchangeStreamCaptureMode", mode)
             _get("CUcontext", "cuCtxPopCurrent_v2")
 
     def allocate(self, size: int) -> int:
@@ -79,6 +108,10 @@ class Device:
         """Blocks until the device is idle."""
         with self.current():
             _call("cuMemFree_v2", address)
+
+    def free_bytes(self) -> int:
+        with self.current():
+            return int(_get("size_t", "cuMemGetInfo_v2", ffi.new("size_t *")))
 
     def allocation_around(self, address: int) -> tuple[int, int] | None:
         """The base and size of what a handle for `address` would name, if it can have one."""
@@ -95,7 +128,10 @@ class Device:
         return bytes(ffi.buffer(handle.reserved))
 
     def open(self, handle: bytes) -> int:
-        """Map another process's allocation. Blocks, for longer the larger that is."""
+        """Map another process's allocation. Blocks, for longer the larger that is.
+
+        It may be on any GPU that this one has peer access to, even one that is not visible.
+        """
         struct = ffi.new("CUipcMemHandle *", [handle])
         flags = _driver().CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
         with self.current():
@@ -123,53 +159,94 @@ def devices() -> tuple[Device, ...]:
 
 
 class Stream:
-    """A stream of meshcore's own, so that a copy waits only for the work that it must."""
+    """Anyone's, by its handle. That of the legacy default stream is 0."""
 
-    _stream: Any = None
-
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, handle: int) -> None:
         self.device = device
-        with device.current():
-            self._stream = _get("CUstream", "cuStreamCreate", _driver().CU_STREAM_NON_BLOCKING)
-        self.handle = address_of(self._stream)
+        self.handle = handle
+        self._stream = ffi.cast("CUstream", handle)
 
-    def copy(self, to: int, source: int, size: int) -> None:
-        """Blocks if either address is in host memory."""
-        with self.device.current():
-            _call("cuMemcpyAsync", to, source, size, self._stream)
-
-    def is_idle(self) -> bool:
+    def copy(self, copies: Iterable[tuple[int, int, int]]) -> None:
+        """Each is to where, from where, and a size. Blocks if an address is in host memory."""
         driver = _driver()
         with self.device.current():
-            status = driver.cuStreamQuery(self._stream)
+            for to, source, size in copies:
+                status = driver.cuMemcpyAsync(to, source, size, self._stream)
+                _check(driver, "cuMemcpyAsync", status)
+
+    def record(self, event: "Event | None" = None) -> "Event":
+        """An event that is done once what has been queued so far is."""
+        event = event or Event.create(self.device)
+        with self.device.current():
+            _call("cuEventRecord", event.handle, self._stream)
+        return event
+
+    def wait_for(self, other: "Stream") -> None:
+        """Have what is queued here from now on wait for what is queued there so far."""
+        event = other.record()
+        with self.device.current():
+            _call("cuStreamWaitEvent", self._stream, event.handle, 0)
+
+    def is_capturing(self) -> bool:
+        """If so, anything that is done with it becomes part of a graph, or spoils that."""
+        driver, capture = _driver(), ffi.new("CUstreamCaptureStatus *")
+        with self.device.current():
+            status = driver.cuStreamIsCapturing(self._stream, capture)
+        if status == driver.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+            return True
+        _check(driver, "cuStreamIsCapturing", status)
+        return bool(capture[0] != driver.CU_STREAM_CAPTURE_STATUS_NONE)
+
+
+class Event:
+    """It is done until it is first recorded."""
+
+    def __init__(self, device: Device, handle: Any) -> None:
+        self.device = device
+        self.handle = handle
+        self._pid = os.getpid()
+
+    @classmethod
+    def create(cls, device: Device, *, interprocess: bool = False) -> "Event":
+        driver = _driver()
+        kind = driver.CU_EVENT_INTERPROCESS if interprocess else driver.CU_EVENT_BLOCKING_SYNC
+        flags = kind | driver.CU_EVENT_DISABLE_TIMING
+        with device.current():
+            return cls(device, _get("CUevent", "cuEventCreate", flags))
+
+    @classmethod
+    def open(cls, device: Device, exported: bytes) -> "Event":
+        """Another process's. Only ask `is_done` of it: a wait would outlast that process."""
+        struct = ffi.new("CUipcEventHandle *", [exported])
+        with device.current():
+            return cls(device, _get("CUevent", "cuIpcOpenEventHandle", struct[0]))
+
+    def export(self) -> bytes:
+        with self.device.current():
+            handle = _get("CUipcEventHandle", "cuIpcGetEventHandle", self.handle)
+        return bytes(ffi.buffer(handle.reserved))
+
+    def is_done(self) -> bool:
+        driver = _driver()
+        with self.device.current():
+            status = driver.cuEventQuery(self.handle)
         if status == driver.CUDA_ERROR_NOT_READY:
             return False
-        _check(driver, "cuStreamQuery", status)
+        _check(driver, "cuEventQuery", status)
         return True
 
-    def precede(self, other: int) -> None:
-        """Have what is queued on that stream from now on wait for what this one has so far."""
-        with self._mark() as event:
-            _call("cuStreamWaitEvent", ffi.cast("CUstream", other), event, 0)
-
     def synchronize(self) -> None:
-        """Blocks, asleep. `cuStreamSynchronize` would spin."""
-        with self._mark() as event:
-            _call("cuEventSynchronize", event)
-
-    @contextlib.contextmanager
-    def _mark(self) -> Iterator[Any]:
-        flags = _driver().CU_EVENT_BLOCKING_SYNC | _driver().CU_EVENT_DISABLE_TIMING
+        """Blocks."""
         with self.device.current():
-            event = _get("CUevent", "cuEventCreate", flags)
-            try:
-                _call("cuEventRecord", event, self._stream)
-                yield event
-            finally:
-                _call("cuEventDestroy_v2", event)
+            _call("cuEventSynchronize", self.handle)
+
+    def close(self) -> None:
+        handle, self.handle = self.handle, None
+        if handle is not None:
+            with self.device.current():
+                _call("cuEventDestroy_v2", handle)
 
     def __del__(self) -> None:
-        if self._stream is not None:
-            # It fails in a fork, or at exit.
-            with contextlib.suppress(TransferError), self.device.current():
-                _call("cuStreamDestroy_v2", self._stream)
+        with contextlib.suppress(TransferError):  # it fails at exit
+            if self._pid == os.getpid():  # a fork has no CUDA
+                self.close()

@@ -1,78 +1,23 @@
-"""Finding UCX, and its worker as a Python object. Nothing here waits."""
+"""UCX's worker as a Python object. Nothing here waits."""
 
 import contextlib
 import functools
-import glob
-import importlib.util
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from meshcore._base.errors import TransferError, UsageError
-from meshcore._native import ffi, libc
-
-# Each gives way to the same variable in the environment.
-_SETTINGS = {
-    "UCX_ERROR_SIGNALS": "",  # or it takes over SIGSEGV and the like
-    "UCX_DEBUG_SIGNO": "0",  # and SIGHUP
-    "UCX_TCP_CONN_NB": "y",  # or making an endpoint can block for minutes
-    "UCX_TCP_TX_SEG_SIZE": "256K",
-    "UCX_TCP_RX_SEG_SIZE": "256K",
-    "UCX_WARN_UNUSED_ENV_VARS": "n",  # not every version has all of these
-}
-# Endpoints that report errors leave out UCX's queues in shared memory, and rightly: a writer that
-# is killed or stopped can jam one for everybody. So they are only for whoever has ruled out TCP.
-_WITHOUT_TCP = {"UCX_POSIX_ERROR_HANDLING": "y", "UCX_SYSV_ERROR_HANDLING": "y"}
-# These outrank the environment: with no network device, UCX has no listener, and nothing leaves.
-_WITHIN_A_HOST = {"UCX_NET_DEVICES": "", "UCX_TLS": "all", **_WITHOUT_TCP}
-# Memory events patch mmap and brk. Only RDMA needs them, to keep its registrations cached.
-_WITHOUT_RDMA = {"UCX_MEM_EVENTS": "n", "UCX_MEMTYPE_CACHE": "n"}
+from meshcore._base.errors import TransferError
+from meshcore._native import cuda, ffi, libc
+from meshcore._native.ucx_library import load, load_cuda_module, settings
 
 
-def rdma_cards() -> list[str]:
-    return [os.path.basename(path) for path in glob.glob("/sys/class/infiniband/*")]
-
-
-@contextlib.contextmanager
-def _settings(devices: str | None) -> Iterator[None]:
-    """By the environment, since `ucp_config_modify` has other keys in each version."""
-    forced = _WITHIN_A_HOST if devices is None else {}
-    wanted = {**_SETTINGS, "UCX_NET_DEVICES": devices or ""}
-    if not rdma_cards():
-        wanted |= _WITHOUT_RDMA
-    transports = os.environ.get("UCX_TLS", "all")
-    if bool({"tcp", "all"} & {*transports.lstrip("^").split(",")}) == transports.startswith("^"):
-        wanted |= _WITHOUT_TCP
-    added = {name: value for name, value in wanted.items() if name not in os.environ} | forced
-    hidden = {name: os.environ[name] for name in forced if name in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]
-        os.environ.update(hidden)
-
-
-@functools.cache
-def _load() -> Any:
-    wheel = importlib.util.find_spec("libucx")
-    path = os.environ.get("MESHCORE_UCX_LIBRARY", "").strip() or (
-        os.path.join(os.path.dirname(wheel.origin), "lib/libucp.so.0")
-        if wheel and wheel.origin
-        else "libucp.so.0"
-    )
-    try:
-        library = ffi.dlopen(path)
-        library.ucp_tag_send_nbx  # noqa: B018 - it is missing from a library of any other kind
-    except (OSError, ffi.error) as error:
-        raise UsageError(
-            f'Config(bulk="ucx") needs UCX, and {path} cannot be loaded. Install meshcore-actors '
-            "with its [ucx] extra, or your system's UCX, or set MESHCORE_UCX_LIBRARY to the path "
-            "of a libucp.so.0"
-        ) from error
-    return library
+def _capture_guard(uses_cuda: bool) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """UCX's own calls of CUDA must not spoil a graph that another thread is capturing."""
+    with contextlib.suppress(TransferError):
+        if uses_cuda and cuda.devices():
+            return cuda.relaxed_capture
+    return contextlib.nullcontext
 
 
 class Worker:
@@ -81,23 +26,31 @@ class Worker:
     Failures raise `TransferError`, with the function's name and UCX's status (G9).
     """
 
-    def __init__(self, devices: str | None) -> None:
+    def __init__(self, devices: str | None, *, with_cuda: bool) -> None:
         """`devices` are the network devices that it may use and listen on, if any."""
-        with _settings(devices), contextlib.ExitStack() as stack:
-            ucp = self._ucp = _load()
+        may_add_cuda = with_cuda and "UCX_MODULES" not in os.environ
+        self._guard = _capture_guard(with_cuda)
+        with settings(devices), contextlib.ExitStack() as stack:
+            ucp = self._ucp = load()
+            if may_add_cuda:
+                load_cuda_module()
             major, minor, release = (ffi.new("unsigned *") for _ in range(3))
             ucp.ucp_get_version(major, minor, release)
             self.version = f"{major[0]}.{minor[0]}"
 
             features = ucp.UCP_FEATURE_TAG | ucp.UCP_FEATURE_WAKEUP
+            features |= 0 if devices is None else ucp.UCP_FEATURE_RMA
             params = ffi.new("ucp_params_t *", [ucp.UCP_PARAM_FIELD_FEATURES, features])
             version = ucp.UCP_API_MAJOR, minor[0]
             context = self._get("ucp_context_h", "ucp_init_version", *version, params, ffi.NULL)
             stack.callback(ucp.ucp_cleanup, context)
             self._context = context
+            self._registered: list[Any] = []
+            stack.callback(self._unregister_all)
             attributes = ffi.new("ucp_context_attr_t *", [ucp.UCP_ATTR_FIELD_MEMORY_TYPES])
             self._check("ucp_context_query", ucp.ucp_context_query(context, attributes))
             self.takes_gpu_memory = bool(attributes.memory_types >> ucp.UCS_MEMORY_TYPE_CUDA & 1)
+            self._guard = _capture_guard(self.takes_gpu_memory)
 
             mode = [ucp.UCP_WORKER_PARAM_FIELD_THREAD_MODE, ucp.UCS_THREAD_MODE_SINGLE]
             params = ffi.new("ucp_worker_params_t *", mode)
@@ -108,14 +61,21 @@ class Worker:
             size = self._get("size_t", "ucp_worker_get_address", self._worker, address)
             self.address = bytes(ffi.buffer(ffi.cast("char *", address[0]), size))
             ucp.ucp_worker_release_address(self._worker, address[0])
-            self.close = stack.pop_all().close
+            self._cleanup = stack.pop_all()
 
-        self.progress: Callable[[], int] = functools.partial(ucp.ucp_worker_progress, self._worker)
         self.failures: list[tuple[Any, str]] = []  # endpoints that `progress` found to be broken
         self._on_error = ffi.callback(
             "void(void *, ucp_ep_h, ucs_status_t)",
             lambda _, endpoint, status: self.failures.append((endpoint, self._phrase(status))),
         )
+
+    def close(self) -> None:
+        with self._guard():
+            self._cleanup.close()
+
+    def progress(self) -> bool:
+        with self._guard():
+            return bool(self._ucp.ucp_worker_progress(self._worker))
 
     def transports(self) -> list[str]:
         text = ffi.new("char[65536]")
@@ -127,7 +87,8 @@ class Worker:
 
     def arm(self) -> bool:
         """Whether `fd` will say when there is more to do. If not, there is some now."""
-        status = self._ucp.ucp_worker_arm(self._worker)
+        with self._guard():
+            status = self._ucp.ucp_worker_arm(self._worker)
         if status == self._ucp.UCS_ERR_BUSY:
             return False
         self._check("ucp_worker_arm", status)
@@ -162,6 +123,57 @@ class Worker:
         buffer, where = ffi.cast("void *", address), self._memory(on_gpu)
         return self._post("ucp_tag_recv_nbx", self._worker, buffer, size, tag, 2**64 - 1, where)
 
+    def register(
+        self, address: int, size: int, *, on_gpu: bool, writable: bool
+    ) -> tuple[bytes, Callable[[], None]]:
+        """The key by which a peer can reach that memory, and what withdraws it."""
+        ucp = self._ucp
+        fields = (
+            ucp.UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+            | ucp.UCP_MEM_MAP_PARAM_FIELD_LENGTH
+            | ucp.UCP_MEM_MAP_PARAM_FIELD_PROT
+            | ucp.UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE
+        )
+        rights = ucp.UCP_MEM_MAP_PROT_LOCAL_READ | ucp.UCP_MEM_MAP_PROT_REMOTE_READ
+        if writable:
+            rights |= ucp.UCP_MEM_MAP_PROT_LOCAL_WRITE | ucp.UCP_MEM_MAP_PROT_REMOTE_WRITE
+        where = [fields, ffi.cast("void *", address), size, 0, rights, self._memory_type(on_gpu)]
+        params = ffi.new("ucp_mem_map_params_t *", where)
+        memory = self._get("ucp_mem_h", "ucp_mem_map", self._context, params)
+        self._registered.append(memory)
+        buffer = ffi.new("void **")
+        length = self._get("size_t", "ucp_rkey_pack", self._context, memory, buffer)
+        key = bytes(ffi.buffer(ffi.cast("char *", buffer[0]), length))
+        ucp.ucp_rkey_buffer_release(buffer[0])
+        return key, functools.partial(self._unregister, memory)
+
+    def access(
+        self,
+        function: str,
+        endpoint: Any,
+        address: int,
+        size: int,
+        on_gpu: bool,
+        remote: int,
+        key: bytes,
+    ) -> tuple[Any, Any]:
+        """A get or a put: its request, and an rkey to destroy once that has ended."""
+        rkey = self._get("ucp_rkey_h", "ucp_ep_rkey_unpack", endpoint, key)
+        buffer, where, request = ffi.cast("void *", address), self._memory(on_gpu), None
+        try:
+            request = self._post(function, endpoint, buffer, size, remote, rkey, where)
+        finally:
+            if request is None:
+                self.destroy_rkey(rkey)
+        return request, None if request is None else rkey
+
+    def destroy_rkey(self, rkey: Any) -> None:
+        if rkey is not None:
+            self._ucp.ucp_rkey_destroy(rkey)
+
+    def flush(self, endpoint: Any) -> Any:
+        return self._post("ucp_ep_flush_nbx", endpoint, ffi.new("ucp_request_param_t *"))
+
     def outcome(self, request: Any) -> str | None:
         """`None` while it runs. Then it is freed, and this is "" or what went wrong."""
         status = self._ucp.ucp_request_check_status(request)
@@ -180,11 +192,25 @@ class Worker:
     def _memory(self, on_gpu: bool) -> Any:
         ucp = self._ucp
         param = ffi.new("ucp_request_param_t *", [ucp.UCP_OP_ATTR_FIELD_MEMORY_TYPE])
-        param.memory_type = ucp.UCS_MEMORY_TYPE_CUDA if on_gpu else ucp.UCS_MEMORY_TYPE_HOST
+        param.memory_type = self._memory_type(on_gpu)
         return param
 
+    def _memory_type(self, on_gpu: bool) -> Any:
+        return self._ucp.UCS_MEMORY_TYPE_CUDA if on_gpu else self._ucp.UCS_MEMORY_TYPE_HOST
+
+    def _unregister(self, memory: Any) -> None:
+        if memory in self._registered:
+            self._registered.remove(memory)
+            with self._guard():
+                self._ucp.ucp_mem_unmap(self._context, memory)
+
+    def _unregister_all(self) -> None:
+        for memory in list(self._registered):
+            self._unregister(memory)
+
     def _post(self, function: str, *args: object) -> Any:
-        request = getattr(self._ucp, function)(*args)
+        with self._guard():
+            request = getattr(self._ucp, function)(*args)
         status = int(ffi.cast("intptr_t", request))  # a small negative pointer is a status
         if self._ucp.UCS_ERR_LAST <= status <= 0:
             self._check(function, status)
@@ -194,7 +220,8 @@ class Worker:
     def _get(self, ctype: str, function: str, *args: object) -> Any:
         """Call a function whose last parameter is its result."""
         result = ffi.new(f"{ctype} *")
-        self._check(function, getattr(self._ucp, function)(*args, result))
+        with self._guard():
+            self._check(function, getattr(self._ucp, function)(*args, result))
         return result[0]
 
     def _check(self, function: str, status: int) -> None:

@@ -22,7 +22,7 @@ from meshcore._memory.pipes import PipeReader, PipeWriter
 HELLO: Final = -1  # to the caller: an actor's `PeerAddress`. To an actor: those of its neighbours
 READY: Final = -2
 STOP: Final = -3
-LEFT: Final = -4  # from the reader of a torch edge, with its party
+LEFT: Final = -4  # from the other end of a torch edge, with its party
 
 NOTHING: Final = Payload(b"")  # in place of the value of a task that did not run
 _KEPT = 1088 << 10  # bytes of arrays that stay in a pickle, since up to here a slot is quicker

@@ -29,6 +29,7 @@ from meshcore._base.loop import (
     stray_cancellation,
 )
 from meshcore._lowlevel import Cancelled, InboundPayload, Job, Payload, SerialPermit, pack_error
+from meshcore._memory.streams import Contexts
 from meshcore.graph import _torch
 from meshcore.graph._channels import NOTHING, Channels, news_tag
 from meshcore.graph._copies import copy_of
@@ -121,7 +122,7 @@ class Part:
             try:
                 value = self._inbox.open(inbound, edge.name)
                 if edge.is_torch:
-                    room = _torch.make_room(value, self._inbox.owner.contexts)
+                    room = _torch.make_room(value, self._inbox.copier, self._contexts())
             except Exception as error:
                 value = _SKIPPED
                 yield functools.partial(self._report, error, edge.name)
@@ -245,12 +246,16 @@ class Part:
                 is_next = edge.target == self._next_task[task.id]
                 self.values[edge.id] = result if is_next else copy_of(result)
             elif edge.is_torch:
-                header, tensors = _torch.take_apart(result)
+                header, tensors = _torch.take_apart(result, self._inbox.copier, self._contexts())
                 payloads.append(self._inbox.pack(header, what))
                 self.values[edge.id] = payloads[-1], tensors
             elif edge.carries and payload is NOTHING:
                 payloads.append(payload := self._inbox.pack(result, what))
         return payload, [each for each in payloads if each.parts]
+
+    def _contexts(self) -> Contexts:
+        """Those of the actor's thread. On that thread, what it last told the loop may be stale."""
+        return {} if self.is_on_thread else self._inbox.owner.contexts
 
     def _skip(self, task: Task) -> Payload:
         """As `_keep`, for a task with no result."""

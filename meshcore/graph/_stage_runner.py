@@ -37,7 +37,7 @@ async def run_stage(program: ActorProgram, caller: PeerAddress) -> None:
         if any(edge.is_torch for edge in program.edges):
             torch_rank = _torch.own_rank(name)
             while (other := _using_torch.setdefault(portal, runner)) is not runner:
-                if not other.is_leaving:  # NCCL could not tell one's transfers from the other's
+                if not other.is_leaving:  # not every backend can keep two graphs' transfers apart
                     raise UsageError(f'{name} has transport="torch" edges in another open graph')
                 await other.closed.wait()
             stack.callback(_using_torch.pop, portal)
@@ -119,6 +119,7 @@ class StageRunner:
 
         def on_death(how: str) -> None:
             self._lose(ActorDied(f"as {me} sees it, {other} {address.inbox.home.place} {how}"))
+            self._part.transfers.on_gone(address.party)
 
         return self._channels.meet(address, on_death).inbox_sender
 
@@ -132,7 +133,7 @@ class StageRunner:
         """All but values and acknowledgements come by the inbox, and so on the loop."""
         width = self._program.width
         if tag == LEFT:
-            self._part.transfers.left.add(self._channels.inbox.open(inbound, "a party"))
+            self._part.transfers.on_gone(self._channels.inbox.open(inbound, "a party"))
         elif tag >= 0 and tag == news_tag(tag // width, width):
             self._part.cancel(tag // width)
         else:

@@ -1,22 +1,22 @@
-"""Moving the tensors in a value by `torch.distributed`, on the default process group."""
+"""Taking the tensors out of a value, for `torch.distributed` to move, and putting them back."""
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
 from meshcore import UsageError
-from meshcore._memory.gpu import Contexts, current_contexts
+from meshcore._memory.copier import Copier
+from meshcore._memory.gpu import GpuJob
+from meshcore._memory.libraries import TORCH, TORCH_CUDA
+from meshcore._memory.streams import Contexts, catch_up
+from meshcore.graph._groups import backends
 from meshcore.graph._trees import fill, hollow
-
-_TAG = 0x6D657368  # gloo keeps these apart from the user's own sends
 
 
 class _Outline(msgspec.Struct, frozen=True):
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: str
     device: str
     requires_grad: bool
 
@@ -29,10 +29,10 @@ class Header(msgspec.Struct, frozen=True):
 
 
 class TensorPayload(msgspec.Struct, frozen=True):
-    """Copies of the tensors, and the GPU and stream on which those are being made."""
+    """Copies of the tensors, or room for them, which can be used once `job` has settled."""
 
     tensors: list[Any]
-    contexts: Contexts
+    job: GpuJob
 
 
 def own_rank(actor: str) -> int:
@@ -45,57 +45,52 @@ def own_rank(actor: str) -> int:
     return int(dist.get_rank())
 
 
-def take_apart(value: object) -> tuple[Header, TensorPayload]:
-    """Tensors that the group cannot move stay in the header."""
+def take_apart(value: object, copier: Copier, contexts: Contexts) -> tuple[Header, TensorPayload]:
+    """Tensors that no group can move stay in the header. NCCL keeps to one GPU, the current one."""
     import torch
 
-    pairs = [pair.split(":") for pair in torch.distributed.get_backend_config().split(",")]
-    devices = {device for device, backend in pairs if backend != "gloo" or device == "cpu"}
+    types, context = backends(), TORCH_CUDA.current()
 
     def can_move(each: Any) -> bool:
         return (
             type(each) is torch.Tensor
-            and each.device.type in devices
+            and each.device.type in types
+            and (not each.is_cuda or (context is not None and each.get_device() == context.ordinal))
             and each.layout is torch.strided
             and not (each.is_quantized or each.is_nested)
             and each.numel() > 0
         )
 
     template, tensors = hollow(value, can_move)
-    outlines = [_Outline(tuple(t.shape), t.dtype, t.device.type, t.requires_grad) for t in tensors]
+    outlines = [
+        _Outline(tuple(t.shape), TORCH.dtype(t), t.device.type, t.requires_grad) for t in tensors
+    ]
+    job = GpuJob(copier, contexts)
+    if any(tensor.is_cuda for tensor in tensors):
+        catch_up(contexts)
     copies = [t.detach().clone(memory_format=torch.contiguous_format) for t in tensors]
-    return Header(template, outlines), TensorPayload(copies, current_contexts())
+    for copy in copies:
+        if copy.is_cuda:
+            job.follow(TORCH_CUDA, copy)
+    return Header(template, outlines), TensorPayload(copies, job)
 
 
-def make_room(header: Header, contexts: Contexts) -> TensorPayload:
+def make_room(header: Header, copier: Copier, contexts: Contexts) -> TensorPayload:
     import torch
 
-    with _using(contexts := contexts or current_contexts()):
-        tensors = [torch.empty(o.shape, dtype=o.dtype, device=o.device) for o in header.outlines]
-    return TensorPayload(tensors, contexts)
-
-
-def move(tensors: TensorPayload, rank: int, *, sends: bool) -> None:
-    """It blocks, on any thread. The tensors are then ready on every stream."""
-    import torch
-
-    operation: Callable[..., object] = torch.distributed.send if sends else torch.distributed.recv
-    with _using(tensors.contexts):
-        for tensor in tensors.tensors:  # as bytes, since no backend takes every dtype
-            operation(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8), rank, tag=_TAG)
-        for device in {tensor.device for tensor in tensors.tensors if tensor.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()
+    job, outlines = GpuJob(copier, contexts), header.outlines
+    for_gpu = [(each.dtype, each.shape) for each in outlines if each.device == "cuda"]
+    on_gpu = iter(job.new_for_any_stream(TORCH_CUDA, for_gpu) if for_gpu else ())
+    tensors = [
+        next(on_gpu)
+        if each.device == "cuda"
+        else torch.empty(each.shape, dtype=getattr(torch, each.dtype), device=each.device)
+        for each in outlines
+    ]
+    return TensorPayload(tensors, job)
 
 
 def put_together(header: Header, tensors: TensorPayload) -> Any:
     for tensor, outline in zip(tensors.tensors, header.outlines, strict=True):
         tensor.requires_grad_(outline.requires_grad)
     return fill(header.template, tensors.tensors)
-
-
-@contextlib.contextmanager
-def _using(contexts: Contexts) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for kind, context in contexts.items():
-            stack.enter_context(kind.using(*context))
-        yield

@@ -13,7 +13,8 @@ from meshcore import TransferError
 from meshcore._base.errors import summarize
 from meshcore._lowlevel import InboundPayload, Payload
 from meshcore.graph import _torch
-from meshcore.graph._channels import LEFT, Channels
+from meshcore.graph._channels import LEFT, Channels, PeerAddress
+from meshcore.graph._groups import PairGroup
 from meshcore.graph._model import ActorProgram
 
 
@@ -23,10 +24,12 @@ class Transfers:
     def __init__(
         self, program: ActorProgram, channels: Channels, arrived: dict[int, InboundPayload]
     ) -> None:
-        self.left: set[int] = set()  # the readers that will answer no more
+        self._gone: set[int] = set()  # the parties that have left or died
         self._program = program
         self._channels = channels
         self._arrived = arrived
+        self._groups: dict[int, PairGroup] = {}  # by party
+        self._moves: dict[int, anyio.CancelScope] = {}
 
     async def send(
         self, tag: int, reader: int, header: Payload, tensors: _torch.TensorPayload | None
@@ -35,7 +38,7 @@ class Transfers:
         await anyio.lowlevel.checkpoint_if_cancelled()
         with anyio.CancelScope(shield=True):
             route.send(tag, header, is_only=False)
-            while not (tag in self._arrived or reader in self.left or route.inbox_sender.is_dead):
+            while not (tag in self._arrived or reader in self._gone):
                 await self._channels.wait()
             if self._arrived.pop(tag, None) and tensors is not None:
                 await self._move(tensors, reader, sends=True)
@@ -50,18 +53,44 @@ class Transfers:
 
     def leave(self) -> None:
         me, routes = self._program.party, self._channels.routes
-        for writer in {edge.writer for edge in self._program.edges if edge.is_torch} - {me}:
-            if writer in routes:
-                routes[writer].inbox_sender.send(LEFT, self._channels.inbox.pack(me, "a party"))
+        edges = [edge for edge in self._program.edges if edge.is_torch]
+        for other in {end for edge in edges for end in (edge.writer, edge.reader)} - {me}:
+            if other in routes:
+                routes[other].inbox_sender.send(LEFT, self._channels.inbox.pack(me, "a party"))
+        while self._groups:
+            self._channels.copier.dispose(self._groups.popitem()[1].close)
+
+    def on_gone(self, party: int) -> None:
+        """It has left or died. NCCL would not notice."""
+        self._gone.add(party)
+        if party in self._moves:
+            self._moves[party].cancel()
 
     async def _move(self, tensors: _torch.TensorPayload, peer: int, *, sends: bool) -> None:
         """A failure leaves the process group in no known state, so it ends the graph."""
-        rank = self._channels.routes[peer].address.torch_rank
-        assert rank is not None
+        route, copier = self._channels.routes[peer], self._channels.copier
+        me, other = self._program.names[self._program.party], self._program.names[peer]
+        what = f"torch.distributed failed between {me} and {other}"
         try:
-            move = functools.partial(_torch.move, tensors, rank, sends=sends)
-            await self._channels.copier.run_blocking(move)
+            if peer not in self._groups:
+                assert route.address.torch_rank is not None
+                ranks = _torch.own_rank(me), route.address.torch_rank
+                self._groups[peer] = PairGroup(self._name_with(route.address), *ranks)
+            group = self._groups[peer]
+            with anyio.CancelScope() as self._moves[peer]:
+                if peer not in self._gone:
+                    await tensors.job.settle()
+                    return await copier.run_blocking(
+                        functools.partial(group.move, tensors.tensors, sends=sends)
+                    )
         except Exception as error:
-            me, other = self._program.names[self._program.party], self._program.names[peer]
-            why = f"torch.distributed failed between {me} and {other}: {summarize(error)}"
-            raise TransferError(why) from error
+            raise TransferError(f"{what}: {summarize(error)}") from error
+        finally:
+            self._moves.pop(peer, None)
+        copier.dispose(self._groups.pop(peer).close)
+        raise TransferError(f"{what}: the latter has gone")
+
+    def _name_with(self, address: PeerAddress) -> str:
+        """The same at both ends, and new each time that a graph is opened."""
+        refs = self._channels.inbox.ref, address.inbox
+        return "-".join(sorted(f"{ref.home.id}.{ref.id}" for ref in refs))

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 
 import numpy as np
-import pyarrow as pa
 
 MB = 1 << 20
 
@@ -19,6 +18,8 @@ class Box:
 
 
 def everything():
+    import pyarrow as pa  # here, since a machine that runs the GPU tests need not have it
+
     grid = np.arange(600_000, dtype="f8").reshape(100, 60, 100)
     records = np.zeros(50_000, [("id", ">i4"), ("name", "U3"), ("xy", "f4", 2)])
     records["id"], records["name"] = np.arange(50_000), "é"

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import meshcore
+from meshcore._memory import ucx_worker
 from meshcore._transport import connections
 from meshcore.launch import Local
 from tests.bulk.samples import MB, assert_same, noise
@@ -160,6 +161,41 @@ async def test_settings_that_ucx_refuses_are_an_error_at_the_start(monkeypatch):
     with pytest.raises(meshcore.TransferError, match=r"ucp_init_version gave UCX status -\d+"):
         async with meshcore.open_procs(1, config=UCX):
             pass
+
+
+@pytest.fixture
+def rdma_cards(tmp_path, monkeypatch):
+    """What the kernel would list for a card with one port up."""
+    for port, state in [(1, "4: ACTIVE"), (2, "1: DOWN")]:
+        (folder := tmp_path / f"cards/mlx5_0/ports/{port}").mkdir(parents=True)
+        (folder / "state").write_text(f"{state}\n")
+    monkeypatch.setattr("meshcore._native.ucx_library._CARDS", str(tmp_path / "cards"))
+
+
+def test_rdma_ports_that_are_up_are_used_once_the_node_listens_beyond_loopback(
+    rdma_cards, monkeypatch
+):
+    monkeypatch.setattr(ucx_worker, "own_addresses", lambda: {"10.0.0.7": "eth3"})
+    assert ucx_worker._devices_for("10.0.0.7") == "eth3,mlx5_0:1"
+    assert ucx_worker._devices_for("127.0.0.1") == "lo"  # G10
+    monkeypatch.setenv("UCX_NET_DEVICES", "eth1")
+    assert ucx_worker._devices_for("10.0.0.7") == "eth1"
+
+
+@pytest.mark.heavy
+def test_with_a_card_the_systems_ucx_comes_first_and_one_that_lacks_it_is_quiet(
+    rdma_cards, tmp_path
+):
+    source = """
+        import sys
+        from meshcore._native import ucx, ucx_library
+
+        ucx_library._CARDS = sys.argv[1]
+        worker = ucx.Worker("lo,mlx5_0:1", with_cuda=False)
+        print("tcp" in worker.transports(), "/libucx/" in open("/proc/self/maps").read())
+        worker.close()
+    """
+    assert run_program(tmp_path, source, tmp_path / "cards") == ("True False\n", "")
 
 
 ECHO = """

@@ -11,8 +11,9 @@ from hypothesis.extra import numpy as hnp
 from meshcore._codec.extraction import LARGE
 from meshcore._codec.values import Codec
 from meshcore._memory.copier import BLOCKING, finish
-from meshcore._memory.parts import Staging, unload_here
+from meshcore._memory.parts import Staging
 from meshcore._memory.pool import Pool
+from meshcore._memory.unloading import unload_here
 from tests.bulk.samples import assert_same
 
 

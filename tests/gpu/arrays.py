@@ -1,13 +1,16 @@
 """The smallest library of GPU arrays: enough to test on the driver alone, real or stand-in.
 
-Like torch it has a current device and stream for each thread, and it shares allocations between
-views. It calls the driver by ctypes, so it relies on none of meshcore's declarations of that.
+Like torch and CuPy, it has a current device and stream for each thread, shares allocations between
+views, and reuses memory in the order of the stream that it was allocated on. It calls the driver by
+ctypes, so it relies on none of meshcore's declarations of that.
 """
 
+import collections
 import contextlib
 import ctypes
 import functools
 import os
+import sys
 import threading
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
@@ -18,6 +21,8 @@ from meshcore._native import dlpack
 
 _CODES = {"i": 0, "u": 1, "f": 2}
 _thread = threading.local()
+_semaphores = []  # a stream may come to one at any time
+_cache = collections.defaultdict(list)  # by device, stream and size
 
 # Once the stand-in is loaded, it is what the name libcuda.so.1 means in a process.
 if "STANDIN_CUDA" in os.environ:
@@ -32,8 +37,21 @@ def driver():
     return library
 
 
+def is_standin():
+    return hasattr(driver(), "standin_live")
+
+
+def standin(name, *args):
+    """Call one of the stand-in's own functions."""
+    function = getattr(driver(), f"standin_{name}")
+    function.restype = ctypes.c_long
+    return function(*map(c_size_t, args))
+
+
 def call(function, *args):
     status = getattr(driver(), function)(*args)
+    if status == 2:
+        raise MemoryError("the GPU is out of memory")
     assert status == 0, f"{function} gave {status}"
 
 
@@ -42,6 +60,7 @@ def get(ctype, function, *args):
     return result
 
 
+@functools.cache
 def device_count():
     return get(ctypes.c_int, "cuDeviceGetCount").value
 
@@ -80,14 +99,27 @@ class Stream:
         with on(self.device):
             self.handle = get(c_void_p, "cuStreamCreate", 1)
 
-    def __del__(self):
-        with on(self.device):
-            call("cuStreamDestroy_v2", self.handle)
+
+@contextlib.contextmanager
+def capturing():
+    """As `torch.cuda.graph` does: on a stream of its own, and in the strictest mode."""
+    stream = Stream()
+    with using(None, stream), on(stream.device):
+        call("cuStreamBeginCapture_v2", stream.handle, 0)
+        try:
+            yield
+        finally:
+            call("cuStreamEndCapture", stream.handle, byref(c_void_p()))
 
 
 def _stream_on(device):
     here, stream = current()
     return stream.handle if stream and here == device else None
+
+
+def _handle_on(device):
+    stream = _stream_on(device)
+    return stream.value if stream else 0
 
 
 def keep_busy(seconds):
@@ -97,19 +129,53 @@ def keep_busy(seconds):
         call("cuLaunchHostFunc", _stream_on(device), sleep, c_void_p(int(seconds * 1e6)))
 
 
+@contextlib.contextmanager
+def held_up():
+    """What is queued on the current stream from now on runs only after this block."""
+    libc, semaphore = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+    libc.sem_init(semaphore, 0, 0)
+    _semaphores.append(semaphore)
+    with on(device := current()[0]):
+        call(
+            "cuLaunchHostFunc", _stream_on(device), ctypes.cast(libc.sem_wait, c_void_p), semaphore
+        )
+    try:
+        yield
+    finally:
+        libc.sem_post(semaphore)
+
+
 class _Allocation:
+    """What a test allocates is freed at once, and what meshcore allocates is kept for reuse."""
+
     address = None
 
-    def __init__(self, size, managed):
-        self.device = current()[0]
+    def __init__(self, size, managed=False, stream=None):
+        self.device, size = current()[0], max(size, 1)
+        self._cached = None if stream is None else _cache[self.device, stream, size]
         function, flags = ("cuMemAllocManaged", [1]) if managed else ("cuMemAlloc_v2", [])
-        with on(self.device):
-            self.address = get(c_uint64, function, c_size_t(max(size, 1)), *flags)
+        if self._cached:
+            self.address = self._cached.pop()
+        else:
+            with on(self.device):
+                self.address = get(c_uint64, function, c_size_t(size), *flags)
 
     def __del__(self):
-        if self.address:
-            with on(self.device):
-                call("cuMemFree_v2", self.address)
+        if self.address and self._cached is not None:
+            self._cached.append(self.address)
+        elif self.address:
+            _free(self.device, self.address)
+
+
+def _free(device, address):
+    with on(device):
+        call("cuMemFree_v2", address)
+
+
+def empty_cache():
+    for (device, _, _), addresses in list(_cache.items()):
+        while addresses:
+            _free(device, addresses.pop())
 
 
 class _Ghost:
@@ -169,11 +235,7 @@ class Array:
 
     def __dlpack__(self, *, stream):
         assert current()[0] == self.device  # as torch insists
-        with on(self.device):
-            event = get(c_void_p, "cuEventCreate", 2)
-            call("cuEventRecord", event, _stream_on(self.device))
-            call("cuStreamWaitEvent", c_void_p(stream), event, 0)
-            call("cuEventDestroy_v2", event)
+        assert stream == -1
         dtype = _CODES[self.dtype.kind], self.itemsize * 8, 1
         strides = tuple(stride // self.itemsize for stride in self.strides)
         tensor = dlpack.Tensor(self.address, dlpack.on_gpu(self.device), dtype, self.shape, strides)
@@ -183,10 +245,47 @@ class Array:
         return from_numpy, (self.numpy(),)
 
 
-def empty(shape, dtype="u1", *, managed=False):
-    memory = _Allocation(int(np.prod(shape)) * np.dtype(dtype).itemsize, managed)
+class Lazy(Array):
+    """As a conjugate view is: its plain form has to be computed, on the current stream."""
+
+    def __init__(self, array):
+        super().__init__(array._ghost(), array.device, array._owner)
+
+
+class Subclass(Lazy):
+    """meshcore does not know it, so it is pickled by a download on the current stream."""
+
+
+class Foreign:
+    """As JAX's: it never changes, and has only DLPack and a namespace."""
+
+    def __init__(self, array):
+        self.array, self.dtype, self._stream = array, array.dtype, _stream_on(array.device)
+
+    def __array_namespace__(self):
+        return sys.modules[__name__]
+
+    def __dlpack_device__(self):
+        return dlpack.on_gpu(self.array.device)
+
+    def __dlpack__(self, *, stream):
+        with on(self.array.device), using(self.array.device):
+            event = get(c_void_p, "cuEventCreate", 2)
+            call("cuEventRecord", event, self._stream)
+            call("cuStreamWaitEvent", c_void_p(stream), event, 0)
+            call("cuEventDestroy_v2", event)
+            return self.array.__dlpack__(stream=-1)
+
+
+def from_dlpack(offer):
+    return Foreign(KIND.from_dlpack(offer))
+
+
+def empty(shape, dtype="u1", *, keep=lambda memory: memory, **options):
+    memory = _Allocation(int(np.prod(shape)) * np.dtype(dtype).itemsize, **options)
     shape = (shape,) if isinstance(shape, int) else shape
-    return Array(np.asarray(_Ghost(memory.address.value, shape, dtype)), memory.device, memory)
+    ghost = np.asarray(_Ghost(memory.address.value, shape, dtype))
+    return Array(ghost, memory.device, keep(memory))
 
 
 def from_numpy(host, **options):
@@ -197,7 +296,17 @@ def from_numpy(host, **options):
 
 class _Kind(kinds.GpuKind):
     def accepts(self, value):
-        return type(value) is Array
+        return type(value) in (Array, Lazy)
+
+    def address(self, array):
+        return array.address
+
+    def undress(self, value):
+        if type(value) is Array:
+            return value, None
+        with using(value.device):
+            (plain := self.empty_like(value))[...] = value
+        return plain, None
 
     def dtype(self, array):
         return str(array.dtype)
@@ -206,17 +315,19 @@ class _Kind(kinds.GpuKind):
         return array.device
 
     def current(self):
-        return current()
+        if not driver.cache_info().currsize:
+            return None
+        return kinds.Context(current()[0], tuple(map(_handle_on, range(device_count()))))
 
-    def using(self, ordinal, stream=None):
-        return using(ordinal, stream)
+    def on_device(self, ordinal):
+        return using(ordinal)
 
-    def stream_handle(self):
-        stream = _stream_on(current()[0])
-        return stream.value if stream else 0
+    def empty_like(self, array):
+        return empty(array.shape, array.dtype, stream=_handle_on(array.device))
 
-    def empty(self, dtype, shape):
-        return empty(shape, dtype)
+    def allocate(self, consumer, outlines):
+        options = {"stream": consumer.device.stream.handle, "keep": consumer.keep}
+        return [empty(shape, dtype, **options) for dtype, shape in outlines]
 
     def from_dlpack(self, offer):
         tensor = dlpack.read(capsule := offer.__dlpack__(max_version=(1, 0)))

@@ -1,48 +1,53 @@
-"""These tests use the stand-in driver, or the real one under `make test-gpu`."""
+"""These tests build the stand-in driver, except under `make test-gpu`, which uses the machine's."""
 
 import gc
 import os
-import subprocess
+import zlib
 
 import pytest
 
+from tests.conftest import GPU_RUN
 from tests.gpu import arrays
-from tests.support import ROOT, cuda_headers
-
-IS_REAL = bool(os.environ.get("MESHCORE_TEST_GPU"))
+from tests.gpu.support import build_standin, live
 
 
 @pytest.fixture(scope="session")
 def standin(tmp_path_factory):
-    library = tmp_path_factory.mktemp("standin") / "libcuda.so.1"
-    flags = ["-shared", "-fPIC", "-O1", "-Wall", "-Werror", "-Wl,-soname,libcuda.so.1"]
-    source = ROOT / "native/standin_cuda_for_ucx.c"
-    subprocess.run(["cc", *flags, f"-I{cuda_headers()}", source, "-o", library], check=True)
-    library.with_name("libnvidia-ml.so.1").symlink_to(library)
-    return library
+    """The folder that has it."""
+    return None if GPU_RUN else build_standin(tmp_path_factory.mktemp("standin"))
 
 
 @pytest.fixture(autouse=True)
-def gpu(request, monkeypatch, tmp_path):
-    """On the stand-in, a test also fails if it breaks a rule of the driver's, or leaks."""
-    if IS_REAL:
+def gpu(request, standin, monkeypatch, tmp_path):
+    """On the stand-in, a test also fails if it breaks a rule of the driver's, or leaks.
+
+    Its name is its seed, unless STANDIN_CUDA_SEED has been set.
+    """
+    if standin:
+        monkeypatch.setenv("STANDIN_CUDA", str(standin / "libcuda.so.1"))
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(standin))
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if not arrays.is_standin():
+        if request.node.get_closest_marker("standin"):
+            pytest.skip("it looks inside the stand-in driver")
         yield
         return
+    if request.node.get_closest_marker("real_gpu"):
+        pytest.skip("it needs a real GPU")
     log = tmp_path / "violations"
     log.touch()
-    monkeypatch.setenv("STANDIN_CUDA", str(request.getfixturevalue("standin")))
+    seed = os.environ.get("STANDIN_CUDA_SEED", zlib.crc32(request.node.name.encode()) >> 1)
     monkeypatch.setenv("STANDIN_CUDA_LOG", str(log))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    before = arrays.driver().standin_live()
+    monkeypatch.setenv("STANDIN_CUDA_SEED", str(seed))
+    monkeypatch.setenv("UCX_TLS", "^cuda_ipc")  # the stand-in has too little of the driver for that
+    arrays.standin("seed", int(seed))
+    before = live()
     yield log
     gc.collect()
-    assert (log.read_text(), arrays.driver().standin_live()) == ("", before)
+    assert (live(), log.read_text()) == (before, "")
 
 
 @pytest.fixture
 def two_gpus():
     if arrays.device_count() < 2:
         pytest.skip("needs two GPUs")
-
-
-standin_only = pytest.mark.skipif(IS_REAL, reason="it looks inside the stand-in driver")

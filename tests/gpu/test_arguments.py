@@ -9,29 +9,15 @@ import numpy as np
 import pytest
 
 import meshcore
-from meshcore.launch import Local
+from meshcore.launch import Local, torch_env
 from meshcore.shuffle import open_shuffle
 from tests.bulk.samples import MB, noise
 from tests.gpu import arrays
-from tests.gpu.conftest import standin_only
+from tests.gpu.support import ROUTES, Stage, download, late, live
 from tests.graph import support as graphs
 from tests.support import Worker, moved, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.one_case]
-
-ROUTES = {
-    "cuda_ipc": {},
-    "link": {"launcher": Local(2)},
-    "ucx": {"config": meshcore.Config(bulk="ucx", encrypt=False)},
-}
-
-
-def download(_, array):
-    return set(np.unique(array.numpy()))
-
-
-def live(_=None):
-    return arrays.driver().standin_live()
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -82,33 +68,8 @@ async def test_it_is_taken_after_the_senders_current_stream_and_before_its_next_
         assert seen == [{1}, {2}, {3}]
 
 
-class Stage(meshcore.Actor):
-    """Its device and stream are current on its own thread only."""
-
-    def __init__(self, device):
-        arrays.set_device(device)
-        self.stream = arrays.using(device, arrays.Stream())
-        self.stream.__enter__()
-
-    @meshcore.endpoint
-    def make(self, number):
-        array = arrays.empty(MB)
-        arrays.keep_busy(0.05)
-        return array.fill(number)
-
-    @meshcore.endpoint
-    def look(self, array):
-        return array.device, download(self, array)
-
-    @meshcore.endpoint
-    def fetch(self, other):
-        return self.look(meshcore.current_actor().portal.run(other.call_one, Stage.make, 6))
-
-
-@pytest.mark.slow
-async def test_a_result_is_taken_after_the_stream_of_the_actors_own_thread():
-    async with meshcore.open_procs(1) as procs:
-        assert download(None, await (await procs.spawn(Stage, 0)).call_one(Stage.make, 5)) == {5}
+def fetch(self, other):
+    return self.look(other.blocking.call_one(Stage.run, lambda _: late(6)))
 
 
 @pytest.mark.slow
@@ -116,33 +77,30 @@ async def test_it_arrives_on_the_current_device_of_the_actors_own_thread(two_gpu
     async with meshcore.open_procs(2) as procs:
         first, second = await procs[0].spawn(Stage, 0), await procs[1].spawn(Stage, 1)
         assert await second.call_one(Stage.look, arrays.empty(MB).fill(3)) == (1, {3})
-        assert await second.call_one(Stage.fetch, first) == (1, {6})
-        assert await first.call_one(Stage.fetch, second) == (0, {6})
+        assert await second.call_one(Stage.run, fetch, first) == (1, {6})
+        assert await first.call_one(Stage.run, fetch, second) == (0, {6})
 
 
-@pytest.mark.slow
-@standin_only
-async def test_devices_are_matched_by_uuid_and_one_out_of_sight_goes_through_the_host():
-    def env(placement):
-        return {"CUDA_VISIBLE_DEVICES": ["1,0", "0", ""][placement.rank]}
+@pytest.mark.standin
+@pytest.mark.parametrize("peers", [True, False])
+async def test_processes_that_each_see_only_their_own_gpu_use_ipc_if_those_are_peers(
+    peers, monkeypatch
+):
+    async def send(_, other):
+        got = await other.call_one(Worker.echo, arrays.empty(MB).fill(8))
+        return arrays.device_count(), download(None, got), moved()
 
-    async with meshcore.open_procs(3, env=env) as procs:
-        mesh = await procs.spawn(Worker)
-        with arrays.using(1):
-            array = arrays.empty(MB).fill(8)
-        for rank, path in enumerate(["cuda_ipc", "link"]):
-            assert await mesh[rank].call_one(Worker.run, download, array) == {8}
-            assert await mesh[rank].call_one(Worker.run, lambda _: moved()) == {path: MB}
-        with pytest.raises(meshcore.TransferError, match=r"could not be put on a GPU.*no GPU"):
-            await mesh[2].call_one(Worker.run, download, array)
-        assert await mesh[2].call_one(Worker.echo, 1) == 1
+    monkeypatch.setenv("STANDIN_CUDA_NO_PEERS", "1") if not peers else None
+    async with meshcore.open_procs(2, env=torch_env(range(2))) as procs:
+        mesh, path = await procs.spawn(Worker), "cuda_ipc" if peers else "link"
+        assert await mesh[0].call_one(Worker.run, send, mesh[1]) == (1, {8}, {path: 2 * MB})
 
 
-@standin_only
+@pytest.mark.standin
 async def test_a_sender_whose_gpu_is_full_goes_through_the_host():
     def make(_):
         array = arrays.empty(MB).fill(2)
-        arrays.driver().standin_limit(0)
+        arrays.standin("leave_room", 0)
         return array
 
     async with meshcore.open_procs(1) as procs:
@@ -151,30 +109,31 @@ async def test_a_sender_whose_gpu_is_full_goes_through_the_host():
 
 
 @pytest.mark.slow
-@standin_only
+@pytest.mark.standin
 @pytest.mark.parametrize("pool_bytes", [0, 1 << 30])
 async def test_staging_memory_is_reused_or_freed_but_never_while_it_is_mapped(pool_bytes):  # G11
     async with meshcore.open_procs(2, config=meshcore.Config(pool_bytes=pool_bytes)) as procs:
         mesh, array = await procs.spawn(Worker), arrays.empty(MB)
         for number in range(60):
             assert list(await mesh.call(Worker.run, download, array.fill(number))) == [{number}] * 2
-        await until(lambda: live() <= (8 if pool_bytes else 1))
+        await until(lambda: live() <= (16 if pool_bytes else 1))
 
         async def is_clean():
-            return max(await mesh.call(Worker.run, live)) <= (7 if pool_bytes else 0)
+            return max(await mesh.call(Worker.run, live)) <= (14 if pool_bytes else 0)
 
         await until(is_clean)
 
 
-async def test_a_cancelled_send_keeps_its_memory_until_the_gpu_is_done_with_it():  # G11
+async def test_a_cancelled_call_keeps_its_memory_until_the_gpu_is_done_with_it():  # G11
     async with meshcore.open_procs(1) as procs:
         one, array = await procs.spawn(Worker), arrays.empty(MB)
         await one.call_one(Worker.run, download, array)
         with arrays.using(0, arrays.Stream()), anyio.move_on_after(0.05) as scope:
             arrays.keep_busy(0.5)
-            await one.cast(Worker.note, array.fill(1))
+            await one.call_one(Worker.note, array.fill(1))
         assert scope.cancelled_caught
-        assert await one.call_one(Worker.run, download, arrays.empty(MB).fill(2)) == {2}
+        for number in range(2, 6):
+            assert await one.call_one(Worker.run, download, late(number)) == {number}
         assert await one.call_one(Worker.read_log) == []
 
 
@@ -189,33 +148,11 @@ async def test_what_arrived_outlives_its_sender_and_a_cast_comes_back_on_the_gpu
     assert [download(None, array) for array in (kept, back.pop().args[0])] == [{1}, {2}]
 
 
-@standin_only
-@pytest.mark.parametrize("anyio_backend", ["trio"])
-@pytest.mark.parametrize("receiver", ["tcp,cuda_copy", "tcp"])
-async def test_the_real_ucx_is_given_gpu_pointers_if_it_has_cuda(standin, receiver):
-    def env(placement):
-        transports = ["tcp,cuda_copy", receiver][placement.rank]
-        return {"LD_LIBRARY_PATH": str(standin.parent), "UCX_TLS": transports}
-
-    async def exchange(_, other):
-        got = await other.call_one(Worker.echo, arrays.from_numpy(noise(9 * MB)))
-        assert np.array_equal(got.numpy(), noise(9 * MB)) and moved() == {"ucx": 18 * MB}
-
-    async def used_the_host(_):
-        await anyio.wait_all_tasks_blocked()
-        pool = meshcore.current_actor().node._core.bulk_transport.resources.pool
-        return any(block.device is None for block in pool._idle)
-
-    async with meshcore.open_procs(2, env=env, **ROUTES["ucx"]) as procs:
-        mesh = await procs.spawn(Worker)
-        await mesh[0].call_one(Worker.run, exchange, mesh[1])
-        assert list(await mesh.call(Worker.run, used_the_host)) == [receiver == "tcp"] * 2
-
-
-@standin_only
+@pytest.mark.standin
 @pytest.mark.parametrize("visible", ["0", "1"])
 async def test_blocking_code_may_follow_a_cast_whether_or_not_ipc_works(visible, tmp_path):
-    async with meshcore.open_procs(1, env={"CUDA_VISIBLE_DEVICES": visible}) as procs:
+    env = {"CUDA_VISIBLE_DEVICES": visible, "STANDIN_CUDA_NO_PEERS": "1"}
+    async with meshcore.open_procs(1, env=env) as procs:
         one = await procs.spawn(Worker)
         for number in range(3):
             proof = tmp_path / f"{number}"

@@ -12,8 +12,7 @@ from meshcore import lend
 from meshcore.launch import Local
 from tests.bulk.samples import MB
 from tests.gpu import arrays
-from tests.gpu.conftest import standin_only
-from tests.gpu.test_arguments import download, live
+from tests.gpu.support import download, live
 from tests.support import Worker, moved, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.one_case]
@@ -128,7 +127,7 @@ async def test_lent_memory_is_kept_until_the_borrower_has_let_go(ending, cancell
         await until(lambda: allocation() is None)
 
 
-@standin_only
+@pytest.mark.standin
 @pytest.mark.parametrize("how", ["in a cycle", "as its node leaves"])
 async def test_the_lender_hears_of_a_close_only_once_that_is_done(how, gpu):  # G11
     def let_go(worker):
@@ -154,7 +153,7 @@ async def test_the_lender_hears_of_a_close_only_once_that_is_done(how, gpu):  # 
 
 
 @pytest.mark.slow
-@standin_only
+@pytest.mark.standin
 async def test_a_node_that_has_said_it_closed_an_allocation_does_not_map_it_again():  # G11
     async with meshcore.open_procs(1) as procs:
         borrower, array = await procs.spawn(Worker), arrays.empty(MB).fill(7)
@@ -172,7 +171,7 @@ async def test_a_node_that_has_said_it_closed_an_allocation_does_not_map_it_agai
 
 
 @pytest.mark.slow
-@standin_only
+@pytest.mark.standin
 async def test_an_allocation_is_opened_once_for_a_loan_and_closed_after_it():
     async def borrow_twice(_, loan):
         addresses = []
@@ -200,14 +199,14 @@ async def test_an_allocation_is_opened_once_for_a_loan_and_closed_after_it():
 
 
 @pytest.mark.slow
-@standin_only
+@pytest.mark.standin
 async def test_a_borrower_that_cannot_see_the_device_gets_a_copy():
     async with meshcore.open_procs(1, env={"CUDA_VISIBLE_DEVICES": "1"}) as procs:
         borrower = await procs.spawn(Worker)
         async with lend(arrays.empty(MB).fill(4)) as loan:
             await borrower.call_one(Worker.run, keep, loan)
         assert await borrower.call_one(Worker.run, lambda w: download(w, w.log[0])) == {4}
-        assert moved(procs.node) == {"link": MB}
+        assert moved(procs.node) == {"cuda_ipc": MB}
 
 
 @pytest.mark.slow
@@ -228,3 +227,29 @@ async def test_disjoint_changes_to_copies_of_a_gpu_array_all_land():
     expected = GRID.copy()
     expected[:, :2] = -1
     assert (array.numpy() == expected).all()
+
+
+@pytest.mark.parametrize("where", ["same node", "same host", "other host"])
+async def test_an_array_of_any_library_with_dlpack_is_lent(where):
+    async def look(_, loan):
+        await loan.read_into(mine := arrays.empty((30, 40), "i4"))
+        async with loan.borrow() as theirs:
+            return type(theirs), items(theirs.array), items(mine)
+
+    hosts = 2 if where == "other host" else 1
+    async with meshcore.open_procs(hosts, launcher=Local(hosts)) as procs:
+        borrower = (await (procs.node if where == "same node" else procs).spawn(Worker))[0]
+        array, source = arrays.empty((30, 40), "i4"), arrays.from_numpy(GRID)
+        with arrays.using(0, arrays.Stream()):
+            arrays.keep_busy(0.05)
+            array[...] = source
+            foreign = arrays.Foreign(array)
+        async with lend(foreign) as loan:
+            assert (loan.shape, loan.dtype) == ((30, 40), "int32")
+            seen = await borrower.call_one(Worker.run, look, loan)
+            assert seen == (arrays.Foreign, GRID.tolist(), GRID.tolist())
+        assert bool(moved(procs.node)) == (where == "other host")
+        with pytest.raises(meshcore.UsageError, match="the Foreign is read-only"):
+            lend(foreign, writable=True)
+        with pytest.raises(meshcore.UsageError, match=r"at \[0\]: it is not in C order"):
+            lend([arrays.Foreign(array[::2])])

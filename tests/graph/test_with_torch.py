@@ -2,6 +2,7 @@ import datetime
 import os
 import random
 import signal
+import threading
 import time
 
 import anyio
@@ -9,8 +10,9 @@ import pytest
 
 import meshcore
 from meshcore.graph import DeadlockError, Graph, Read, Write, check
+from meshcore.graph._groups import PairGroup
 from tests.graph.support import SHAPES, Stage, build
-from tests.support import moved, rank
+from tests.support import moved, rank, until
 
 pytestmark = [pytest.mark.heavy, pytest.mark.anyio, pytest.mark.timeout(240)]
 
@@ -168,19 +170,50 @@ async def test_calls_and_leaving_at_any_moment_leave_the_process_group_sound(): 
             assert await run(1) == 2
 
 
-async def test_a_death_is_reported_as_one_and_not_as_gloos_error():  # G6
-    def die_while_sending(_, x):
+async def test_an_edge_is_never_paired_with_the_users_own_sends():
+    def listen(member):
         import torch
 
-        torch.distributed.send = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+        member.log += [(got := torch.zeros(4, dtype=torch.uint8)), torch.distributed.irecv(got, 0)]
+        for name in ("send", "recv", "isend", "irecv"):  # NCCL has no tags, so these must not serve
+            setattr(torch.distributed, name, None)
+
+    def speak(_):
+        import torch
+
+        torch.distributed.send(torch.full([4], 7, dtype=torch.uint8), 1)
+
+    async with open_group(3) as procs:  # and the third takes no part in making their group
+        members = await procs.spawn(Member)
+        await members[1].call_one(Stage.plain, listen)
+        for _ in range(2):
+            async with pair(members, samples, lambda _, got: len(got)).open() as run:
+                assert await run(1) == 2
+        await members[0].call_one(Stage.plain, speak)
+        heard = await members[1].call_one(Stage.plain, lambda m: m.log[-1].wait() and m.log[-2])
+        assert heard.tolist() == [7] * 4
+
+
+@pytest.mark.parametrize("runs_before", [0, 1])
+async def test_a_death_is_reported_as_one_and_not_as_gloos_error(runs_before):  # G1, G6
+    def die_while_sending(_, dies):
+        import torch
+
+        if dies:
+            PairGroup.move = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
         return torch.ones(1)
+
+    def is_idle(_):
+        return "meshcore memory" not in [thread.name for thread in threading.enumerate()]
 
     async with open_group(2, on_failure=lambda _: None) as procs:
         members = await procs.spawn(Member)
-        async with pair(members, die_while_sending, lambda *_: None).open() as run:
-            with pytest.raises(meshcore.ActorDied, match=r"Member\[0\].*SIGKILL"):
-                await run(1)
-        assert await members[1].call_one(Member.add, 1, 1) == 2
+        async with pair([members[1], members[0]], die_while_sending, lambda *_: None).open() as run:
+            for _ in range(runs_before):
+                await run(False)
+            with pytest.raises(meshcore.ActorDied, match=r"Member\[1\].*SIGKILL"):
+                await run(True)
+        await until(lambda: members[0].call_one(Stage.run, is_idle))
 
 
 async def test_a_missing_group_or_a_shared_rank_is_refused_at_the_start():

@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from tests.ordinary.support import run_script
+from tests.support import run_program
 
 
 def test_no_side_effect_of_the_script_runs_again(tmp_path):
@@ -400,3 +401,24 @@ def test_a_module_that_was_loaded_by_its_path_is_not_taken_for_a_reloaded_one(tm
         assert call(spawn(procs), Runner.run, lambda: "plugin" in sys.modules) == [True]
         """,
     )
+
+
+def test_an_empty_local_class_that_a_library_takes_part_in_arrives(tmp_path):
+    (tmp_path / "library.py").write_text("class Base:\n    def __init_subclass__(cls): ...\n")
+    source = """
+        import library, meshcore
+
+        def make():
+            class Empty(library.Base):
+                pass
+            return Empty
+
+        class Namer(meshcore.Actor):
+            @meshcore.endpoint
+            def name(self, cls):
+                return cls.__qualname__
+
+        with meshcore.open_procs(1) as procs:
+            print(procs.spawn(Namer).call_one(Namer.name, make()))
+    """
+    assert run_program(tmp_path, source)[0] == "make.<locals>.Empty\n"

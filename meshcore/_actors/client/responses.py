@@ -53,7 +53,8 @@ class Responses:
         assert subcall.association is not None
         if head.bulk:
             subcall.release_room()
-        return self._payloads.receive(subcall.association, head, body, subcall.call.sender.contexts)
+        contexts = subcall.call.contexts or subcall.call.sender.contexts
+        return self._payloads.receive(subcall.association, head, body, contexts)
 
     def _on_raised(self, association: Association, raised: Raised, body: Bytes) -> None:
         def report() -> None:

@@ -26,7 +26,7 @@ from meshcore._actors.client.client import Target
 from meshcore._actors.client.routes import Route
 from meshcore._actors.client.subcalls import SubCall, describe_subcalls, edges_of
 from meshcore._actors.endpoints import IN_ACTOR
-from meshcore._actors.model.context import priority_var
+from meshcore._actors.model.context import contexts_var, priority_var
 from meshcore._actors.model.messages import Awaits, Cancel, Mode, Request, name_of_argument
 from meshcore._actors.model.observers import SentEvent
 from meshcore._actors.model.waits import Edge, WaitKind
@@ -59,6 +59,7 @@ class ClientCall:
         "began",
         "changed",
         "client",
+        "contexts",
         "dispatch",
         "id",
         "interruption",
@@ -95,6 +96,7 @@ class ClientCall:
         self.began = time.monotonic() if client.observers else 0.0
         self.method = method
         self.sender = sender = client.current_sender()
+        self.contexts = contexts_var.get()  # if it is made for a thread, whose GPU is then current
         self.arity = len(args) + (firsts is not None)
         self.keywords = tuple(kwargs)
         if kwargs:
@@ -322,7 +324,7 @@ class ClientCall:
         client, count = self.client, self.arity + len(self.keywords)
         try:
             values = client.payloads.open_own(
-                self.payloads[0], count, self.sender.contexts, self._name
+                self.payloads[0], count, self.contexts or self.sender.contexts, self._name
             )
         except (SerializationError, TransferError):
             values = []

@@ -20,6 +20,7 @@ from meshcore._actors.wire.association import Association
 from meshcore._actors.wire.payloads import InboundPayload
 from meshcore._base.waits import Awaited, Waiting, name_ranks
 from meshcore._delivery.bulk.inbound import InboundBuffers
+from meshcore._memory.streams import Contexts
 
 
 class CallListener(Protocol):
@@ -30,6 +31,7 @@ class CallListener(Protocol):
     method: str
     size: int
     is_withdrawn: bool
+    contexts: Contexts | None
 
     @property
     def sender(self) -> Identity: ...

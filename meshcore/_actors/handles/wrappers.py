@@ -11,7 +11,6 @@ from typing import Any
 
 from meshcore._actors.handles.runtime import Runtime, arriving_runtime
 from meshcore._actors.wire.payloads import Payloads
-from meshcore._codec.exceptions import pack_exception
 from meshcore._codec.values import (
     Attached,
     BadValue,
@@ -35,7 +34,7 @@ class PackedError(Attached):
     def pack(cls, runtime: Runtime, error: BaseException, within: str = "") -> "PackedError":
         where = f"{runtime.client.current_sender().name} {runtime.remoting.ref.place}{within}"
         payloads = runtime.payloads
-        return cls(payloads, pack_exception(payloads.codec, error, where, _MAX_ERROR_SIZE))
+        return cls(payloads, payloads.pack_error(error, where, _MAX_ERROR_SIZE))
 
     def unpack(self) -> Exception:
         return self._payloads.open_error(self._payload.body)

@@ -18,7 +18,7 @@ from meshcore._actors.model.messages import Request
 from meshcore._actors.model.states import ExitReason
 from meshcore._base.errors import UsageError
 from meshcore._delivery.peer import Peer
-from meshcore._memory.gpu import Contexts
+from meshcore._memory.streams import Contexts
 
 PROGRAM: Final = 0  # the id of a node's code outside any actor
 
@@ -80,6 +80,12 @@ contexts_var: ContextVar[Contexts | None] = ContextVar("meshcore_gpu_contexts", 
 
 # What goes along when work passes between the loop and a thread.
 CARRIED: tuple[ContextVar[Any], ...] = (node_var, actor_var, priority_var, contexts_var)
+
+
+def working_contexts() -> Contexts | None:
+    """As `Identity.contexts_now`, for whoever is running."""
+    current = actor_var.get()
+    return contexts_var.get() or (current.identity.contexts if current else None)
 
 
 def enclosing_node(what: str) -> Any:

@@ -22,7 +22,7 @@ from meshcore._actors.portals.base import ON_THE_LOOP, BasePortal, Cancelled
 from meshcore._actors.portals.threads import Job, job_var, own_thread
 from meshcore._base.errors import UsageError, lone
 from meshcore._base.loop import no_stray_cancellation
-from meshcore._memory.gpu import current_contexts
+from meshcore._memory.streams import current_contexts
 from meshcore._transport.reactor import Reactor
 from meshcore.abc import Handoff, ThreadRunner
 

@@ -18,7 +18,7 @@ from meshcore._actors.portals.base import Cancelled
 from meshcore._base.errors import lone
 from meshcore._base.loop import Notifier, no_stray_cancellation, split_cancellation
 from meshcore._base.owner_scope import OwnerScope, enclosing_blocks
-from meshcore._memory.gpu import current_contexts
+from meshcore._memory.streams import current_contexts
 
 
 class Latch:

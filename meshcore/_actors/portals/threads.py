@@ -21,7 +21,7 @@ import sniffio
 
 from meshcore._actors.model.context import CARRIED, Identity
 from meshcore._base.loop import Notifier, cancellations, stray_cancellation, threadsafe_scheduler
-from meshcore._memory.gpu import current_contexts
+from meshcore._memory.streams import current_contexts
 from meshcore._transport.reactor import Reactor
 from meshcore.abc import Handoff, ThreadRunner
 

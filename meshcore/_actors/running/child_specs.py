@@ -19,8 +19,8 @@ from meshcore._actors.wire.payloads import Payloads
 from meshcore._actors.wire.port_refs import PortRef
 from meshcore._base.config import Bulk
 from meshcore._codec.values import Attached, Payload
-from meshcore._memory.gpu import Contexts
 from meshcore._memory.parts import Part
+from meshcore._memory.streams import Contexts
 
 
 class Outline(msgspec.Struct, frozen=True):

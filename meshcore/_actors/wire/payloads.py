@@ -16,11 +16,13 @@
 - A small message arrives as its bare bytes, since a wrapper would show in the time of every call.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
 
+from meshcore._actors.model.context import working_contexts
 from meshcore._actors.model.messages import Attachments, Message, Ref, WithPayload, encode
 from meshcore._actors.wire.association import Association
 from meshcore._actors.wire.dispatcher import Dispatcher
@@ -38,7 +40,7 @@ from meshcore._delivery.bulk.transport import BulkTransport
 from meshcore._delivery.membership import Membership
 from meshcore._delivery.relay import Dispatch, Relays
 from meshcore._delivery.remoting import Remoting
-from meshcore._memory.gpu import Contexts
+from meshcore._memory.streams import Contexts, catch_up
 from meshcore._protocol.frames import ACTORS, Bytes
 
 MAX_PORTS = 4096  # they are listed in a message's head, which has to fit in one frame
@@ -89,6 +91,8 @@ class Payloads:
     def pack(self, values: Sequence[object], what: Name, codec: Codec | None = None) -> Payload:
         """Raises `SerializationError`."""
         try:
+            if contexts := working_contexts():
+                _catch_up(contexts)
             payload = (codec or self.codec).pack(values)
         except BadValue as bad:
             why = f"{_name(what, bad.index)} cannot be pickled: {bad.why}"
@@ -104,9 +108,11 @@ class Payloads:
             )
         return payload
 
-    def pack_error(self, error: BaseException, where: str) -> Payload:
+    def pack_error(self, error: BaseException, where: str, limit: int | None = None) -> Payload:
         """It never fails, and has no large parts."""
-        return pack_exception(self.codec, error, where, self._config.max_message_size)
+        if contexts := working_contexts():
+            _catch_up(contexts)
+        return pack_exception(self.codec, error, where, limit or self._config.max_message_size)
 
     def stage_at_once(self, payload: Payload, what: Name, bulk: Bulk = "auto") -> bool:
         """As `stage`, if that would not wait. It says whether it did."""
@@ -265,6 +271,12 @@ class Payloads:
         except BadValue as bad:
             _release_ports(held)
             raise _unpickling_error(what, bad) from bad.__cause__
+
+
+def _catch_up(contexts: Contexts) -> None:
+    """Pickling may read a GPU. If that has failed, only a value which does must fail too."""
+    with contextlib.suppress(TransferError):
+        catch_up(contexts)
 
 
 def _name(what: Name, index: int | None) -> str:

@@ -60,7 +60,9 @@ def attributes_of(
     for name, value in members.items():
         if name.startswith(_NOT_BOUND) or _is_layout(value, cls):
             continue
-        if statement is None or statement.may_have_changed(name, value):
+        # A class travels only as the holder of some binding, and every class has this one.
+        is_doc = name == "__doc__" and isinstance(value, str | None)
+        if statement is None or is_doc or statement.may_have_changed(name, value):
             yield name, value
     for name in sorted(class_scope(cls).travelled - members.keys()):
         yield name, Absent

@@ -5,7 +5,7 @@ import anyio
 from meshcore._base.errors import TransferError
 from meshcore._base.loop import start_protected
 from meshcore._delivery.bulk.messages import LINK, Aborted, Chunk, encode, tell
-from meshcore._delivery.bulk.resources import BulkResources
+from meshcore._delivery.bulk.resources import BulkResources, HostReader
 from meshcore._delivery.bulk.transfers import OutboundTransfer
 from meshcore._delivery.peer import Peer
 from meshcore._delivery.relay import Multicast
@@ -32,9 +32,10 @@ async def send_chunks(
     """The transfers are of one block. They keep in step, so that relays can carry each chunk."""
     id = transfers[0].id
     first_hops: list[Peer] = []
+    reader = HostReader(resources, region)
     try:
         for at in range(start, region.size, MAX_BODY):
-            chunk = (await resources.on_host(region.part(at, MAX_BODY))).view()
+            chunk = (await reader.read(at, MAX_BODY)).view()
             transfers, slow = await _wait_for_room(transfers)
             if slow:  # G8
                 start_protected(

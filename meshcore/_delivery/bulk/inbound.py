@@ -8,16 +8,17 @@ import anyio
 
 from meshcore._base.errors import TransferError
 from meshcore._base.loop import Notifier, start_protected
-from meshcore._delivery.bulk.messages import LINK, SHM, UCX, Manifest
+from meshcore._delivery.bulk.messages import CUDA_IPC, LINK, SHM, UCX, Manifest
 from meshcore._delivery.bulk.receiver import BulkReceiver
 from meshcore._delivery.bulk.resources import BulkResources
 from meshcore._delivery.bulk.transfers import InboundTransfer
 from meshcore._delivery.bulk.ucx_connection import UcxConnection
 from meshcore._memory.copier import BLOCKING, SLICE, finish
-from meshcore._memory.gpu import Contexts
 from meshcore._memory.ipc import IpcName
-from meshcore._memory.parts import GpuForm, HostForm, Unloading
+from meshcore._memory.parts import HostForm
 from meshcore._memory.regions import Region
+from meshcore._memory.streams import Contexts
+from meshcore._memory.unloading import Unloading
 from meshcore._native.cuda import Device
 
 
@@ -73,10 +74,11 @@ class ArrivingBuffers(InboundBuffers):
         self,
         resources: BulkResources,
         receiver: BulkReceiver,
-        ucx_connection: UcxConnection | None,
+        ucx_connection: Callable[[bool], UcxConnection | None] | None,
         manifest: Manifest,
         contexts: Contexts,
     ) -> None:
+        """`ucx_connection` gives the one for host memory, or with `True` for GPU memory."""
         super().__init__(manifest.body, [])
         self.is_ready = False
         self._resources = resources
@@ -87,7 +89,7 @@ class ArrivingBuffers(InboundBuffers):
         self._inbounds = [InboundTransfer(offer, self._changed) for offer in manifest.offers]
         self._scope: anyio.CancelScope | None = None
         forms = [place.form for place in self._places]
-        needs_gpu = any(isinstance(form, GpuForm) for form in forms)
+        needs_gpu = not all(isinstance(form, HostForm) for form in forms)
         self._later = [each for each in self._inbounds if not self._begin(each, needs_gpu)]
         to_copy = sum(place.size for place in self._places if place.form is not HostForm.VIEW)
         if not needs_gpu and to_copy <= SLICE and all(each.is_over for each in self._inbounds):
@@ -120,6 +122,8 @@ class ArrivingBuffers(InboundBuffers):
         elif path == UCX and not needs_gpu:
             self._receive_by_ucx(inbound, None)
         elif path != SHM:
+            if path == CUDA_IPC:
+                self._receiver.await_gpu_memory(inbound)
             return False
         elif region := self._receiver.map_segment(offer):
             inbound.complete(region)
@@ -129,22 +133,20 @@ class ArrivingBuffers(InboundBuffers):
 
     def _receive_by_ucx(self, inbound: InboundTransfer, into: Region | None) -> None:
         # UCX opens a listener, so only this node's own Config starts it.
-        if self._ucx_connection is None:
+        if not (connection := self._ucx_connection and self._ucx_connection(into is not None)):
             return self._receiver.ask_for(inbound)
         try:
-            self._ucx_connection.receive(
-                inbound, into or self._resources.pool.private(inbound.offer.size).region
-            )
+            into = into or self._resources.pool.private(inbound.offer.size).region
+            connection.receive(inbound, into)
         except TransferError as error:
             self._receiver.give_up(inbound, str(error))
 
     async def _begin_for_gpu(self, inbound: InboundTransfer, device: Device | None) -> None:
         offer = inbound.offer
         if not offer.by_ucx:
-            assert isinstance(offer.name, IpcName) and device is not None
-            return await self._receiver.map_gpu_memory(inbound, offer.name, device)
+            return await self._receiver.map_gpu_memory(inbound, device)
         block_ref = None
-        if device is not None and offer.from_gpu and self._resources.ucx_has_cuda:
+        if device and offer.from_gpu and self._ucx_connection and self._ucx_connection(True):
             block_ref = await self._resources.pool.on_device(device, offer.size)
         if not inbound.is_over:
             self._receive_by_ucx(inbound, block_ref.region if block_ref else None)
@@ -164,7 +166,7 @@ class ArrivingBuffers(InboundBuffers):
     async def _unload(self, make: Callable[[], Unloading]) -> None:
         inbounds, places = self._inbounds, self._places
         try:
-            unloading = make()
+            await (unloading := make()).allocate()
             while self._later:
                 inbound = self._later.pop()
                 mine = [at for at, place in enumerate(places) if inbounds[place.offer] is inbound]

@@ -102,6 +102,7 @@ class Wanted(_Message, tag=4):
 
 
 class _UcxMessage(_Message):
+    on_gpu: bool  # which of their two workers it is about; either both ends use CUDA or neither
     generation: int
 
 
@@ -113,7 +114,6 @@ class Hello(_UcxMessage, tag=5):
 class Ready(_UcxMessage, tag=6):
     id: int
     tag: int
-    into_gpu: bool  # UCX fails unless both ends have CUDA, so either both use it or neither
 
 
 class Sent(_UcxMessage, tag=7):
@@ -126,8 +126,29 @@ class Broken(_UcxMessage, tag=8):
     reason: str
 
 
+# For its gets and puts; see ucx_rma.py
+
+
+class Revoke(_Message, tag=9):
+    on_gpu: bool
+    id: int
+
+
+class Revoked(_Message, tag=10):
+    on_gpu: bool
+    id: int
+
+
+class Accessed(_Message, tag=11):
+    """So that the target can count the bytes too."""
+
+    on_gpu: bool
+    size: int
+
+
 UcxMessage = Hello | Ready | Sent | Broken
-Message = Chunk | Aborted | Forget | Receipts | Wanted | UcxMessage
+RmaMessage = Revoke | Revoked | Accessed
+Message = Chunk | Aborted | Forget | Receipts | Wanted | UcxMessage | RmaMessage
 
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Message).decode

@@ -45,7 +45,7 @@ class BulkReceiver:
         self.peer = peer
         self.is_near = resources.is_near(peer)
         self._resources = resources
-        self._by_link: dict[int, InboundTransfer] = {}
+        self._expected: dict[int, InboundTransfer] = {}
         self._segments: dict[tuple[bytes, Access], Mapping] = {}
         self._imports: dict[bytes, Import] = {}
         self._unclosed: Counter[bytes] = Counter()  # imports, whether or not they are still kept
@@ -66,21 +66,26 @@ class BulkReceiver:
         self._note_mapped(offer, SHM)
         return Region(mapping.address, offer.size, Finalizer(on_release, mapping))
 
-    async def map_gpu_memory(self, inbound: InboundTransfer, name: IpcName, device: Device) -> None:
+    def await_gpu_memory(self, inbound: InboundTransfer) -> None:
+        """It will be mapped once it is known for which GPU, and may be aborted meanwhile."""
+        self._expected[inbound.offer.id] = inbound
+
+    async def map_gpu_memory(self, inbound: InboundTransfer, device: Device | None) -> None:
         """For use by `device`. If that cannot be, the block comes through the host."""
-        imported = self.import_of(name, is_lent=False)
-        try:
-            address = await imported.open(device) if imported and name.find_device() else None
-        except TransferError:
-            address = None
+        offer = inbound.offer
+        assert isinstance(offer.name, IpcName)
+        imported = self.import_of(offer.name) if device else None
+        address = await imported.open(device) if imported and device else None
         if inbound.is_over:
             return
-        if address is None:
+        if imported is None or address is None:
             return self.ask_for(inbound)
-        release = functools.partial(self.release, inbound.offer.id)
-        finalizer = Finalizer(functools.partial(self._resources.call_soon, release), imported)
-        self._note_mapped(inbound.offer, CUDA_IPC)
-        inbound.complete(Region(address, inbound.offer.size, finalizer, device))
+        self._note_mapped(offer, CUDA_IPC)
+        await self._resources.copier.poll(lambda: inbound.is_over or imported.is_written())
+        if self._expected.pop(offer.id, None):
+            release = functools.partial(self._release_gpu_memory, offer.id)
+            finalizer = Finalizer(functools.partial(self._resources.call_soon, release), imported)
+            inbound.complete(Region(address, offer.size, finalizer, device))
 
     def mapping_of(self, name: SegmentName, access: Access, *, keep: bool) -> Mapping | None:
         """With `keep` it serves until the peer says `Forget`, which saves faulting every page."""
@@ -90,7 +95,7 @@ class BulkReceiver:
             self._segments[name.key, access] = mapping
         return mapping
 
-    def import_of(self, name: IpcName, *, is_lent: bool) -> Import | None:
+    def import_of(self, name: IpcName) -> Import | None:
         """It is kept until the peer says `Forget`, and the peer is told when it has gone."""
         if not self._may_import:  # G11: the peer may have been told already, and may free it
             return None
@@ -98,9 +103,7 @@ class BulkReceiver:
             on_closed = functools.partial(
                 self._resources.call_soon, lambda: self._on_closed(name.key)
             )
-            self._imports[name.key] = Import(
-                self._resources.copier, name, on_closed, is_lent=is_lent
-            )
+            self._imports[name.key] = Import(self._resources.copier, name, on_closed)
             self._unclosed[name.key] += 1
         return self._imports[name.key]
 
@@ -113,31 +116,31 @@ class BulkReceiver:
         """Its chunks will come by the link."""
         try:
             inbound.region = self._resources.pool.private(inbound.offer.size).region
-            self._by_link[inbound.offer.id] = inbound
+            self._expected[inbound.offer.id] = inbound
         except TransferError as error:
             self.give_up(inbound, str(error))
 
     def give_up(self, inbound: InboundTransfer, reason: str) -> None:
         if not inbound.is_over:
             inbound.fail(reason)
-            self._by_link.pop(inbound.offer.id, None)
+            self._expected.pop(inbound.offer.id, None)
             self.release(inbound.offer.id)
 
     def release(self, id: int) -> None:
         self._receipt().released.append(id)
 
     def on_chunk(self, chunk: Chunk, body: Bytes) -> None:
-        if (inbound := self._by_link.get(chunk.id)) and (region := inbound.region):
+        if (inbound := self._expected.get(chunk.id)) and (region := inbound.region):
             if chunk.start != region.size - inbound.missing or len(body) > inbound.missing:
                 raise ProtocolError(f"no chunk of {len(body)} bytes was due at {chunk.start}")
             region.part(chunk.start, len(body)).view()[:] = body
             self._resources.bytes_by_path[LINK] += len(body)
             inbound.add(len(body))
             if inbound.is_over:
-                del self._by_link[chunk.id]
+                del self._expected[chunk.id]
 
     def on_aborted(self, id: int, reason: str) -> None:
-        if inbound := self._by_link.pop(id, None):
+        if inbound := self._expected.pop(id, None):
             inbound.fail(reason)
 
     def on_forget(self, key: bytes) -> None:
@@ -153,7 +156,7 @@ class BulkReceiver:
         self._imports.clear()
 
     def close(self) -> None:
-        self._by_link.clear()
+        self._expected.clear()
         self.close_mappings()
 
     def _note_mapped(self, offer: Offer, path: str) -> None:
@@ -169,6 +172,11 @@ class BulkReceiver:
         self._resources.call_soon(
             functools.partial(self.release if forks == _forks else self._spoil, id)
         )
+
+    def _release_gpu_memory(self, id: int) -> None:
+        """Soon, or the next message would take another block of what is scarce."""
+        self.release(id)
+        self._resources.reactor.soon(self._send_receipts)
 
     def _spoil(self, id: int) -> None:
         self._receipt().spoiled.append(id)

@@ -12,6 +12,7 @@ from meshcore._delivery.bulk.messages import (
     CUDA_IPC,
     LINK,
     SHM,
+    Aborted,
     Forget,
     Manifest,
     Offer,
@@ -86,10 +87,22 @@ class BulkSender:
                     resources.bytes_by_path[path] += offer.size
                     self.expose(peer, block_ref.block)
                     transfer.will_be_mapped = region.device in account.maps
+            if isinstance(block := block_ref.block, Export) and block.failure:
+                self.abort(block, block.failure)
             if by_link:
                 group = resources.remoting.group
                 start_protected(group, send_chunks, resources, region, by_link, multicast)
         return transfers
+
+    def abort(self, block: Export, why: str) -> None:
+        """Its GPU has failed, so those who map it would wait for ever for it to be written (G6)."""
+        block.failure = why
+        self._resources.pool.spoil(block)
+        for peer, account in self._accounts.items():
+            for transfer in list(account.transfers.values()):
+                if transfer.path == CUDA_IPC and transfer.block_ref.block is block:
+                    tell(peer, Aborted(transfer.id, why))
+                    transfer.end()
 
     def transfers_to(self, peer: Peer) -> dict[int, OutboundTransfer]:
         return self._account(peer).transfers
@@ -160,7 +173,7 @@ class BulkSender:
             if bulk == "ucx" and self._resources.ucx_worker
             else None
         )
-        from_gpu = block_ref.region.device is not None and self._resources.ucx_has_cuda
+        from_gpu = bool(by_ucx and block_ref.region.device and self._resources.gpu_ucx_worker())
         return Offer(self._next_id(), block_ref.region.size, name, by_ucx, may_write, from_gpu)
 
     def _account(self, peer: Peer) -> _Account:

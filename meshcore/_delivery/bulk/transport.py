@@ -1,5 +1,6 @@
 """One node's handling of large data. It only wires the parts together."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,19 +8,21 @@ from typing import Any
 import anyio
 
 from meshcore._base.config import Bulk
-from meshcore._base.errors import ProtocolError
-from meshcore._base.loop import logger, start_protected
+from meshcore._base.errors import ProtocolError, TransferError
+from meshcore._base.loop import start_protected
 from meshcore._delivery.bulk import messages
 from meshcore._delivery.bulk.inbound import ArrivingBuffers, InboundBuffers, map_at_once
 from meshcore._delivery.bulk.receiver import BulkReceiver
 from meshcore._delivery.bulk.resources import BulkResources
 from meshcore._delivery.bulk.sender import BulkSender
 from meshcore._delivery.bulk.ucx_connection import UcxConnection
+from meshcore._delivery.bulk.ucx_rma import UcxRma
 from meshcore._delivery.peer import Peer
 from meshcore._delivery.remoting import Remoting
-from meshcore._memory.gpu import Contexts
-from meshcore._memory.parts import Part, Staged, Staging, stage_at_once, unload_here
-from meshcore._memory.ucx_worker import UcxWorker
+from meshcore._memory.ipc import Export
+from meshcore._memory.parts import Part, Staged, Staging, stage_at_once
+from meshcore._memory.streams import Contexts
+from meshcore._memory.unloading import unload_here
 from meshcore._protocol.frames import BULK, Bytes
 
 _LINGER = 1.0
@@ -32,19 +35,19 @@ class BulkTransport:
         self.resources = BulkResources(remoting, call_soon)
         self.bulk_sender = BulkSender(self.resources)
         self._receivers: dict[Peer, BulkReceiver] = {}
-        self._ucx_connections: dict[Peer, UcxConnection] = {}
+        self._ucx: dict[tuple[Peer, bool], tuple[UcxConnection, UcxRma]] = {}  # and if on a GPU
         remoting.handlers[BULK] = self._on_message
         start_protected(remoting.group, self.resources.pool.expire)
 
     def enable(self, bulk: Bulk) -> None:
         """Start UCX if `bulk` asks for it. In a simulation the link stands for it."""
-        resources, remoting = self.resources, self.resources.remoting
-        if bulk == "ucx" and resources.ucx_worker is None and remoting.platform.is_real:
-            resources.ucx_worker = UcxWorker(
-                remoting.tcp_host, in_clear=not remoting.config.encrypt
-            )
-            resources.ucx_worker.on_jam = self._fail_ucx_connections
-            start_protected(remoting.group, resources.ucx_worker.run)
+        if bulk == "ucx" and self.resources.remoting.platform.is_real:
+            self.resources.start_ucx()
+
+    def move_to(self, tcp_host: str | None) -> None:
+        """The node has begun to listen there."""
+        for ucx_worker in self.resources.ucx_workers:
+            ucx_worker.move_to(tcp_host)
 
     def stage_at_once(self, parts: Sequence[Part | Staged], bulk: Bulk) -> list[Staged] | None:
         pool = self.resources.pool
@@ -63,6 +66,8 @@ class BulkTransport:
             messages = _stage_what_is_common(staging, messages)
         staged = [staging.add(parts) for parts in messages]
         await staging.finish()
+        if staging.on_gpus:
+            start_protected(resources.remoting.group, self._see_out, staging)
         return staged
 
     def unload(self, parts: Sequence[Staged], contexts: Contexts) -> list[Any]:
@@ -76,7 +81,7 @@ class BulkTransport:
             return buffers
         ucx_worker = self.resources.ucx_worker
         by_ucx = ucx_worker and any(offer.by_ucx == ucx_worker.reach for offer in decoded.offers)
-        ucx_connection = self._ucx_connection(peer) if by_ucx else None
+        ucx_connection = functools.partial(self._ucx_connection, peer) if by_ucx else None
         return ArrivingBuffers(self.resources, receiver, ucx_connection, decoded, contexts)
 
     def receiver(self, peer: Peer) -> BulkReceiver:
@@ -85,6 +90,14 @@ class BulkTransport:
             self._receivers[peer] = receiver
             peer.on_death.append(lambda peer: self._receivers.pop(peer).close())
         return receiver
+
+    def rma(self, peer: Peer, *, on_gpu: bool) -> UcxRma | None:
+        """For a peer on another host, if this node's UCX may go there."""
+        ucx_worker = self.resources.ucx_worker
+        if ucx_worker is None or ucx_worker.reach != "network" or self.resources.is_near(peer):
+            return None
+        pair = self._ucx_with(peer, on_gpu)
+        return pair[1] if pair else None
 
     async def shutdown(self, grace: float) -> None:
         """See out what is on its way, and give back whatever maps a GPU, ours or a peer's."""
@@ -100,24 +113,36 @@ class BulkTransport:
 
     def close(self) -> None:
         """Once the node's tasks have ended."""
-        if self.resources.ucx_worker is not None:
-            self.resources.ucx_worker.close()
+        for ucx_worker in self.resources.ucx_workers:
+            ucx_worker.close()
+        self._ucx.clear()
         self.resources.copier.close()
         self.resources.pool.close()
 
-    def _fail_ucx_connections(self, why: str) -> None:
-        if self._ucx_connections:
-            logger.warning("%s, so its transfers fail", why)
-        for ucx_connection in self._ucx_connections.values():
-            ucx_connection.fail(why)
+    async def _see_out(self, staging: Staging) -> None:
+        try:
+            await staging.see_out()
+        except TransferError as error:
+            for block_ref in staging.on_gpus:
+                assert isinstance(block_ref.block, Export)
+                self.bulk_sender.abort(block_ref.block, str(error))
 
-    def _ucx_connection(self, peer: Peer) -> UcxConnection | None:
-        if peer not in self._ucx_connections and self.resources.ucx_worker is not None:
-            self._ucx_connections[peer] = UcxConnection(
-                self.resources, self.resources.ucx_worker, peer
-            )
-            peer.on_death.append(lambda peer: self._ucx_connections.pop(peer).close())
-        return self._ucx_connections.get(peer)
+    def _ucx_connection(self, peer: Peer, on_gpu: bool) -> UcxConnection | None:
+        pair = self._ucx_with(peer, on_gpu)
+        return pair[0] if pair else None
+
+    def _ucx_with(self, peer: Peer, on_gpu: bool) -> tuple[UcxConnection, UcxRma] | None:
+        resources, key = self.resources, (peer, on_gpu)
+        worker = resources.gpu_ucx_worker() if on_gpu else resources.ucx_worker
+        if worker and key not in self._ucx and peer.down_reason is None:
+            connection = UcxConnection(resources, worker, peer)
+            self._ucx[key] = connection, UcxRma(resources, worker, connection, peer)
+            peer.on_death.append(lambda _: self._close_ucx(key))
+        return self._ucx.get(key)
+
+    def _close_ucx(self, key: tuple[Peer, bool]) -> None:
+        for each in self._ucx.pop(key, ()):
+            each.close()
 
     def _on_message(self, peer: Peer, head: bytes, body: Bytes) -> None:
         match message := messages.decode(head):
@@ -132,9 +157,13 @@ class BulkTransport:
             case messages.Forget(key):
                 self.receiver(peer).on_forget(key)
             case _:
-                if (ucx_connection := self._ucx_connection(peer)) is None:
+                if (pair := self._ucx_with(peer, message.on_gpu)) is None:
                     raise ProtocolError("this node does not use UCX")
-                ucx_connection.on_message(message, self.bulk_sender.transfers_to(peer))
+                connection, rma = pair
+                if isinstance(message, messages.RmaMessage):
+                    rma.on_message(message)
+                else:
+                    connection.on_message(message, self.bulk_sender.transfers_to(peer))
 
 
 def _stage_what_is_common(

@@ -25,7 +25,7 @@ from typing import Any
 from meshcore._base.errors import TransferError
 from meshcore._base.loop import Notifier, start_protected
 from meshcore._delivery.bulk.messages import UCX, Broken, Hello, Ready, Sent, UcxMessage, tell
-from meshcore._delivery.bulk.resources import BulkResources
+from meshcore._delivery.bulk.resources import BulkResources, HostReader
 from meshcore._delivery.bulk.transfers import InboundTransfer, OutboundTransfer
 from meshcore._delivery.peer import Peer
 from meshcore._memory.pins import keep_until_exit
@@ -38,7 +38,7 @@ _POSTED = 2
 _tags = itertools.count(0, 1 << 24)
 
 
-class _Generation:
+class Generation:
     def __init__(self, number: int) -> None:
         self.number = number
         self.endpoint: Any = None
@@ -49,24 +49,26 @@ class _Generation:
 
 
 class UcxConnection:
-    """All that one node has going on with one peer over UCX."""
+    """All that one node has going on with one peer over one of its UCX workers."""
 
     def __init__(self, resources: BulkResources, ucx_worker: UcxWorker, peer: Peer) -> None:
+        self.on_gpu = ucx_worker.with_cuda
         self._resources = resources
         self._ucx_worker = ucx_worker
+        ucx_worker.on_jam.append(self.fail)
         self._peer = peer
-        self._now = _Generation(0)
-        self._unburied: dict[int, _Generation] = {}
-        self._changed = Notifier()
+        self._now = Generation(0)
+        self._unburied: dict[int, Generation] = {}
+        self.changed = Notifier()
 
     def on_message(self, message: UcxMessage, transfers: dict[int, OutboundTransfer]) -> None:
         now = self._now
         is_current = message.generation == now.number
         match message:
-            case Broken(number, reason):
+            case Broken(_, number, reason):
                 self._break(now if is_current else None, f"at the other end, {reason}")
                 self._unburied.pop(number).is_buried = True
-            case Ready(_, id) if transfer := transfers.get(id):
+            case Ready(id=id) if transfer := transfers.get(id):
                 if is_current:
                     start_protected(
                         self._resources.remoting.group,
@@ -78,13 +80,18 @@ class UcxConnection:
                     )
                 else:
                     transfer.end()
-            case Ready(_, id) if is_current:
-                tell(self._peer, Sent(now.number, id, 0, ""))
+            case Ready(id=id) if is_current:
+                tell(self._peer, Sent(self.on_gpu, now.number, id, 0, ""))
             case Hello() if is_current:
                 self._connect(message)
             case Sent() if is_current:
                 now.sent[message.id] = message
-        self._changed.notify()
+        self.changed.notify()
+
+    def connect(self) -> Generation:
+        """The current one, which will have an endpoint or a failure."""
+        self._say_hello()
+        return self._now
 
     def fail(self, reason: str) -> None:
         self._break(self._now, reason)
@@ -93,6 +100,7 @@ class UcxConnection:
         """The peer is dead."""
         if self._peer.ref.shares_machine(self._resources.host):
             self._ucx_worker.note_death()
+        self._ucx_worker.on_jam.remove(self.fail)
         self.fail("the peer has died")
         while self._unburied:
             self._unburied.popitem()[1].is_buried = True
@@ -101,31 +109,31 @@ class UcxConnection:
         """If `inbound` is given up meanwhile, this still sees out what the sender has posted."""
         tag = next(_tags)
         self._say_hello()
-        tell(self._peer, Ready(self._now.number, inbound.offer.id, tag, region.device is not None))
+        tell(self._peer, Ready(self.on_gpu, self._now.number, inbound.offer.id, tag))
         start_protected(
             self._resources.remoting.group, self._receive, self._now, inbound, region, tag
         )
 
     async def _receive(
-        self, now: _Generation, inbound: InboundTransfer, region: Region, tag: int
+        self, now: Generation, inbound: InboundTransfer, region: Region, tag: int
     ) -> None:
         id, posted = inbound.offer.id, deque[Request]()
         total, done = -(-region.size // CHUNK), 0
         try:
-            with self._breaking(now):
+            with self.breaking(now):
                 while not now.failure and (id not in now.sent or done < now.sent[id].chunks):
                     if len(posted) < 2 * _POSTED and (index := done + len(posted)) < total:
                         chunk = region.part(index * CHUNK, CHUNK)
-                        posted.append(self._ucx_worker.receive(chunk, tag + index, self._changed))
+                        posted.append(self._ucx_worker.receive(chunk, tag + index, self.changed))
                     elif posted and posted[0].handle is None:
                         self._count(posted.popleft(), "ucp_tag_recv_nbx")
                         done += 1
                     else:
-                        await self._changed.wait()
+                        await self.changed.wait()
             for request in posted:
                 self._ucx_worker.cancel(request)
             while now.failure and not now.is_buried:
-                await self._changed.wait()
+                await self.changed.wait()
         finally:
             if self._peer.down_reason is not None and self._peer.ref.shares_machine(
                 self._resources.host
@@ -140,35 +148,41 @@ class UcxConnection:
             inbound.add(region.size)
 
     async def _send(
-        self, now: _Generation, transfer: OutboundTransfer, region: Region, ready: Ready
+        self, now: Generation, transfer: OutboundTransfer, region: Region, ready: Ready
     ) -> None:
         posted = deque[Request]()
+        reader = HostReader(self._resources, region)
         total, count, failure = -(-region.size // CHUNK), 0, ""
-        with self._breaking(now):
+        with self.breaking(now):
             while not now.failure:
                 wants_more = count < total and not transfer.is_over and not failure
                 if wants_more and len(posted) < _POSTED and now.endpoint is not None:
-                    chunk = region.part(count * CHUNK, CHUNK)
                     try:
-                        if not ready.into_gpu:
-                            chunk = await self._resources.on_host(chunk)
+                        chunk = await self._read(reader, region, count * CHUNK)
                     except TransferError as error:
                         failure = str(error)
                     if not (failure or now.failure):
                         tagged = ready.tag + count
                         posted.append(
-                            self._ucx_worker.send(now.endpoint, chunk, tagged, self._changed)
+                            self._ucx_worker.send(now.endpoint, chunk, tagged, self.changed)
                         )
                         count += 1
                 elif posted and posted[0].handle is None:
                     self._count(posted.popleft(), "ucp_tag_send_nbx")
                 elif posted or wants_more:
-                    await self._changed.wait()
+                    await self.changed.wait()
                 else:
-                    tell(self._peer, Sent(now.number, transfer.id, count, failure))
+                    tell(self._peer, Sent(self.on_gpu, now.number, transfer.id, count, failure))
                     break
         await self._peer.wait_written()
         transfer.end()
+
+    async def _read(self, reader: HostReader, region: Region, start: int) -> Region:
+        if not self.on_gpu:
+            return await reader.read(start, CHUNK)
+        if region.written is not None and not start:
+            await self._resources.copier.poll(region.written.is_done)
+        return region.part(start, CHUNK)
 
     def _count(self, request: Request, function: str) -> None:
         if request.failure:
@@ -180,11 +194,11 @@ class UcxConnection:
         if not self._now.has_said_hello:
             self._now.has_said_hello = True
             worker = self._ucx_worker.native
-            tell(self._peer, Hello(self._now.number, worker.version, worker.address))
+            tell(self._peer, Hello(self.on_gpu, self._now.number, worker.version, worker.address))
 
     def _connect(self, hello: Hello) -> None:
         now, version = self._now, self._ucx_worker.native.version
-        with self._breaking(now):
+        with self.breaking(now):
             if hello.version != version:
                 raise TransferError(f"one end has UCX {version} and the other {hello.version}")
             self._say_hello()
@@ -193,19 +207,19 @@ class UcxConnection:
             )
 
     @contextlib.contextmanager
-    def _breaking(self, now: _Generation) -> Iterator[None]:
+    def breaking(self, now: Generation) -> Iterator[None]:
         try:
             yield
         except TransferError as error:
             self._break(now, str(error))
 
-    def _break(self, now: _Generation | None, reason: str) -> None:
+    def _break(self, now: Generation | None, reason: str) -> None:
         if now is not self._now:
             return
         now.failure = reason
         self._unburied[now.number] = now
-        self._now = _Generation(now.number + 1)
+        self._now = Generation(now.number + 1)
         if now.endpoint is not None:
             self._ucx_worker.disconnect(now.endpoint)
-        tell(self._peer, Broken(now.number, reason))
-        self._changed.notify()
+        tell(self._peer, Broken(self.on_gpu, now.number, reason))
+        self.changed.notify()

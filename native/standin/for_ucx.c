@@ -1,6 +1,6 @@
-/* The stand-in driver, and as much more as UCX's cuda_copy transport calls. It stands for the
- * driver's libnvidia-ml.so.1 too, which UCX links to. */
-#include "standin_cuda.c"
+/* As much more as UCX's cuda_copy transport calls. The library stands for the driver's
+ * libnvidia-ml.so.1 too, which UCX links to. */
+#include "standin.h"
 
 const char *nvmlErrorString(int error) { return "this is a stand-in"; }
 
@@ -10,38 +10,23 @@ CUresult cuGetErrorString(CUresult error, const char **text) {
 }
 
 CUresult cuCtxGetCurrent(CUcontext *context) {
-    *context = depth ? stack[depth - 1] : NULL;
+    *context = current();
     return CUDA_SUCCESS;
 }
 
 CUresult cuCtxGetDevice(CUdevice *device) {
-    if (depth) *device = stack[depth - 1]->device;
-    return depth ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+    if (current()) *device = current()->device;
+    return current() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
 }
 
 CUresult cuCtxGetId(CUcontext context, unsigned long long *id) {
-    if (!context && !depth) return CUDA_ERROR_INVALID_CONTEXT;
-    *id = 1 + (context ? context : stack[depth - 1])->device;
+    if (!context && !current()) return CUDA_ERROR_INVALID_CONTEXT;
+    *id = 1 + (context ? context : current())->device;
     return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     *value = attribute == CU_DEVICE_ATTRIBUTE_PCI_BUS_ID ? 1 + physical[device] : 0;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuDriverGetVersion(int *version) {
-    *version = CUDA_VERSION;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
-    snprintf(name, size, "stand-in");
-    return CUDA_SUCCESS;
-}
-
-CUresult cuDeviceTotalMem(size_t *size, CUdevice device) {
-    *size = 1L << 34;
     return CUDA_SUCCESS;
 }
 
@@ -84,14 +69,9 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *which, void
     return CUDA_SUCCESS;
 }
 
-CUresult cuEventQuery(CUevent event) {
-    LOCKED;
-    return !event->stream || advance(event->stream, event->position, 0) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
-}
-
 CUresult cuStreamAddCallback(CUstream stream, CUstreamCallback callback, void *data, unsigned flags) {
     pthread_mutex_lock(&lock);
-    advance(named(stream), named(stream)->queued, 1);
+    finish_stream(stream);
     pthread_mutex_unlock(&lock);
     callback(stream, CUDA_SUCCESS, data);
     return CUDA_SUCCESS;

@@ -1,0 +1,46 @@
+"""How a lender tells a borrower where one array is, so that it need not be sent."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from meshcore._delivery.bulk.ucx_rma import RemoteMemory
+from meshcore._memory.ipc import IpcName
+from meshcore._memory.kinds import Dress, GpuKind, HostKind, Kind
+from meshcore._memory.mappings import SegmentName
+from meshcore._native import dlpack
+
+
+class HostShare(msgspec.Struct, frozen=True):
+    """All that it takes to make a view of it in another process on this host."""
+
+    kind: HostKind
+    dress: Dress
+    name: SegmentName
+    start: int
+    strides: Sequence[int]
+
+
+class GpuShare(msgspec.Struct, frozen=True):
+    kind: GpuKind
+    dress: Dress
+    name: IpcName
+    tensor: dlpack.Tensor  # with its address counted from the start of the allocation
+    is_dense: bool
+
+
+class RemoteShare(msgspec.Struct, frozen=True):
+    """For UCX on another host: the array to get from, or else a buffer to put its items in."""
+
+    kind: Kind
+    dress: Dress
+    memory: RemoteMemory
+
+
+class Landed(msgspec.Struct, frozen=True):
+    """What is written in place of an array that has been put in such a buffer."""
+
+    id: int
+
+
+Share = HostShare | GpuShare | RemoteShare
