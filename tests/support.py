@@ -175,11 +175,11 @@ async def start_to_lend(worker, make):
     """Have a `Worker` lend what `make` gives, until it is released."""
 
     async def lend():
-        async with meshcore.lend(make()) as loan:
+        async with meshcore.lend(made.pop()) as loan:
             loans.append(loan)
             await worker.gate.wait()
 
-    loans = []
+    loans, made = [], [make()]
     meshcore.current_actor().nursery.start_soon(lend)
     await until(lambda: loans)
     return loans[0]

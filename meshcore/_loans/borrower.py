@@ -3,7 +3,7 @@
 import contextlib
 import enum
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -25,10 +25,13 @@ from meshcore._memory.ipc import Import
 from meshcore._memory.kinds import GpuKind, HostKind
 from meshcore._memory.libraries import BYTES, kind_of
 from meshcore._memory.mappings import Access, Mapping, SegmentName
+from meshcore._memory.pieces import PIECE, Piece
 from meshcore._memory.regions import Region
 from meshcore._memory.streams import Contexts
 from meshcore._native import dlpack
 from meshcore._native.cuda import Device
+
+Batch: TypeAlias = list[tuple[int, Piece]]
 
 
 class Use(enum.Enum):
@@ -84,6 +87,19 @@ class Borrow:
     async def ask(self, method: str, *args: object) -> Any:
         with self.explaining():
             return await ask(self._target, method, *args)
+
+    def batches(self, indices: list[int]) -> Iterator[Batch]:
+        """All the pieces of those arrays, as many at a time as come to one large piece."""
+        batch, size = Batch(), 0
+        for index in indices:
+            for piece in self.leaves[index].pieces(PIECE):
+                if size + piece.size > PIECE:
+                    yield batch
+                    batch, size = [], 0
+                batch.append((index, piece))
+                size += piece.size
+        if batch:
+            yield batch
 
     def rma(self, *, on_gpu: bool) -> UcxRma:
         """For a `RemoteShare`."""
@@ -166,7 +182,7 @@ class Borrow:
         imported.expose()
         where = dlpack.on_gpu(device.ordinal)
         tensor = msgspec.structs.replace(share.tensor, address=address, device=where)
-        with failing("a view of a lent array could not be made"):
+        with failing("a lent array has no view here"), share.kind.on_device(device.ordinal):
             return share.kind.from_dlpack(dlpack.Offer(tensor, imported))
 
     async def _open(self, share: GpuShare, device: Device) -> tuple[Import | None, int]:

@@ -132,17 +132,26 @@ class Lender(Actor):
     @endpoint(concurrent=True)
     async def write(self, values: dict[int, Any], is_writing_directly: bool) -> None:
         """Each is a whole array, or the changes to one. In host memory they land in one step."""
-        if not (values or is_writing_directly):
-            return
+        if values or is_writing_directly:
+            await self._write([(self.values[index], value) for index, value in values.items()])
+
+    @endpoint(concurrent=True)
+    async def write_pieces(self, wanted: list[tuple[int, Piece]], regions: list[Region]) -> None:
+        """Of GPU arrays."""
+        places = [cut(self.values[index], piece) for index, piece in wanted]
+        await self._write(list(zip(places, regions, strict=True)))
+
+    async def _write(self, pairs: list[tuple[Any, Any]]) -> None:
         copier = self._bulk_transport.resources.copier
         with self._in_use(), anyio.CancelScope() as scope:
             self._writes[scope] = None
             try:
-                for index, value in () if self._has_ended else values.items():
-                    mine = self.values[index]
+                for mine, value in () if self._has_ended else pairs:
                     job = GpuJob(copier if is_on_gpu(mine) else BLOCKING, {})
                     if isinstance(value, Landed):
-                        value = array_like(self._landings[value.id], mine)
+                        value = self._landings[value.id]
+                    if isinstance(value, Region):
+                        value = array_like(value, mine)
                     if isinstance(value, list):
                         await changes.apply(value, mine, job)
                     else:

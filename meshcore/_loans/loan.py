@@ -22,7 +22,7 @@ from meshcore._actors.node import Node, check_node, core_of, resolve_node
 from meshcore._actors.portals.tokens import loop_for
 from meshcore._actors.running.cell import start_system_actor
 from meshcore._base.blocking import Block, Handle, LoopToken
-from meshcore._base.errors import InvalidType, UsageError
+from meshcore._base.errors import InvalidType, SerializationError, UsageError
 from meshcore._loans import reading, trees, wrappers, writing
 from meshcore._loans.borrower import Borrow, Use
 from meshcore._loans.lender import ENDED, Lender, lenders
@@ -164,7 +164,13 @@ def _arrive(ref: Ref, skeleton: Any, writable: bool) -> Loan:
 
 async def _wrapped(borrow: Borrow, values: dict[int, Any]) -> dict[int, Any]:
     indices = [index for index, leaf in borrow.leaves.items() if leaf.is_wrapped]
-    wraps = await borrow.ask("wraps", indices) if indices else []
+    try:
+        wraps = await borrow.ask("wraps", indices) if indices else []
+    except SerializationError as error:
+        raise SerializationError(
+            "the class or an attribute of a lent tensor cannot be sent, so it cannot be borrowed; "
+            f"read_into needs neither ({error})"
+        ) from error
     with failing("a lent array could not be given its type"):
         return {index: wrap(values[index]) for index, wrap in zip(indices, wraps, strict=True)}
 

@@ -8,10 +8,9 @@
 So `read_into` takes no more GPU memory than a few pieces, at either end.
 """
 
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
-from meshcore._loans.borrower import Borrow
+from meshcore._loans.borrower import Batch, Borrow
 from meshcore._loans.shares import RemoteShare
 from meshcore._loans.trees import Leaf
 from meshcore._memory.copying import array_like, copy_arrays, failing, scratch
@@ -21,8 +20,6 @@ from meshcore._memory.libraries import BYTES, NUMPY, kind_of
 from meshcore._memory.pieces import PIECE, Piece, cut
 from meshcore._memory.regions import Region
 from meshcore._native.cuda import Device
-
-Wanted: TypeAlias = list[tuple[int, Piece]]
 
 _GET = 4 << 20  # so that it is still in the processor's cache when it is copied on
 
@@ -63,7 +60,7 @@ async def read_into(borrow: Borrow, mine: dict[int, Any]) -> None:
     with borrow.explaining():
         await copy_arrays(borrow.copier, borrow.job(), at_hand)
     for device, indices in in_pieces.items():
-        for wanted in _batches(borrow, indices):
+        for wanted in borrow.batches(indices):
             await _read_pieces(borrow, wanted, mine, device)
     if mapped or in_pieces:
         borrow.check_lender_lives()
@@ -73,21 +70,8 @@ def device_of(array: Any) -> Device | None:
     return region_of(kind, array).device if isinstance(kind := kind_of(array), GpuKind) else None
 
 
-def _batches(borrow: Borrow, indices: list[int]) -> Iterator[Wanted]:
-    batch, size = Wanted(), 0
-    for index in indices:
-        for piece in borrow.leaves[index].pieces(PIECE):
-            if size + piece.size > PIECE:
-                yield batch
-                batch, size = [], 0
-            batch.append((index, piece))
-            size += piece.size
-    if batch:
-        yield batch
-
-
 async def _read_pieces(
-    borrow: Borrow, wanted: Wanted, mine: dict[int, Any], device: Device | None
+    borrow: Borrow, wanted: Batch, mine: dict[int, Any], device: Device | None
 ) -> None:
     regions = await borrow.ask("read_pieces", wanted, device.ordinal if device else None)
     places = [_part(mine[index], piece) for index, piece in wanted]

@@ -11,7 +11,7 @@ import msgspec
 from meshcore._base.errors import InvalidType, InvalidValue
 from meshcore._loans.wrappers import Wrap, shard_of, unwrap
 from meshcore._memory.kinds import GpuKind, Kind, Shape
-from meshcore._memory.libraries import BYTES, kind_of
+from meshcore._memory.libraries import BYTES, TORCH, TORCH_CUDA, kind_of
 from meshcore._memory.pieces import Piece, pieces
 
 _MAX_DEPTH = 100
@@ -24,9 +24,13 @@ class Leaf(msgspec.Struct, frozen=True):
     shape: Shape | None
     dtype: Any
     size: int = 0
-    on_gpu: bool = False
+    ordinal: int | None = None  # of the lender's GPU
     is_wrapped: bool = False
     shard: str | None = None  # of a `DTensor`
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.ordinal is not None
 
     def pieces(self, most: int) -> Iterator[Piece]:
         assert self.shape is not None
@@ -51,7 +55,8 @@ class Found(msgspec.Struct, frozen=True):
     def check_writable(self, what: str) -> None:
         if (kind := kind_of(self.plain)) is None or not kind.is_writable(self.plain):
             name = type(self.value).__name__
-            raise InvalidValue(f"{what}, but the {name}{_at(self.path)} is read-only")
+            why = ", being expanded or conjugated" if kind in (TORCH, TORCH_CUDA) else ""
+            raise InvalidValue(f"{what}, but the {name}{_at(self.path)} is read-only{why}")
 
 
 def outline(tree: object) -> tuple[Any, list[Found]]:
@@ -62,7 +67,8 @@ def outline(tree: object) -> tuple[Any, list[Found]]:
         each = Found.at(path, value)
         if kind := kind_of(each.plain):
             array, is_wrapped = _outer(kind, each.plain), each.wrap is not None
-            facts = array.nbytes, isinstance(kind, GpuKind), is_wrapped, shard_of(value)
+            ordinal = kind.ordinal(array) if isinstance(kind, GpuKind) else None
+            facts = array.nbytes, ordinal, is_wrapped, shard_of(value)
             leaf = Leaf(len(found), tuple(array.shape), kind.dtype(array), *facts)
         elif type(value).__module__.startswith("pyarrow"):
             leaf = Leaf(len(found), None, None)
@@ -172,9 +178,14 @@ def _check_like(leaf: Leaf, found: Found) -> None:
         raise InvalidValue(f"the loan has {leaf.shard}{_at(path)}, not {shard}")
     array = _outer(kind, found.plain)
     if tuple(array.shape) != leaf.shape:
-        raise InvalidValue(f"the loan has shape {leaf.shape}{_at(path)}, not {tuple(array.shape)}")
+        ours, theirs = _shape(leaf.shape, leaf.shard), _shape(array.shape, shard_of(value))
+        raise InvalidValue(f"the loan has shape {ours}{_at(path)}, not {theirs}")
     if str(kind.dtype(array)) != str(leaf.dtype):
         raise InvalidValue(f"the loan has dtype {leaf.dtype}{_at(path)}, not {kind.dtype(array)}")
+
+
+def _shape(shape: Iterable[int], shard: str | None) -> str:
+    return f"{tuple(shape)}" + (f" (a DTensor's shard: {shard})" if shard else "")
 
 
 def _map(fn: Callable[[str, Any], object], tree: Any, path: str, depth: int) -> Any:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from meshcore._base.errors import TransferError
+from meshcore._base.errors import TransferError, summarize
 from meshcore._memory.libraries import TORCH, RawArray, kind_of
 from meshcore._native import dlpack
 
@@ -31,7 +31,10 @@ def unwrap(value: Any) -> tuple[Any, Wrap | None]:
         if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
             return _unwrap_subclass(value)
         if hasattr(value, "__array_namespace__") and hasattr(value, "__dlpack_device__"):
-            return _unwrap_foreign(value)
+            try:
+                return _unwrap_foreign(value)
+            except (RuntimeError, TypeError, ValueError) as error:
+                raise BufferError(f"it may have been deleted ({summarize(error)})") from None
     return value, None
 
 

@@ -1,7 +1,8 @@
 """Putting a borrower's items into lent arrays.
 
 Host memory is written by the lender, which alone knows whether the loan still stands. GPU memory
-that can be mapped is written from here, once the lender has said that it does.
+that can be mapped is written from here, once the lender has said that it does. Any other is
+sent a piece at a time.
 """
 
 from typing import Any
@@ -10,8 +11,11 @@ from meshcore._loans.borrower import Borrow
 from meshcore._loans.changes import Original
 from meshcore._loans.reading import device_of
 from meshcore._loans.shares import Landed, RemoteShare
-from meshcore._memory.copying import array_like, copy_arrays
+from meshcore._memory.copying import array_like, copy_arrays, failing
 from meshcore._memory.flat import flatten, is_on_gpu
+from meshcore._memory.libraries import kind_of
+from meshcore._memory.parts import Part, RegionForm
+from meshcore._memory.pieces import Piece, cut
 from meshcore._memory.regions import Region
 
 
@@ -47,6 +51,7 @@ async def write_from(borrow: Borrow, mine: dict[int, Any]) -> None:
 async def _write(borrow: Borrow, arrays: dict[int, Any], to_send: dict[int, Any]) -> None:
     """It asks the lender even if there is nothing to send, so as to hear of a death (G6)."""
     direct = []
+    in_pieces: dict[int, list[int]] = {}
     for index, array in arrays.items():
         if (view := borrow.shared.get(index)) is array:
             continue
@@ -54,8 +59,24 @@ async def _write(borrow: Borrow, arrays: dict[int, Any], to_send: dict[int, Any]
             direct.append((view, array))
         elif region := await borrow.map_gpu_memory(index, device_of(array)):
             direct.append((array_like(region, array), array))
-        else:
-            to_send[index] = array
+        elif (ordinal := borrow.leaves[index].ordinal) is not None:
+            in_pieces.setdefault(ordinal, []).append(index)
+        else:  # the lender may have no GPU for it to arrive on
+            to_send[index] = _as_part(borrow, array, None, None) if is_on_gpu(array) else array
     await borrow.ask("write", to_send, bool(direct))
     with borrow.explaining():
         await copy_arrays(borrow.copier, borrow.job(), direct)
+    for ordinal, indices in in_pieces.items():
+        for batch in borrow.batches(indices):
+            parts = [_as_part(borrow, arrays[index], piece, ordinal) for index, piece in batch]
+            await borrow.ask("write_pieces", batch, parts)
+
+
+def _as_part(borrow: Borrow, value: Any, piece: Piece | None, ordinal: int | None) -> Part:
+    """It arrives as a `Region`, for that GPU of the lender's."""
+    kind = kind_of(value)
+    assert kind is not None
+    with failing("the array could not be copied"):
+        array, _ = borrow.job().undress(kind, value)
+    array = cut(array, piece) if piece else array
+    return Part(kind, array, array.nbytes, RegionForm(ordinal), array)

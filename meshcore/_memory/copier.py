@@ -49,9 +49,8 @@ class Copier:
         while not is_done():
             time.sleep(50e-6)  # noqa: ASYNC251 - this copier blocks
 
-    async def reclaim(self) -> bool:
-        """Free the GPU memory that is only being kept for reuse. False if there was none."""
-        return False
+    async def reclaim(self) -> None:
+        """Free the GPU memory that is being kept for reuse, or that queued work still holds."""
 
     def dispose(self, free: Callable[[], object]) -> None:
         """Have `free` called, which may be slow. Safe from a finalizer, on any thread."""
@@ -90,7 +89,7 @@ class LoopCopier(Copier):
     """Copies in slices between turns of the loop, and blocks only on short-lived threads."""
 
     def __init__(self, threads: ThreadRunner) -> None:
-        self.on_reclaim: Callable[[], Awaitable[bool]] = BLOCKING.reclaim
+        self.on_reclaim: Callable[[], Awaitable[None]] = BLOCKING.reclaim
         self._threads = threads
         self._turn = anyio.Lock()
         self._copied = 0
@@ -138,8 +137,8 @@ class LoopCopier(Copier):
                     await _pause(time.monotonic() - began)
             raise
 
-    async def reclaim(self) -> bool:
-        return await self.on_reclaim()
+    async def reclaim(self) -> None:
+        await self.on_reclaim()
 
     def copy_now(self, to: Region, source: Region) -> None:
         """One core cannot use all of memory's bandwidth, so a thread works from the other end."""

@@ -25,9 +25,9 @@ from meshcore._memory.streams import (
     current_device,
     user_streams,
 )
-from meshcore._native.cuda import Device, Event, Stream, devices, relaxed_capture
+from meshcore._native.cuda import Device, Event, RelaxedCapture, Stream, devices
 
-__all__ = ["GpuJob", "region_of", "relaxed_capture"]
+__all__ = ["GpuJob", "RelaxedCapture", "region_of"]
 
 Copies: TypeAlias = Sequence[tuple[Region, Region]]  # to, and from
 
@@ -91,13 +91,10 @@ class GpuJob:
         return arrays
 
     async def new(self, kind: GpuKind, outlines: Sequence[tuple[str, Shape]]) -> list[Any]:
-        """As `new_now`, but before it fails it has the pool give back what that is keeping."""
-        try:
+        """As `new_now`, but before it fails it has meshcore give back all that it can."""
+        with contextlib.suppress(Exception):  # each library has its own for a GPU that is full
             return self.new_now(kind, outlines)
-        except Exception as error:
-            error.__traceback__ = None  # its frames hold the arrays that there was room for
-            if not await self._copier.reclaim():
-                raise
+        await self._copier.reclaim()
         return self.new_now(kind, outlines)
 
     def new_like(self, kind: GpuKind, array: Any) -> tuple[Any, Region]:
@@ -176,7 +173,7 @@ class GpuJob:
 
 @contextlib.contextmanager
 def _working_on(kind: GpuKind, device: Device) -> Iterator[None]:
-    with relaxed_capture(), kind.on_device(device.ordinal):
+    with RelaxedCapture(), kind.on_device(device.ordinal):
         yield
 
 

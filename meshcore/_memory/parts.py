@@ -40,7 +40,7 @@ class GpuForm(msgspec.Struct, frozen=True, array_like=True, tag=0):
 
 
 class RegionForm(msgspec.Struct, frozen=True, array_like=True, tag=1):
-    """Of a GPU array that stays as the `Region` it arrived in, for the receiver to copy from."""
+    """Of an array that stays as the `Region` it arrived in, for the receiver to copy from."""
 
     ordinal: int | None  # of the receiver's GPU that it is for
 

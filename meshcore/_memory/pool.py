@@ -12,6 +12,7 @@ import anyio
 import msgspec
 
 from meshcore._base.errors import TransferError
+from meshcore._memory.consumers import all_are_released
 from meshcore._memory.copier import Copier
 from meshcore._memory.ipc import Export, allocate
 from meshcore._memory.mappings import Mapping, Segment
@@ -26,7 +27,7 @@ IDLE_SECONDS = 60.0
 # No library can use the GPU memory that is idle here. So past a little on each GPU, it is kept only
 # from one send of a burst to the next, and only while several times as much is free.
 GPU_IDLE_BYTES, GPU_BURST_SECONDS, _GPU_HEADROOM = 32 << 20, 1.0, 4
-_RECLAIM_SECONDS = 1.0  # a busy process may take for ever to close its mapping
+_RECLAIM_SECONDS = 10.0  # whatever holds the memory may be waiting for the message that needs it
 _SMALLEST = 64 << 10
 
 
@@ -93,13 +94,13 @@ class Pool:
             self._drop_idle_gpu_memory()
             return None
 
-    async def reclaim(self) -> bool:
+    async def reclaim(self) -> None:
         """See `Copier.reclaim`. That includes what has been dropped, and has yet to be freed."""
         self._drop_idle_gpu_memory()
         going = self._unfreed - {self._tokens.get(block) for block in self._held}
         with anyio.move_on_after(_RECLAIM_SECONDS):
             await self._copier.poll(lambda: going.isdisjoint(self._unfreed.copy()))
-        return bool(going)
+            await self._copier.poll(all_are_released)
 
     def spoil(self, block: Block) -> None:
         """Never use it again: some process may go on reading it, and we will not hear (G11)."""

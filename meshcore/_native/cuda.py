@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from meshcore._base.errors import TransferError
@@ -33,7 +33,8 @@ def _check(driver: Any, function: str, status: int) -> None:
 
 def _call(function: str, *args: object) -> None:
     driver = _driver()
-    _check(driver, function, getattr(driver, function)(*args))
+    if status := getattr(driver, function)(*args):
+        _check(driver, function, status)
 
 
 def _get(ctype: str, function: str, *args: object) -> Any:
@@ -43,15 +44,39 @@ def _get(ctype: str, function: str, *args: object) -> Any:
     return result[0]
 
 
-@contextlib.contextmanager
-def relaxed_capture() -> Iterator[None]:
-    """By default, allocating or waiting would spoil a graph that any other thread is capturing."""
-    mode = ffi.new("CUstreamCaptureMode *", _driver().CU_STREAM_CAPTURE_MODE_RELAXED)
-    _call("cuThreadExchangeStreamCaptureMode", mode)
-    try:
-        yield
-    finally:
-        _call("cuThreadExchangeStreamCaptureMode", mode)
+class RelaxedCapture:
+    """By default, allocating or waiting would spoil a graph that any other thread is capturing.
+
+    This and `_Current` are around every call, for which generators would be slow.
+    """
+
+    __slots__ = ("_mode",)
+
+    def __enter__(self) -> None:
+        self._mode = ffi.new("CUstreamCaptureMode *", _driver().CU_STREAM_CAPTURE_MODE_RELAXED)
+        _call("cuThreadExchangeStreamCaptureMode", self._mode)
+
+    def __exit__(self, *_: object) -> None:
+        _driver().cuThreadExchangeStreamCaptureMode(self._mode)
+
+
+class _Current(RelaxedCapture):
+    __slots__ = ("_context",)
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        _call("cuCtxPushCurrent_v2", self._context)
+        try:
+            super().__enter__()
+        except TransferError:
+            _driver().cuCtxPopCurrent_v2(ffi.NULL)
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        _driver().cuCtxPopCurrent_v2(ffi.NULL)
 
 
 class Device:
@@ -91,14 +116,8 @@ class Device:
             stream = _get("CUstream", "cuStreamCreate", _driver().CU_STREAM_NON_BLOCKING)
         return Stream(self, address_of(stream))
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        _call("cuCtxPushCurrent_v2", self._context)
-        try:
-            with relaxed_capture():
-                yield
-        finally:
-            _get("CUcontext", "cuCtxPopCurrent_v2")
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        return _Current(self._context)
 
     def allocate(self, size: int) -> int:
         with self.current():
@@ -171,8 +190,8 @@ class Stream:
         driver = _driver()
         with self.device.current():
             for to, source, size in copies:
-                status = driver.cuMemcpyAsync(to, source, size, self._stream)
-                _check(driver, "cuMemcpyAsync", status)
+                if status := driver.cuMemcpyAsync(to, source, size, self._stream):
+                    _check(driver, "cuMemcpyAsync", status)
 
     def record(self, event: "Event | None" = None) -> "Event":
         """An event that is done once what has been queued so far is."""

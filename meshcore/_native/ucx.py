@@ -16,7 +16,7 @@ def _capture_guard(uses_cuda: bool) -> Callable[[], contextlib.AbstractContextMa
     """UCX's own calls of CUDA must not spoil a graph that another thread is capturing."""
     with contextlib.suppress(TransferError):
         if uses_cuda and cuda.devices():
-            return cuda.relaxed_capture
+            return cuda.RelaxedCapture
     return contextlib.nullcontext
 
 

@@ -7,9 +7,9 @@ import importlib.util
 import os
 import pathlib
 import re
-from collections.abc import Iterator
 from typing import Any
 
+from meshcore._base.environment import overriding
 from meshcore._base.errors import UsageError
 from meshcore._native import ffi
 
@@ -21,6 +21,7 @@ _SETTINGS = {
     "UCX_TCP_TX_SEG_SIZE": "256K",
     "UCX_TCP_RX_SEG_SIZE": "256K",
     "UCX_MODULES": "^cuda,gda",  # loading either starts CUDA, which a fork cannot then use
+    "UCX_CUDA_IPC_CACHE": "n",  # or a peer keeps GPU memory mapped after it has been freed (G11)
     "UCX_WARN_UNUSED_ENV_VARS": "n",  # not every version has all of these
 }
 # Endpoints that report errors leave out UCX's queues in shared memory, and rightly: a writer that
@@ -50,8 +51,7 @@ def rdma_ports() -> list[str]:
     return ports
 
 
-@contextlib.contextmanager
-def settings(devices: str | None) -> Iterator[None]:
+def settings(devices: str | None) -> contextlib.AbstractContextManager[None]:
     """By the environment, since `ucp_config_modify` has other keys in each version."""
     forced = _WITHIN_A_HOST if devices is None else {}
     wanted = {**_SETTINGS, "UCX_NET_DEVICES": devices or ""}
@@ -62,15 +62,7 @@ def settings(devices: str | None) -> Iterator[None]:
     transports = os.environ.get("UCX_TLS", "all")
     if bool({"tcp", "all"} & {*transports.lstrip("^").split(",")}) == transports.startswith("^"):
         wanted |= _WITHOUT_TCP
-    added = {name: value for name, value in wanted.items() if name not in os.environ} | forced
-    hidden = {name: os.environ[name] for name in forced if name in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]
-        os.environ.update(hidden)
+    return overriding({name: it for name, it in wanted.items() if name not in os.environ} | forced)
 
 
 def _candidates() -> list[str]:

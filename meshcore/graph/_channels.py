@@ -40,6 +40,7 @@ class PeerAddress(msgspec.Struct, frozen=True):
     inbox: Ref
     pipe: Any  # its name, if there is one
     torch_rank: int | None = None
+    torch_world: bytes = b""
 
 
 class Route:
@@ -91,10 +92,9 @@ class Channels:
     def can_block(self) -> bool:
         return self._pipe is not None
 
-    def address(self, party: int, torch_rank: int | None = None) -> PeerAddress:
-        return PeerAddress(
-            party, self.inbox.ref, self._pipe.name if self._pipe else None, torch_rank
-        )
+    def address(self, party: int, torch_rank: int | None = None, world: bytes = b"") -> PeerAddress:
+        pipe = self._pipe.name if self._pipe else None
+        return PeerAddress(party, self.inbox.ref, pipe, torch_rank, world)
 
     def meet(self, address: PeerAddress, on_death: Callable[[str], object]) -> Route:
         inbox_sender, writer = self.inbox.sender_to(address.inbox, on_death), None

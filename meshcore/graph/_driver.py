@@ -98,15 +98,18 @@ class Driver:
 
     def _introduce(self) -> None:
         names, addresses = self._model.names, self._addresses
-        for edge in self._model.edges:
-            if (
-                edge.is_torch
-                and (rank := addresses[edge.writer].torch_rank) == addresses[edge.reader].torch_rank
-            ):
-                raise UsageError(
-                    f'{edge.name} has transport="torch", but {names[edge.writer]} and '
-                    f"{names[edge.reader]} both have rank {rank}; use an ordinary edge"
-                )
+        for edge in [edge for edge in self._model.edges if edge.is_torch]:
+            writer, reader = addresses[edge.writer], addresses[edge.reader]
+            if writer.torch_world != reader.torch_world:
+                why = "are in different process groups"
+            elif writer.torch_rank == reader.torch_rank:
+                why = f"both have rank {writer.torch_rank}"
+            else:
+                continue
+            raise UsageError(
+                f'{edge.name} has transport="torch", but {names[edge.writer]} and '
+                f"{names[edge.reader]} {why}; use an ordinary edge"
+            )
         for program in self._programs:
             # The call that runs its stage tells of its death.
             route = self._channels.meet(addresses[program.party], _ignore)

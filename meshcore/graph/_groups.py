@@ -9,11 +9,13 @@ each has made. So a backend is made directly, as `new_group` would, under a name
 
 import contextlib
 import datetime
+import os
 import sys
 import threading
 from typing import Any
 
-from meshcore._memory.gpu import relaxed_capture
+from meshcore._base.environment import overriding
+from meshcore._memory.gpu import RelaxedCapture
 
 _TAG = 0x6D657368  # any other backend has only this to keep our sends from the user's
 _PATIENCE = datetime.timedelta(days=1)  # a busy peer is waited for (G8), and a death is heard of
@@ -25,6 +27,17 @@ def backends() -> dict[str, str]:
     config = sys.modules["torch.distributed"].get_backend_config()
     pairs = [pair.split(":") for pair in config.split(",")]
     return {device: name for device, name in pairs if name != "gloo" or device == "cpu"}
+
+
+def world_id() -> bytes:
+    """The same in every rank of one default group, and in no other. It blocks."""
+    if {"gloo", "nccl"}.isdisjoint(backends().values()):
+        return b""  # it may have no store
+    return bytes(_default_store().compare_set("meshcore/world", "", os.urandom(12).hex()))
+
+
+def _default_store() -> Any:
+    return sys.modules["torch.distributed"].distributed_c10d._get_default_store()
 
 
 class PairGroup:
@@ -43,16 +56,20 @@ class PairGroup:
         """It blocks, on any thread. The tensors are then ready on every stream."""
         import torch
 
+        works = []
         with contextlib.ExitStack() as stack:
             if device := next((each.device for each in tensors if each.is_cuda), None):
                 if device not in self._streams:
                     self._streams[device] = torch.cuda.Stream(device, priority=-1)
-                stack.enter_context(relaxed_capture())
+                stack.enter_context(RelaxedCapture())
                 torch.cuda.set_stream(self._streams[device])  # the thread is this transfer's own
-                stack.callback(self._streams[device].synchronize)
             for tensor in tensors:  # as bytes, since no backend takes every dtype
                 items = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
-                self._transfer(items, sends=sends)
+                works.append(self._transfer(items, sends=sends))
+            if device:
+                self._streams[device].synchronize()
+            for work in filter(None, works):
+                work.wait(_PATIENCE)  # which raises if it was aborted, and so has moved nothing
 
     def close(self) -> None:
         """It blocks, and ends any transfer that is under way. On gloo, the other end does that."""
@@ -61,20 +78,24 @@ class PairGroup:
             nccl.abort()  # unlike `shutdown`, it does not wait for the other end
         self._backends.clear()
 
-    def _transfer(self, items: Any, *, sends: bool) -> None:
+    def _transfer(self, items: Any, *, sends: bool) -> Any:
+        """It gives NCCL's work, which is only queued. Any other is over."""
         dist = sys.modules["torch.distributed"]
         if (name := backends()[items.device.type]) not in ("gloo", "nccl"):
             (dist.send if sends else dist.recv)(items, self._peer, tag=_TAG)
-            return
+            return None
         if (backend := self._backends.get(name)) is None:
             backend = self._backends[name] = self._connect(name)
         work = (backend.send if sends else backend.recv)([items], 1 - self._rank, 0)
-        # NCCL's wait only puts the current stream behind it.
-        work.wait(_PATIENCE) if name == "gloo" else work.wait()
+        if name == "gloo":
+            work.wait(_PATIENCE)
+            return None
+        work.wait()  # this puts the current stream behind it
+        return work
 
     def _connect(self, name: str) -> Any:
         dist = sys.modules["torch.distributed"]
-        store = dist.PrefixStore(f"{self._name}/{name}", dist.distributed_c10d._get_default_store())
+        store = dist.PrefixStore(f"{self._name}/{name}", _default_store())
         # A wait in the store could not be ended, and would keep the user's code out of that.
         store.set(f"here/{self._rank}", "yes")
         while not store.check([f"here/{1 - self._rank}"]):
@@ -84,4 +105,6 @@ class PairGroup:
             return dist.ProcessGroupGloo(store, self._rank, 2, _TO_CONNECT)
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         options._timeout = _PATIENCE
-        return dist.ProcessGroupNCCL(store, self._rank, 2, options)
+        # By default its watchdog ends the process on an error (G9). This has it abort the work.
+        with overriding({"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}):
+            return dist.ProcessGroupNCCL(store, self._rank, 2, options)

@@ -20,6 +20,7 @@ from meshcore.graph._channels import (
     PeerAddress,
     news_tag,
 )
+from meshcore.graph._groups import world_id
 from meshcore.graph._model import ActorProgram
 from meshcore.graph._part import Need, Part, Steps, Wish
 
@@ -95,9 +96,9 @@ class StageRunner:
     async def _run_stage(self, caller: PeerAddress, torch_rank: int | None) -> None:
         channels, inbox = self._channels, self._channels.inbox
         to_caller = self._meet(caller)
-        to_caller.send(
-            HELLO, inbox.pack(channels.address(self._program.party, torch_rank), "an address")
-        )
+        world = b"" if torch_rank is None else await channels.copier.run_blocking(world_id)
+        own = channels.address(self._program.party, torch_rank, world)
+        to_caller.send(HELLO, inbox.pack(own, "an address"))
         while HELLO not in self._arrived:
             await channels.wait()
         for inbox_sender in [

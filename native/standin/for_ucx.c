@@ -81,3 +81,9 @@ CUresult cuMemGetAllocationGranularity(size_t *size, const CUmemAllocationProp *
                                        CUmemAllocationGranularity_flags option) {
     return CUDA_ERROR_NOT_SUPPORTED;
 }
+
+CUresult cuMemRangeGetAttribute(void *value, size_t size, CUmem_range_attribute attribute,
+                                CUdeviceptr address, size_t count) {
+    *(int *)value = CU_DEVICE_INVALID; /* managed memory has no preferred location */
+    return CUDA_SUCCESS;
+}

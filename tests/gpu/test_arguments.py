@@ -220,6 +220,7 @@ async def test_gpu_chunks_are_shuffled_and_spill_through_the_host(route):
 
 
 @pytest.mark.slow
+@pytest.mark.standin
 async def test_the_pools_gpu_memory_is_freed_by_the_end_of_the_block_on_a_busy_device():  # G1
     before, array = live(), arrays.empty(MB)
     async with meshcore.open_node():

@@ -14,7 +14,7 @@ from meshcore._memory.pool import GPU_IDLE_BYTES
 from meshcore.launch import Local, torch_env
 from tests.bulk.samples import MB, noise
 from tests.gpu import arrays
-from tests.gpu.support import ROUTES, download, live, used
+from tests.gpu.support import ROUTES, download, late, live, used
 from tests.support import Worker, moved, start_to_lend, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.standin]
@@ -63,8 +63,14 @@ async def test_read_into_is_one_copy_with_no_other_memory(gpus):
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 @pytest.mark.parametrize(
     ("options", "managed", "step"),
-    [({}, True, 1), ({}, False, 2), (ROUTES["link"], False, 1), (UCX, False, 1)],
-    ids=["it cannot be mapped", "into a strided array", "another host", "by ucx"],
+    [({}, True, 1), ({}, False, 2), (ROUTES["link"], False, 1), (UCX, False, 1), (UCX, True, 1)],
+    ids=[
+        "it cannot be mapped",
+        "into a strided array",
+        "another host",
+        "by ucx",
+        "managed, by ucx",
+    ],
 )
 async def test_otherwise_it_takes_a_few_pieces_at_either_end(options, managed, step):
     async def read(_, loan):
@@ -80,6 +86,34 @@ async def test_otherwise_it_takes_a_few_pieces_at_either_end(options, managed, s
         extra = await lender.call_one(Worker.run, peak) - ROWS * WIDTH
         assert extra <= (MB if options is UCX else 2 * PIECE)
         await lender.call_one(Worker.release)
+
+
+@pytest.mark.one_case
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+@pytest.mark.parametrize("managed", [True, False])
+async def test_write_from_takes_no_more(managed):
+    async def write(_, loan):
+        await loan.write_from(rows())
+        return peak() - ROWS * WIDTH
+
+    async with meshcore.open_procs(1) as procs:
+        borrower, array = await procs.spawn(Worker), arrays.empty((ROWS, WIDTH), managed=managed)
+        before, _ = used(), peak()
+        async with meshcore.lend(array, writable=True) as loan:
+            extra = await borrower.call_one(Worker.run, write, loan)
+        check_rows(array)
+        assert extra <= 2 * PIECE * managed and peak() == before
+
+
+async def test_a_gpu_array_is_written_to_a_lender_that_has_no_gpu():
+    async def lend(_, to):
+        async with meshcore.lend(array := np.zeros(MB, "u1"), writable=True) as loan:
+            await to.call_one(Worker.run, lambda _, it: it.write_from(late(3)), loan)
+        return set(array.tolist())
+
+    async with meshcore.open_procs(2, env=torch_env([7, 0])) as procs:
+        lender, writer = await procs.spawn(Worker)
+        assert await lender.call_one(Worker.run, lend, writer) == {3}
 
 
 @pytest.mark.parametrize("managed", [False, True])
@@ -146,6 +180,14 @@ async def test_the_pool_is_given_back_before_an_arrival_fails_and_a_failure_hold
         with pytest.raises(meshcore.TransferError, match=r"put on a GPU.*out of memory"):
             await full.call_one(Worker.note, [arrays.empty(6 * MB) for _ in range(3)])
         await until(lambda: full.call_one(Worker.run, lambda _: not used()))
+
+
+async def test_an_arrival_waits_for_memory_that_only_queued_work_still_holds():
+    async with meshcore.open_procs(1) as procs:
+        one, array = await procs.spawn(Worker), arrays.empty(40 * MB)
+        await one.call_one(Worker.run, lambda _: arrays.standin("leave_room", 60 * MB))
+        for _ in range(2):
+            assert await one.call_one(Worker.run, lambda *_: arrays.keep_busy(0.2) or 1, array)
 
 
 @pytest.mark.one_case

@@ -76,8 +76,14 @@ async def test_cupy_arrays_come_back_equal(route):
 
     array = cupy.arange(120_000.0).reshape(300, 400)
     arrays = [array, array.T, array[::-2], array[:0]]
-    async with meshcore.open_procs(2, **ROUTES[route]) as procs:
-        got = await (await procs.spawn(Worker))[1].call_one(Worker.echo, arrays)
+    cupy.cuda.runtime.deviceSynchronize()
+    side = cupy.cuda.Stream(non_blocking=True).use()
+    try:
+        async with meshcore.open_procs(2, **ROUTES[route]) as procs:
+            got = await (await procs.spawn(Worker))[1].call_one(Worker.echo, arrays)
+        assert cupy.cuda.get_current_stream() == side
+    finally:
+        cupy.cuda.Stream.null.use()
     for ours, theirs in zip(arrays, got, strict=True):
         assert type(theirs) is cupy.ndarray and cupy.array_equal(ours, theirs)
 

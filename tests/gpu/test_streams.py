@@ -241,6 +241,32 @@ async def test_a_receiver_hears_if_the_senders_gpu_fails_before_it_has_written()
         assert download(None, await stages[1].call_one(Stage.run, lambda _: late(2))) == {2}
 
 
+@pytest.mark.standin
+async def test_one_thread_waits_for_all_that_is_dropped_while_the_gpu_is_busy():
+    async with meshcore.open_procs(1) as procs:
+        one, before = await procs.spawn(Worker), threading.active_count()
+        await one.call_one(Worker.run, lambda worker: worker.log.append(arrays.empty(8)))
+        with arrays.held_up():
+            for _ in range(30):
+                await one.call_one(Worker.run, lambda worker: worker.log[0])
+            assert threading.active_count() <= before + 2
+
+
+async def test_an_argument_ignores_the_device_of_a_blocking_call_that_is_under_way(two_gpus):
+    def wait_elsewhere(_, other, started):
+        with arrays.using(0):
+            other.blocking.call_one(Worker.wait, started)
+
+    async with meshcore.open_procs(1) as procs, meshcore.open_port(1) as (send, receive):
+        stage, other = await procs.spawn(Stage, 1), await procs.node.spawn(Worker)
+        await stage.cast(Stage.run, wait_elsewhere, other, send)
+        await receive.receive()
+        reply = await stage.start_one(Stage.look, arrays.empty(MB).fill(3))
+        await anyio.sleep(0.1)
+        await other.call_one(Worker.release)
+        assert await reply.result() == (1, {3})
+
+
 def test_a_result_arrives_on_the_device_of_the_thread_that_called(two_gpus):
     with meshcore.open_procs(1) as procs, arrays.using(1):
         array = procs.spawn(Stage).call_one(Stage.run, lambda _: late(2))

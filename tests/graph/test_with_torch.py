@@ -227,6 +227,16 @@ async def test_a_missing_group_or_a_shared_rank_is_refused_at_the_start():
                 await procs.spawn(Member)
 
 
+async def test_actors_in_two_process_groups_are_refused_and_can_go_on():
+    async with open_group(2) as first, open_group(2) as second:
+        ours, theirs = await first.spawn(Member), await second.spawn(Member)
+        with pytest.raises(meshcore.UsageError, match="different process groups"):
+            async with pair([ours[0], theirs[1]], samples, samples).open():
+                pass
+        async with pair(ours, samples, lambda _, got: len(got)).open() as run:
+            assert await run(1) == 2
+
+
 async def test_a_reader_that_blocks_its_loop_past_the_grace_is_not_left_in_a_transfer():  # G8
     async def stall(_, started):
         await started.send(None)

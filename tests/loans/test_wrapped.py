@@ -57,6 +57,8 @@ async def test_a_subclass_is_borrowed_as_itself_and_written_through(where):
                 await one.call_one(Worker.run, change, loan)
             weight.loader = (each for each in "what cannot be pickled")
             assert await one.call_one(Worker.run, read, loan[0]) == ([5, 1, 1], 0)
+            with pytest.raises(meshcore.SerializationError, match="read_into needs neither"):
+                await one.call_one(Worker.run, change, loan)
 
 
 async def test_what_has_no_items_to_lend_is_refused_with_the_reason():
@@ -124,6 +126,9 @@ async def test_jax_arrays_are_lent_for_reading():
             await to.call_one(Worker.run, look, loan)
         async with meshcore.lend(mine := np.zeros(2), writable=True) as loan:
             await loan.write_from(nest["wide"])
+        nest["wide"].delete()
+        with pytest.raises(meshcore.UsageError, match=r"at \['wide'\]: it may have been deleted"):
+            meshcore.lend(nest)
         return mine.tolist()
 
     async def look(_, loan):

@@ -36,6 +36,7 @@ from meshcore._base.loop import Notifier
 from meshcore._base.waits import Waiting
 from meshcore._codec.values import Attached, current_unpacking
 from meshcore._delivery.peer import Peer
+from meshcore._memory.streams import Contexts
 
 T = TypeVar("T")
 
@@ -78,6 +79,10 @@ class _Buffer:
     def has_senders(self) -> bool:
         # A negative count awaits a report that is on its way, unless its reporter has died.
         return any(count > 0 or self.loss is None for count in self._holders.values())
+
+    @property
+    def contexts(self) -> Contexts:
+        return self.identity.contexts
 
     def accept(self, call: ServerCall) -> None:
         if call.is_ready and call.sender not in self._arriving:

@@ -39,6 +39,7 @@ class Identity:
         self.exit_reason: ExitReason | None = None  # set once, when an actor begins to stop
         self.serial_task: object = None  # the task for which its queued serial handlers wait
         self.contexts: Contexts = {}  # the current GPU and stream of an actor's own thread
+        self.resting_contexts: Contexts = {}  # those, leaving out its blocking calls
 
     @property
     def contexts_now(self) -> Contexts:

@@ -247,7 +247,7 @@ class ActorThread:
             finally:
                 with self._becoming_idle:
                     self._is_busy = False
-                self._identity.contexts = current_contexts()
+                self._identity.contexts = self._identity.resting_contexts = current_contexts()
         except BaseException as error:  # or a signal handler's, at any point in the above
             job.error, self._is_busy = error, False
 

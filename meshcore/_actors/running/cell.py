@@ -50,6 +50,7 @@ from meshcore._base.errors import (
 )
 from meshcore._base.loop import logger, no_stray_cancellation
 from meshcore._codec.values import Payload
+from meshcore._memory.streams import Contexts
 
 T = TypeVar("T")
 
@@ -112,6 +113,11 @@ class ActorCell:
         return self.handlers.new_permit(on_wanted)
 
     # As a `Recipient`
+
+    @property
+    def contexts(self) -> Contexts:
+        """The next handler will have these, whatever the running one has made current for now."""
+        return self.identity.resting_contexts or self.identity.contexts
 
     def accept(self, call: ServerCall) -> None:
         if call.request.version < self._generation:

@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Protocol
 
-from meshcore._actors.model.context import Identity
 from meshcore._actors.model.messages import Acks, Cancel, Mode, Request
 from meshcore._actors.model.observers import Observer
 from meshcore._actors.model.states import ExitKind, ExitReason
@@ -23,6 +22,7 @@ from meshcore._actors.wire.payloads import Payloads, pending_buffers
 from meshcore._agent.introspection.status_table import StatusTable
 from meshcore._delivery.peer import DownReason
 from meshcore._delivery.remoting import Remoting
+from meshcore._memory.streams import Contexts
 from meshcore._protocol.frames import Bytes
 
 _REMEMBERED_EXITS = 4096
@@ -36,8 +36,8 @@ class Recipient(Protocol):
     def name(self) -> str: ...
 
     @property
-    def identity(self) -> Identity:
-        """On whose current GPU arrays are to arrive."""
+    def contexts(self) -> Contexts:
+        """They say on which GPU arrays are to arrive."""
 
     def accept(self, call: ServerCall) -> None:
         """It must see that the call is settled, at the latest when it is removed."""
@@ -96,7 +96,7 @@ class Server:
             reason = self.exit_reason_of(request.actor)
             call = ServerCall(payloads, table, association, request, inbound, "")
             return call.refuse(reason.text, reason.retryability)
-        inbound = payloads.receive(association, request, body, recipient.identity.contexts)
+        inbound = payloads.receive(association, request, body, recipient.contexts)
         call = ServerCall(payloads, table, association, request, inbound, recipient.name)
         if request.bulk and (buffers := pending_buffers(inbound)):
             call.is_ready = False

@@ -32,7 +32,8 @@ from meshcore._memory.pins import keep_until_exit
 from meshcore._memory.regions import Region
 from meshcore._memory.ucx_worker import Request, UcxWorker
 
-CHUNK = 2 << 20  # UCX may copy a whole one in a single call
+_CHUNK = 2 << 20  # UCX may copy a whole one in a single call
+_GPU_CHUNK = 32 << 20  # and it may map the memory anew for each
 _POSTED = 2
 
 _tags = itertools.count(0, 1 << 24)
@@ -53,6 +54,7 @@ class UcxConnection:
 
     def __init__(self, resources: BulkResources, ucx_worker: UcxWorker, peer: Peer) -> None:
         self.on_gpu = ucx_worker.with_cuda
+        self.chunk = _GPU_CHUNK if self.on_gpu else _CHUNK
         self._resources = resources
         self._ucx_worker = ucx_worker
         ucx_worker.on_jam.append(self.fail)
@@ -118,12 +120,12 @@ class UcxConnection:
         self, now: Generation, inbound: InboundTransfer, region: Region, tag: int
     ) -> None:
         id, posted = inbound.offer.id, deque[Request]()
-        total, done = -(-region.size // CHUNK), 0
+        total, done = -(-region.size // self.chunk), 0
         try:
             with self.breaking(now):
                 while not now.failure and (id not in now.sent or done < now.sent[id].chunks):
                     if len(posted) < 2 * _POSTED and (index := done + len(posted)) < total:
-                        chunk = region.part(index * CHUNK, CHUNK)
+                        chunk = region.part(index * self.chunk, self.chunk)
                         posted.append(self._ucx_worker.receive(chunk, tag + index, self.changed))
                     elif posted and posted[0].handle is None:
                         self._count(posted.popleft(), "ucp_tag_recv_nbx")
@@ -152,13 +154,13 @@ class UcxConnection:
     ) -> None:
         posted = deque[Request]()
         reader = HostReader(self._resources, region)
-        total, count, failure = -(-region.size // CHUNK), 0, ""
+        total, count, failure = -(-region.size // self.chunk), 0, ""
         with self.breaking(now):
             while not now.failure:
                 wants_more = count < total and not transfer.is_over and not failure
                 if wants_more and len(posted) < _POSTED and now.endpoint is not None:
                     try:
-                        chunk = await self._read(reader, region, count * CHUNK)
+                        chunk = await self._read(reader, region, count * self.chunk)
                     except TransferError as error:
                         failure = str(error)
                     if not (failure or now.failure):
@@ -179,10 +181,10 @@ class UcxConnection:
 
     async def _read(self, reader: HostReader, region: Region, start: int) -> Region:
         if not self.on_gpu:
-            return await reader.read(start, CHUNK)
+            return await reader.read(start, self.chunk)
         if region.written is not None and not start:
             await self._resources.copier.poll(region.written.is_done)
-        return region.part(start, CHUNK)
+        return region.part(start, self.chunk)
 
     def _count(self, request: Request, function: str) -> None:
         if request.failure:

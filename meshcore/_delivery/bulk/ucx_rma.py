@@ -23,12 +23,13 @@ from meshcore._base.errors import TransferError
 from meshcore._base.loop import start_protected
 from meshcore._delivery.bulk.messages import UCX, Accessed, Revoke, Revoked, RmaMessage, tell
 from meshcore._delivery.bulk.resources import BulkResources
-from meshcore._delivery.bulk.ucx_connection import CHUNK, Generation, UcxConnection
+from meshcore._delivery.bulk.ucx_connection import Generation, UcxConnection
 from meshcore._delivery.peer import Peer
 from meshcore._memory.regions import Region
 from meshcore._memory.ucx_worker import Request, UcxWorker
 
 _POSTED = 4
+_REMEMBERED = 4096  # of revocations; only a target that is closing revokes what is still in use
 
 _ids = itertools.count()
 
@@ -63,7 +64,8 @@ class UcxRma:
         self._peer = peer
         self._exposed: dict[int, tuple[Region, Callable[[], None]]] = {}  # and how to unregister it
         self._running: Counter[int] = Counter()  # by the id of the peer's memory
-        self._revoked: set[int] = set()
+        self._revoked: set[int] = set()  # these are yet to be answered
+        self._gone: deque[int] = deque(maxlen=_REMEMBERED)
 
     def expose(self, region: Region, *, writable: bool) -> RemoteMemory:
         """It must be revoked. Raises `TransferError`."""
@@ -89,6 +91,7 @@ class UcxRma:
             self._resources.bytes_by_path[UCX] += message.size
         elif isinstance(message, Revoke):
             self._revoked.add(message.id)
+            self._gone.append(message.id)
             self._answer_if_unused(message.id)
         elif message.id in self._exposed:
             self._withdraw([message.id])
@@ -113,6 +116,8 @@ class UcxRma:
         assert operation.start + operation.local.size <= operation.remote.size
         if self._peer.down_reason is not None:
             raise TransferError("the peer has died")
+        if operation.remote.id in self._gone:
+            raise TransferError("the peer has withdrawn that memory")
         now = self._connection.connect()
         self._running[operation.remote.id] += 1
         start_protected(self._resources.remoting.group, self._see_out, now, operation)
@@ -143,13 +148,14 @@ class UcxRma:
 
     async def _post_all(self, now: Generation, operation: _Operation) -> None:
         worker, remote, posted = self._worker, operation.remote, deque[Request]()
-        starts, needs_flush = deque(range(0, operation.local.size, CHUNK)), operation.is_put
+        step = self._connection.chunk
+        starts, needs_flush = deque(range(0, operation.local.size, step)), operation.is_put
         post = worker.put if operation.is_put else worker.get
         while not now.failure:
             if now.endpoint is None:
                 await self._changed.wait()
             elif starts and operation.is_wanted and len(posted) < _POSTED:
-                chunk = operation.local.part(at := starts.popleft(), CHUNK)
+                chunk = operation.local.part(at := starts.popleft(), step)
                 address = remote.address + operation.start + at
                 posted.append(post(now.endpoint, chunk, address, remote.key, self._changed))
             elif posted and posted[0].handle is None:

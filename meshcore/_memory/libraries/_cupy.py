@@ -54,13 +54,17 @@ class _CuPy(GpuKind):
         import cupy
 
         ordinal, arrays = consumer.device.ordinal, []
-        with _idle_stream(ordinal) as stream:
+        before, stream = cupy.cuda.get_current_stream(), _idle_stream(ordinal)
+        stream.use()  # leaving a `with` would forget a stream that the user has set in this way
+        try:
             for dtype, shape in outlines:
                 size = max(math.prod(shape) * cupy.dtype(dtype).itemsize, 1)
                 memory = cupy.cuda.alloc(size)
                 kept = cupy.cuda.UnownedMemory(memory.ptr, size, consumer.keep(memory), ordinal)
                 arrays.append(cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(kept, 0)))
             stream.synchronize()  # in case its allocator is the stream-ordered one
+        finally:
+            before.use()
         return arrays
 
     def from_dlpack(self, offer: Any) -> Any:

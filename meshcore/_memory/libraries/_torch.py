@@ -111,7 +111,9 @@ class _TorchOnGpu(_Torch, GpuKind):
 
     def current(self) -> Context | None:
         cuda: Any = sys.modules.get("torch.cuda")
-        if not getattr(cuda, "_initialized", False) or sys.modules["torch"].version.hip:
+        if not getattr(cuda, "_initialized", False):  # it may be half imported
+            return None
+        if not cuda.is_initialized() or sys.modules["torch"].version.hip:  # the first in a fork
             return None
         # This is on the way of every call, and `current_stream` is slow. Triton does the same.
         handle_on = sys.modules["torch"]._C._cuda_getCurrentRawStream
