@@ -17,7 +17,7 @@ from tests.gpu import arrays
 from tests.gpu.support import ROUTES, download, late, live, used
 from tests.support import Worker, moved, start_to_lend, until
 
-pytestmark = [pytest.mark.anyio, pytest.mark.standin]
+pytestmark = [pytest.mark.anyio, pytest.mark.standin, pytest.mark.one_case]
 
 ROWS, WIDTH = 40, 4 * MB
 UCX = {"launcher": Local(2), **ROUTES["ucx"]}
@@ -59,7 +59,6 @@ async def test_read_into_is_one_copy_with_no_other_memory(gpus):
         await lender.call_one(Worker.release)
 
 
-@pytest.mark.one_case
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 @pytest.mark.parametrize(
     ("options", "managed", "step"),
@@ -88,7 +87,6 @@ async def test_otherwise_it_takes_a_few_pieces_at_either_end(options, managed, s
         await lender.call_one(Worker.release)
 
 
-@pytest.mark.one_case
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 @pytest.mark.parametrize("managed", [True, False])
 async def test_write_from_takes_no_more(managed):
@@ -190,7 +188,6 @@ async def test_an_arrival_waits_for_memory_that_only_queued_work_still_holds():
             assert await one.call_one(Worker.run, lambda *_: arrays.keep_busy(0.2) or 1, array)
 
 
-@pytest.mark.one_case
 @pytest.mark.parametrize("managed", [False, True])
 @pytest.mark.parametrize("when", ["before", "during"])
 async def test_a_dead_lender_is_named_and_nothing_of_it_stays_mapped(when, managed):

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 import meshcore
+from meshcore._memory import streams
 from meshcore.shuffle import open_shuffle
 from tests.bulk.samples import MB
 from tests.gpu import arrays
 from tests.gpu.support import ROUTES, Stage, download, late
 from tests.support import Worker, start_to_lend
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.one_case]
 
 
 class Opaque:
@@ -104,6 +105,25 @@ async def test_loans_and_shuffles_follow_that_stream_too(form):
             await stage.call_one(Stage.run, write, loan)
         assert download(None, array) == {4}
         assert await stage.call_one(Stage.run, shuffle) == [{5}]
+
+
+async def test_an_array_that_another_library_wrote_is_taken_after_that_librarys_stream(monkeypatch):
+    class Other(type(arrays.KIND)):
+        def accepts(self, value):
+            return False
+
+        def current(self):
+            return context
+
+    with arrays.using(0, stream := arrays.Stream()):
+        context = arrays.KIND.current()
+    monkeypatch.setattr(streams, "GPU_KINDS", [arrays.KIND, Other("other")])
+    async with meshcore.open_procs(1) as procs:
+        one = await procs.spawn(Worker)
+        await one.call_one(Worker.run, download, arrays.empty(MB))
+        with arrays.using(0, stream):
+            array = late(3)
+        assert await one.call_one(Worker.run, download, array) == {3}
 
 
 async def test_what_the_actors_thread_queues_after_a_send_is_not_in_it():

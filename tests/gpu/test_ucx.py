@@ -9,7 +9,7 @@ import meshcore
 from meshcore.launch import Local
 from tests.bulk.samples import MB, noise
 from tests.gpu import arrays
-from tests.gpu.support import ROUTES, download
+from tests.gpu.support import ROUTES, download, late
 from tests.support import Worker, moved, start_to_lend
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["trio"])]
@@ -43,6 +43,8 @@ async def test_the_real_ucx_is_given_gpu_pointers_if_it_has_cuda(receiver):
     async def exchange(_, other):
         got = await other.call_one(Worker.echo, arrays.from_numpy(noise(9 * MB)))
         assert np.array_equal(got.numpy(), noise(9 * MB)) and moved() == {"ucx": 18 * MB}
+        with arrays.using(0, arrays.Stream()):  # UCX's own streams know nothing of this one
+            assert await other.call_one(Worker.run, download, late(3)) == {3}
 
     async with meshcore.open_procs(2, env=env, **ROUTES["ucx"]) as procs:
         mesh = await procs.spawn(Worker)
