@@ -63,6 +63,16 @@ class Copier:
 BLOCKING = Copier()
 
 
+class BlockingCopier(Copier):
+    """It blocks too, but what may have to wait for a GPU before it is freed is left to another."""
+
+    def __init__(self, other: Copier) -> None:
+        self._other = other
+
+    def dispose(self, free: Callable[[], object]) -> None:
+        self._other.dispose(free)
+
+
 class Disposal:
     """Has `free` called by `Copier.dispose` once nothing refers to this."""
 

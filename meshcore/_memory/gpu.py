@@ -27,7 +27,7 @@ from meshcore._memory.streams import (
 )
 from meshcore._native.cuda import Device, Event, RelaxedCapture, Stream, devices
 
-__all__ = ["GpuJob", "RelaxedCapture", "region_of"]
+__all__ = ["GpuJob", "RelaxedCapture", "hold_until", "region_of"]
 
 Copies: TypeAlias = Sequence[tuple[Region, Region]]  # to, and from
 
@@ -36,6 +36,12 @@ def region_of(kind: Kind, array: Any) -> Region:
     """It is all of `array` only if that is dense."""
     device = devices()[kind.ordinal(array)] if isinstance(kind, GpuKind) else None
     return Region(kind.address(array), array.nbytes, array, device)
+
+
+def hold_until(events: list[Event], held: object) -> None:
+    """Blocks. `held` is what the work before those events touches (G11)."""
+    for event in events:
+        event.synchronize()
 
 
 class GpuJob:
@@ -165,6 +171,20 @@ class GpuJob:
                 await self._copier.poll(_enqueue(stream, some).is_done, to_the_end=True)
             else:
                 await self._copier.run_to_the_end(functools.partial(_copy_blocking, stream, some))
+
+    def copy_in_order(self, kind: GpuKind, copies: Copies) -> None:
+        """Into new arrays, among the user's own work, for a caller that cannot wait."""
+        device = copies[0][0].device
+        assert device is not None
+        stream, *others = streams = user_streams(kind, device, self._contexts)
+        check_not_capturing(streams)
+        stream.wait_for(device.stream)
+        for event in {source.written for _, source in copies if source.written}:
+            stream.wait_until(event)
+        done = _enqueue(stream, [each for each in copies if each[1].size])
+        self._copier.dispose(functools.partial(hold_until, [done], copies))
+        for other in others:
+            other.wait_until(done)
 
     def _mark(self, kind: GpuKind, device: Device) -> None:
         check_not_capturing(streams := user_streams(kind, device, self._contexts))

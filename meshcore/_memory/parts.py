@@ -15,7 +15,7 @@ import msgspec
 
 from meshcore._memory.copier import SLICE, Copier
 from meshcore._memory.copying import assign, failing
-from meshcore._memory.gpu import GpuJob, region_of
+from meshcore._memory.gpu import GpuJob, hold_until, region_of
 from meshcore._memory.kinds import GpuKind, HostKind, Kind
 from meshcore._memory.libraries import BYTES, kind_of
 from meshcore._memory.pool import BlockRef, Pool
@@ -167,7 +167,7 @@ class Staging:
         except BaseException:
             if self.on_gpus:
                 held, self._sources = [self._sources, [*self.on_gpus]], []
-                self._copier.dispose(functools.partial(_hold_until, self._events(), held))
+                self._copier.dispose(functools.partial(hold_until, self._events(), held))
             raise
 
     def _find_places(self, parts: list[Part]) -> dict[Part, Staged]:
@@ -200,11 +200,6 @@ class Staging:
             self._copier.copy_now(to, region_of(kind, array))
         else:
             kind.assign(kind.view(to.view(), kind.dtype(array), array.shape), array)
-
-
-def _hold_until(events: list[Event], held: object) -> None:
-    for event in events:
-        event.synchronize()
 
 
 def _aligned(size: int) -> int:

@@ -56,7 +56,7 @@ class Pool:
         self._segments: weakref.WeakSet[Segment] = weakref.WeakSet()
         self._spoiled: weakref.WeakSet[Block] = weakref.WeakSet()
         self._closed = False
-        self._expiry = anyio.CancelScope()
+        self._expiry: anyio.CancelScope | None = None
         self._unfreed: set[object] = set()  # a token for each block on a GPU
         self._tokens: weakref.WeakKeyDictionary[Block, object] = weakref.WeakKeyDictionary()
 
@@ -108,10 +108,9 @@ class Pool:
 
     async def expire(self) -> NoReturn:
         while True:
-            with self._expiry:
+            with anyio.CancelScope() as self._expiry:
+                self._take_back()  # which sets the deadline
                 await anyio.sleep_forever()
-            self._expiry = anyio.CancelScope()
-            self._take_back()
 
     def drop_idle(self) -> None:
         self._max_idle_bytes = 0
@@ -186,7 +185,7 @@ class Pool:
                 self._drop(block)
             elif until < soonest:
                 soonest = until
-        if soonest < self._expiry.deadline:
+        if self._expiry is not None and soonest < self._expiry.deadline:
             self._expiry.deadline = soonest
 
     def _how_long_to_keep(self, block: Block) -> float:

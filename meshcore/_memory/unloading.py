@@ -4,7 +4,7 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-from meshcore._memory.copier import BLOCKING, SLICE, Copier, finish
+from meshcore._memory.copier import SLICE, BlockingCopier, Copier, finish
 from meshcore._memory.copying import failing, scratch
 from meshcore._memory.gpu import GpuJob, region_of
 from meshcore._memory.kinds import find_kind
@@ -24,6 +24,7 @@ class Unloading:
         self._copier = copier
         self._job = GpuJob(copier, contexts)
         self._arrays: dict[int, Region] = {}  # each is owned by its array
+        self._queued: set[int] = set()
 
     async def allocate(self) -> None:
         """GPU arrays are made first, since that says which device they are on."""
@@ -46,11 +47,25 @@ class Unloading:
             return self._arrays[indices[0]].device
         return None
 
+    def queue_unwritten(self, regions: Sequence[Region]) -> None:
+        """Leave to the user's streams the copies from blocks that those have yet to write.
+
+        Such a stream may be stuck in a collective with the process whose death brought us here.
+        """
+        by_kind: dict[str, list[tuple[Region, Region]]] = {}
+        with failing("its arrays could not be unloaded"):
+            for at, (form, region) in enumerate(zip(self._forms, regions, strict=True)):
+                if isinstance(form, GpuForm) and region.written and not region.written.is_done():
+                    by_kind.setdefault(form.kind, []).append((self._arrays[at], region))
+                    self._queued.add(at)
+            for name, copies in by_kind.items():
+                self._job.copy_in_order(find_kind(name), copies)
+
     async def finish(self, regions: Sequence[Region]) -> list[Any]:
         """A buffer for each form."""
         with failing("its arrays could not be unloaded"):
-            if self._arrays:
-                await self._job.copy([(to, regions[at]) for at, to in self._arrays.items()])
+            if rest := [at for at in self._arrays if at not in self._queued]:
+                await self._job.copy([(self._arrays[at], regions[at]) for at in rest])
             return [
                 self._arrays[at].owner if at in self._arrays else await self._on_host(region, form)
                 for at, (region, form) in enumerate(zip(regions, self._forms, strict=True))
@@ -79,8 +94,9 @@ def unload_here(parts: Sequence[Staged], copier: Copier, contexts: Contexts) -> 
             for block_ref in {part.block_ref for part in parts}
         }
     regions = [blocks[part.block_ref].part(part.start, part.size) for part in parts]
-    unloading = Unloading([part.form for part in parts], BLOCKING, contexts)
+    unloading = Unloading([part.form for part in parts], BlockingCopier(copier), contexts)
     finish(unloading.allocate())
+    unloading.queue_unwritten(regions)
     return finish(unloading.finish(regions))
 
 

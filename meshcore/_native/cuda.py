@@ -202,7 +202,9 @@ class Stream:
 
     def wait_for(self, other: "Stream") -> None:
         """Have what is queued here from now on wait for what is queued there so far."""
-        event = other.record()
+        self.wait_until(other.record())
+
+    def wait_until(self, event: "Event") -> None:
         with self.device.current():
             _call("cuStreamWaitEvent", self._stream, event.handle, 0)
 

@@ -1,5 +1,7 @@
 """Each transfer is in order with the user's streams, and holds up neither them nor the loop."""
 
+import os
+import signal
 import threading
 import time
 
@@ -270,6 +272,20 @@ async def test_one_thread_waits_for_all_that_is_dropped_while_the_gpu_is_busy():
             for _ in range(30):
                 await one.call_one(Worker.run, lambda worker: worker.log[0])
             assert threading.active_count() <= before + 2
+
+
+@pytest.mark.standin
+async def test_a_cast_comes_back_without_blocking_the_loop_on_a_stream_that_is_stuck():  # G4, G6
+    back = []
+    async with meshcore.open_procs(1, on_failure=id, on_undeliverable=back.append) as procs:
+        one, array = await procs.spawn(Worker), arrays.empty(MB).fill(0)
+        await one.call_one(Worker.run, download, array)
+        os.kill(await one.call_one(Worker.pid), signal.SIGKILL)
+        with arrays.held_up():
+            await one.cast(Worker.note, array.fill(2))
+            await one.flush()
+            assert len(back) == 1
+        assert download(None, back.pop().args[0]) == {2}
 
 
 async def test_an_argument_ignores_the_device_of_a_blocking_call_that_is_under_way(two_gpus):

@@ -113,7 +113,8 @@ class UcxRma:
             tell(self._peer, Revoked(self._connection.on_gpu, id))
 
     async def _perform(self, operation: _Operation) -> None:
-        assert operation.start + operation.local.size <= operation.remote.size
+        if operation.start + operation.local.size > operation.remote.size:
+            raise TransferError("the peer's array has shrunk")
         if self._peer.down_reason is not None:
             raise TransferError("the peer has died")
         if operation.remote.id in self._gone:
