@@ -16,7 +16,7 @@ from meshcore._codec.extraction import LARGE
 from meshcore._delivery.bulk.receiver import BulkReceiver
 from meshcore._delivery.bulk.ucx_rma import UcxRma
 from meshcore._loans.lender import ENDED, lenders
-from meshcore._loans.shares import GpuShare, HostShare, Share
+from meshcore._loans.shares import GpuShare, HostShare, RemoteShare, Share
 from meshcore._loans.trees import Leaf
 from meshcore._memory.copying import failing
 from meshcore._memory.flat import is_on_gpu
@@ -73,7 +73,8 @@ class Borrow:
         """The lender's block does not end before this one."""
         async with Stream[dict[int, Share]](lambda: self._send, self._loop, bare=True) as stream:
             with self.explaining():
-                self.shares = await anext(stream)
+                shares = await anext(stream)
+                self.shares = {at: it for at, it in shares.items() if await self._can_use(it)}
             await self._make_views()
             try:
                 yield
@@ -141,7 +142,13 @@ class Borrow:
                 return False
         elif leaf.on_gpu and self._use is Use.READ_INTO and not is_on_gpu(mine):
             return False  # this process may not want CUDA
-        return self._bulk_transport.rma(self._peer, on_gpu=leaf.on_gpu) is not None
+        rma = self._bulk_transport.rma(self._peer, on_gpu=leaf.on_gpu)
+        return rma is not None and not rma.is_unsafe
+
+    async def _can_use(self, share: Share) -> bool:
+        return not isinstance(share, RemoteShare) or (
+            await self.rma(on_gpu=share.memory.on_gpu).check()
+        )
 
     async def _make_views(self) -> None:
         if self._is_own:

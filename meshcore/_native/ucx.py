@@ -20,6 +20,15 @@ def _capture_guard(uses_cuda: bool) -> Callable[[], contextlib.AbstractContextMa
     return contextlib.nullcontext
 
 
+def _printed(print_info: Callable[[Any, Any], None], handle: Any) -> str:
+    text = ffi.new("char[65536]")
+    if (stream := libc.fmemopen(text, len(text) - 1, b"w")) == ffi.NULL:
+        raise MemoryError
+    print_info(handle, stream)
+    libc.fclose(stream)
+    return str(ffi.string(text).decode())
+
+
 class Worker:
     """A context and its one worker, for one thread. A *request* is `None` if it ended at once.
 
@@ -78,12 +87,14 @@ class Worker:
             return bool(self._ucp.ucp_worker_progress(self._worker))
 
     def transports(self) -> list[str]:
-        text = ffi.new("char[65536]")
-        if (stream := libc.fmemopen(text, len(text) - 1, b"w")) == ffi.NULL:
-            raise MemoryError
-        self._ucp.ucp_context_print_info(self._context, stream)
-        libc.fclose(stream)
-        return sorted(set(re.findall(r"resource .* (\w+)/", ffi.string(text).decode())))
+        text = _printed(self._ucp.ucp_context_print_info, self._context)
+        return sorted(set(re.findall(r"resource .* (\w+)/", text)))
+
+    def message_transport(self, endpoint: Any) -> str | None:
+        """That of its lane for active messages, by which UCX emulates what no lane can do."""
+        text = _printed(self._ucp.ucp_ep_print_info, endpoint)
+        found = re.search(r"lane\[\d+\]: +\d+:(\w+)/.* am\b", text)
+        return found[1] if found else None
 
     def arm(self) -> bool:
         """Whether `fd` will say when there is more to do. If not, there is some now."""

@@ -101,6 +101,7 @@ ucs_status_t ucp_worker_signal(ucp_worker_h worker);
 void ucp_worker_destroy(ucp_worker_h worker);
 
 ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *ep);
+void ucp_ep_print_info(ucp_ep_h ep, FILE *stream);
 ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param);
 
 ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *params, ucp_mem_h *memh);

@@ -71,13 +71,14 @@ async def test_read_into_is_one_copy_with_no_other_memory(gpus):
         "managed, by ucx",
     ],
 )
-async def test_otherwise_it_takes_a_few_pieces_at_either_end(options, managed, step):
+async def test_otherwise_it_takes_a_few_pieces_at_either_end(options, managed, step, monkeypatch):
     async def read(_, loan):
         mine, _ = arrays.empty((ROWS * step, WIDTH))[::step], peak()
         await loan.read_into(mine)
         check_rows(mine)
         return peak() - step * ROWS * WIDTH
 
+    monkeypatch.setenv("UCX_TLS", "sm,self,cuda_copy")
     async with meshcore.open_procs(2, **options) as procs:
         lender, borrower = await procs.spawn(Worker)
         loan = await lender.call_one(Worker.run, start_to_lend, lambda: rows(managed=managed))

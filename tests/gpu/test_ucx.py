@@ -52,12 +52,13 @@ async def test_the_real_ucx_is_given_gpu_pointers_if_it_has_cuda(receiver):
         assert list(await mesh.call(Worker.run, used_the_host)) == [receiver == "tcp"] * 2
 
 
-async def test_another_host_gets_a_lent_array_from_gpu_to_gpu():
+async def test_another_host_gets_a_lent_array_from_gpu_to_gpu(monkeypatch):
     async def read(_, loan):
         await loan.read_into(mine := arrays.empty(9 * MB))
         async with loan.borrow() as copy:
             return [np.array_equal(each.numpy(), noise(9 * MB)) for each in (mine, copy)], moved()
 
+    monkeypatch.setenv("UCX_TLS", "sm,self,cuda_copy")
     async with meshcore.open_procs(2, launcher=Local(2), **ROUTES["ucx"]) as procs:
         lender, borrower = mesh = await procs.spawn(Worker)
         loan = await lender.call_one(

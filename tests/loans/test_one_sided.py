@@ -17,9 +17,9 @@ from tests.support import ROOT, Worker, moved, run_program, start_to_lend, until
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture(params=["tcp", "sm,self"])
-def setting(request, monkeypatch):
-    monkeypatch.setenv("UCX_TLS", request.param)
+@pytest.fixture(autouse=True)
+def over_shared_memory(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "sm,self")
 
 
 def open_far(**options):
@@ -31,7 +31,7 @@ def forbid_tagged_transfers(_=None):
     worker.native.send = worker.native.receive = None
 
 
-async def test_arrays_are_got_and_put_with_no_send_at_either_end(setting):
+async def test_arrays_are_got_and_put_with_no_send_at_either_end():
     def make():
         tied = noise(9 * MB).reshape(9, -1)
         return {"a": tied, "b": tied, "small": np.arange(3), "step": 4}
@@ -77,15 +77,15 @@ async def test_a_get_from_a_stopped_lender_is_cancelled_at_once_and_touches_noth
 
 
 @pytest.mark.one_case
-@pytest.mark.parametrize("what", ["the lender dies", "the endpoint fails"])
+@pytest.mark.parametrize("what", ["the lender dies", "tcp breaks"])
 async def test_a_failure_midway_is_an_error_that_says_why(what, monkeypatch):  # G6, G9
     async def sabotage():
         await until(lambda: moved(procs.node))
         os.kill(pid, signal.SIGKILL) if dies else break_ucx_connections()
 
-    monkeypatch.setenv("UCX_TLS", "tcp")
     dies = what == "the lender dies"
-    error, text = (meshcore.ActorDied, "SIGKILL") if dies else (meshcore.TransferError, "ucp_get")
+    monkeypatch.setenv("UCX_TLS", "sm,self" if dies else "tcp")
+    error, text = (meshcore.ActorDied, "SIGKILL") if dies else (meshcore.TransferError, "ucp_tag")
     async with open_far(on_failure=id) as procs:
         lender, mine = (await procs.spawn(Worker))[1], np.zeros(200 * MB, "u1")
         pid = await lender.call_one(Worker.pid)
@@ -143,13 +143,31 @@ async def test_a_put_that_is_under_way_when_the_loan_is_cancelled_never_lands():
         assert not array.any()
 
 
+@pytest.mark.parametrize("transports", ["tcp", "all"])
+async def test_over_tcp_they_are_not_used_since_a_break_could_abort_the_lender(
+    transports, monkeypatch
+):  # G9
+    async def bump(_, loan):
+        worker = meshcore.current_actor().node._core.bulk_transport.resources.ucx_worker
+        worker.native.access = None
+        await loan.read_into(mine := np.empty(MB, "u1"))
+        await loan.write_from(mine + 1)
+
+    monkeypatch.setenv("UCX_TLS", transports)
+    array = np.ones(MB, "u1")
+    async with open_far() as procs, meshcore.lend(array, writable=True) as loan:
+        await (await procs.spawn(Worker))[1].call_one(Worker.run, bump, loan)
+        assert (set(array.tolist()), moved(procs.node)) == ({2}, {"ucx": 2 * MB})
+
+
 @pytest.mark.heavy
 def test_the_systems_ucx_gets_and_puts_too(tmp_path):
     source = """
         import numpy, meshcore
-        from tests.loans.test_one_sided import Worker, open_far
+        from tests.loans.test_one_sided import Worker, forbid_tagged_transfers, open_far
 
         async def bump(_, loan):
+            forbid_tagged_transfers()
             await loan.read_into(mine := numpy.empty(loan.shape))
             await loan.write_from(mine + 1)
 

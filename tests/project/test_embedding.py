@@ -185,12 +185,15 @@ def test_the_service_streams_cancels_restarts_and_stops(service):
 
 @pytest.mark.slow
 def test_the_services_health_says_when_the_pool_is_past_its_restarts(service):
-    _, client = service
-    for _ in range(4):
-        os.kill(pid := eventually(lambda: workers(client), bool)[0]["pid"], signal.SIGKILL)
-        assert all_exit_within(5, [pid])
-    response = eventually(lambda: client.get("/health"), lambda it: "past the limit" in it.text)
-    assert response.status_code == 503
+    def is_settled(response):
+        return response.status_code == 200 or "past the limit" in response.text
+
+    # A check that is sent before a death is known makes that one during a request, so not counted.
+    (_, client), kills = service, 0
+    while (response := eventually(lambda: client.get("/health"), is_settled)).status_code == 200:
+        os.kill(pid := response.json()["workers"][0]["pid"], signal.SIGKILL)
+        assert all_exit_within(5, [pid]) and (kills := kills + 1) < 50
+    assert response.status_code == 503 and kills >= 4
 
 
 @pytest.mark.slow

@@ -6,11 +6,13 @@
     Revoke(id)                  --->   sees out those that it has posted
                                 <---   Revoked(id)
 
-1. Over TCP nothing checks an address, so the target keeps the memory until `Revoked`, or until the
-   initiator is dead (G11).
+1. Where UCX emulates them nothing checks an address, so the target keeps the memory until
+   `Revoked`, or until the initiator is dead (G11).
 2. UCX cannot cancel a get or a put. So a task of the node sees each one out, and the caller returns
    at once. A get must therefore be into memory that nobody else will look at.
 3. They use the connection's endpoint, and fail with it.
+4. They are not used over TCP. If that breaks while the target is answering one, UCX aborts the
+   target's process (G9): neither `ucp_progress_get_reply` nor `ucp_progress_rma_cmpl` expects it.
 """
 
 import itertools
@@ -57,6 +59,7 @@ class UcxRma:
     def __init__(
         self, resources: BulkResources, worker: UcxWorker, connection: UcxConnection, peer: Peer
     ) -> None:
+        self.is_unsafe = False  # known only once `check` has been called
         self._resources = resources
         self._worker = worker
         self._connection = connection
@@ -64,6 +67,7 @@ class UcxRma:
         self._peer = peer
         self._exposed: dict[int, tuple[Region, Callable[[], None]]] = {}  # and how to unregister it
         self._running: Counter[int] = Counter()  # by the id of the peer's memory
+        self._checked: Generation | None = None
         self._revoked: set[int] = set()  # these are yet to be answered
         self._gone: deque[int] = deque(maxlen=_REMEMBERED)
 
@@ -77,6 +81,15 @@ class UcxRma:
 
     def revoke(self, remote: RemoteMemory) -> None:
         tell(self._peer, Revoke(remote.on_gpu, remote.id))
+
+    async def check(self) -> bool:
+        """Whether gets and puts may be used, with a peer that has exposed something."""
+        now = self._connection.connect()
+        while now.endpoint is None and not now.failure:
+            await self._changed.wait()
+        if not now.failure and not self._is_safe(now):
+            self.is_unsafe = True
+        return not (now.failure or self.is_unsafe)
 
     async def get(self, remote: RemoteMemory, start: int, into: Region) -> None:
         """Raises `TransferError`. If it is cancelled, `into` may be written later."""
@@ -99,6 +112,13 @@ class UcxRma:
     def close(self) -> None:
         """The peer is dead, and the connection has been closed."""
         self._withdraw(list(self._exposed))
+
+    def _is_safe(self, now: Generation) -> bool:
+        if self._checked is not now:
+            if self._worker.native.message_transport(now.endpoint) in ("tcp", None):
+                return False
+            self._checked = now
+        return True
 
     def _withdraw(self, ids: list[int]) -> None:
         if ids:
@@ -155,6 +175,8 @@ class UcxRma:
         while not now.failure:
             if now.endpoint is None:
                 await self._changed.wait()
+            elif not self._is_safe(now):
+                raise TransferError("its new endpoint has only TCP")
             elif starts and operation.is_wanted and len(posted) < _POSTED:
                 chunk = operation.local.part(at := starts.popleft(), step)
                 address = remote.address + operation.start + at
