@@ -26,7 +26,7 @@ from meshcore._memory.gpu import GpuJob, region_of
 from meshcore._memory.ipc import Export
 from meshcore._memory.kinds import Dress, GpuKind, HostKind
 from meshcore._memory.libraries import BYTES, kind_of
-from meshcore._memory.parts import Part, RegionForm
+from meshcore._memory.parts import Part
 from meshcore._memory.pieces import Piece, cut
 from meshcore._memory.pool import Block
 from meshcore._memory.regions import Region
@@ -121,7 +121,7 @@ class Lender(Actor):
             kind = kind_of(self.values[index])
             assert kind is not None
             array, _ = kind.undress(cut(self.values[index], piece))
-            parts.append(Part(kind, array, piece.size, RegionForm(ordinal), array))
+            parts.append(Part.as_region(kind, array, ordinal))
         return parts
 
     @endpoint(concurrent=True)

@@ -13,9 +13,10 @@ from meshcore._loans.reading import device_of
 from meshcore._loans.shares import Landed, RemoteShare
 from meshcore._memory.copying import array_like, copy_arrays, failing
 from meshcore._memory.flat import flatten, is_on_gpu
+from meshcore._memory.kinds import Kind
 from meshcore._memory.libraries import kind_of
-from meshcore._memory.parts import Part, RegionForm
-from meshcore._memory.pieces import Piece, cut
+from meshcore._memory.parts import Part
+from meshcore._memory.pieces import cut
 from meshcore._memory.regions import Region
 
 
@@ -61,22 +62,29 @@ async def _write(borrow: Borrow, arrays: dict[int, Any], to_send: dict[int, Any]
             direct.append((array_like(region, array), array))
         elif (ordinal := borrow.leaves[index].ordinal) is not None:
             in_pieces.setdefault(ordinal, []).append(index)
-        else:  # the lender may have no GPU for it to arrive on
-            to_send[index] = _as_part(borrow, array, None, None) if is_on_gpu(array) else array
+        elif is_on_gpu(array):  # the lender may have no GPU for it to arrive on
+            to_send[index] = Part.as_region(*_undressed(borrow, array), None)
+        else:
+            to_send[index] = array
     await borrow.ask("write", to_send, bool(direct))
     with borrow.explaining():
         await copy_arrays(borrow.copier, borrow.job(), direct)
     for ordinal, indices in in_pieces.items():
-        for batch in borrow.batches(indices):
-            parts = [_as_part(borrow, arrays[index], piece, ordinal) for index, piece in batch]
-            await borrow.ask("write_pieces", batch, parts)
+        await _write_pieces(borrow, {index: arrays[index] for index in indices}, ordinal)
 
 
-def _as_part(borrow: Borrow, value: Any, piece: Piece | None, ordinal: int | None) -> Part:
-    """It arrives as a `Region`, for that GPU of the lender's."""
+async def _write_pieces(borrow: Borrow, values: dict[int, Any], ordinal: int) -> None:
+    plain = {index: _undressed(borrow, value) for index, value in values.items()}
+    for batch in borrow.batches(list(plain)):
+        parts = []
+        for index, piece in batch:
+            kind, array = plain[index]
+            parts.append(Part.as_region(kind, cut(array, piece), ordinal))
+        await borrow.ask("write_pieces", batch, parts)
+
+
+def _undressed(borrow: Borrow, value: Any) -> tuple[Kind, Any]:
     kind = kind_of(value)
     assert kind is not None
     with failing("the array could not be copied"):
-        array, _ = borrow.job().undress(kind, value)
-    array = cut(array, piece) if piece else array
-    return Part(kind, array, array.nbytes, RegionForm(ordinal), array)
+        return kind, borrow.job().undress(kind, value)[0]

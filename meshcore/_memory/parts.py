@@ -72,6 +72,11 @@ class Part(msgspec.Struct, frozen=True, eq=False):
         return cls(kind, array, array.nbytes, HostForm.VIEW, origin)
 
     @classmethod
+    def as_region(cls, kind: Kind, array: Any, ordinal: int | None) -> "Part":
+        """It arrives as a `Region`, for that GPU of the receiver's."""
+        return cls(kind, array, array.nbytes, RegionForm(ordinal), array)
+
+    @classmethod
     def of_buffer(cls, buffer: Any) -> "Part":
         """What `Unloading` would make `buffer` of."""
         if isinstance(kind := kind_of(buffer), GpuKind):
