@@ -173,7 +173,7 @@ class Pool:
         now = anyio.current_time()
         while self._returned:
             self._held.remove(block := self._returned.popleft())
-            if seconds := self._how_long_to_keep(block):
+            if seconds := self._how_long_to_keep(block, now):
                 self._idle[block] = now + seconds
             else:
                 self._drop(block)
@@ -188,16 +188,17 @@ class Pool:
         if self._expiry is not None and soonest < self._expiry.deadline:
             self._expiry.deadline = soonest
 
-    def _how_long_to_keep(self, block: Block) -> float:
+    def _how_long_to_keep(self, block: Block, now: float) -> float:
         if block in self._spoiled or block.size > self._max_idle_bytes:
             return 0
         if (device := block.device) is None:
             return IDLE_SECONDS
-        idle = block.size + sum(each.size for each in self._idle if each.device is device)
-        if idle <= GPU_IDLE_BYTES:
+        idle = [each for each in self._idle if each.device is device]
+        lasting = [each for each in idle if self._idle[each] > now + GPU_BURST_SECONDS]
+        if sum(each.size for each in [block, *lasting]) <= GPU_IDLE_BYTES:
             return IDLE_SECONDS
         with contextlib.suppress(TransferError):
-            if device.free_bytes() >= _GPU_HEADROOM * idle:
+            if device.free_bytes() >= _GPU_HEADROOM * sum(each.size for each in [block, *idle]):
                 return GPU_BURST_SECONDS
         return 0
 

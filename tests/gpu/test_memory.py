@@ -10,7 +10,7 @@ import pytest
 
 import meshcore
 from meshcore._memory.pieces import PIECE
-from meshcore._memory.pool import GPU_IDLE_BYTES
+from meshcore._memory.pool import GPU_BURST_SECONDS, GPU_IDLE_BYTES
 from meshcore.launch import Local, torch_env
 from tests.bulk.samples import MB, noise
 from tests.gpu import arrays
@@ -143,6 +143,7 @@ async def test_little_is_kept_once_a_burst_is_over_and_one_block_serves_within_i
             await one.call_one(Worker.run, lambda *_: None, array)
         assert peak() - before <= 2 * 64 * MB
         await one.call_one(Worker.run, download, array[:MB])
+        await anyio.sleep(2 * GPU_BURST_SECONDS)  # by when the small block could have gone too
         await until(lambda: used() - before <= GPU_IDLE_BYTES)
         assert used() > before
 
