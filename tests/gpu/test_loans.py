@@ -9,6 +9,7 @@ import pytest
 
 import meshcore
 from meshcore import lend
+from meshcore._loans.borrower import Borrow
 from meshcore.launch import Local
 from tests.bulk.samples import MB
 from tests.gpu import arrays
@@ -253,3 +254,41 @@ async def test_an_array_of_any_library_with_dlpack_is_lent(where):
             lend(foreign, writable=True)
         with pytest.raises(meshcore.UsageError, match=r"at \[0\]: it is not in C order"):
             lend([arrays.Foreign(array[::2])])
+
+
+@pytest.mark.slow
+@pytest.mark.standin
+@pytest.mark.parametrize("use", ["read_into", "write_from"])
+async def test_a_lender_whose_node_closes_just_before_the_mapping_keeps_that_memory(use):  # G11
+    async def copy_late(worker, loan, started):
+        async def open_late(*args):
+            await worker.wait(started)
+            return await open_now(*args)
+
+        open_now, Borrow._open = Borrow._open, open_late
+        with pytest.raises(meshcore.ActorDied, match="the lender"):
+            await getattr(loan, use)(arrays.empty(MB).fill(1))
+
+    async def lend_and_leave(worker, started):
+        array = arrays.empty(MB).fill(3)
+        with anyio.CancelScope() as scope:
+            async with meshcore.open_node(), lend(array, writable=True) as loan:
+                await started.send(loan)
+                await worker.gate.wait()
+                scope.cancel()
+                await anyio.sleep_forever()
+        allocation = weakref.ref(array._owner)
+        del array
+        gc.collect()
+        return allocation() is not None
+
+    async with meshcore.open_procs(2) as procs, meshcore.open_port(1) as (send, receive):
+        lender, borrower = await procs.spawn(Worker)
+        is_kept = await lender.start_one(Worker.beside, lend_and_leave, send)
+        copied = await borrower.start_one(Worker.beside, copy_late, await receive.receive(), send)
+        await receive.receive()
+        await lender.call_one(Worker.release)
+        kept = await is_kept.result()
+        await borrower.call_one(Worker.release)
+        await copied.result()
+        assert kept

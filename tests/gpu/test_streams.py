@@ -14,8 +14,8 @@ from meshcore._memory import streams
 from meshcore.shuffle import open_shuffle
 from tests.bulk.samples import MB
 from tests.gpu import arrays
-from tests.gpu.support import ROUTES, Stage, download, late
-from tests.support import Worker, start_to_lend
+from tests.gpu.support import ROUTES, Stage, download, late, live
+from tests.support import Worker, start_to_lend, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.one_case]
 
@@ -248,7 +248,8 @@ async def test_a_large_array_goes_through_the_host_with_few_threads(route, monke
 
 
 @pytest.mark.standin
-async def test_a_receiver_hears_if_the_senders_gpu_fails_before_it_has_written():  # G6
+@pytest.mark.parametrize("busy", [0, 0.5], ids=["as it waits", "before it looks"])
+async def test_a_receiver_hears_if_the_senders_gpu_fails_and_keeps_nothing_mapped(busy):  # G6, G11
     def make(_):
         array = late(1)
         threading.Timer(0.01, arrays.standin, ["fault"]).start()
@@ -256,9 +257,13 @@ async def test_a_receiver_hears_if_the_senders_gpu_fails_before_it_has_written()
         return array
 
     async with meshcore.open_procs(2) as procs:
-        stages = await procs.spawn(Stage)
+        stages, before = await procs.spawn(Stage), live()
+        reply = await stages[0].start_one(Stage.run, make)
+        time.sleep(busy)
         with pytest.raises(meshcore.TransferError, match="ILLEGAL_ADDRESS"):
-            await stages[0].call_one(Stage.run, make)
+            await reply.result()
+        del reply
+        await until(lambda: live() == before)
         assert await stages[0].call_one(Stage.run, lambda _: 1) == 1
         assert download(None, await stages[1].call_one(Stage.run, lambda _: late(2))) == {2}
 

@@ -74,6 +74,8 @@ class BulkReceiver:
         """For use by `device`. If that cannot be, the block comes through the host."""
         offer = inbound.offer
         assert isinstance(offer.name, IpcName)
+        if inbound.is_over:  # G11: the peer may have been told that it is closed, and may free it
+            return
         imported = self.import_of(offer.name) if device else None
         address = await imported.open(device) if imported and device else None
         if inbound.is_over:
