@@ -10,8 +10,9 @@ import msgspec
 
 from meshcore._base.errors import InvalidType, InvalidValue
 from meshcore._loans.wrappers import Wrap, shard_of, unwrap
-from meshcore._memory.kinds import GpuKind, Kind, Shape
-from meshcore._memory.libraries import BYTES, TORCH, TORCH_CUDA, kind_of
+from meshcore._memory.copying import shaped
+from meshcore._memory.kinds import GpuKind, Shape
+from meshcore._memory.libraries import TORCH, TORCH_CUDA, kind_of
 from meshcore._memory.pieces import Piece, pieces
 
 _MAX_DEPTH = 100
@@ -66,7 +67,7 @@ def outline(tree: object) -> tuple[Any, list[Found]]:
     def replace(path: str, value: Any) -> object:
         each = Found.at(path, value)
         if kind := kind_of(each.plain):
-            array, is_wrapped = _outer(kind, each.plain), each.wrap is not None
+            array, is_wrapped = shaped(kind, each.plain), each.wrap is not None
             ordinal = kind.ordinal(array) if isinstance(kind, GpuKind) else None
             facts = array.nbytes, ordinal, is_wrapped, shard_of(value)
             leaf = Leaf(len(found), tuple(array.shape), kind.dtype(array), *facts)
@@ -163,11 +164,6 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, None | int | float | complex | str | enum.Enum)
 
 
-def _outer(kind: Kind, value: Any) -> Any:
-    """What has its shape and dtype. Undressing it might compute something."""
-    return memoryview(value) if kind is BYTES else value
-
-
 def _check_like(leaf: Leaf, found: Found) -> None:
     kind, value, path = kind_of(found.plain), found.value, found.path
     if leaf.shape is None:
@@ -176,7 +172,7 @@ def _check_like(leaf: Leaf, found: Found) -> None:
         raise InvalidType(f"the loan has an array{_at(path)}, not {_describe(value)}")
     if leaf.shard and (shard := shard_of(value)) not in (None, leaf.shard):
         raise InvalidValue(f"the loan has {leaf.shard}{_at(path)}, not {shard}")
-    array = _outer(kind, found.plain)
+    array = shaped(kind, found.plain)
     if tuple(array.shape) != leaf.shape:
         ours, theirs = _shape(leaf.shape, leaf.shard), _shape(array.shape, shard_of(value))
         raise InvalidValue(f"the loan has shape {ours}{_at(path)}, not {theirs}")

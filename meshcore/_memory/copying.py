@@ -40,11 +40,16 @@ async def copy_arrays(copier: Copier, job: GpuJob, pairs: Iterable[tuple[Any, An
             await job.copy(direct)
 
 
+def shaped(kind: Kind, value: Any) -> Any:
+    """What has the shape and dtype of `value`. Undressing it might compute something."""
+    return memoryview(value) if kind is BYTES else value
+
+
 def array_like(region: Region, value: Any) -> Any:
     """The bytes of `region` as an array that `value` can be copied to or from."""
     kind = kind_of(value)
     assert kind is not None
-    array: Any = memoryview(value) if kind is BYTES else value
+    array = shaped(kind, value)
     dtype, shape = kind.dtype(array), tuple(array.shape)
     if region.device is not None:
         return RawArray(region, str(dtype), array.itemsize, shape)
