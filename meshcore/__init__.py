@@ -39,7 +39,8 @@ from meshcore._base.errors import (
 )
 from meshcore._loans.loan import Loan, lend
 from meshcore._memory.shared import shared_empty
-from meshcore._procs.placement import Placement
+from meshcore._procs.hosts import HostMesh, open_hosts
+from meshcore._procs.placement import Notice, Placement
 from meshcore._procs.procs import ProcMesh, open_procs
 
 if TYPE_CHECKING:
@@ -66,10 +67,12 @@ __all__ = [
     "DeadlockError",
     "Executor",
     "Failure",
+    "HostMesh",
     "Loan",
     "MeshError",
     "Node",
     "NodeStatistics",
+    "Notice",
     "Placement",
     "Pool",
     "PortPair",
@@ -96,6 +99,7 @@ __all__ = [
     "endpoint",
     "launch",
     "lend",
+    "open_hosts",
     "open_node",
     "open_pool",
     "open_port",

@@ -32,8 +32,10 @@ from meshcore._base.config import Bulk
 from meshcore._base.errors import InvalidValue
 from meshcore._codec.extraction import LARGE
 from meshcore._codec.values import Payload
-from meshcore._procs.blocks import MAX_PER_HOST, Plan
+from meshcore._procs.blocks import MAX_PER_HOST, as_block
 from meshcore._procs.placement import Env
+from meshcore._procs.plans import Folder, Modules, OnNotice, Plan
+from meshcore._procs.remote_agent import Health
 from meshcore._procs.replicas import Deployment, Replica, ReplicaHosts, open_replica_hosts
 
 __all__ = [  # noqa: RUF022
@@ -72,6 +74,11 @@ __all__ = [  # noqa: RUF022
     # Pools
     "Plan",
     "Env",
+    "Folder",
+    "Modules",
+    "OnNotice",
+    "as_block",
+    "Health",
     "MAX_PER_HOST",
     "open_replica_hosts",
     "ReplicaHosts",

@@ -8,11 +8,14 @@ methods are not, so start agents in a way of your own with `meshcore.launch.Comm
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, Protocol
+
+import anyio
 
 from meshcore._base.address import Address, TcpAddress
 from meshcore._base.config import Config
+from meshcore._base.errors import MeshError
 
 __all__ = ["Launcher", "Network", "ProcessStarter", "ThreadRunner"]
 
@@ -153,6 +156,7 @@ class Process(ABC):
     pid: int
     stdout: Readable
     stderr: Readable
+    verdict = ""  # how it ended, where an exit code cannot say: "was silent for 30 s"
 
     @abstractmethod
     async def wait(self, on_stop: Callable[[], object] = lambda: None) -> int:
@@ -169,6 +173,18 @@ class Process(ABC):
     def close(self) -> None:
         """Kill it if need be, and release what is held for it."""
 
+    # For a worker's agent. None of them needs the worker's help, since it may be stuck.
+
+    async def wait_for_sigterm(self) -> None:
+        """Until it has been sent one, which does not end it."""
+        await anyio.sleep_forever()
+
+    def is_stopped(self) -> bool:
+        return False
+
+    def read_status_table(self, node_id: str) -> bytes:
+        return b""
+
 
 class ProcessStarter(ABC):
     """Starts agents for an owner, or workers for an agent."""
@@ -176,6 +192,15 @@ class ProcessStarter(ABC):
     @abstractmethod
     async def start(self, boot: bytes, env: Mapping[str, str]) -> Process:
         """`boot` holds the key, so it must not go on a command line or into the environment."""
+
+    def preloading(
+        self, boot: bytes, env: Mapping[str, str], on_end: Callable[[str], object]
+    ) -> AbstractAsyncContextManager["ProcessStarter"]:
+        """One whose workers begin with `Boot.preload` imported. Raises `UsageError` if none can.
+
+        `on_end` is told how, if it ends before its time, and its workers with it.
+        """
+        return nullcontext(self)
 
 
 class Hosts(ABC):
@@ -186,8 +211,12 @@ class Hosts(ABC):
 
     deadline = math.inf  # for their agents to be running
 
-    def on_registered(self) -> None:  # noqa: B027
-        """From now on, the agents themselves judge who is still there."""
+    is_alone = False  # there is only this machine, so its agent is the leader too
+    are_shared = False  # with other blocks, so each agent is a guest of one that is running
+    can_replace = False
+
+    def on_registered(self, index: int) -> None:  # noqa: B027
+        """From now on, the agents themselves judge whether that host is still there."""
 
     def name(self, index: int) -> str:
         return f"host {index}"
@@ -195,6 +224,16 @@ class Hosts(ABC):
     @abstractmethod
     async def start_agent(self, index: int, boot: bytes, local: ProcessStarter) -> Process:
         """Start the agent of host number `index`. `local` starts one on this machine."""
+
+    async def start_leader(self, boot: bytes, local: ProcessStarter) -> Process:
+        return await local.start(boot, {})
+
+    async def replace(self, index: int, *, is_lost: bool) -> None:
+        """Have the next `start_agent` for that number use another host, or raise `MeshError`.
+
+        A host that is not lost has had notice.
+        """
+        raise MeshError("its launcher cannot get another host")
 
 
 class Launcher(ABC):

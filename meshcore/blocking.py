@@ -9,8 +9,8 @@ from meshcore._base.blocking import blocking_class
 
 # Each is made when it is first asked for, since the libraries would slow every program's start.
 _NAMES = {
-    "meshcore": "ActorMesh ActorPool Loan Node Pool ProcMesh ReceivePort Reply Results SendPort "
-    "Spawner Stream",
+    "meshcore": "ActorMesh ActorPool HostMesh Loan Node Pool ProcMesh ReceivePort Reply Results "
+    "SendPort Spawner Stream",
     "meshcore.graph": "Runner",
     "meshcore.shuffle": "Shuffle",
     "meshcore.store": "Store",

@@ -33,6 +33,7 @@ __all__ = [
     "ActorPool",
     "Barrier",
     "Batches",
+    "HostMesh",
     "Loan",
     "Node",
     "Pool",
@@ -97,8 +98,12 @@ class ActorMesh(Generic[A_co]):
         """Send one way. Waits for room and for the kernel to take it, but not for the handlers."""
     def choose(self) -> Self:
         """The live rank with the fewest of this node's messages, ties taken in turn."""
+    def flatten(self, dim: str = "rank") -> Self:
+        """The same ranks in the same order, along one dimension of that name."""
     def flush(self) -> None:
         """Wait until this sender's earlier casts to these ranks are handled or have come back."""
+    def rename(self, /, **names: str) -> Self:
+        """The same ranks, with new names for some dimensions, as in `rename(old="new")`."""
     @overload
     def scatter(
         self,
@@ -126,6 +131,8 @@ class ActorMesh(Generic[A_co]):
         """As `call`, with rank i given `values[i]` as its first argument."""
     def slice(self, /, **dimensions: Index) -> Self:
         """Narrow some dimensions, each to an index, which drops it, or to a `slice`."""
+    def split(self, /, dim: str = "rank", **sizes: int) -> Self:
+        """The same ranks, with several dimensions in place of `dim`. The last varies fastest."""
     @overload
     def start(
         self, method: Callable[Concatenate[A_co, P], Coro[R]], /, *args: P.args, **kwargs: P.kwargs
@@ -337,6 +344,38 @@ class Batches(Generic[T]):
     def __iter__(self) -> Self: ...
     def __next__(self) -> T: ...
 
+class HostMesh:
+    """The blocking form of `meshcore.HostMesh`."""
+    @property
+    def aio(self) -> meshcore.HostMesh: ...
+    @property
+    def blocking(self) -> Self: ...
+    @property
+    def cpus(self) -> int:
+        """How many cores its agent may use."""
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        """All that it has, held or not, as CUDA_VISIBLE_DEVICES would name them."""
+    @property
+    def memory(self) -> int:
+        """In bytes: the machine's, or the limit of its agent's control group."""
+    @property
+    def name(self) -> str:
+        """As in `Placement.host` and `Notice.host`. It changes when a spare takes this place."""
+    @property
+    def shape(self) -> Mapping[str, int]: ...
+    def __getitem__(self, rank: Index) -> Self: ...
+    def __len__(self) -> int: ...
+    def flatten(self, dim: str = "rank") -> Self:
+        """The same ranks in the same order, along one dimension of that name."""
+    def rename(self, /, **names: str) -> Self:
+        """The same ranks, with new names for some dimensions, as in `rename(old="new")`."""
+    def slice(self, /, **dimensions: Index) -> Self:
+        """Narrow some dimensions, each to an index, which drops it, or to a `slice`."""
+    def split(self, /, dim: str = "rank", **sizes: int) -> Self:
+        """The same ranks, with several dimensions in place of `dim`. The last varies fastest."""
+    def __iter__(self) -> Iterator[Self]: ...
+
 class Loan:
     """The blocking form of `meshcore.Loan`."""
     @property
@@ -418,14 +457,20 @@ class ProcMesh:
     def shape(self) -> Mapping[str, int]: ...
     def __getitem__(self, rank: Index) -> Self: ...
     def __len__(self) -> int: ...
+    def flatten(self, dim: str = "rank") -> Self:
+        """The same ranks in the same order, along one dimension of that name."""
     def options(self, *, name: str | None = None, on_failure: Policy = None) -> Spawner:
         """Options for one `spawn`: a name for `lookup`, and a policy in place of the block's."""
+    def rename(self, /, **names: str) -> Self:
+        """The same ranks, with new names for some dimensions, as in `rename(old="new")`."""
     def restart(self) -> None:
         """Put fresh processes and actors behind the same handles."""
     def slice(self, /, **dimensions: Index) -> Self:
         """Narrow some dimensions, each to an index, which drops it, or to a `slice`."""
     def spawn(self, cls: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs) -> ActorMesh[A]:
         """Make one actor in each process, and return once every constructor has."""
+    def split(self, /, dim: str = "rank", **sizes: int) -> Self:
+        """The same ranks, with several dimensions in place of `dim`. The last varies fastest."""
     def __iter__(self) -> Iterator[Self]: ...
 
 class ReceivePort(Generic[T]):

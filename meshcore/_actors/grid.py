@@ -1,4 +1,4 @@
-"""What the three kinds of mesh share, and the simplest of them.
+"""What all kinds of mesh share, and the simplest of them.
 
 A mesh is a `Selection` of ranks from something that it does not own. Slicing makes a new one and
 does no I/O, so it works on any thread, and after the block has ended.
@@ -31,6 +31,18 @@ class Grid:
     def slice(self, /, **dimensions: Index) -> Self:
         """Narrow some dimensions, each to an index, which drops it, or to a `slice`."""
         return self._select(self._selection.slice(dimensions))
+
+    def flatten(self, dim: str = "rank") -> Self:
+        """The same ranks in the same order, along one dimension of that name."""
+        return self._select(self._selection.flatten(dim))
+
+    def split(self, /, dim: str = "rank", **sizes: int) -> Self:
+        """The same ranks, with several dimensions in place of `dim`. The last varies fastest."""
+        return self._select(self._selection.split(dim, sizes))
+
+    def rename(self, /, **names: str) -> Self:
+        """The same ranks, with new names for some dimensions, as in `rename(old="new")`."""
+        return self._select(self._selection.rename(names))
 
     def _select(self, selection: Selection) -> Self:
         raise NotImplementedError

@@ -5,14 +5,16 @@
 """
 
 import inspect
-from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import attrs
 
 from meshcore._base.config import check_number
 from meshcore._base.errors import Failure, InvalidType, InvalidValue
 from meshcore._base.stored import Stored
+
+_SHORTEST_HANG = 0.1
 
 
 def check_callback(name: str, value: object, expected: str = "a function") -> None:
@@ -29,28 +31,41 @@ class Restart(Stored):
 
     Attributes:
         limit: How often one actor may be restarted `within` that many seconds. One failure more,
-            or the loss of a host, raises `SupervisionError`. Failures to start all count, however
-            far apart.
+            or the loss of a host that cannot be replaced, raises `SupervisionError`. Failures to
+            start all count, however far apart.
         scope: "rank" restarts the rank that failed, and "mesh" every rank, in fresh processes.
+            The name of a dimension does that for the ranks with the same coordinate in it.
         on_restart: Called with the `Failure`, plain or async, before waiting messages go on. It
             may call the new actors.
         backoff: Seconds to wait before a restart. That doubles with each failure that counts
             towards the limit, up to 32 times as long.
+        on_error: Whether a handler's exception is a failure too, once its caller has been sent it.
+        hung_after: Seconds after which a handler that is still running, or a process that is still
+            stopped, is a failure. That process is killed, and the `Failure` has its stack.
+
+    The last two are for ranks that wait for one another. So with either, under `torch_env()`, the
+    scope "rank" means the mesh.
     """
 
     limit: int = 3
     within: float = 60
-    scope: Literal["rank", "mesh"] = "rank"
+    scope: str = "rank"
     on_restart: Callable[[Failure], Any] | None = None
     backoff: float = 0
+    on_error: bool = False
+    hung_after: float | None = None
 
     def __attrs_post_init__(self) -> None:
         check_number("limit", self.limit, 0, whole=True)
         check_number("within", self.within, 0)
         check_number("backoff", self.backoff, 0)
         check_callback("on_restart", self.on_restart)
-        if self.scope not in ("rank", "mesh"):
-            raise InvalidValue(f'scope must be "rank" or "mesh", not {self.scope!r}')
+        if not (isinstance(self.scope, str) and self.scope.isidentifier()):
+            raise InvalidValue(f'scope must be "rank", "mesh" or a dimension, not {self.scope!r}')
+        if not isinstance(self.on_error, bool):
+            raise InvalidType(f"on_error must be True or False, not {self.on_error!r}")
+        if self.hung_after is not None:
+            check_number("hung_after", self.hung_after, _SHORTEST_HANG)
 
 
 Policy: TypeAlias = Restart | Callable[[Failure], Any] | None
@@ -59,3 +74,9 @@ Policy: TypeAlias = Restart | Callable[[Failure], Any] | None
 def check_policy(policy: object) -> None:
     if not isinstance(policy, Restart):
         check_callback("on_failure", policy, "a function or a Restart()")
+
+
+def check_scope(policy: Policy, dimensions: Iterable[str]) -> None:
+    known = list(dict.fromkeys(["rank", "mesh", *dimensions]))
+    if isinstance(policy, Restart) and policy.scope not in known:
+        raise InvalidValue(f"scope must be one of {', '.join(known)} here, not {policy.scope!r}")

@@ -1,7 +1,14 @@
-"""The agent: it starts one host's workers, forwards their output, reports them and relays."""
+"""The agent: it runs one block's workers on one host, relays, and answers its owner.
 
+- It tells the owner of each notice once, though a signal may reach it by several ways.
+- `Config.notice` after a SIGTERM it stops its workers and its guests in good order, and ends.
+- A guest ends only once its workers have, and only then are their GPUs free.
+"""
+
+import contextlib
 import functools
-import os
+import math
+import signal
 from collections.abc import Callable
 
 import anyio
@@ -9,216 +16,309 @@ import attrs
 import msgspec
 
 from meshcore._agent import messages
-from meshcore._agent.interpreter import thread_limits
+from meshcore._agent.host import Host
 from meshcore._agent.introspection.collector import ReportCollector, gather
-from meshcore._agent.introspection.examining import examine
-from meshcore._agent.introspection.reports import (
-    HostReport,
-    ProcessReport,
-    ProcessState,
-    ReportRequest,
-)
+from meshcore._agent.introspection.reports import HostReport, ReportRequest
 from meshcore._agent.liveness import Liveness
 from meshcore._agent.messages import Boot, tell
-from meshcore._agent.output import LineReader, describe_exit, watch
+from meshcore._agent.workers import Workers
 from meshcore._base.address import NodeRef, TcpAddress
+from meshcore._base.errors import UsageError, lone, summarize
 from meshcore._base.loop import Notifier, start_protected
 from meshcore._delivery import relay
-from meshcore._delivery.membership import Member, Memberships, Update, publish
-from meshcore._delivery.peer import DownReason, Peer
+from meshcore._delivery.membership import Memberships
+from meshcore._delivery.peer import Peer
 from meshcore._delivery.remoting import Remoting, open_remoting
-from meshcore._protocol.frames import AGENT, RELAY, Bytes
+from meshcore._protocol.frames import AGENT, BYE, RELAY, Bytes
 from meshcore._transport.platform import Platform
-from meshcore.abc import Process
 
 ANNOUNCEMENT = b"meshcore agent at "
+_DISMISSED = "has ended with its block"
+_SAME_NOTICE = 0.5  # seconds
 
 
-async def run_agent(boot: Boot, platform: Platform, announce: Callable[[bytes], object]) -> None:
-    """Serve until the owner, or its agent, is gone. `announce` gets the line for the launcher."""
+def announcement(ref: NodeRef) -> bytes:
+    """The line by which an agent tells its launcher where it is."""
+    return ANNOUNCEMENT + msgspec.json.encode(ref) + b"\n"
+
+
+async def run_agent(
+    boot: Boot, platform: Platform, host: Host, announce: Callable[[bytes], object]
+) -> None:
+    """Serve until the owner, or its agent, is gone."""
+    async with _open_node(boot, platform) as remoting:
+        agent = _Agent(remoting, boot, host)
+        announce(announcement(remoting.ref))
+        await agent.run()
+
+
+def _open_node(boot: Boot, platform: Platform) -> contextlib.AbstractAsyncContextManager[Remoting]:
     config = attrs.evolve(boot.config, poll=0)  # the cores are for the workers
-    async with open_remoting(boot.ref(platform), boot.keyring, platform, config) as remoting:
-        if boot.tcp_host is not None:
-            remoting.listen(TcpAddress(boot.tcp_host, 0))
-        agent = _Agent(remoting, boot)
-        announce(ANNOUNCEMENT + msgspec.json.encode(remoting.ref) + b"\n")
-        await agent.dismissed.wait()
+    return open_remoting(boot.ref(platform), boot.keyring, platform, config)
 
 
-class _Worker(msgspec.Struct, eq=False):
-    rank: int
-    incarnation: int
-    ref: NodeRef
-    label: str
-    process: Process | None = None
-    peer: Peer | None = None
-    doomed: bool = False
+class _Guest(msgspec.Struct, eq=False):
+    agent: "_Agent | None" = None
+    end: str = ""  # once it has ended, how
+    is_dismissed: bool = False  # it is forgotten once it has been, and has ended
 
 
 class _Agent:
-    _registered: messages.Register
-
-    def __init__(self, remoting: Remoting, boot: Boot) -> None:
-        self.dismissed = anyio.Event()
+    def __init__(
+        self, remoting: Remoting, boot: Boot, host: Host, above: "_Agent | None" = None
+    ) -> None:
+        """`above` is the agent whose guest it is."""
+        if boot.tcp_host is not None:
+            remoting.listen(TcpAddress(boot.tcp_host, 0))
+        self.ref = remoting.ref
         self._remoting = remoting
-        self._platform = remoting.platform
         self._boot = boot
+        self._host = host
+        self._above = above
         self._memberships = Memberships(remoting)
-        self._liveness = Liveness(remoting, self._memberships, self.dismissed.set)
-        self._owner = remoting.peer(boot.owner)
-        self._owner.on_death.append(self._on_owners_death)
-        self._workers: dict[int, _Worker] = {}
-        self._dead: dict[int, ProcessReport] = {}  # the latest at each rank
-        self._unprinted = [0, 0]  # the cost of the stdout and the stderr that the owner has
-        self._printed = Notifier()
+        self._liveness = Liveness(remoting, self._memberships, self._on_cut_off)
+        self._workers = Workers(remoting, boot)
+        self._registered: messages.Register | None = None
+        self._guests: dict[str, _Guest] = {}
+        self._notices: dict[int, float] = {}  # when each signal last came
+        self._stopping = self._end = ""  # why
+        self._life = anyio.CancelScope()
+        self._changed = Notifier()
         self._collector = ReportCollector(remoting)
         self._collector.answer = self._collect
         remoting.handlers[AGENT] = self._on_message
+        if above is not None:  # no template watches a guest's owner
+            remoting.watch = self._memberships.watch
+            self._workers.starter = above._workers.starter
+            self._notices = {it: -math.inf for it in above._notices if it == signal.SIGTERM}
+        self._owner = remoting.peer(boot.owner)
+        self._owner.on_death.append(self._on_owners_death)
+
+    async def run(self) -> str:
+        """It gives how it ended."""
+        self._host.on_signal.append(self._on_signal)
+        try:
+            with self._life:
+                if self._above is not None:
+                    self._owner.connect()
+                    if self._owner.down_reason is not None:
+                        self._on_owners_death(self._owner)
+                while not self._end:
+                    await self._changed.wait()
+                if self._above is not None:  # any other's template sees to its workers
+                    await self._workers.kill_all()
+            self._say_goodbye()
+            return self._end
+        finally:
+            self._host.on_signal.remove(self._on_signal)
+            self._host.ledger.release_all(self.ref.id)
+
+    def dismiss(self, why: str) -> None:
+        self._end = self._end or why
+        self._changed.notify()
+
+    def _say_goodbye(self) -> None:
+        """The agents on other machines would otherwise wait out `host_timeout` (G1)."""
+        for peer in list(self._remoting.peers.values()):
+            peer.signal(BYE, self._end.encode())
 
     def _on_owners_death(self, owner: Peer) -> None:
-        """The agents on other machines would otherwise wait out `host_timeout` (G1)."""
-        self._liveness.say_goodbye()
-        self.dismissed.set()
+        self.dismiss("has lost its owner")
+
+    def _on_cut_off(self, leader: Peer) -> None:
+        assert leader.down_reason is not None
+        self.dismiss(f"has lost its leader, which {leader.down_reason.reason}")
 
     def _on_message(self, peer: Peer, head: bytes, body: Bytes) -> None:
         match message := messages.decode(body):
             case messages.Register():
-                self._registered = message
-                self._remoting.handlers[RELAY] = self._forward
-                self._liveness.start(message)
+                self._register(message)
             case messages.Start():
-                self._start(message)
-            case messages.Kill(rank) if worker := self._workers.get(rank):
-                worker.doomed = True
-                if worker.process is not None:
-                    worker.process.kill()
+                self._workers.start(message)
+            case messages.Kill(rank):
+                self._workers.kill(rank)
             case messages.Release(rank):
-                self._dead.pop(rank, None)
+                self._workers.release(rank)
+                self._host.ledger.release(self.ref.id, rank)
             case messages.Hello():
-                self._greet(peer)
-            case messages.FindPort():
-                tell(peer, messages.FoundPort(self._find_port()))
+                self._workers.greet(peer)
+            case messages.Watch():
+                self._workers.watch_actor(peer, message)
+            case messages.Printed(is_stderr, cost):
+                self._workers.note_printed(is_stderr, cost)
+            case messages.Signalled(number):
+                self._on_signal(number)
+            case messages.Dismiss(id) if guest := self._guests.get(id):
+                self._dismiss_guest(id, guest)
+            case messages.Ask(_, messages.StartGuest(id)):
+                self._guests[id] = _Guest()  # now, since a `Dismiss` may be next
+                start_protected(self._remoting.group, self._answer, message)
+            case messages.Ask():
+                start_protected(self._remoting.group, self._answer, message)
             case messages.Flush():
                 tell(peer, message)
-            case messages.Printed(is_stderr, cost):
-                self._unprinted[is_stderr] -= cost
-                self._printed.notify()
             case messages.Heartbeat():
                 self._liveness.heard_from(peer)
 
-    def _start(self, order: messages.Start) -> None:
-        leader = self._registered.leader
-        name = messages.worker_id(leader, order.rank, order.incarnation)
-        ref = msgspec.structs.replace(self._remoting.ref, id=name, pid=0, tcp=None, leader=leader)
-        worker = self._workers[order.rank] = _Worker(
-            order.rank, order.incarnation, ref, f"worker{order.label}"
-        )
-        env = {os.fsdecode(key): os.fsdecode(value) for key, value in order.env.items()}
-        env |= thread_limits(env, order.neighbours)
-        start_protected(self._remoting.group, self._keep, worker, env)
-
-    def _greet(self, peer: Peer) -> None:
-        for worker in self._workers.values():
-            if worker.ref.id == peer.ref.id:
-                peer.watched = True  # by us, so a broken link is no verdict
-                worker.ref, worker.peer = peer.ref, peer
-                self._report(worker)
-
-    async def _keep(self, worker: _Worker, env: dict[str, str]) -> None:
-        boot = msgspec.structs.replace(
-            self._boot,
-            id=worker.ref.id,
-            rank=worker.rank,
-            agent=self._remoting.ref,
-            leader=worker.ref.leader,
-        )
-        try:
-            process = await self._platform.starter.start(messages.encode(boot), env)
-        except OSError as error:
-            down_reason = DownReason(f"could not be started: {error.strerror}")
-        else:
-            try:
-                down_reason = await self._watch(worker, process)
-            finally:
-                process.close()
-        del self._workers[worker.rank]
-        self._dead[worker.rank] = ProcessReport(
-            worker.ref, ProcessState.DEAD, worker.label, down_reason.reason
-        )
-        self._remoting.mark_down(worker.ref.id, down_reason)
-        self._report(worker, down_reason)
-
-    async def _watch(self, worker: _Worker, process: Process) -> DownReason:
-        worker.process = process
-        worker.ref = msgspec.structs.replace(worker.ref, pid=process.pid)
-        if worker.doomed:
-            process.kill()
-        stdout, stderr = (
-            LineReader(
-                pipe,
-                functools.partial(self._output, worker.rank, is_stderr),
-                shows_redraws=True,
-                wait_for_room=functools.partial(self._wait_for_room, is_stderr),
-            )
-            for pipe, is_stderr in ((process.stdout, False), (process.stderr, True))
-        )
-        on_stop = functools.partial(tell, self._owner, messages.Suspended(worker.rank))
-        code = await watch(process, stdout, stderr, on_stop)
-        return DownReason(describe_exit(code, stderr.tail), clean=code == 0)
-
-    def _report(self, worker: _Worker, down_reason: DownReason | None = None) -> None:
-        member = Member(worker.rank, worker.incarnation, worker.ref, down_reason)
-        publish(self._remoting.peer(self._registered.leader), Update([member]))
-
-    async def _collect(self, request: ReportRequest) -> list[HostReport]:
-        """A leader answers for every host, and any other agent for its own."""
-        me, registered = self._remoting.ref, self._registered
-
-        async def collect_host(agent: NodeRef) -> list[HostReport]:
-            if agent.id == me.id:
-                return [await self._collect_workers(request)]
-            return await self._collector.ask(agent, request)
-
-        agents = registered.layout.agents if registered.leader.id == me.id else [me]
-        return [host for hosts in await gather(collect_host, agents) for host in hosts]
-
-    async def _collect_workers(self, request: ReportRequest) -> HostReport:
-        async def collect(ref: NodeRef) -> ProcessReport:
-            report = await examine(self._platform.network, ref, request)
-            return await self._collector.complete(report, request)
-
-        workers = dict(self._workers)
-        reports = self._dead | {
-            rank: ProcessReport(it.ref, ProcessState.STARTING) for rank, it in workers.items()
-        }
-        refs = {rank: worker.ref for rank, worker in workers.items() if worker.peer}
-        reports |= zip(refs, await gather(collect, list(refs.values())), strict=True)
-        for rank, worker in workers.items():
-            reports[rank].label = worker.label
-        return HostReport(self._remoting.ref.hostname, [reports[rank] for rank in sorted(reports)])
-
-    def _output(self, rank: int, is_stderr: bool, lines: bytes) -> None:
-        output = messages.Output(rank, is_stderr, lines)
-        self._unprinted[is_stderr] += output.cost
-        tell(self._owner, output)
-
-    async def _wait_for_room(self, is_stderr: bool) -> None:
-        window = messages.output_window(len(self._registered.layout.agents))
-        while self._unprinted[is_stderr] > window:
-            await self._printed.wait()
-
-    def _find_port(self) -> TcpAddress:
-        listener = self._platform.network.listen(TcpAddress(self._boot.tcp_host or "127.0.0.1", 0))
-        listener.close()
-        assert isinstance(listener.address, TcpAddress)
-        public = self._remoting.ref.tcp or listener.address
-        return TcpAddress(public.host, listener.address.port)
+    def _register(self, message: messages.Register) -> None:
+        is_first = self._registered is None
+        self._registered = self._workers.registered = message
+        self._remoting.handlers[RELAY] = self._forward
+        self._liveness.follow(message)
+        for number in self._notices if is_first else ():
+            self._give_notice(number)
 
     def _forward(self, sender: Peer, head: bytes, body: Bytes) -> None:
-        assert self._registered.host is not None
+        assert self._registered is not None and self._registered.host is not None
         layout, host = self._registered.layout, self._registered.host
-        relay.forward(self._remoting, layout, host, self._worker_at, head, body)
+        relay.forward(self._remoting, layout, host, self._workers.peer_at, head, body)
 
-    def _worker_at(self, rank: int, incarnation: int) -> Peer | None:
-        worker = self._workers.get(rank)
-        return worker.peer if worker and worker.incarnation == incarnation else None
+    # Notices
+
+    def _on_signal(self, number: int) -> None:
+        now, before = anyio.current_time(), self._notices.get(number)
+        if before is None or (number != signal.SIGTERM and now - before > _SAME_NOTICE):
+            self._notices[number] = now
+            self._give_notice(number)
+        for agent in self._guest_agents():
+            agent._on_signal(number)
+
+    def _give_notice(self, number: int) -> None:
+        if self._registered is not None and self._registered.host is not None:
+            tell(self._owner, messages.Signalled(number))
+            if number == signal.SIGTERM:
+                self._workers.host_has_had_sigterm = True
+                start_protected(self._remoting.group, self._stop_after_notice)
+
+    async def _stop_after_notice(self) -> None:
+        await anyio.sleep(seconds := self._boot.config.notice)
+        await self._stop(f"stopped {seconds:g} s after SIGTERM (Config.notice)")
+
+    async def _stop(self, why: str) -> None:
+        self._stopping = why
+        for agent in self._guest_agents():
+            start_protected(self._remoting.group, agent._stop, why)
+        await self._workers.stop_all(f"was stopped with its host, whose agent {why}")
+        while self._guest_agents():
+            await self._changed.wait()
+        await self._remoting.shutdown(announce=False)  # for the last output
+        self.dismiss(why)
+
+    # Questions
+
+    async def _answer(self, ask: messages.Ask) -> None:
+        try:
+            answer = messages.Answer(ask.id, messages.encode(await self._find_out(ask.question)))
+        except UsageError as error:
+            answer = messages.Answer(ask.id, b"", str(error))
+        tell(self._owner, answer)
+
+    async def _find_out(self, question: messages.Question) -> object:
+        match question:
+            case messages.FindPort():
+                return self._find_port()
+            case messages.Preload(env):
+                await self._preload(messages.decode_env(env))
+                return None
+            case messages.Describe():
+                return await self._host.resources()
+            case messages.Claim(ranks, amount, holder):
+                await self._host.resources()
+                return self._host.ledger.claim(self.ref.id, ranks, amount, holder)
+            case messages.CountRoom(amount):
+                await self._host.resources()
+                return self._host.ledger.room(amount)
+            case messages.StartGuest(id, boot):
+                return await self._start_guest(id, messages.decode_boot(boot))
+            case messages.WaitForGuest(id):
+                guest = self._guests.get(id, _Guest(end=_DISMISSED))
+                while not guest.end:
+                    await self._changed.wait()
+                return guest.end
+
+    def _find_port(self) -> TcpAddress:
+        network = self._remoting.platform.network
+        listener = network.listen(TcpAddress(self._boot.tcp_host or "127.0.0.1", 0))
+        listener.close()
+        assert isinstance(listener.address, TcpAddress)
+        return TcpAddress((self.ref.tcp or listener.address).host, listener.address.port)
+
+    async def _preload(self, env: dict[str, str]) -> None:
+        if self._above is not None and self._boot.preload == self._above._boot.preload:
+            return
+        errors, settled = list[UsageError](), anyio.Event()
+
+        def on_end(how: str) -> None:
+            self.dismiss(f"has lost its template, which {how}")
+            self._life.cancel()  # nothing is left that could report its workers
+
+        async def hold() -> None:
+            starter, boot = self._remoting.platform.starter, messages.encode(self._boot)
+            try:
+                async with starter.preloading(boot, env, on_end) as self._workers.starter:
+                    settled.set()
+                    await anyio.sleep_forever()
+            except UsageError as error:
+                errors.append(error)
+                settled.set()
+
+        start_protected(self._remoting.group, hold)
+        await settled.wait()
+        if errors:
+            raise errors[0]
+
+    # Guests
+
+    def _guest_agents(self) -> "list[_Agent]":
+        return [guest.agent for guest in self._guests.values() if guest.agent is not None]
+
+    async def _start_guest(self, id: str, boot: Boot) -> NodeRef:
+        ours, guest = self._boot, self._guests[id]
+        boot.host, boot.hostname, boot.keyring = ours.host, ours.hostname, ours.keyring
+        boot.tcp_host = ours.tcp_host or boot.tcp_host
+        boot.preload = tuple(dict.fromkeys(ours.preload + boot.preload))
+        boot.inherited_path = ours.script.path
+        start_protected(self._remoting.group, self._keep, guest, boot)
+        while not (guest.agent or guest.end):
+            await self._changed.wait()
+        if guest.agent is None:
+            raise UsageError(f"its agent {guest.end}")
+        return guest.agent.ref
+
+    def _dismiss_guest(self, id: str, guest: _Guest) -> None:
+        guest.is_dismissed = True
+        if guest.agent is not None:
+            guest.agent.dismiss(_DISMISSED)
+        elif guest.end:
+            del self._guests[id]
+
+    async def _keep(self, guest: _Guest, boot: Boot) -> None:
+        try:
+            async with _open_node(boot, self._remoting.platform) as remoting:
+                if not (end := self._stopping or _DISMISSED * guest.is_dismissed):
+                    guest.agent = _Agent(remoting, boot, self._host, self)
+                    self._changed.notify()
+                    end = await guest.agent.run()
+        except Exception as error:  # such as for want of descriptors: other blocks go on (G9)
+            end = f"failed: {summarize(lone(error))}"
+        guest.agent, guest.end = None, end
+        if guest.is_dismissed:
+            del self._guests[boot.id]
+        self._changed.notify()
+
+    # `meshcore ps`
+
+    async def _collect(self, request: ReportRequest) -> list[HostReport]:
+        """A leader answers for every host, and any other agent for its own, guests included."""
+        assert self._registered is not None
+        is_leader = self._registered.leader.id == self.ref.id
+        agents = self._registered.layout.agents if is_leader else [self.ref]
+        collect = functools.partial(self._collect_from, request)
+        return [host for hosts in await gather(collect, agents) for host in hosts]
+
+    async def _collect_from(self, request: ReportRequest, ref: NodeRef) -> list[HostReport]:
+        if ref.id != self.ref.id:
+            return await self._collector.ask(ref, request)
+        workers = {agent.ref: agent._workers for agent in (self, *self._guest_agents())}
+        parts = await gather(lambda it: workers[it].describe(self._collector, request), [*workers])
+        return [HostReport(ref.hostname, [each for part in parts for each in part.processes])]

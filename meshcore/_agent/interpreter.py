@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import msgspec
 
-_THREADS = "OMP_NUM_THREADS"  # torch, MKL, OpenBLAS, BLIS and Arrow all fall back on it
-_SHARE = "MESHCORE_CORES"  # what `_THREADS` was set to, if that was not the user's doing
+THREADS = "OMP_NUM_THREADS"  # torch, MKL, OpenBLAS, BLIS and Arrow all fall back on it
+SHARE = "MESHCORE_CORES"  # what `THREADS` was set to, if that was not the user's doing
 
 
 class Script(msgspec.Struct, frozen=True):
@@ -38,8 +38,8 @@ def interpreter_flags() -> list[str]:
 def thread_limits(env: Mapping[str, str], workers: int) -> dict[str, str]:
     """Variables that share this host's cores among that many workers, unless the user has."""
     env = {**os.environ, **env}
-    given = env.get(_THREADS, "").strip()
-    if workers == 1 or (given and given != env.get(_SHARE)):
+    given = env.get(THREADS, "").strip()
+    if workers == 1 or (given and given != env.get(SHARE)):
         return {}
     cores = int(given) if given else len(os.sched_getaffinity(0))  # a worker shares out its own
-    return dict.fromkeys((_THREADS, _SHARE), str(max(1, cores // workers)))
+    return dict.fromkeys((THREADS, SHARE), str(max(1, cores // workers)))

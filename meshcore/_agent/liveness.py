@@ -5,72 +5,61 @@ silence the leader declares that host lost, and the agent, for its part, ends wi
 Silence is counted in this agent's own heartbeats, so time for which it was stopped does not count.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NoReturn
 
 import anyio
 
 from meshcore._agent.messages import Heartbeat, Register, tell
-from meshcore._base.address import NodeRef
 from meshcore._base.loop import start_protected
 from meshcore._delivery.membership import Memberships, Update, publish
 from meshcore._delivery.peer import DownReason, Peer
 from meshcore._delivery.remoting import Remoting
-from meshcore._protocol.frames import BYE
 
 _HEARTBEATS_PER_TIMEOUT = 20
 # A redial after a shorter outage must have time to succeed.
 _MISSED_HEARTBEATS = _HEARTBEATS_PER_TIMEOUT + 3
 
 
-def host_lost(host: int, hostname: str, how: str) -> Update:
-    return Update(lost_hosts=[(host, f"was lost with its host, {hostname}, whose agent {how}")])
-
-
 class Liveness:
     def __init__(
-        self, remoting: Remoting, memberships: Memberships, on_cut_off: Callable[[], None]
+        self, remoting: Remoting, memberships: Memberships, on_cut_off: Callable[[Peer], None]
     ) -> None:
         self._remoting = remoting
         self._memberships = memberships
         self._on_cut_off = on_cut_off
         self._silence: dict[Peer, int] = {}
+        self._is_beating = False
 
-    def start(self, registered: Register) -> None:
+    def follow(self, registered: Register) -> None:
+        """Listen for the leader, or as the leader for each agent that is new."""
         remoting = self._remoting
         if registered.leader.id != remoting.ref.id:
-            self._listen_for(remoting.peer(registered.leader), lambda _: self._on_cut_off())
+            self._listen_for(remoting.peer(registered.leader), self._on_cut_off)
         else:
             # This marks down the agents that the owner reports lost.
             self._memberships.follow(remoting.ref)
-            self._watch_hosts(registered.layout.agents)
-        if self._silence:
+            for agent in registered.layout.agents:
+                if agent.id != remoting.ref.id:
+                    self._listen_for(remoting.peer(agent), self._report)
+        if self._silence and not self._is_beating:
+            self._is_beating = True
             start_protected(remoting.group, self._heartbeat)
 
     def heard_from(self, peer: Peer) -> None:
         if peer in self._silence:
             self._silence[peer] = 0
 
-    def say_goodbye(self) -> None:
-        for peer in self._silence:
-            peer.signal(BYE, b"has lost its owner")
-
-    def _watch_hosts(self, agents: Sequence[NodeRef]) -> None:
+    def _report(self, peer: Peer) -> None:
+        assert peer.down_reason is not None
         me = self._remoting.peer(self._remoting.ref)
-        hosts = {self._remoting.peer(agent): host for host, agent in enumerate(agents)}
-
-        def report(peer: Peer) -> None:
-            assert peer.down_reason is not None
-            publish(me, host_lost(hosts[peer], peer.ref.hostname, peer.down_reason.reason))
-
-        for peer in hosts:
-            if peer is not me:
-                self._listen_for(peer, report)
+        publish(me, Update(lost_hosts=[(peer.ref, peer.down_reason.reason)]))
 
     def _listen_for(self, peer: Peer, on_death: Callable[[Peer], None]) -> None:
-        self._silence[peer] = 0
-        peer.watched = True
-        peer.on_death += [self._silence.pop, on_death]
+        if peer not in self._silence and peer.down_reason is None:
+            self._silence[peer] = 0
+            peer.watched = True
+            peer.on_death += [self._silence.pop, on_death]
 
     async def _heartbeat(self) -> NoReturn:
         timeout = self._remoting.config.host_timeout

@@ -1,9 +1,12 @@
 """What an agent is told and what it says, and the log records that a worker sends its owner."""
 
+import os
+from collections.abc import Callable, Mapping
+
 import msgspec
 
 from meshcore._agent.interpreter import Script
-from meshcore._base.address import NodeRef, TcpAddress
+from meshcore._base.address import NodeRef
 from meshcore._base.config import Config
 from meshcore._delivery.peer import Peer
 from meshcore._protocol.castplan import Layout
@@ -28,6 +31,8 @@ class Boot(msgspec.Struct):
     host: str
     hostname: str
     script: Script = Script()
+    preload: tuple[str, ...] = ()
+    inherited_path: list[bytes] | None = None  # for a guest: that of the script at `open_hosts`
     rank: int = 0  # these three are for a worker
     agent: NodeRef | None = None
     leader: NodeRef | None = None
@@ -41,7 +46,10 @@ class _Message(msgspec.Struct, array_like=True, tag=True):
 
 
 class Register(_Message):
-    """From the owner, first of all. `host` is `None` for a leader that runs no workers."""
+    """From the owner, first of all, and again whenever a host has been replaced.
+
+    `host` is `None` for a leader that runs no workers.
+    """
 
     leader: NodeRef
     layout: Layout
@@ -54,6 +62,7 @@ class Start(_Message):
     env: dict[bytes, bytes]
     neighbours: int  # how many of the block's workers share its machine, itself included
     label: str
+    hung_after: float | None  # for as long as it has no actor with a limit of its own
 
 
 class Kill(_Message):
@@ -61,17 +70,87 @@ class Kill(_Message):
 
 
 class Release(_Message):
-    """The worker at that rank has gone, and is to have no successor."""
+    """The worker at that rank has gone, and is to have no successor. That frees its GPUs."""
 
     rank: int
 
 
+class Signalled(_Message):
+    """To the owner: this host has had that notice. From the owner: so have I."""
+
+    number: int
+
+
+class Terminate(_Message):
+    """To a worker, which is to stop in good order."""
+
+    reason: str  # reads on from an actor's name
+
+
+class Watch(_Message):
+    """From a worker, about an actor that is under `Restart(hung_after=)`."""
+
+    actor: int
+    seconds: float
+
+
+class Dismiss(_Message):
+    guest: str
+
+
 class FindPort(_Message):
-    pass
+    """Gives a free `TcpAddress`."""
 
 
-class FoundPort(_Message):
-    address: TcpAddress
+class Preload(_Message):
+    """Gives `None` once workers can begin with `Boot.preload` imported, under that environment."""
+
+    env: dict[bytes, bytes]
+
+
+class Describe(_Message):
+    """Gives `Resources`."""
+
+
+class Claim(_Message):
+    """Gives the names of each rank's GPUs. A rank that has some already keeps them."""
+
+    ranks: list[int]
+    amount: float  # for each
+    holder: str
+
+
+class CountRoom(_Message):
+    """Gives how many more processes could each claim that amount."""
+
+    amount: float
+
+
+class StartGuest(_Message):
+    """Gives the `NodeRef` of a new agent in this one's process, for another block."""
+
+    guest: str
+    boot: bytes
+
+
+class WaitForGuest(_Message):
+    """Gives how it ended, once its workers have."""
+
+    guest: str
+
+
+Question = FindPort | Preload | Describe | Claim | CountRoom | StartGuest | WaitForGuest
+
+
+class Ask(_Message):
+    id: int
+    question: Question
+
+
+class Answer(_Message):
+    id: int
+    value: bytes
+    refusal: str = ""
 
 
 class Flush(_Message):
@@ -130,8 +209,12 @@ Message = (
     | Start
     | Kill
     | Release
-    | FindPort
-    | FoundPort
+    | Signalled
+    | Terminate
+    | Watch
+    | Dismiss
+    | Ask
+    | Answer
     | Flush
     | Output
     | Printed
@@ -149,6 +232,15 @@ decode_boot = msgspec.msgpack.Decoder(Boot).decode
 
 def tell(peer: Peer, message: Message) -> None:
     peer.send(AGENT, b"", encode(message))
+
+
+def listen(peer: Peer, on_message: Callable[[Message], None]) -> None:
+    """To that one peer, whatever its node does with those of others."""
+    peer.handlers = {**peer.handlers, AGENT: lambda _, head, body: on_message(decode(body))}
+
+
+def decode_env(env: Mapping[bytes, bytes]) -> dict[str, str]:
+    return {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
 
 
 def worker_id(leader: NodeRef, rank: int, incarnation: int) -> str:

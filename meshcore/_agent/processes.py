@@ -1,22 +1,28 @@
 """The real process starters: of agents, by exec, and of workers, by the template."""
 
 import contextlib
+import functools
 import marshal
 import os
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from pathlib import Path
 
 import anyio
 import msgspec
 
 from meshcore._agent.descendants import family_of, kill_family, kill_session
 from meshcore._agent.interpreter import interpreter_flags, search_path
+from meshcore._agent.introspection import gil
+from meshcore._agent.introspection.status_table import find_status_table
 from meshcore._agent.messages import decode_boot
-from meshcore._agent.template import STATUS, SUSPENDED
-from meshcore._base.loop import native
+from meshcore._agent.output import LineReader, describe_exit, watch
+from meshcore._agent.template import PRELOADED, STATUS, SUSPENDED
+from meshcore._base.errors import UsageError
+from meshcore._base.loop import native, start_protected
 from meshcore._native.linux import memfd_create, pidfd_open
 from meshcore.abc import Process, ProcessStarter, Readable
 
@@ -36,6 +42,7 @@ class ProcessSpec(msgspec.Struct, frozen=True):
     path: list[str]
     backend: str
     parent: int
+    channel: int | None = None  # for a worker that goes on by exec
 
     def __repr__(self) -> str:
         return "<ProcessSpec>"
@@ -95,7 +102,7 @@ class _Template(Process):
         return self._popen.wait()
 
     def kill(self) -> None:
-        self._popen.terminate()
+        self._popen.send_signal(signal.SIGHUP)
         self._popen.send_signal(signal.SIGCONT)
 
     def close(self) -> None:
@@ -119,6 +126,8 @@ class AgentStarter(ProcessStarter):
 
 
 class _Worker(Process):
+    _status_table: Path | None = None
+
     def __init__(self, specs: socket.socket, spec: ProcessSpec) -> None:
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as handover:
             self.stdout = stdout = OutputPipe(stack, handover)
@@ -126,8 +135,11 @@ class _Worker(Process):
             self._status, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             stack.enter_context(self._status)
             handover.enter_context(theirs)
+            self.channel, channel = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            stack.enter_context(self.channel)
+            handover.enter_context(channel)
             file = handover.enter_context(spec.as_file())
-            fds = [file, stdout.write_end, stderr.write_end, theirs.fileno()]
+            fds = [file, stdout.write_end, stderr.write_end, theirs.fileno(), channel.fileno()]
             socket.send_fds(specs, [b"w"], fds)
             self._stack = stack.pop_all()
 
@@ -149,13 +161,36 @@ class _Worker(Process):
     def close(self) -> None:
         self._stack.close()
 
+    async def receive(self) -> bytes:
+        """From its channel. At the end of that it waits, since `wait` will say more."""
+        await anyio.wait_readable(self.channel)
+        with contextlib.suppress(ConnectionError):
+            if data := self.channel.recv(1 << 16):
+                return data
+        await anyio.sleep_forever()
+        raise AssertionError
+
+    async def wait_for_sigterm(self) -> None:
+        await self.receive()
+
+    def is_stopped(self) -> bool:
+        with contextlib.suppress(OSError):
+            return gil.read_status(self.pid)["State"][0] in "Tt"
+        return False
+
+    def read_status_table(self, node_id: str) -> bytes:
+        with contextlib.suppress(OSError):
+            self._status_table = self._status_table or find_status_table(self.pid, node_id)
+            return self._status_table.read_bytes() if self._status_table else b""
+        return b""
+
 
 class WorkerStarter(ProcessStarter):
     def __init__(self, specs: socket.socket) -> None:
         self._specs = specs
         self._one_at_a_time = anyio.Lock()  # so that sending a spec never blocks
 
-    async def start(self, boot: bytes, env: Mapping[str, str]) -> Process:
+    async def start(self, boot: bytes, env: Mapping[str, str]) -> _Worker:
         async with self._one_at_a_time:
             worker = _Worker(self._specs, ProcessSpec.here(boot, env))
             try:
@@ -166,3 +201,27 @@ class WorkerStarter(ProcessStarter):
                 worker.close()
                 raise
         return worker
+
+    @contextlib.asynccontextmanager
+    async def preloading(
+        self, boot: bytes, env: Mapping[str, str], on_end: Callable[[str], object]
+    ) -> AsyncIterator[ProcessStarter]:
+        async def keep() -> None:
+            stdout = LineReader(process.stdout, functools.partial(os.write, 1))
+            stderr = LineReader(process.stderr, functools.partial(os.write, 2))
+            how = describe_exit(await watch(process, stdout, stderr), stderr.tail)
+            if answer == PRELOADED:
+                on_end(how)
+            else:
+                deaths.append(f"cannot preload: the process that was importing {how}")
+                group.cancel_scope.cancel()
+
+        answer, deaths = b"", list[str]()
+        with contextlib.closing(await self.start(boot, env)) as process:
+            async with anyio.create_task_group() as group:
+                start_protected(group, keep)
+                if (answer := await process.receive()) == PRELOADED:
+                    yield WorkerStarter(process.channel)
+                group.cancel_scope.cancel()
+        if answer != PRELOADED:
+            raise UsageError(answer.decode(errors="replace") or deaths[0])

@@ -3,13 +3,18 @@
 It has imported meshcore and has no loop, thread or CUDA, so a fork of it is a ready worker. It
 is also what makes G1 hold whatever is killed. It is a subreaper, so everything that a worker
 starts stays its descendant. It reports a worker's end once what that had started is gone; and
-when the owner or the agent ends, or on SIGTERM, it kills descendants until there are none. If it
+when the owner or the agent ends, or on SIGHUP, it kills descendants until there are none. If it
 is stopped then, the kernel sends it SIGCONT. If it is killed itself, the kernel kills the workers,
 and the agent and the owner each kill what those had started.
 
-The agent asks for a worker by sending four descriptors: a file with the `ProcessSpec`, stdout,
-stderr, and a socket of that worker's own. On that socket the template sends the pid (or minus an
-errno), `SUSPENDED` for each stop, and the exit code. Shutting the socket down kills the worker.
+The agent asks for a worker by sending five descriptors: a file with the `ProcessSpec`, stdout,
+stderr, a status socket, and a *channel* from the worker to the agent. On the status socket the
+template sends the pid (or minus an errno), `SUSPENDED` for each stop, and the exit code. Shutting
+that socket down kills the worker.
+
+The template passes a scheduler's notices on to the agent. It imports nothing of the user's, so that
+it can always act. For `preload=`, a fork of it does that, and then serves in the same way on its
+channel.
 """
 
 import contextlib
@@ -26,7 +31,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from meshcore._agent import descendants
+from meshcore._agent import descendants, signals
 from meshcore._native.linux import (
     PR_SET_CHILD_SUBREAPER,
     PR_SET_NAME,
@@ -37,8 +42,9 @@ from meshcore._native.linux import (
 
 STATUS = struct.Struct("i")
 SUSPENDED = 1 << 16
+PRELOADED = b"\0"  # on the channel, where anything else says why not
 
-_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT)
 _KILL_AFTER = 0.5  # a nested block's template and launchers use it to end their other hosts
 _REPORT_AFTER = 10.0  # a process that is stuck in the kernel must not hide a death (G6)
 
@@ -48,7 +54,10 @@ class AsAgent(msgspec.Struct, frozen=True):
 
 
 class AsWorker(msgspec.Struct, frozen=True):
+    """Notices are blocked in it, as they are in the agent."""
+
     spec_fd: int
+    channel: int
 
 
 def name_process(name: str) -> None:
@@ -69,6 +78,7 @@ def serve(
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
+    signals.block()
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if not (agent_pid := _fork()):
         ours.close()
@@ -78,8 +88,17 @@ def serve(
         return AsAgent(theirs)
     theirs.close()
     _wake_on(ours)
+    return _run(_Template(ours, family, owner, agent_pid), on_exit, linger)
 
-    template = _Template(ours, owner, agent_pid, family)
+
+def serve_preloaded(channel: socket.socket, family: int) -> AsWorker:
+    """In a fork of the template, which kills it when its time comes."""
+    prctl(PR_SET_CHILD_SUBREAPER, 1)
+    name_process("meshcore-templ")
+    return _run(_Template(channel, family, None, None), lambda: None, 0)
+
+
+def _run(template: "_Template", on_exit: Callable[[], object], linger: float) -> AsWorker:
     me = os.getpid()
     try:
         role = template.run(linger)
@@ -117,7 +136,9 @@ def _fork() -> int:
 
 
 class _Template:
-    def __init__(self, specs: socket.socket, owner: int, agent_pid: int, family: int) -> None:
+    def __init__(
+        self, specs: socket.socket, family: int, owner: int | None, agent_pid: int | None
+    ) -> None:
         self.exit_code = 0
         self._specs = specs
         self._owner = owner
@@ -134,19 +155,24 @@ class _Template:
         signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
         handlers = {
             each: signal.signal(each, lambda *_: None)
-            for each in (signal.SIGCHLD, *_ENDING_SIGNALS)
+            for each in (signal.SIGCHLD, *_ENDING_SIGNALS, *signals.NOTICES)
         }
+        signals.unblock()
         for fd in (self._specs.fileno(), self._owner, self._signals):
-            self._poll.register(fd, select.POLLIN)
+            if fd is not None:
+                self._poll.register(fd, select.POLLIN)
         while self._reap():
             for fd, _ in self._poll.poll(self._sweep()):
-                if fd == self._owner:
+                if fd == self._owner and self._agent_pid:
                     select.select([pidfd_open(self._agent_pid)], [], [], linger)
                     return None
                 if fd == self._signals:
-                    if ending := set(os.read(fd, 4096)) - {signal.SIGCHLD}:
+                    numbers = set(os.read(fd, 4096))
+                    if ending := numbers.intersection(_ENDING_SIGNALS):
                         self.exit_code = 128 + ending.pop()
                         return None
+                    for number in numbers.intersection(signals.NOTICES):
+                        self._signal_agent(number)
                 elif fd != self._specs.fileno():
                     self._kill(fd)
                 elif worker := self._take_spec():
@@ -156,13 +182,18 @@ class _Template:
                     return worker
         return None
 
+    def _signal_agent(self, number: int) -> None:
+        if self._agent_pid is not None:
+            os.kill(self._agent_pid, number)
+
     def _take_spec(self) -> AsWorker | None:
-        _, fds, _, _ = socket.recv_fds(self._specs, 1, 4)
-        if len(fds) != 4:  # the agent has gone, and is about to be reaped
+        _, fds, _, _ = socket.recv_fds(self._specs, 1, 5)
+        if len(fds) != 5:  # the agent has gone, and is about to be reaped
             self._poll.unregister(self._specs)
-            os.kill(self._agent_pid, signal.SIGKILL if fds else 0)
+            self._signal_agent(signal.SIGKILL if fds else 0)
             return None
-        spec, stdout, stderr, status = fds
+        spec, stdout, stderr, status, channel = fds
+        signals.block()
         try:
             pid = _fork()
         except OSError as error:
@@ -175,10 +206,12 @@ class _Template:
             self._specs.close()
             mine = (self._owner, self._signals, self._wakeup, *self._sockets.values())
             for fd in (stdout, stderr, status, *mine, *self._unreported):
-                os.close(fd)
-            return AsWorker(spec)
+                if fd is not None:
+                    os.close(fd)
+            return AsWorker(spec, channel)
+        signals.unblock()
         _send(status, pid)
-        for fd in fds if pid < 0 else fds[:3]:
+        for fd in fds if pid < 0 else (spec, stdout, stderr, channel):
             os.close(fd)
         if pid > 0:
             self._sockets[pid] = status
@@ -192,7 +225,10 @@ class _Template:
     def _reap(self) -> bool:
         """Note the workers that have ended. False if the agent has."""
         while True:
-            pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
+            except ChildProcessError:  # it has no agent, and no worker just now
+                return True
             if pid == 0:
                 return True
             if os.WIFSTOPPED(status):
@@ -214,7 +250,7 @@ class _Template:
         if not (self._unreported or self._warned):
             return None
         live = {descendants.mark_for(self._family, pid) for pid in self._sockets}
-        left = descendants.leftovers(live, spared={self._agent_pid, *self._sockets})
+        left = descendants.leftovers(live, spared={self._agent_pid or 0, *self._sockets})
         if not self._warned:
             self._warned_at = time.monotonic()
         waited = time.monotonic() - self._warned_at

@@ -103,6 +103,7 @@ class Config(Stored):
         grace: How long actors get to finish when their block ends, before they are killed.
         host_timeout: How long another machine may be out of reach before it counts as dead.
             A program with no agent gets 1.5 times as long.
+        notice: How long a host goes on after a SIGTERM, before it stops in good order.
         window: How many messages one sender may have queued for one actor (G7).
         window_bytes: The same limit in bytes. An empty window admits a message of any size.
         fanout: How many agents a sender or a relay passes a message on to.
@@ -122,6 +123,7 @@ class Config(Stored):
 
     grace: float = attrs.field(default=5.0, validator=_number(0))
     host_timeout: float = attrs.field(default=30.0, validator=_number(0.1, 86_400))
+    notice: float = attrs.field(default=30.0, validator=_number(0))
     window: int = attrs.field(default=256, validator=_number(1, 1 << 20, whole=True))
     window_bytes: int = attrs.field(
         default=16 << 20, validator=_number(1, MAX_MESSAGE_SIZE, whole=True)

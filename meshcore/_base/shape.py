@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import SupportsIndex, TypeAlias
 
 import msgspec
@@ -58,11 +58,16 @@ class Shape(Mapping[str, int]):
         return f"[{', '.join(f'{name}={at}' for name, at in coords.items())}]"
 
 
+def _check_dimension(name: object) -> str:
+    if not (isinstance(name, str) and name.isidentifier()):
+        raise InvalidValue(f"a dimension is named like a variable, not {name!r}")
+    return name
+
+
 def parse_shape(shape: int | Mapping[str, int]) -> Shape:
     sizes = {}
     for name, size in shape.items() if isinstance(shape, Mapping) else [("rank", shape)]:
-        if not (isinstance(name, str) and name.isidentifier()):
-            raise InvalidValue(f"a dimension is named like a variable, not {name!r}")
+        _check_dimension(name)
         if isinstance(size, bool) or not isinstance(size, SupportsIndex):
             raise InvalidType(
                 f'a shape is a whole number or a mapping such as {{"dp": 2}}, not {shape!r}'
@@ -93,10 +98,7 @@ class Selection(msgspec.Struct, frozen=True):
 
     def slice(self, indexes: Mapping[str, Index]) -> "Selection":
         """Narrow some dimensions. One that is given a single index is dropped, as in NumPy."""
-        for name in indexes:
-            if name not in self.shape:
-                known = ", ".join(self.shape) or "none"
-                raise InvalidValue(f"there is no dimension {name!r}; this mesh has: {known}")
+        self._check_known(indexes)
         offsets, sizes = [0], {}
         for name, size in self.shape.items():
             index = indexes.get(name, slice(None))
@@ -105,6 +107,41 @@ class Selection(msgspec.Struct, frozen=True):
             if isinstance(index, slice):
                 sizes[name] = len(picked)
         return Selection(Shape(sizes), tuple(self.ranks[offset] for offset in offsets))
+
+    def flatten(self, name: str) -> "Selection":
+        return self._arranged([(name, len(self.ranks))])
+
+    def split(self, name: str, sizes: Mapping[str, int]) -> "Selection":
+        self._check_known([name])
+        if not sizes:
+            raise InvalidValue("split takes the size of each new dimension, as in dp=2, tp=4")
+        if (parts := parse_shape(sizes)).size != self.shape[name]:
+            raise InvalidValue(
+                f"cannot split {name!r}, of size {self.shape[name]}, into {parts!r}, "
+                f"of size {parts.size}"
+            )
+        whole = (parts.items() if old == name else [(old, n)] for old, n in self.shape.items())
+        return self._arranged([dimension for some in whole for dimension in some])
+
+    def rename(self, names: Mapping[str, str]) -> "Selection":
+        self._check_known(names)
+        return self._arranged([(names.get(old, old), size) for old, size in self.shape.items()])
+
+    def beside(self, member: int, name: str) -> Sequence[int]:
+        """Those of `ranks` that share that one's coordinate in a dimension."""
+        return self.slice({name: self.shape.coords(self.ranks.index(member))[name]}).ranks
+
+    def _arranged(self, dimensions: Sequence[tuple[str, int]]) -> "Selection":
+        names = [_check_dimension(name) for name, _ in dimensions]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise InvalidValue(f"this mesh would have two dimensions named {twice[0]!r}")
+        return Selection(Shape(dict(dimensions)), self.ranks)
+
+    def _check_known(self, names: Iterable[str]) -> None:
+        for name in names:
+            if not isinstance(name, str) or name not in self.shape:
+                known = ", ".join(self.shape) or "none"
+                raise InvalidValue(f"there is no dimension {name!r}; this mesh has: {known}")
 
 
 _POINT = Shape({})

@@ -7,6 +7,7 @@ import click
 import trio
 
 from meshcore import TLS, Config, MeshError
+from meshcore._agent.signals import NOTICES
 from meshcore.launch._agent import serve_one_job
 from meshcore.launch._attach import open_for_jobs
 
@@ -28,8 +29,9 @@ def agent(
 ) -> None:
     """Run the workers of a job on this host.
 
-    With --listen it takes one job after another, until Ctrl-C or SIGTERM. Whoever holds the same
-    MESHCORE_KEY, or key file, can run code through it. Without, it is for a launcher to start.
+    With --listen it takes one job after another, until Ctrl-C or SIGTERM. It passes SIGTERM,
+    SIGUSR1 and SIGUSR2 on to its jobs as notices. Whoever holds the same MESHCORE_KEY, or key file,
+    can run code through it. Without --listen, it is for a launcher to start.
     """
     try:
         tls = None
@@ -46,7 +48,15 @@ def agent(
 
 
 async def _serve(address: str, config: Config) -> None:
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with open_for_jobs(address, config) as address:
+    async def give_notice(number: int) -> None:
+        await service.call_one("give_notice", number)
+        if number == signal.SIGTERM:
+            nursery.cancel_scope.cancel()
+
+    with trio.open_signal_receiver(signal.SIGINT, *NOTICES) as signals:
+        async with open_for_jobs(address, config) as (address, service):
             click.echo(f"waiting for jobs on {address}")
-            await anext(signals)
+            async with trio.open_nursery() as nursery:
+                while (number := await anext(signals)) != signal.SIGINT:
+                    nursery.start_soon(give_notice, number)
+                nursery.cancel_scope.cancel()

@@ -28,6 +28,7 @@ class Member(msgspec.Struct, frozen=True, array_like=True):
     incarnation: int
     ref: NodeRef
     down_reason: DownReason | None = None
+    agent: str = ""  # the id of the one that started it, with whose host it is lost
 
 
 class Phase(enum.IntEnum):
@@ -52,8 +53,8 @@ class ActorStatus(msgspec.Struct, frozen=True, array_like=True):
 class Update(msgspec.Struct, array_like=True):
     members: Sequence[Member] = ()
     statuses: Sequence[ActorStatus] = ()
-    lost_hosts: Sequence[tuple[int, str]] = ()
-    layout: Layout | None = None
+    lost_hosts: Sequence[tuple[NodeRef, str]] = ()  # each one's agent, and how that ended
+    layout: Layout | None = None  # it comes again when a lost host has been replaced
 
 
 _SUBSCRIBE, _PUBLISH, _NEWS = b"s", b"p", b"n"
@@ -67,7 +68,7 @@ class MembershipPublisher:
     def __init__(self) -> None:
         self._members: dict[str, Member] = {}
         self._statuses: dict[tuple[int, int], ActorStatus] = {}
-        self._lost_hosts: dict[int, str] = {}
+        self._lost_hosts: dict[str, tuple[NodeRef, str]] = {}
         self._layout: Layout | None = None
         self._subscribers: dict[Peer, None] = {}
 
@@ -77,7 +78,7 @@ class MembershipPublisher:
         so_far = Update(
             list(self._members.values()),
             list(self._statuses.values()),
-            list(self._lost_hosts.items()),
+            list(self._lost_hosts.values()),
             self._layout,
         )
         peer.send(MEMBERSHIP, _NEWS, _encode(so_far))
@@ -86,8 +87,8 @@ class MembershipPublisher:
         update = _decode(encoded)
         self._members.update((member.ref.id, member) for member in update.members)
         self._statuses.update(((each.actor, each.rank), each) for each in update.statuses)
-        for host, reason in update.lost_hosts:
-            self._lost_hosts.setdefault(host, reason)
+        for agent, how in update.lost_hosts:
+            self._lost_hosts.setdefault(agent.id, (agent, how))
         self._layout = update.layout or self._layout
         for peer in self._subscribers:
             peer.send(MEMBERSHIP, _NEWS, encoded)
@@ -106,7 +107,7 @@ class Membership:
         self.seed_node = seed_node
         self.members: dict[int, Member] = {}  # the latest at each rank
         self.statuses: dict[tuple[int, int], ActorStatus] = {}
-        self.lost_hosts: dict[int, str] = {}
+        self.lost_hosts: dict[str, DownReason] = {}  # by agent: what became of its workers
         self.layout: Layout | None = None
         self.version = 0  # the highest serial so far
         self.next_serial = itertools.count(1).__next__  # for the owner, whose blocks may share this
@@ -125,9 +126,10 @@ class Membership:
         member = self.members.get(rank)
         if member is not None and member.down_reason is not None:
             return (member.down_reason.clean and self.ending) or member.down_reason
-        if self.layout is not None and (lost := self.lost_hosts.get(self.layout.host_of(rank))):
-            return DownReason(lost)
-        return self.ending
+        if member is not None:
+            return self.lost_hosts.get(member.agent) or self.ending
+        agent = self.layout.agents[self.layout.host_of(rank)].id if self.layout else ""
+        return self.lost_hosts.get(agent) or self.ending
 
     @property
     def ending(self) -> DownReason | None:
@@ -155,15 +157,16 @@ class Membership:
                 self.statuses[status.actor, status.rank] = status
                 self.version = max(self.version, status.serial)
                 changed.append(status.rank)
-        for host, reason in update.lost_hosts:
-            if self.layout is not None and host not in self.lost_hosts:
-                self.lost_hosts[host] = reason
-                ranks = self.layout.ranks_of(host)
-                changed += ranks
-                dead.append((self.layout.agents[host], DownReason(reason)))
-                dead += [
-                    (self.members[at].ref, DownReason(reason)) for at in ranks if at in self.members
-                ]
+        for agent, how in update.lost_hosts:
+            if agent.id not in self.lost_hosts:
+                lost = DownReason(f"was lost with its host, {agent.hostname}, whose agent {how}")
+                self.lost_hosts[agent.id] = lost
+                changed += self.layout.ranks_under(agent) if self.layout else ()
+                dead.append((agent, DownReason(how)))
+        members = (*self.members.values(), *update.members) if update.lost_hosts else ()
+        dead += [
+            (it.ref, self.lost_hosts[it.agent]) for it in members if it.agent in self.lost_hosts
+        ]
 
         # Followers come first: a supervisor must hear of a death before the calls that it fails.
         self._tell(changed)

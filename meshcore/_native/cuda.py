@@ -24,6 +24,15 @@ def _driver() -> Any:
     return driver
 
 
+def is_initialised() -> bool:
+    """Whether anything in this process has started the driver. Asking does not."""
+    try:
+        driver = ffi.dlopen("libcuda.so.1", os.RTLD_NOW | os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ffi.new("int *")) == driver.CUDA_SUCCESS)
+
+
 def _check(driver: Any, function: str, status: int) -> None:
     if status != driver.CUDA_SUCCESS:
         name = ffi.new("char **")

@@ -3,8 +3,10 @@
 It runs in the block's service task, which the user's cancellation cannot reach.
 - One change is made at a time, so a replica has each class that has been spawned, exactly once.
 - A replica that has never served fails only the `resize` that asked for it.
-- One that has lost its host is dropped, as long as another is left. Any other failure that its
-  policy does not absorb fails the block (G6).
+- One whose host has had notice is drained, as long as another is on a better host. As many start
+  again if that host is replaced.
+- One that has lost its host for good is dropped, as long as another is left. Any other failure that
+  its policy does not absorb fails the block (G6).
 """
 
 import contextlib
@@ -17,14 +19,17 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from meshcore import ActorDied, Failure, Restart, SupervisionError, UsageError
+from meshcore import ActorDied, Failure, MeshError, Restart, SupervisionError, UsageError
 from meshcore._base.errors import leaves, lone
 from meshcore._base.loop import Notifier, call_either, logger, start_protected
 from meshcore._base.owner_scope import OwnerScope
 from meshcore._base.shape import Shape
 from meshcore._base.waits import Awaited, Labelled, Waiting
-from meshcore._lowlevel import Deployment, ReplicaHosts, ReplicaSet
+from meshcore._lowlevel import Deployment, Health, ReplicaHosts, ReplicaSet
 from meshcore._pools.members import Member, Policy, restarting
+
+# SIGUSR1 to a whole job need not end it, and leaves nowhere to go. This lets it reach every host.
+_WHOLE_JOB = 1.0
 
 
 class Controller:
@@ -49,7 +54,9 @@ class Controller:
         self._busy_with: list[Member] = []
         self._is_closing = False
         self._reports = 0  # calls of `on_failure` that are running
+        self._resizes = 0  # that the user has asked for
         self._changed = Notifier()
+        hosts.notices.ranks_on = self._places_on
 
     @property
     def failure(self) -> Failure | None:
@@ -63,6 +70,7 @@ class Controller:
                 with block.gently():
                     async with anyio.create_task_group() as self._changes:
                         await self._resize(size)
+                        self.hosts.notices.afterwards = self._evacuate
                         await block.serve(None)
                         await self.hosts.see_started_calls_out()
                         while self._reports:
@@ -120,6 +128,7 @@ class Controller:
         self._check_usable("resize")
         await anyio.lowlevel.checkpoint_if_cancelled()
         self._wanted.append(size)
+        self._resizes += 1
         self.publish()
         await self._change("resize", resize)
 
@@ -219,12 +228,43 @@ class Controller:
         on = [Awaited(spec.id, rank=rank) for spec in specs for rank in range(len(spec.procs))]
         return Waiting(f"waits for its pool's {what}", on)
 
+    def _places_on(self, host: int) -> tuple[int, ...]:
+        return tuple(at for at, it in enumerate(self.listed) if host in it.replica.hosts)
+
+    async def _evacuate(self, host: int) -> None:
+        async def drain() -> None:
+            if any(it.replica.health < self.hosts.health_of(host) for it in self.listed):
+                drained.extend(self.listed[at] for at in self._places_on(host))
+                await self._remove(drained)
+
+        async def regrow() -> None:
+            if self._resizes == resizes:
+                await self._resize(len(self.listed) + len(drained))
+
+        drained, resizes = list[Member](), self._resizes
+        if self.hosts.health_of(host) is Health.WARNED:
+            await anyio.sleep(_WHOLE_JOB)
+        try:
+            await self._change("draining", drain)
+            if drained and not await self.hosts.replace(host):
+                await self.hosts.wait_until_lost(host)
+                if not await self.hosts.replace(host):
+                    return
+            await self._change("regrowth", regrow)
+        except MeshError as error:
+            if not self._is_over:
+                logger.warning("a pool goes on with fewer replicas: %s", error)
+
+    async def _remove(self, members: Sequence[Member]) -> None:
+        self._busy_with = list(members)
+        for member in members:
+            member.unlist()
+        await _on_each(members, Member.remove)
+
     async def _resize(self, size: int) -> None:
-        if extra := self.listed[size:]:
-            self._busy_with = extra
-            for member in extra:
-                member.unlist()
-            return await _on_each(extra, Member.remove)
+        if len(self.listed) >= size:
+            return await self._remove(self.listed[size:])
+        await self.hosts.count_room()
         taken = {member.replica.number for member in self.listed}
         numbers = (number for number in itertools.count() if number not in taken)
         new = self._busy_with = list[Member]()
@@ -260,10 +300,10 @@ class Controller:
             self._changed.notify()
 
     def _can_do_without(self, member: Member, error: Exception) -> bool:
-        is_lost = isinstance(error, SupervisionError) and member.replica.has_lost_a_host
+        is_lost = isinstance(error, SupervisionError) and member.replica.is_stranded
         if not (is_lost and isinstance(self._policy, Restart)):
             return False
-        if member.is_listed and all(it.replica.has_lost_a_host for it in self.listed):
+        if member.is_listed and all(it.replica.is_stranded for it in self.listed):
             return False
         logger.warning("a pool goes on without replica %d: %s", member.replica.number, error)
         return True

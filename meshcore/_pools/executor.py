@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import inspect
 import itertools
 import os
 import weakref
@@ -18,7 +19,9 @@ from meshcore._pools.pool import open_pool
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_POOL_ARGUMENTS = ("shape", "launcher", "env", "on_failure", "on_undeliverable", "config")
+_POOL_ARGUMENTS = [
+    name for name in inspect.signature(open_pool).parameters if name not in ("replicas", "node")
+]
 
 
 class Executor(concurrent.futures.Executor):

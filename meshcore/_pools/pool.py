@@ -11,7 +11,17 @@ from meshcore._base.config import as_whole
 from meshcore._base.errors import Failure, InvalidValue
 from meshcore._base.owner_scope import OwnerScope
 from meshcore._base.shape import parse_shape
-from meshcore._lowlevel import MAX_PER_HOST, Env, Plan, Routing, open_replica_hosts
+from meshcore._lowlevel import (
+    MAX_PER_HOST,
+    Env,
+    Folder,
+    Modules,
+    OnNotice,
+    Plan,
+    Routing,
+    as_block,
+    open_replica_hosts,
+)
 from meshcore._pools.actors import ActorPool
 from meshcore._pools.controller import Controller
 from meshcore.abc import Launcher
@@ -92,9 +102,15 @@ def open_pool(
     replicas: int,
     *,
     shape: int | Mapping[str, int] = 1,
-    launcher: Launcher | None = None,
+    launcher: "Launcher | blocking.HostMesh | None" = None,
     env: Env = None,
+    gpus: float | None = None,
+    preload: Modules = (),
+    setup: Callable[[], object] | None = None,
+    name: str | None = None,
+    log_dir: Folder = None,
     on_failure: Restart | Callable[[Failure], Any] | None = _RESTART,
+    on_notice: OnNotice = None,
     on_undeliverable: Callable[[Undeliverable], object] | None = None,
     config: Config | None = None,
     node: "Node | blocking.Node | None" = None,
@@ -108,8 +124,22 @@ def open_pool(
         shape: That of each replica.
         on_failure: A `Restart` restarts all of the replica, whatever its `scope`. A function is
             called with each `Failure`, and that replica is dropped. With `None`, the block raises.
+        on_notice: Once it has returned, the replicas on that host are drained, and move to a spare.
     """
-    plan = Plan.check(launcher, env, on_failure, on_undeliverable, config, node)
+    plan = Plan.check(
+        launcher,
+        env=env,
+        gpus=gpus,
+        preload=preload,
+        setup=setup,
+        name=name,
+        log_dir=log_dir,
+        on_failure=on_failure,
+        on_notice=on_notice,
+        on_undeliverable=on_undeliverable,
+        config=config,
+        node=node,
+    )
     sizes, hosts = parse_shape(shape), plan.launcher.hosts
     if "replica" in sizes:
         raise InvalidValue('shape is that of one replica, so it has no dimension "replica"')
@@ -125,8 +155,9 @@ def open_pool(
             controller = Controller(replica_hosts, block, sizes, span, on_failure)
             async with block.open(functools.partial(controller.run, count)):
                 yield Pool(controller, most)
+                await replica_hosts.notices.wait_until_handled()
 
-    return Block(opened(), plan.loop)
+    return as_block(plan, opened())
 
 
 def leave_output_unlabelled(pool: Pool) -> None:

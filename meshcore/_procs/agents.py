@@ -1,50 +1,46 @@
-"""A block's agents, as its owner sees them: started, registered, heard from and ended."""
+"""A block's agents: started, registered, heard from, replaced and ended.
 
+A host is a number, which stands for the same ranks whichever machine has them.
+- A new agent is used only once this node's membership has it, and so has the old one's loss.
+"""
+
+import contextlib
 import functools
+import math
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import anyio
-import msgspec
 from anyio.abc import TaskGroup
 
 from meshcore._agent import messages
-from meshcore._agent.agent import ANNOUNCEMENT
 from meshcore._agent.interpreter import Script
-from meshcore._agent.liveness import host_lost
 from meshcore._agent.messages import Boot, tell
-from meshcore._agent.output import LineReader, describe_exit, watch
-from meshcore._base.address import NodeRef, TcpAddress
+from meshcore._base.address import TcpAddress
 from meshcore._base.config import Config
-from meshcore._base.errors import ConnectTimeout, MeshError
+from meshcore._base.errors import ConnectTimeout, MeshError, UsageError
 from meshcore._base.loop import Notifier, logger, start_protected
 from meshcore._delivery.membership import Update, publish
 from meshcore._delivery.peer import DownReason, Peer
 from meshcore._delivery.remoting import Remoting
-from meshcore._procs.outlets import Feed
-from meshcore._procs.printing import Printer
+from meshcore._procs.output import Output
+from meshcore._procs.placement import encode_variables
+from meshcore._procs.plans import Plan
 from meshcore._procs.records import Records
+from meshcore._procs.remote_agent import AgentGone, RemoteAgent
 from meshcore._procs.script import describe_script
 from meshcore._protocol.castplan import Layout
-from meshcore._protocol.frames import AGENT, Bytes
 from meshcore.abc import Hosts, Process
 
 ENDED = DownReason("has ended with its block", clean=True)
+_LEFT = DownReason("was left for another, after its notice")
 _EXIT_PATIENCE = 30.0  # a killed process can take a while to give back a GPU or a large heap
 _LAST_OUTPUT = 0.1  # what an aborted block gives a slow reader, so that the traceback comes last
 _SILENCE = 1.0  # after which an agent is no longer waited for to flush
 _PRINTED_AT_ONCE = 64 << 10
-
-
-class _Agent(msgspec.Struct, eq=False):
-    host: int | None  # None for a leader that runs no workers
-    process: Process | None = None
-    peer: Peer | None = None
-    exited: bool = False
-    flushes: int = 0  # that it has been sent
-    flushed: int = 0
-    ports: list[TcpAddress] = msgspec.field(default_factory=list)
-    printed: list[int] = msgspec.field(default_factory=lambda: [0, 0])  # which it has yet to hear
+_ATTEMPTS = 3  # to replace a host, whose successor may turn out to be lost too
+_SAME_NOTICE = 1.0
 
 
 class Agents:
@@ -56,8 +52,8 @@ class Agents:
     def __init__(
         self,
         remoting: Remoting,
-        hosts: Hosts,
-        count: int,
+        source: Hosts,
+        plan: Plan,
         size: int,
         config: Config,
         group: TaskGroup,
@@ -65,224 +61,300 @@ class Agents:
     ) -> None:
         """`size` is how many ranks there are, whether or not each is to have a worker."""
         self.labels: dict[int, str] = {}  # of the ranks that are in use
-        self.labels_output = True
+        self.output = Output(remoting.platform, plan.name, plan.log_dir, fail)
+        self.hosts = [RemoteAgent(remoting, host) for host in range(plan.launcher.hosts)]
+        self.source = source
+        self.on_notice: Callable[[int, int], object] = lambda host, number: None
+        self.on_loss: Callable[[int], object] = lambda host: None
+        self.has_collectives = False  # its workers have been told where torch's ranks meet
         self._remoting = remoting
-        self._source = hosts
+        self._plan = plan
         self._size = size
         self._config = config
         self._group = group
         self._fail = fail
-        self._hosts = [_Agent(host) for host in range(count)]
-        is_alone = count == 1 and hosts.address is None
-        self._all = self._hosts if is_alone else [_Agent(None), *self._hosts]
+        self.leading = self.hosts[0] if source.is_alone else RemoteAgent(remoting, None)
+        self._running = dict.fromkeys([self.leading, *self.hosts])
         self._script = describe_script() if remoting.platform.is_real else Script()
-        self._printers = Printer("stdout"), Printer("stderr")
-        self._feed = Feed(remoting.platform, fail)
-        self._changed = Notifier()
-        self._registered = False
-        self._is_widened = False
-        self._ending = False
+        self._replacing: dict[RemoteAgent, anyio.Event] = {}
+        self._registering: dict[int, RemoteAgent] = {}
+        self._refusals: dict[RemoteAgent, str] = {}  # why a lost host has no successor
+        self._released = Notifier()
+        self._registered = self._is_widened = self._ending = self._has_had_sigterm = False
 
     async def start(self) -> None:
-        remoting = self._remoting
-        if len(self._all) > 1 and remoting.tcp_host is None:
+        remoting, everyone = self._remoting, list(self._running)
+        if len(everyone) > 1 and remoting.tcp_host is None:
             remoting.listen(TcpAddress("127.0.0.1", 0))
-        start_protected(self._group, self._feed.serve)
-        for agent in self._all:
+        start_protected(self._group, self.output.feed.serve)
+        for agent in everyone:
             start_protected(self._group, self._keep, agent)
-        with anyio.CancelScope(deadline=self._source.deadline):
-            for agent in self._all:
-                while agent.peer is None:
-                    await self._changed.wait()
-        peers = [agent.peer for agent in self._all if agent.peer]
-        if len(peers) < len(self._all):
-            late = [self._name(agent) for agent in self._all if not agent.peer]
-            raise ConnectTimeout(f"not running at the launcher's timeout: {', '.join(late[:16])}")
-        self.leader = peers[0]
-        start_protected(self._group, Records(remoting, self._feed).serve, self.leader.ref)
-        refs = tuple(peer.ref for peer in peers[-len(self._hosts) :])
-        self.layout = Layout(refs, self._size, self._config.fanout)
-        publish(self.leader, Update(layout=self.layout))  # before we subscribe, so we get it first
-        for agent, peer in zip(self._all, peers, strict=True):
-            peer.watched = True  # by the leader, and by us, since we hold its process
-            tell(peer, messages.Register(self.leader.ref, self.layout, agent.host))
+        await self._wait_until_running(everyone)
+        self.leader = self.leading.peer
+        start_protected(self._group, Records(remoting, self.output.feed).serve, self.leader.ref)
+        self._register(self.hosts, everyone)
         self._registered = True
-        self._source.on_registered()
+        await self._preload(self.hosts)
+
+    def at(self, rank: int) -> RemoteAgent:
+        return self.hosts[self.layout.host_of(rank)]
 
     def tell_host_of(self, rank: int, message: messages.Message) -> None:
-        peer = self._hosts[self.layout.host_of(rank)].peer
-        assert peer is not None
-        tell(peer, message)
+        tell(self.at(rank).peer, message)
+
+    async def ask(
+        self, questions: dict[RemoteAgent, messages.Question], answer: Any
+    ) -> dict[RemoteAgent, Any]:
+        """All at once. One that is lost has no answer, and the first host's refusal is raised."""
+        found: dict[RemoteAgent, Any] = {}
+
+        async def ask(agent: RemoteAgent) -> None:
+            try:
+                with contextlib.suppress(AgentGone):
+                    found[agent] = await agent.ask(questions[agent], answer)
+            except UsageError as error:
+                found[agent] = error
+
+        async with anyio.create_task_group() as group:
+            for agent in questions:
+                start_protected(group, ask, agent)
+        for agent in questions:
+            if isinstance(error := found.get(agent), UsageError):
+                raise error
+        return found
 
     def release(self, rank: int) -> None:
         del self.labels[rank]
+        self.output.remove_rank(rank)
         self.tell_host_of(rank, messages.Release(rank))
-        self._changed.notify()
+        self._released.notify()
 
     async def wait_until_unused(self) -> None:
         while self.labels:
-            await self._changed.wait()
+            await self._released.wait()
 
     def neighbours(self, rank: int) -> int:
         """How many workers its machine has."""
-        if self._source.address is None:
+        if self.source.address is None:
             return len(self.labels)
         return sum(each in self.labels for each in self.layout.ranks_of(self.layout.host_of(rank)))
 
-    async def find_port(self, rank: int) -> TcpAddress | None:
-        """A free address on its host, unless that is lost."""
-        agent = self._hosts[self.layout.host_of(rank)]
-        assert agent.peer is not None
-        tell(agent.peer, messages.FindPort())
-        while not agent.ports and agent.peer.down_reason is None:
-            await self._changed.wait()
-        return agent.ports.pop() if agent.ports else None
+    async def replace(self, host: int) -> bool:
+        """Put another host in place of one that is lost or has had notice, if one can be had.
+
+        Once begun, that goes on if this is cancelled.
+        """
+        if (old := self.hosts[host]) not in self._replacing and self._can_replace:
+            self._replacing[old] = anyio.Event()
+            self._refusals.pop(old, None)
+            start_protected(self._group, self._replace, host, old)
+        if over := self._replacing.get(old):
+            await over.wait()
+        return self.hosts[host] is not old
+
+    def may_replace(self, agent: RemoteAgent) -> bool:
+        """Whether, if it is lost, a successor is to be hoped for."""
+        return self._can_replace and agent not in self._refusals
+
+    def is_stranded(self, agent: RemoteAgent) -> bool:
+        return not (agent.is_up or self.may_replace(agent))
+
+    def refusal_for(self, agent: RemoteAgent) -> str:
+        return self._refusals.get(agent, "")
+
+    def why_stranded(self, agent: RemoteAgent) -> str:
+        """To follow the reason for a death."""
+        refusal = self.refusal_for(agent)
+        return f"; no other host can take its place, as {refusal}" if refusal else ""
+
+    def pass_on_notice(self, number: int) -> None:
+        """One that the owner's own process has had."""
+        self._has_had_sigterm |= number == signal.SIGTERM
+        for agent in self.hosts:
+            if anyio.current_time() - agent.notices.get(number, -math.inf) > _SAME_NOTICE:
+                tell(agent.peer, messages.Signalled(number))
 
     async def wait_until_published(self) -> None:
         """Until the leader has passed on all that this node has announced."""
-        number = self._ask_to_flush(leader := self._all[0])
-        while leader.flushed < number and self.leader.down_reason is None:
-            await self._changed.wait()
+        number = self.leading.ask_to_flush()
+        while self.leading.flushed < number and self.leading.is_up:
+            await self.leading.changed.wait()
 
     async def flush(self) -> None:
         """Wait for the output that is on its way, for as long as some keeps coming."""
-        live = [(agent, agent.peer) for agent in self._hosts if agent.peer and self._registered]
-        numbers = {agent: self._ask_to_flush(agent) for agent, _ in live}
-        while any(it.flushed < numbers[it] and peer.down_reason is None for it, peer in live):
-            with anyio.move_on_after(_SILENCE, shield=True) as silence:
-                await self._changed.wait()
-            if silence.cancelled_caught:
-                return
+        numbers = {agent: agent.ask_to_flush() for agent in self.hosts if self._registered}
+        for agent, number in numbers.items():
+            while agent.flushed < number and agent.is_up:
+                with anyio.move_on_after(_SILENCE, shield=True) as silence:
+                    await agent.changed.wait()
+                if silence.cancelled_caught:
+                    return
 
     def widen_output(self) -> None:
         """Take one more window, so that no actor's grace runs out while it waits to print."""
         if self._is_widened:
             return
-        self._is_widened, window = True, messages.output_window(len(self._hosts))
-        for peer in (agent.peer for agent in self._hosts if agent.peer):
+        self._is_widened, window = True, messages.output_window(len(self.hosts))
+        for agent in self.hosts:
             for is_stderr in (False, True):
-                tell(peer, messages.Printed(is_stderr, window))
-
-    async def wait_printed(self) -> None:
-        await self._feed.wait_written()
+                tell(agent.peer, messages.Printed(is_stderr, window))
 
     def disown(self) -> None:
         """From now on this node counts the whole mesh as dead."""
         self._ending = True
-        for agent in self._all:
-            if agent.peer is not None:
-                agent.peer.mark_down(ENDED)
+        for agent in list(self._running):
+            agent.disown(ENDED)
 
     async def end(self) -> None:
-        """Each takes along everything that is left on its host (G1)."""
         self.disown()
-        for agent in self._all:
-            if agent.process is not None and not agent.exited:
-                agent.process.kill()
+        everyone = list(self._running)
+        for agent in everyone:
+            agent.kill(ENDED)
         with anyio.move_on_after(_EXIT_PATIENCE):
-            for agent in self._all:
-                while agent.process is not None and not agent.exited:
-                    await self._changed.wait()
+            for agent in everyone:
+                await agent.wait_until_ended()
+        self.output.close()
         with anyio.move_on_after(_LAST_OUTPUT):
-            await self.wait_printed()
+            await self.output.feed.wait_written()
 
-    def _ask_to_flush(self, agent: _Agent) -> int:
-        assert agent.peer is not None
-        tell(agent.peer, messages.Flush())
-        agent.flushes += 1
-        return agent.flushes
+    @property
+    def _can_replace(self) -> bool:
+        is_over = self._ending or self._has_had_sigterm or not self.leading.is_up
+        return self.source.can_replace and not is_over
 
-    def _name(self, agent: _Agent) -> str:
-        if len(self._all) == 1 or agent.host is None:
+    def _name(self, agent: RemoteAgent) -> str:
+        if self.source.is_alone or agent.host is None:
             return "the agent"
-        return f"the agent on {self._source.name(agent.host)}"
+        return f"the agent on {self.source.name(agent.host)}"
 
-    async def _keep(self, agent: _Agent) -> None:
-        name = self._name(agent)
+    async def _wait_until_running(self, agents: Sequence[RemoteAgent]) -> None:
+        with anyio.CancelScope(deadline=self.source.deadline):
+            for agent in agents:
+                await agent.wait_until_announced()
+                if agent.end and not self._registered:
+                    await anyio.sleep_forever()  # `_keep` has failed the block
+                if agent.end:
+                    raise self._failure_to_start(agent)
+        if late := [self._name(agent) for agent in agents if not agent.is_announced]:
+            raise ConnectTimeout(f"not running at the launcher's timeout: {', '.join(late[:16])}")
+
+    def _register(self, hosts: Sequence[RemoteAgent], new: Iterable[RemoteAgent]) -> None:
+        refs = tuple(agent.peer.ref for agent in hosts)
+        self.layout = Layout(refs, self._size, self._config.fanout)
+        publish(self.leader, Update(layout=self.layout))  # before we subscribe, so we get it first
+        for agent in dict.fromkeys([self.leading, *hosts]):
+            tell(agent.peer, messages.Register(self.leader.ref, self.layout, agent.host))
+        for agent in new:
+            if agent.host is not None:
+                self.source.on_registered(agent.host)
+            agent.peer.watched = True  # by the leader, and by us, since we hold its process
+            agent.peer.on_death.append(functools.partial(self._on_death, agent))
+            if not agent.is_up:
+                self._on_death(agent, agent.peer)
+
+    async def _preload(self, agents: Sequence[RemoteAgent]) -> None:
+        if self._plan.preload:
+            env = {} if callable(self._plan.env) else encode_variables(self._plan.env or {})
+            await self.ask(dict.fromkeys(agents, messages.Preload(env)), None)
+
+    async def _replace(self, host: int, old: RemoteAgent) -> None:
         try:
-            process = agent.process = await self._launch(agent)
-        except OSError as error:
-            return self._fail(MeshError(f"{name} could not be started: {error}"))
-        try:
-            if self._ending:
-                process.kill()
-            stdout = LineReader(process.stdout, functools.partial(self._on_stdout, agent))
-            stderr = LineReader(process.stderr, functools.partial(self._print, "[agent]", True))
-            code = await watch(process, stdout, stderr)
-            # The template passes on a signal that ended it or the agent as a shell would.
-            how = describe_exit(128 - code if 0 < code - 128 < signal.NSIG else code, stderr.tail)
+            for _ in range(_ATTEMPTS):
+                await self.source.replace(host, is_lost=not old.is_up)
+                old.kill(_LEFT)
+                try:
+                    return await self._start_successor(host)
+                except MeshError as error:
+                    refusal = str(error)
+            self._refusals[old] = refusal
+        except MeshError as error:
+            if not old.is_up:
+                self._refusals[old] = str(error)
         finally:
-            process.close()
-            agent.exited = True
-            self._changed.notify()
-        if not self._registered and not self._ending:
-            self._fail(MeshError(f"{name} could not be started: it {how}"))
-        if agent.peer is not None:
-            agent.peer.mark_down(DownReason(how))
+            self._replacing.pop(old).set()
 
-    async def _launch(self, agent: _Agent) -> Process:
-        remoting, several = self._remoting, len(self._all) > 1
+    async def _start_successor(self, host: int) -> None:
+        self._running[new := RemoteAgent(self._remoting, host)] = None
+        start_protected(self._group, self._keep, new)
+        try:
+            await self._wait_until_running([new])
+            await self._preload([new])
+        except MeshError:
+            new.kill(ENDED)
+            raise
+        self._registering[host] = new
+        self._register([self._registering.get(at, it) for at, it in enumerate(self.hosts)], [new])
+        await self.wait_until_published()
+        self.hosts[host] = self._registering.pop(host)
+        for number in new.notices:
+            self.on_notice(host, number)
+
+    async def _keep(self, agent: RemoteAgent) -> None:
+        try:
+            process = await self._launch(agent)
+        except (OSError, MeshError) as error:
+            agent.note_end(str(error))
+        else:
+            if self._ending:
+                agent.disown(ENDED)
+            on_message = functools.partial(self._on_message, agent)
+            await agent.run(process, self.output.from_agent, on_message)
+        del self._running[agent]
+        if not self._registered and not self._ending:
+            self._fail(self._failure_to_start(agent))
+
+    def _failure_to_start(self, agent: RemoteAgent) -> MeshError:
+        how = f"it {agent.end}" if agent.process else agent.end
+        return MeshError(f"{self._name(agent)} could not be started: {how}")
+
+    async def _launch(self, agent: RemoteAgent) -> Process:
+        remoting = self._remoting
         boot = Boot(
             id=f"{remoting.platform.new_id():x}",
             keyring=remoting.keyring,
             config=self._config,
             owner=remoting.ref,
-            tcp_host=self._source.address or remoting.tcp_host,
+            tcp_host=self.source.address or remoting.tcp_host,
             host=remoting.ref.host,
             hostname=remoting.ref.hostname,
             script=self._script,
+            preload=self._plan.preload,
         )
-        if several and agent.host is not None:
+        starter = remoting.platform.starter
+        if agent.host is None:
+            return await self.source.start_leader(messages.encode(boot), starter)
+        if not self.source.is_alone:
             boot.host += f"/{boot.id}"
             boot.hostname += f"/{agent.host}"
-        if agent.host is None:
-            return await remoting.platform.starter.start(messages.encode(boot), {})
-        return await self._source.start_agent(
-            agent.host, messages.encode(boot), remoting.platform.starter
-        )
+        return await self.source.start_agent(agent.host, messages.encode(boot), starter)
 
-    def _on_stdout(self, agent: _Agent, lines: bytes) -> None:
-        for line in lines.splitlines(keepends=True):
-            _, found, ref = line.partition(ANNOUNCEMENT)
-            if not found:
-                self._print("[agent]", False, line)
-            elif not self._ending:
-                peer = agent.peer = self._remoting.peer(msgspec.json.decode(ref, type=NodeRef))
-                peer.handlers = {**peer.handlers, AGENT: functools.partial(self._on_message, agent)}
-                peer.on_death.append(functools.partial(self._on_death, agent))
-                self._changed.notify()
-
-    def _on_death(self, agent: _Agent, peer: Peer) -> None:
+    def _on_death(self, agent: RemoteAgent, peer: Peer) -> None:
         assert peer.down_reason is not None
-        self._changed.notify()
-        if self._registered and not self._ending and agent.host is not None:
-            publish(self.leader, host_lost(agent.host, peer.ref.hostname, peer.down_reason.reason))
+        if not self._ending and agent.host is not None:
+            publish(self.leader, Update(lost_hosts=[(peer.ref, peer.down_reason.reason)]))
+            agent.kill(peer.down_reason)  # or one that was only silent would keep its place
+            if agent is self.hosts[agent.host]:
+                self.on_loss(agent.host)
 
-    def _on_message(self, agent: _Agent, peer: Peer, head: bytes, body: Bytes) -> None:
-        match message := messages.decode(body):
+    def _on_message(self, agent: RemoteAgent, message: messages.Message) -> None:
+        match message:
             case messages.Output(rank, is_stderr, lines):
                 printed = functools.partial(self._on_printed, agent, is_stderr, message.cost)
-                label = self.labels.get(rank, "") if self.labels_output else ""
-                self._print(label, is_stderr, lines, printed)
+                self.output.from_worker(rank, self.labels.get(rank, ""), is_stderr, lines, printed)
             case messages.Suspended(rank):
                 logger.warning(
-                    "worker%s on %s was stopped by a signal; messages to it wait until it goes on",
+                    "%s%s on %s was stopped by a signal; messages to it wait until it goes on",
+                    self._plan.qualify("worker"),
                     self.labels.get(rank, ""),
-                    peer.ref.hostname,
+                    agent.peer.ref.hostname,
                 )
-            case messages.FoundPort(address):
-                agent.ports.append(address)
-            case messages.Flush():
-                agent.flushed += 1
-        self._changed.notify()
+            case messages.Signalled(number) if agent.host is not None:
+                agent.notices[number] = anyio.current_time()
+                if agent is self.hosts[agent.host]:
+                    self.on_notice(agent.host, number)
 
-    def _print(
-        self, prefix: str, is_stderr: bool, lines: bytes, then: Callable[[], None] = lambda: None
-    ) -> None:
-        self._feed.put(self._printers[is_stderr].render(prefix, lines), then)
-
-    def _on_printed(self, agent: _Agent, is_stderr: bool, cost: int) -> None:
+    def _on_printed(self, agent: RemoteAgent, is_stderr: bool, cost: int) -> None:
         agent.printed[is_stderr] += cost
-        if agent.peer and agent.printed[is_stderr] >= _PRINTED_AT_ONCE:
+        if agent.printed[is_stderr] >= _PRINTED_AT_ONCE:
             tell(agent.peer, messages.Printed(is_stderr, agent.printed[is_stderr]))
             agent.printed[is_stderr] = 0

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, TypeAlias
+from contextlib import AbstractAsyncContextManager
+from typing import Any, TypeAlias, TypeVar
 
 import anyio
 import attrs
@@ -11,67 +12,30 @@ import msgspec
 
 from meshcore._actors.core import NodeCore, enter_node
 from meshcore._actors.model.context import node_var
-from meshcore._actors.node import Node, check_node, core_of, node_of, open_node
-from meshcore._actors.policies import Policy, check_callback, check_policy
+from meshcore._actors.node import Node, core_of, node_of, open_node
 from meshcore._actors.portals.tokens import EnclosingLoop
-from meshcore._base.blocking import LoopToken, loop_of
-from meshcore._base.config import Config, check_same_links, config_or
-from meshcore._base.errors import InvalidType, Undeliverable, lone
+from meshcore._base.blocking import Block, loop_of
+from meshcore._base.config import Config, check_same_links
+from meshcore._base.errors import InvalidValue, lone
 from meshcore._base.owner_scope import OwnerScope
 from meshcore._procs.agents import Agents
 from meshcore._procs.console import open_console
-from meshcore._procs.launcher import Local
-from meshcore._procs.placement import Env, encode_variables
-from meshcore.abc import Hosts, Launcher
+from meshcore._procs.notices import CatchingBlock, Notices
+from meshcore._procs.plans import Plan
+
+T = TypeVar("T")
 
 MAX_PER_HOST = 1024
-
-
-class Plan(msgspec.Struct, frozen=True):
-    """The arguments that `open_procs` and `open_pool` have in common."""
-
-    launcher: Launcher
-    env: Env
-    on_failure: Policy
-    on_undeliverable: Callable[[Undeliverable], object] | None
-    config: Config | None
-    node: Node | None
-
-    @classmethod
-    def check(
-        cls,
-        launcher: Launcher | None,
-        env: Env,
-        on_failure: Policy,
-        on_undeliverable: Callable[[Undeliverable], object] | None,
-        config: Config | None,
-        node: object,
-    ) -> "Plan":
-        launcher = Local() if launcher is None else launcher
-        if not isinstance(launcher, Launcher):
-            raise InvalidType(
-                f"launcher must be one such as meshcore.launch.Local(), not {launcher!r}"
-            )
-        if env is not None and not callable(env):
-            encode_variables(env)
-        check_policy(on_failure)
-        check_callback("on_undeliverable", on_undeliverable)
-        config_or(config, Config())
-        return cls(launcher, env, on_failure, on_undeliverable, config, check_node(node))
-
-    @property
-    def loop(self) -> LoopToken:
-        if self.node is not None:
-            return loop_of(self.node)
-        return EnclosingLoop(lambda: _default_node(self.config))
 
 
 class Running(msgspec.Struct, frozen=True):
     """A block whose agents are up."""
 
+    plan: Plan
     node: NodeCore
     config: Config
     agents: Agents
+    notices: Notices
     block: OwnerScope[Any]
 
 
@@ -79,10 +43,21 @@ class Running(msgspec.Struct, frozen=True):
 Supervise: TypeAlias = Callable[[Running], Awaitable[None]]
 
 
+def as_block(plan: Plan, manager: AbstractAsyncContextManager[T]) -> Block[T, Any]:
+    loop = loop_of(plan.node) if plan.node else EnclosingLoop(lambda: _default_node(plan.config))
+    return (CatchingBlock if plan.on_notice else Block)(manager, loop)
+
+
 @contextlib.asynccontextmanager
 async def open_block(plan: Plan, size: int, supervise: Supervise) -> AsyncIterator[Any]:
     """`size` is how many ranks the hosts have among them."""
-    given = plan.node
+
+    async def keep(running: Running) -> None:
+        notices.append(running.notices)
+        await supervise(running)
+
+    given, notices = plan.node, list[Notices]()
+    _make_log_dir(plan)
     async with contextlib.nullcontext(given) if given else _default_node(plan.config) as node:
         core = core_of(node)
         core.runtime.guard.check_usable()
@@ -93,9 +68,19 @@ async def open_block(plan: Plan, size: int, supervise: Supervise) -> AsyncIterat
         config = attrs.evolve(config, grace=grace, trace=trace)
         core.bulk_transport.enable(config.bulk)
         block: OwnerScope[Any] = OwnerScope()
-        service = functools.partial(_serve, plan.launcher, size, config, core, block, supervise)
+        service = functools.partial(_serve, plan, size, config, core, block, keep)
         async with enter_node(core), block.open(service) as value:
-            yield value
+            with notices[0].given(core.plan.platform):
+                yield value
+                await notices[0].wait_until_handled()
+
+
+def _make_log_dir(plan: Plan) -> None:
+    try:
+        if plan.log_dir is not None:
+            plan.log_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InvalidValue(f"cannot make the folder {plan.log_dir}: {error.strerror}") from error
 
 
 @contextlib.asynccontextmanager
@@ -110,7 +95,7 @@ async def _default_node(config: Config | None) -> AsyncIterator[Node]:
 
 
 async def _serve(
-    launcher: Launcher,
+    plan: Plan,
     size: int,
     config: Config,
     node: NodeCore,
@@ -120,28 +105,30 @@ async def _serve(
     open_console(node)
     # Getting the hosts is given up if the block is. Once they are in use, that sees to the end.
     with node.tracing.trace(config.trace, "owner", None), block.gently():
-        async with launcher.open(node_of(node), config) as hosts:
+        async with plan.launcher.open(node_of(node), config) as hosts:
             with anyio.CancelScope(shield=True):
                 async with anyio.create_task_group() as group:
-                    count = launcher.hosts
-                    agents = Agents(node.remoting, hosts, count, size, config, group, block.fail)
-                    await _run_on(hosts, Running(node, config, agents, block), supervise)
+                    agents = Agents(node.remoting, hosts, plan, size, config, group, block.fail)
+                    notices = Notices(agents, plan.on_notice, block, group)
+                    await _run(Running(plan, node, config, agents, notices, block), supervise)
                     group.cancel_scope.cancel()
 
 
-async def _run_on(hosts: Hosts, running: Running, supervise: Supervise) -> None:
+async def _run(running: Running, supervise: Supervise) -> None:
     node, agents, block = running.node, running.agents, running.block
     try:
         with block.gently():
-            if hosts.address is not None:
-                node.listen_for_hosts(hosts.address)
+            if agents.source.address is not None:
+                node.listen_for_hosts(agents.source.address)
             await agents.start()
-        if not block.is_aborted:
-            status_table = node.runtime.server.status_table
-            with contextlib.closing(status_table.add_leader(agents.leader.ref.id)):
+        with contextlib.ExitStack() as stack:
+            if not block.is_aborted:
+                if not agents.source.are_shared:  # or `ps` finds its workers by way of the hosts
+                    status_table = node.runtime.server.status_table
+                    stack.callback(status_table.add_leader(agents.leader.ref.id).close)
                 await supervise(running)
     except Exception as error:
         block.fail(lone(error))
     await agents.end()
     with block.gently():
-        await agents.wait_printed()
+        await agents.output.feed.wait_written()

@@ -18,9 +18,8 @@ import msgspec
 from meshcore._actors.core import open_hidden_node
 from meshcore._actors.handles.runtime import Runtime
 from meshcore._actors.portals.standalone import Portal
-from meshcore._agent.messages import Boot, Handled, Logged, decode, tell
+from meshcore._agent.messages import Boot, Handled, Logged, Message, listen, tell
 from meshcore._delivery.peer import Peer
-from meshcore._protocol.frames import AGENT, Bytes
 
 _WINDOW = 4 << 20
 _ANSWER_EVERY = 256 << 10
@@ -110,8 +109,8 @@ class Forwarding:
 
 
 def _listen(owner: Peer, on_handled: Callable[[int], None]) -> None:
-    def on_message(peer: Peer, head: bytes, body: Bytes) -> None:
-        if isinstance(message := decode(body), Handled):
+    def on_message(message: Message) -> None:
+        if isinstance(message, Handled):
             on_handled(message.number)
 
-    owner.handlers = {**owner.handlers, AGENT: on_message}
+    listen(owner, on_message)

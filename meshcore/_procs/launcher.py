@@ -11,6 +11,9 @@ MAX_HOSTS = 1024
 
 
 class _ThisMachine(Hosts):
+    def __init__(self, hosts: int) -> None:
+        self.is_alone = hosts == 1
+
     async def start_agent(self, index: int, boot: bytes, local: ProcessStarter) -> Process:
         return await local.start(boot, {})
 
@@ -29,4 +32,4 @@ class Local(Launcher):
         check_number("hosts", self.hosts, 1, MAX_HOSTS, whole=True)
 
     def open(self, node: object, config: Config) -> contextlib.nullcontext[Hosts]:
-        return contextlib.nullcontext(_ThisMachine())
+        return contextlib.nullcontext(_ThisMachine(self.hosts))

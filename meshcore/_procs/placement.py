@@ -1,7 +1,8 @@
-"""Where each process goes, and the environment that it gets there."""
+"""What users are told of where their processes are, and the environment that those get."""
 
 import os
 from collections.abc import Callable, Mapping
+from signal import Signals
 from typing import TypeAlias
 
 import attrs
@@ -14,7 +15,8 @@ from meshcore._base.stored import Stored
 class Placement(Stored):
     """What a function given as `env=` knows of one process.
 
-    `rendezvous` is a free "host:port" on rank 0's host, new at each start of the mesh.
+    `rendezvous` is a free "host:port" on rank 0's host, new at each start of the whole mesh.
+    `gpus` has the names of those that `gpus=` has given it, as in its CUDA_VISIBLE_DEVICES.
 
     In a pool, the mesh is one `replica`, and `slot` tells apart the processes of all the replicas
     on this host. It is the lowest number that was free. Elsewhere both are `None`.
@@ -29,6 +31,20 @@ class Placement(Stored):
     rendezvous: str
     replica: int | None = None
     slot: int | None = None
+    gpus: tuple[str, ...] = ()
+
+
+@attrs.frozen(getstate_setstate=False)
+class Notice(Stored):
+    """A scheduler's warning to one host, as `on_notice=` is given it.
+
+    `ranks` has what the block has there: its processes' ranks, the places of a pool's replicas, or
+    that host's place in a `HostMesh`, where a spare has none.
+    """
+
+    host: str
+    signal: Signals
+    ranks: tuple[int, ...]
 
 
 Variables: TypeAlias = Mapping[str, "str | int | os.PathLike[str]"]

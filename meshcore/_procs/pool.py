@@ -1,21 +1,22 @@
 """A block's worker processes, rank by rank."""
 
-import bisect
 from collections.abc import Callable, Collection, Sequence
 
 import anyio
 
-from meshcore._actors.client.calls import Call
+from meshcore._actors.client.calls import Call, ask
 from meshcore._actors.client.client import Target
-from meshcore._actors.handles.runtime import Runtime
-from meshcore._actors.supervision.children import node_services_spec
+from meshcore._actors.policies import Restart
+from meshcore._actors.running.settings import Settings
+from meshcore._actors.supervision.children import Death, node_services_spec
 from meshcore._agent import messages
-from meshcore._base.config import Config
-from meshcore._base.loop import Notifier, logger
+from meshcore._base.errors import summarize
+from meshcore._base.loop import Notifier, logger, start_protected
 from meshcore._base.shape import Selection, Shape
-from meshcore._delivery.peer import DownReason, Peer
-from meshcore._procs.agents import Agents
-from meshcore._procs.placement import Env, Placement, encode_variables
+from meshcore._delivery.peer import Peer
+from meshcore._procs.blocks import Running
+from meshcore._procs.environments import Environments
+from meshcore._procs.remote_agent import Health, RemoteAgent
 
 _KILL_PATIENCE = 1.0
 
@@ -23,29 +24,22 @@ _KILL_PATIENCE = 1.0
 class ProcPool:
     can_replace = True
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        agents: Agents,
-        procs: Selection,
-        env: Env,
-        config: Config,
-        replica: int | None = None,
-    ) -> None:
+    def __init__(self, running: Running, procs: Selection, replica: int | None = None) -> None:
         """A `replica` shares its agents with the others."""
-        self.seed_node = agents.leader.ref
+        runtime, agents, config = running.node.runtime, running.agents, running.config
+        self.seed_node, self.name = agents.leader.ref, running.plan.name
         self.shape, self.procs, self.replica = procs.shape, procs.ranks, replica
         size = agents.layout.size
         self.services = self.shape if len(self.procs) == size else Shape({"rank": size})
         for rank, proc in enumerate(self.procs):
             agents.labels[proc] = self.shape.label(rank, replica)
-        self.on_death: Callable[[int, DownReason, bool], None] = (
-            lambda rank, down_reason, host_lost: None
-        )
+            agents.output.add_rank(proc, rank, replica)
+        self.on_death: Callable[[int, Death], None] = lambda rank, death: None
         self._runtime = runtime
         self._agents = agents
-        self._env = env
+        self._plan = running.plan
         self._config = config
+        self._environments = Environments(agents, running.plan, procs, replica)
         self._membership = runtime.client.memberships.follow(self.seed_node)
         # It follows before any route does, so that a failure precedes its effects (G6).
         self._membership.followers[self] = None
@@ -60,45 +54,58 @@ class ProcPool:
         self._retired: set[int] = set()  # any death is as planned
         self._is_terminating = False  # a clean exit is as planned
         self._ranks: dict[Peer, int] = {}
-        self._verdicts: dict[int, DownReason] = {}
-        self._rendezvous = ""
+        self._started_by: dict[int, RemoteAgent] = {}
+        self._not_set_up: set[int] = set()
+        self._verdicts: dict[int, Death] = {}  # on those that this node has had killed
+        self._starting = anyio.Lock(fast_acquire=True)
         self._changed = Notifier()
 
     @property
     def running(self) -> Collection[int]:
         return self._running - self._retired
 
-    def has_lost_a_host(self, procs: Collection[int]) -> bool:
-        lost, host_of = self._membership.lost_hosts, self._agents.layout.host_of
-        return bool(self._membership.ending) or any(host_of(proc) in lost for proc in procs)
+    @property
+    def has_collectives(self) -> bool:
+        return self._agents.has_collectives
+
+    def is_stranded(self, procs: Collection[int]) -> bool:
+        """Whether any has lost its host for good."""
+        agents = self._agents
+        return not agents.leading.is_up or any(agents.is_stranded(agents.at(it)) for it in procs)
 
     def retire(self, procs: Collection[int]) -> None:
         self._retired.update(procs)
 
-    async def replace(self, procs: Collection[int], *, as_a_mesh: bool) -> None:
+    async def find_hosts(self, procs: Collection[int]) -> dict[int, str]:
+        agents = self._agents
+        await self._replace_hosts({it for it in map(agents.at, procs) if not it.is_up})
+        return {
+            proc: f"was lost with its host, {agent.peer.ref.hostname}, whose agent {down.reason}"
+            + agents.why_stranded(agent)
+            for proc in procs
+            if (down := (agent := agents.at(proc)).peer.down_reason)
+        }
+
+    async def replace(self, procs: Collection[int]) -> None:
         if not procs:
             return
         self.retire(procs)
         with anyio.move_on_after(self._config.grace):
             await self._terminate(procs, drain=False, to_restart=True)
         await self._kill(procs)
-        if as_a_mesh and callable(self._env):
-            self._rendezvous = str(await self._agents.find_port(self.procs[0]) or self._rendezvous)
-        # Every environment is worked out first, since the user's function may raise.
-        for rank, env in [(rank, self._variables(rank)) for rank in procs]:
-            self._incarnations[rank] += 1
-            self._running.add(rank)
-            self._retired.discard(rank)
-            neighbours, label = self._agents.neighbours(rank), self._agents.labels[rank]
-            start = messages.Start(rank, self._incarnations[rank], env, neighbours, label)
-            self._agents.tell_host_of(rank, start)
+        await self._replace_hosts(set(filter(self._is_to_be_left, {*map(self._agents.at, procs)})))
+        async with self._starting:
+            await self._start(procs)
         self.membership_changed(list(procs))  # its host may be lost already
-        await self.wait_until_started(procs)
+        await self._wait_for(procs, self._is_starting)
+        if self._plan.setup is not None and not self._is_terminating:
+            settings = Settings.here() if self._runtime.remoting.platform.is_real else None
+            async with anyio.create_task_group() as group:
+                for rank in filter(self._running.__contains__, procs):
+                    start_protected(group, self._set_up, rank, settings)
 
     async def wait_until_started(self, procs: Collection[int]) -> None:
-        for rank in procs:
-            while not self._is_terminating and (rank in self._retired or self._is_starting(rank)):
-                await self._changed.wait()
+        await self._wait_for(procs, lambda it: it in self._running and self._is_unready(it))
 
     async def terminate_children(self, *, drain: bool) -> None:
         self._is_terminating = True
@@ -133,39 +140,93 @@ class ProcPool:
             self._agents.release(proc)
 
     def membership_changed(self, ranks: Sequence[int]) -> None:
-        membership, deaths = self._membership, []
-        for rank in filter(self._incarnations.__contains__, ranks):
-            host_lost = self.has_lost_a_host([rank])
-            down_reason = (
-                membership.down_reason(rank) if host_lost or self._has_reported(rank) else None
-            )
-            if down_reason is not None and rank in self._running:
+        deaths = []
+        for rank in filter(self._running.__contains__, ranks):
+            if death := self._death_of(rank):
                 self._running.remove(rank)
-                deaths.append((rank, self._verdicts.pop(rank, down_reason), host_lost))
-            elif down_reason is None and self._has_reported(rank):
-                peer = self._runtime.remoting.peer(membership.members[rank].ref)
+                deaths.append((rank, self._verdicts.pop(rank, death)))
+            elif self._has_reported(rank):
+                peer = self._runtime.remoting.peer(self._membership.members[rank].ref)
                 if peer not in self._ranks:
                     peer.on_death.append(self._on_peer_down)
                     self._ranks[peer] = rank
         # Only now, since a supervisor's response changes the membership, and so comes back here.
-        for rank, down_reason, host_lost in deaths:
-            expected = rank in self._retired or (self._is_terminating and down_reason.clean)
+        for rank, death in deaths:
+            expected = rank in self._retired or (self._is_terminating and death.is_clean)
             if not expected and not self._runtime.guard.is_closed:
-                self.on_death(rank, down_reason, host_lost)
+                self.on_death(rank, death)
         self._changed.notify()
+
+    def _death_of(self, rank: int) -> Death | None:
+        membership, agents, agent = self._membership, self._agents, self._started_by[rank]
+        lost = membership.lost_hosts.get(agent.peer.ref.id) or membership.ending
+        down_reason = (self._has_reported(rank) and membership.down_reason(rank)) or lost
+        if not down_reason:
+            return None
+        reason, is_final = down_reason.reason, bool(lost) and not agents.may_replace(agent)
+        return Death(reason + agents.why_stranded(agent), down_reason.clean, is_final)
+
+    def _is_to_be_left(self, agent: RemoteAgent) -> bool:
+        """One that is about to stop is left as soon as this block has nothing running there."""
+        if agent.health is Health.ENDING and self.replica is None:
+            return all(self._started_by[rank] is not agent for rank in self._running)
+        return not agent.is_up
+
+    async def _replace_hosts(self, leaving: Collection[RemoteAgent]) -> None:
+        if leaving:
+            async with anyio.create_task_group() as group:
+                for host, agent in enumerate(self._agents.hosts):
+                    if agent in leaving:
+                        start_protected(group, self._agents.replace, host)
+
+    async def _start(self, procs: Collection[int]) -> None:
+        agents, policy = self._agents, self._plan.on_failure
+        hung_after = policy.hung_after if isinstance(policy, Restart) else None
+        chosen = {rank: agents.at(rank) for rank in procs}  # as those that the GPUs are asked of
+        environments = await self._environments.work_out(procs, is_whole=not self._running)
+        for rank, env in environments.items():
+            self._incarnations[rank] += 1
+            self._running.add(rank)
+            self._retired.discard(rank)
+            self._started_by[rank] = chosen[rank]
+            if self._plan.setup is not None:
+                self._not_set_up.add(rank)
+            who = agents.neighbours(rank), self._plan.qualify("worker") + agents.labels[rank]
+            start = messages.Start(rank, self._incarnations[rank], env, *who, hung_after)
+            messages.tell(chosen[rank].peer, start)
+
+    async def _set_up(self, rank: int, settings: Settings | None) -> None:
+        service = Target(self._runtime.client, self._services, (rank,))
+        try:
+            await ask(service, "take_settings", settings)  # which say where to import it from
+            await ask(service, "set_up", self._plan.setup)
+        except Exception as error:
+            self._condemn(rank, Death(f"failed: its setup raised {summarize(error)}", error=error))
+            await self._wait_until_gone([rank])
+        self._not_set_up.discard(rank)
+        self._changed.notify()
+
+    def _condemn(self, rank: int, death: Death) -> None:
+        if rank in self._running:
+            self._verdicts.setdefault(rank, death)
+            self._agents.tell_host_of(rank, messages.Kill(rank))
+
+    async def _wait_for(self, procs: Collection[int], is_pending: Callable[[int], bool]) -> None:
+        for rank in procs:
+            while not self._is_terminating and (rank in self._retired or is_pending(rank)):
+                await self._changed.wait()
+
+    def _is_unready(self, rank: int) -> bool:
+        return rank in self._not_set_up or not self._has_reported(rank)
 
     def _on_peer_down(self, peer: Peer) -> None:
         """A live worker that this node has given up on is of no use, so make its death a fact."""
         rank = self._ranks.pop(peer)
-        is_current = rank in self._running and self._membership.members[rank].ref.id == peer.ref.id
-        if (
-            peer.down_reason
-            and is_current
-            and self._has_reported(rank)
-            and not self._runtime.guard.is_closed
-        ):
-            self._verdicts[rank] = peer.down_reason
-            self._agents.tell_host_of(rank, messages.Kill(rank))
+        is_current = (
+            self._has_reported(rank) and self._membership.members[rank].ref.id == peer.ref.id
+        )
+        if peer.down_reason and is_current and not self._runtime.guard.is_closed:
+            self._condemn(rank, Death(peer.down_reason.reason, is_clean=peer.down_reason.clean))
 
     def _has_reported(self, rank: int) -> bool:
         member = self._membership.members.get(rank)
@@ -200,23 +261,3 @@ class ProcPool:
         for rank in procs:
             while rank in self._running:
                 await self._changed.wait()
-
-    def _variables(self, proc: int) -> dict[bytes, bytes]:
-        if not callable(self._env):
-            return encode_variables(self._env or {})
-        layout, rank = self._agents.layout, self.procs.index(proc)
-        host = layout.host_of(proc)
-        slots = layout.ranks_of(host)
-        first, end = (bisect.bisect_left(self.procs, at) for at in (slots.start, slots.stop))
-        placement = Placement(
-            rank=rank,
-            coords=self.shape.coords(rank),
-            size=self.shape.size,
-            host=layout.agents[host].hostname,
-            local_rank=rank - first,
-            local_size=end - first,
-            rendezvous=self._rendezvous,
-            replica=self.replica,
-            slot=None if self.replica is None else slots.index(proc),
-        )
-        return encode_variables(self._env(placement))

@@ -21,7 +21,8 @@ from meshcore._actors.handles.runtime import (
 )
 from meshcore._actors.model.messages import Ref
 from meshcore._actors.node import Node, node_of
-from meshcore._actors.policies import Policy
+from meshcore._actors.policies import Policy, check_scope
+from meshcore._actors.supervision.children import Death
 from meshcore._actors.supervision.spawning import Spawner
 from meshcore._actors.supervision.supervisor import Supervisor
 from meshcore._base.blocking import Block, Handle, LoopToken, aio_form
@@ -36,9 +37,9 @@ from meshcore._base.errors import (
 )
 from meshcore._base.owner_scope import OwnerScope
 from meshcore._base.shape import Selection, parse_shape
-from meshcore._delivery.peer import DownReason
-from meshcore._procs.blocks import MAX_PER_HOST, Plan, Running, open_block
+from meshcore._procs.blocks import MAX_PER_HOST, Running, as_block, open_block
 from meshcore._procs.placement import Env
+from meshcore._procs.plans import Folder, Modules, OnNotice, Plan
 from meshcore._procs.pool import ProcPool
 from meshcore.abc import Launcher
 
@@ -178,9 +179,15 @@ def _arrive(supervisor: Ref, seed_node: str, selection: Selection) -> ProcMesh:
 def open_procs(
     shape: int | Mapping[str, int],
     *,
-    launcher: Launcher | None = None,
+    launcher: "Launcher | blocking.HostMesh | None" = None,
     env: Env = None,
+    gpus: float | None = None,
+    preload: Modules = (),
+    setup: Callable[[], object] | None = None,
+    name: str | None = None,
+    log_dir: Folder = None,
     on_failure: Policy = None,
+    on_notice: OnNotice = None,
     on_undeliverable: Callable[[Undeliverable], object] | None = None,
     config: Config | None = None,
     node: "Node | blocking.Node | None" = None,
@@ -192,40 +199,62 @@ def open_procs(
 
     Args:
         shape: How many processes, or the size of each named dimension.
-        launcher: Where they run. The default is this machine.
+        launcher: Where they run, which may be a `HostMesh`. The default is this machine.
         env: Variables to add to their environment, or a function from a `Placement` to those.
+        gpus: How many each gets for its own, or a fraction of one. Too few is a `UsageError`.
+        preload: Modules to import once on each host, before the processes are forked.
+        setup: A function that each process runs first, after a restart too.
+        name: It goes before each line of their output, and before their names in errors.
+        log_dir: A folder on this machine, where each rank's output is also added to a file.
         on_failure: A function to call with each `Failure`, or a `Restart`. By default the block
             is cancelled, and raises `SupervisionError`.
+        on_notice: A function to call with each `Notice`.
         on_undeliverable: A function to call with each cast, from code outside any actor, that
             comes back. The default is a `SupervisionError`.
         config: Settings. The default is the node's.
         node: The default is that of the enclosing block or actor, or else a new one.
     """
     sizes = parse_shape(shape)
-    plan = Plan.check(launcher, env, on_failure, on_undeliverable, config, node)
+    plan = Plan.check(
+        launcher,
+        env=env,
+        gpus=gpus,
+        preload=preload,
+        setup=setup,
+        name=name,
+        log_dir=log_dir,
+        on_failure=on_failure,
+        on_notice=on_notice,
+        on_undeliverable=on_undeliverable,
+        config=config,
+        node=node,
+    )
+    check_scope(on_failure, sizes)
     if not (hosts := plan.launcher.hosts) <= sizes.size <= hosts * MAX_PER_HOST:
         raise InvalidValue(
             f"cannot put {sizes.size} processes on {hosts} host(s): "
             f"each takes from 1 to {MAX_PER_HOST}"
         )
-    supervise = functools.partial(_supervise, plan, Selection.whole(sizes))
-    return Block(open_block(plan, sizes.size, supervise), plan.loop)
+    supervise = functools.partial(_supervise, Selection.whole(sizes))
+    return as_block(plan, open_block(plan, sizes.size, supervise))
 
 
-async def _supervise(plan: Plan, whole: Selection, running: Running) -> None:
-    node, config, block = running.node, running.config, running.block
-    pool = ProcPool(node.runtime, running.agents, whole, plan.env, config)
+async def _supervise(whole: Selection, running: Running) -> None:
+    plan, node, block, agents = running.plan, running.node, running.block, running.agents
+    pool = ProcPool(running, whole)
     supervisor = Supervisor(
-        node.supervisors, pool, block, config, plan.on_failure, plan.on_undeliverable
+        node.supervisors, pool, block, running.config, plan.on_failure, plan.on_undeliverable
     )
+    running.notices.ranks_on = lambda host: tuple(agents.layout.ranks_of(host))
 
-    def died_at_birth(rank: int, down_reason: DownReason, host_lost: bool) -> None:
-        reason = f"worker{whole.shape.label(rank)} did not start: it {down_reason.reason}"
-        block.fail(SupervisionError(Failure(rank, None, reason)))
+    def died_at_birth(rank: int, death: Death) -> None:
+        who = plan.qualify("worker") + whole.shape.label(rank)
+        reason = f"{who} did not start: it {death.reason}"
+        block.fail(SupervisionError(Failure(rank, None, reason, death.error)))
 
     async def start() -> ProcMesh:
         pool.on_death = died_at_birth
-        await pool.replace(whole.ranks, as_a_mesh=True)
+        await pool.replace(whole.ranks)
         pool.on_death = supervisor.strategy.process_died
         ownership = Ownership(node, supervisor, block)
         return ProcMesh(node.runtime, supervisor.ref, pool.seed_node.id, whole, ownership)

@@ -10,6 +10,8 @@ free. So it needs no agent of its own, and its start costs only the forks.
 
 import functools
 import itertools
+import math
+from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -29,12 +31,15 @@ from meshcore._actors.running.child_specs import ChildSpec
 from meshcore._actors.supervision.children import ChildState
 from meshcore._actors.supervision.shutdown import Meet
 from meshcore._actors.supervision.supervisor import Supervisor
+from meshcore._agent import messages
 from meshcore._base.errors import ActorDied, Failure, InvalidValue, UsageError
 from meshcore._base.owner_scope import OwnerScope
 from meshcore._base.shape import Selection, Shape
 from meshcore._delivery.membership import Phase
-from meshcore._procs.blocks import MAX_PER_HOST, Plan, Running, open_block
+from meshcore._procs.blocks import MAX_PER_HOST, Running, open_block
+from meshcore._procs.plans import Plan
 from meshcore._procs.pool import ProcPool
+from meshcore._procs.remote_agent import Health
 
 _NONE = Selection(Shape({"rank": 0}), ())
 
@@ -81,20 +86,25 @@ class Replica:
 
     _supervisor: Supervisor
 
-    def __init__(self, plan: Plan, running: Running, procs: Selection, number: int) -> None:
+    def __init__(self, running: Running, procs: Selection, number: int) -> None:
         self.number = number
         self.meshes: dict[Deployment, MeshSpec] = {}
-        self._plan = plan
+        self.hosts = {running.agents.layout.host_of(proc) for proc in procs.ranks}
         self._running = running
         self._procs = procs
         self._block: OwnerScope[None] = OwnerScope()
-        runtime = running.node.runtime
-        self._pool = ProcPool(runtime, running.agents, procs, plan.env, running.config, number)
+        self._pool = ProcPool(running, procs, number)
         self.hurry = self._block.hurry
 
     @property
-    def has_lost_a_host(self) -> bool:
-        return self._pool.has_lost_a_host(self._procs.ranks)
+    def is_stranded(self) -> bool:
+        """Whether it has lost a host for good."""
+        return self._pool.is_stranded(self._procs.ranks)
+
+    @property
+    def health(self) -> Health:
+        """That of its worst host."""
+        return max(self._running.agents.hosts[host].health for host in self.hosts)
 
     @property
     def is_restarting(self) -> bool:
@@ -154,7 +164,7 @@ class Replica:
             self._block,
             running.config,
             policy,
-            self._plan.on_undeliverable,
+            running.plan.on_undeliverable,
         )
         supervisor.meet = meet
         pool.on_death = supervisor.strategy.process_died
@@ -172,16 +182,15 @@ class Replica:
 class ReplicaHosts:
     """What `open_replica_hosts` gives."""
 
-    def __init__(
-        self, plan: Plan, running: Running, pool: ProcPool, supervisor: Supervisor
-    ) -> None:
+    def __init__(self, running: Running, supervisor: Supervisor) -> None:
         self.node: Node = node_of(running.node)
         runtime = running.node.runtime
         self.check_usable = runtime.guard.check_usable
         self.see_started_calls_out = supervisor.see_casts_out
-        self._plan = plan
+        self.notices = running.notices
+        self.replace = running.agents.replace
         self._running = running
-        self._pool = pool
+        self._room: list[float] = []  # on each host, for how many more processes
         self._supervisor = supervisor
 
     @property
@@ -189,7 +198,7 @@ class ReplicaHosts:
         return self._running.block.failure
 
     def leave_output_unlabelled(self) -> None:
-        self._running.agents.labels_output = False
+        self._running.agents.output.is_labelled = False
 
     async def new_deployment(
         self, ranks: int, cls: Any, args: Sequence[object], kwargs: Mapping[str, object]
@@ -207,22 +216,44 @@ class ReplicaHosts:
         )
         return Deployment(self._running, spec, ranks, child_spec)
 
+    def health_of(self, host: int) -> Health:
+        return self._running.agents.hosts[host].health
+
+    async def wait_until_lost(self, host: int) -> None:
+        await self._running.agents.hosts[host].wait_until_lost()
+
+    async def count_room(self) -> None:
+        """Before some calls of `new_replica`, since other blocks may hold GPUs."""
+        agents, gpus = self._running.agents, self._running.plan.gpus
+        questions: dict[Any, Any] = dict.fromkeys(agents.hosts, messages.CountRoom(gpus or 0))
+        room = await agents.ask(questions, int) if gpus else {}
+        self._room = [room.get(agent, math.inf) for agent in agents.hosts]
+
     def new_replica(self, number: int, shape: Shape, span: int) -> Replica:
-        """On the `span` hosts that have the fewest processes. Its block must then be opened."""
-        layout, in_use = self._running.agents.layout, self._running.agents.labels
-        hosts = [layout.ranks_of(host) for host in range(len(layout.agents))]
-        live = [ranks for ranks in hosts if not self._pool.has_lost_a_host(ranks[:1])] or hosts
-        loads = [0] * len(hosts)
-        for rank in in_use:
-            loads[layout.host_of(rank)] += 1
-        chosen = sorted(live, key=lambda ranks: loads[layout.host_of(ranks[0])])[:span]
+        """On the `span` hosts with the fewest drawbacks. Its block must then be opened."""
+        agents = self._running.agents
+        layout, in_use = agents.layout, agents.labels
+        loads = Counter(map(layout.host_of, in_use))
+
+        def drawbacks(host: int) -> tuple[bool, Health, int]:
+            return (
+                self._room[host] < math.ceil(shape.size / span),
+                self.health_of(host),
+                loads[host],
+            )
+
+        everyone = range(len(agents.hosts))
+        usable = [host for host in everyone if not agents.is_stranded(agents.hosts[host])]
+        chosen = sorted(usable or everyone, key=drawbacks)[:span]
         procs: list[int] = []
-        for at, ranks in enumerate(chosen):
-            share = len(range(at, shape.size, len(chosen)))
-            procs += itertools.islice((rank for rank in ranks if rank not in in_use), share)
+        for at, host in enumerate(chosen):
+            self._room[host] -= (share := len(range(at, shape.size, len(chosen))))
+            procs += itertools.islice(
+                (it for it in layout.ranks_of(host) if it not in in_use), share
+            )
         if len(procs) < shape.size:
             raise InvalidValue(f"replica {number} would take a host past {MAX_PER_HOST} processes")
-        return Replica(self._plan, self._running, Selection(shape, tuple(sorted(procs))), number)
+        return Replica(self._running, Selection(shape, tuple(sorted(procs))), number)
 
 
 class _NoProcs(ProcPool):
@@ -235,16 +266,15 @@ class _NoProcs(ProcPool):
 
 def open_replica_hosts(plan: Plan) -> AbstractAsyncContextManager[ReplicaHosts]:
     """A block with no process of its own. Its replicas' blocks must be inside it."""
-    return open_block(plan, plan.launcher.hosts * MAX_PER_HOST, functools.partial(_supervise, plan))
+    return open_block(plan, plan.launcher.hosts * MAX_PER_HOST, _supervise)
 
 
-async def _supervise(plan: Plan, running: Running) -> None:
+async def _supervise(running: Running) -> None:
     async def ready() -> ReplicaHosts:
-        return ReplicaHosts(plan, running, pool, supervisor)
+        return ReplicaHosts(running, supervisor)
 
-    node, config = running.node, running.config
-    pool = _NoProcs(node.runtime, running.agents, _NONE, None, config)
+    pool, on_undeliverable = _NoProcs(running, _NONE), running.plan.on_undeliverable
     supervisor = Supervisor(
-        node.supervisors, pool, running.block, config, None, plan.on_undeliverable
+        running.node.supervisors, pool, running.block, running.config, None, on_undeliverable
     )
     await supervisor.run(ready)

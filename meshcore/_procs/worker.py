@@ -5,11 +5,13 @@ from collections.abc import Callable
 
 import attrs
 
-from meshcore._actors.core import NodePlan, run_node
+from meshcore._actors.core import NodeCore, NodePlan, run_node
 from meshcore._actors.handles.runtime import Runtime
 from meshcore._actors.running.settings import Settings
-from meshcore._agent.messages import Boot, Hello, tell
+from meshcore._agent.messages import Boot, Hello, Message, Terminate, Watch, listen, tell
 from meshcore._base.address import TcpAddress
+from meshcore._base.loop import start_protected
+from meshcore._delivery.peer import Peer
 from meshcore._procs.forwarding import Forwarding
 from meshcore._transport.platform import Platform
 
@@ -17,16 +19,18 @@ from meshcore._transport.platform import Platform
 _NESTED_SHARE = 0.4
 
 
-async def run_worker(boot: Boot, platform: Platform) -> None:
+async def run_worker(
+    boot: Boot, platform: Platform, on_open: Callable[[NodeCore], object] = lambda node: None
+) -> None:
     assert boot.agent is not None
     config = attrs.evolve(boot.config, grace=boot.config.grace * _NESTED_SHARE)
-    listen = None if boot.tcp_host is None else TcpAddress(boot.tcp_host, 0)
+    address = None if boot.tcp_host is None else TcpAddress(boot.tcp_host, 0)
     plan = NodePlan(
         boot.ref(platform),
         boot.keyring,
         platform,
         config,
-        listen,
+        address,
         boot.rank,
         config.grace,
         boot.owner,
@@ -36,8 +40,19 @@ async def run_worker(boot: Boot, platform: Platform) -> None:
         sharing.owner = boot.owner.id
         if platform.is_real:
             node.service.follow = _follower(node.runtime, boot)
-        tell(node.remoting.peer(boot.agent), Hello())
+        on_open(node)
+        _meet_agent(node, node.remoting.peer(boot.agent))
         await node.service.terminated.wait()
+
+
+def _meet_agent(node: NodeCore, agent: Peer) -> None:
+    def on_message(message: Message) -> None:
+        if isinstance(message, Terminate):
+            start_protected(node.remoting.group, node.service.terminate_early, message.reason)
+
+    node.service.watch_for_hangs = lambda actor, seconds: tell(agent, Watch(actor, seconds))
+    listen(agent, on_message)
+    tell(agent, Hello())
 
 
 def _follower(runtime: Runtime, boot: Boot) -> Callable[[Settings], None]:

@@ -31,6 +31,11 @@ class Layout(msgspec.Struct, frozen=True, array_like=True):
         first, last = (-(-at * self.size // len(self.agents)) for at in (host, host + 1))
         return range(first, last)
 
+    def ranks_under(self, agent: NodeRef) -> range:
+        """None, once it has been replaced."""
+        ids = [each.id for each in self.agents]
+        return self.ranks_of(ids.index(agent.id)) if agent.id in ids else range(0)
+
 
 class Stop(NamedTuple):
     rank: int

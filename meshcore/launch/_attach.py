@@ -7,6 +7,7 @@ registered, losing that relay ends nothing, for the job's own agents are the bet
 
 import contextlib
 import functools
+import signal
 import sys
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, Final
@@ -28,8 +29,9 @@ from meshcore import (
 from meshcore._base.address import parse_tcp_address
 from meshcore._base.errors import InvalidValue
 from meshcore.abc import Readable
-from meshcore.launch._remote import PathLike, Remote, Shells, first_error_only, words
-from meshcore.launch._shells import Relayed, Subprocess, ending, relaying
+from meshcore.launch._remote import PathLike, Remote, Shells, words
+from meshcore.launch._shells import Relayed, Shell, Subprocess, ending, relaying
+from meshcore.launch._survey import first_error_only
 
 _NAME: Final = "meshcore agent"
 _STDIN, _EXIT = 0, -1
@@ -63,22 +65,29 @@ class Attach(Remote):
 
     @contextlib.asynccontextmanager
     async def _start(self, node: Node) -> AsyncIterator[Shells]:
-        doormen: dict[str, ActorMesh[Any]] = {}
-
-        async def find(address: str) -> None:
+        async def find(index: int) -> None:
+            address = self._addresses[index]
             try:
-                doormen[address] = await node.lookup(address, _NAME, self._timeout)
+                services[index] = await node.lookup(address, _NAME, self._timeout)
             except MeshError as error:
                 error.args = (f"cannot attach to the agent at {address}: {error}",)
                 raise
 
+        def start(index: int) -> Shell:
+            return add(functools.partial(self._relay, node, services[index]))
+
+        async def restart(index: int) -> Shell:
+            """With whatever next waits at that address, as a StatefulSet's new pod does."""
+            await find(index)
+            return start(index)
+
+        services: dict[int, ActorMesh[Any]] = {}
         with first_error_only():
             async with anyio.create_task_group() as group:
-                for address in self._addresses:
-                    group.start_soon(find, address)
-        relays = [functools.partial(self._relay, node, doormen[each]) for each in self._addresses]
-        async with relaying(relays) as shells:
-            yield list(zip(self._addresses, shells, strict=True))
+                for index in range(self.hosts):
+                    group.start_soon(find, index)
+        async with relaying() as add:
+            yield Shells(self._addresses, list(map(start, range(self.hosts))), restart)
 
     async def _relay(self, node: Node, service: ActorMesh[Any], shell: Relayed) -> None:
         async def give_input(stdin: SendPort[bytes | None]) -> None:
@@ -115,11 +124,32 @@ class Attach(Remote):
 
 
 class AgentService(Actor):
+    def __init__(self) -> None:
+        self._jobs: dict[Subprocess, anyio.Event] = {}  # each is set when its job ends
+        self._is_closing = False
+
+    @endpoint(concurrent=True)
+    async def give_notice(self, number: int) -> None:
+        """After SIGTERM it takes no more jobs, and returns when it has none."""
+        self._is_closing |= number == signal.SIGTERM
+        for shell in self._jobs:
+            shell.send_signal(number)
+        for ended in list(self._jobs.values()) if number == signal.SIGTERM else ():
+            await ended.wait()
+
     @endpoint
     async def start(self, python: str | None, output: SendPort[tuple[int, Any]]) -> None:
         """`output` gets a port for an agent's stdin, then what that writes, then its exit code."""
+
+        async def keep() -> None:
+            await _keep(shell, output)
+            self._jobs.pop(shell).set()
+
+        if self._is_closing:
+            raise MeshError("`meshcore agent --listen` is stopping")
         shell = Subprocess([python or sys.executable, "-m", "meshcore", "agent"])
-        current_actor().nursery.start_soon(_keep, shell, output)
+        self._jobs[shell] = anyio.Event()
+        current_actor().nursery.start_soon(keep)
 
 
 async def _keep(shell: Subprocess, output: SendPort[tuple[int, Any]]) -> None:
@@ -159,9 +189,11 @@ async def _keep(shell: Subprocess, output: SendPort[tuple[int, Any]]) -> None:
 
 
 @contextlib.asynccontextmanager
-async def open_for_jobs(address: str, config: Config) -> AsyncIterator[str]:
-    """Take jobs for the length of the block. It gives the address, with its port filled in."""
+async def open_for_jobs(
+    address: str, config: Config
+) -> AsyncIterator[tuple[str, ActorMesh[AgentService]]]:
+    """Take jobs for the length of the block. The address that it gives has its port filled in."""
     async with open_node(str(parse_tcp_address(address)), config) as node:
         service = await node.options(name=_NAME).spawn(AgentService)
-        yield node.address
+        yield node.address, service
         await service.aclose()

@@ -51,4 +51,4 @@ async def run_commands(commands: Mapping[str, Sequence[str]]) -> AsyncIterator[S
     async with ending([]) as shells:
         for command in commands.values():
             shells.append(Subprocess(command))
-        yield list(zip(commands, shells, strict=True))
+        yield Shells(list(commands), shells)

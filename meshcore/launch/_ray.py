@@ -13,7 +13,7 @@ from meshcore._actors.node import core_of
 from meshcore._base.errors import InvalidType, summarize
 from meshcore._base.loop import logger
 from meshcore.launch._remote import PathLike, Remote, Shells
-from meshcore.launch._shells import Relayed, relaying
+from meshcore.launch._shells import Relayed, Shell, relaying
 
 _QUIET_WAIT = 3.0
 
@@ -47,7 +47,15 @@ class Ray(Remote):
 
     @contextlib.asynccontextmanager
     async def _start(self, node: Node) -> AsyncIterator[Shells]:
+        async def start(bundle: int) -> Shell:
+            """If its node has died, Ray puts the bundle on another."""
+            if bundle in actors:
+                ray.kill(actors[bundle])
+            actors[bundle] = self._make_actor(ray, group, bundle)
+            return add(functools.partial(_relay, node, actors[bundle]))
+
         ray: Any = sys.modules.get("ray")
+        actors: dict[int, Any] = {}
         if ray is None or not ray.is_initialized():
             raise UsageError("call ray.init() before opening processes with the Ray launcher")
         try:
@@ -56,10 +64,9 @@ class Ray(Remote):
             raise UsageError(f"Ray refuses resources={self._resources}: {error}") from error
         try:
             await self._wait_for_resources(node, group.ready())
-            actors = [self._make_actor(ray, group, at) for at in range(self.hosts)]
-            relays = [functools.partial(_relay, node, actor) for actor in actors]
-            async with relaying(relays) as shells:
-                yield [(f"Ray bundle {at}", shell) for at, shell in enumerate(shells)]
+            async with relaying() as add:
+                names = [f"Ray bundle {at}" for at in range(self.hosts)]
+                yield Shells(names, [await start(at) for at in range(self.hosts)], start)
         finally:
             with anyio.move_on_after(10, shield=True):  # this kills the actors too
                 copier = core_of(node).bulk_transport.resources.copier
@@ -100,7 +107,14 @@ def _define_actor() -> type:
             pipes: Any = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
             popen: Any = subprocess.Popen
             # Ray kills an actor's children and its group, and the agent needs time to clean up.
-            command = ["sh", "-c", '"$@"; exit', "sh", python or sys.executable, *args]
+            command = [
+                "sh",
+                "-c",
+                'trap : TERM USR1 USR2; "$@"; exit',
+                "sh",
+                python or sys.executable,
+                *args,
+            ]
             self.process = popen(command, start_new_session=True, **pipes)
             self.selector = selectors.DefaultSelector()
             self.selector.register(self.process.stdout, selectors.EVENT_READ, 1)

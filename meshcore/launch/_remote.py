@@ -1,47 +1,44 @@
-"""What all launchers but `Local` have in common, once they have a shell on each host.
-
-A host's name says little about how to reach it: it may have several interfaces, and resolve to
-loopback. So the owner listens for a moment on each address that it has, and each agent tries them
-all. The job uses the first that all of them reached, and each host the address that it came from.
-"""
+"""What all launchers but `Local` have in common, once they have a shell on each host."""
 
 import contextlib
 import os
 import shlex
 import sys
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import NoReturn, TypeAlias
+from typing import TypeAlias
 
-import anyio
 import msgspec
-from anyio.abc import TaskGroup
 
-from meshcore import Config, ConnectTimeout, MeshError, Node, UsageError
+from meshcore import Config, Node, UsageError
 from meshcore._actors.node import core_of
-from meshcore._actors.platform import current_platform
 from meshcore._agent.messages import decode_boot
-from meshcore._agent.output import LineReader, describe_exit, watch
-from meshcore._base.address import TcpAddress
 from meshcore._base.config import check_number
 from meshcore._base.deadline import Deadline
-from meshcore._base.errors import InvalidType, InvalidValue, leaves
-from meshcore._base.loop import logger, native, start_protected
+from meshcore._base.errors import InvalidType, InvalidValue
+from meshcore._base.loop import logger
 from meshcore._procs.launcher import MAX_HOSTS
 from meshcore._transport.interfaces import own_addresses
 from meshcore._transport.keys import Keyring
-from meshcore.abc import Connection, Hosts, Launcher, Listener, Process, ProcessStarter
+from meshcore.abc import Hosts, Launcher, Process, ProcessStarter
 from meshcore.launch._code import pack_code
-from meshcore.launch._handshake import REPLY, SIZE, VERSIONS, Go, Hello, Reply, line, proof
+from meshcore.launch._handshake import SIZE, Go, Reply
 from meshcore.launch._sealing import Recipient, seal
 from meshcore.launch._shells import Shell
+from meshcore.launch._survey import Survey
 
 PathLike: TypeAlias = str | os.PathLike[str]
-Shells: TypeAlias = Sequence[tuple[str, Shell]]  # with the name of each one's host
 
-_PROBE_PATIENCE = 10.0
+
+class Shells(msgspec.Struct, frozen=True):
+    """Each runs `meshcore agent` on one host."""
+
+    names: Sequence[str]
+    shells: Sequence[Shell]
+    # If the launcher can: start one on a new host, in place of the lost host of that number.
+    restart: Callable[[int], Awaitable[Shell]] | None = None
 
 
 class Remote(Launcher):
@@ -91,9 +88,10 @@ class Remote(Launcher):
         async with self._start(node) as shells:
             if self._has_a_queue:
                 deadline = Deadline.after(self._timeout)
-            survey = _Survey(shells, config.interface, deadline)
+            survey = Survey(shells.names, shells.shells, config.interface, deadline)
             address, replies = await survey.run(list(addresses))
-            hosts = _RemoteHosts(address, shells, replies, code, self._sends_key, self._env)
+            terms = _Terms(code, self._sends_key, self._env, config.interface, self._timeout)
+            hosts = _RemoteHosts(address, shells, replies, terms)
             hosts.deadline = deadline.at
             yield hosts
 
@@ -108,107 +106,6 @@ class _Code(msgspec.Struct, frozen=True):
         return cls(seal(packed, hosts.public), hosts.private) if packed else cls()
 
 
-class _Survey:
-    def __init__(self, shells: Shells, interface: str | None, deadline: Deadline) -> None:
-        self._shells = shells
-        self._interface = interface
-        self._deadline = deadline
-        self._token = os.urandom(16).hex()
-        self._replies: dict[int, Reply] = {}
-        self._stderr = [LineReader(shell.stderr, _log) for _, shell in shells]
-
-    async def run(self, addresses: list[str]) -> tuple[str, list[Reply]]:
-        """The owner's address, and what each host said."""
-        # An agent has not been told the job's Config yet.
-        network = current_platform(Config()).network
-        with contextlib.ExitStack() as stack:
-            listeners = []
-            for ip in addresses:
-                with contextlib.suppress(OSError):  # it is not usable yet, or no longer
-                    listener = network.listen(TcpAddress(ip, 0))
-                    listeners.append(stack.enter_context(contextlib.closing(listener)))
-            with first_error_only():
-                await self._hear_from_all(listeners)
-        for ip in addresses:
-            if all(ip in reply.reached for reply in self._replies.values()):
-                return ip, [self._replies[at] for at in range(len(self._shells))]
-        found = {
-            ", ".join(reply.reached) or "none": self._shells[at][0]
-            for at, reply in self._replies.items()
-        }
-        raise MeshError(
-            f"none of our addresses ({', '.join(addresses)}) is reached by every host: "
-            + "; ".join(f"{name} reaches {some}" for some, name in found.items())
-            + ". Is there a firewall?"
-        )
-
-    async def _hear_from_all(self, listeners: list[Listener]) -> None:
-        addresses = [each.address for each in listeners if isinstance(each.address, TcpAddress)]
-        hello = line(
-            Hello(VERSIONS, addresses, self._token, self._interface, _PROBE_PATIENCE, native().name)
-        )
-        async with anyio.create_task_group() as answering:
-            for listener in listeners:
-                answering.start_soon(self._accept, listener, answering)
-            with anyio.CancelScope(deadline=self._deadline.at):
-                async with anyio.create_task_group() as group:
-                    for at in range(len(self._shells)):
-                        group.start_soon(self._hear_from, at, hello)
-            answering.cancel_scope.cancel()
-        if silent := [at for at in range(len(self._shells)) if at not in self._replies]:
-            names = ", ".join(self._shells[at][0] for at in silent[:16])
-            more = f" and {len(silent) - 16} more" if len(silent) > 16 else ""
-            tail = self._stderr[silent[0]].tail
-            raise ConnectTimeout(
-                f"no agent started on {names}{more} within {self._deadline.timeout:g} s"
-                + (f"; the launcher's last output: {tail}" if tail else "")
-            )
-
-    async def _accept(self, listener: Listener, group: TaskGroup) -> NoReturn:
-        async def answer(connection: Connection) -> None:
-            with (
-                contextlib.closing(connection),
-                contextlib.suppress(OSError, MeshError),
-                anyio.move_on_after(_PROBE_PATIENCE),
-            ):
-                binding = await connection.secure(dialler=False)
-                await connection.send_all(proof(self._token, binding))
-
-        while True:
-            try:
-                start_protected(group, answer, await listener.accept())
-            except OSError:  # out of descriptors, until some of those have been answered
-                await anyio.sleep(0.05)
-
-    async def _hear_from(self, at: int, hello: bytes) -> None:
-        (name, shell), stderr = self._shells[at], self._stderr[at]
-
-        def on_stdout(lines: bytes) -> None:
-            for each in lines.splitlines():
-                if each.startswith(REPLY):
-                    self._replies[at] = msgspec.json.decode(each.removeprefix(REPLY), type=Reply)
-                    scope.cancel()
-                else:  # a login script's, say
-                    _log(each)
-
-        with anyio.CancelScope() as scope:
-            await shell.send(hello)
-            how = describe_exit(
-                await watch(shell, LineReader(shell.stdout, on_stdout), stderr), stderr.tail
-            )
-            raise MeshError(f"the agent on {name} could not be started: its launcher {how}")
-
-
-@contextlib.contextmanager
-def first_error_only() -> Iterator[None]:
-    """Hosts tend to fail for one reason, and that is enough to hear of."""
-    try:
-        yield
-    except ExceptionGroup as group:
-        first = leaves(group)[0]
-        raise first from first.__cause__
-
-
 def warn_of_ucx(config: Config) -> None:
     """For a job on several hosts."""
     if config.bulk == "ucx" and config.encrypt:
@@ -218,45 +115,55 @@ def warn_of_ucx(config: Config) -> None:
         )
 
 
-def _log(lines: bytes) -> None:
-    if text := lines.decode(errors="replace").strip():
-        logger.info("a launcher says: %s", text)
+class _Terms(msgspec.Struct, frozen=True):
+    """What is the same for every host of a job, those that come later too."""
+
+    code: _Code
+    sends_key: bool
+    env: dict[bytes, bytes]
+    interface: str | None
+    timeout: float | None
 
 
 class _RemoteHosts(Hosts):
     address: str
 
-    def __init__(
-        self,
-        address: str,
-        shells: Shells,
-        replies: list[Reply],
-        code: _Code,
-        sends_key: bool,
-        env: dict[bytes, bytes],
-    ) -> None:
+    def __init__(self, address: str, shells: Shells, replies: list[Reply], terms: _Terms) -> None:
         self.address = address
-        self._shells = shells
+        self.can_replace = shells.restart is not None
+        self._names = shells.names
+        self._shells = list(shells.shells)
+        self._restart = shells.restart
         self._replies = replies
-        self._env = env
-        self._code = code
-        self._sends_key = sends_key
+        self._terms = terms
         self._path = _users_path()
 
-    def on_registered(self) -> None:
-        for _, shell in self._shells:
-            shell.on_registered()
+    def on_registered(self, index: int) -> None:
+        self._shells[index].on_registered()
 
     def name(self, index: int) -> str:
-        return self._shells[index][0]
+        return self._names[index]
+
+    async def replace(self, index: int, *, is_lost: bool) -> None:
+        if self._restart is None or not is_lost:  # or the new one could be the same machine
+            return await super().replace(index, is_lost=is_lost)
+        shell, deadline = await self._restart(index), Deadline.after(self._terms.timeout)
+        try:
+            survey = Survey([self._names[index]], [shell], self._terms.interface, deadline)
+            _, (self._replies[index],) = await survey.run([self.address])
+        except BaseException:
+            shell.kill()
+            raise
+        self._shells[index], self.deadline = shell, max(self.deadline, deadline.at)
 
     async def start_agent(self, index: int, boot: bytes, local: ProcessStarter) -> Process:
-        if not self._sends_key:
+        terms, shell, reply = self._terms, self._shells[index], self._replies[index]
+        if not terms.sends_key:
             blank = msgspec.structs.replace(decode_boot(boot), keyring=Keyring(b"", b""))
             boot = msgspec.msgpack.encode(blank)
-        (name, shell), reply, code = self._shells[index], self._replies[index], self._code
-        place = reply.reached[self.address], self._path, os.getcwdb()
-        go = Go(name, *place, boot, self._env, len(code.sealed), code.key, self._sends_key)
+        place = self._names[index], reply.reached[self.address], self._path, os.getcwdb()
+        code = terms.code
+        go = Go(*place, boot, terms.env, len(code.sealed), code.key, terms.sends_key)
         sealed = seal(msgspec.msgpack.encode(go), reply.public_key)
         await shell.send(SIZE.pack(len(sealed)) + sealed)
         if code.sealed:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import TypeAlias
 
 import anyio
 
@@ -23,7 +24,8 @@ from meshcore.abc import Process
 _PATIENCE = 2.0  # for each of: the end of its stdin, SIGTERM and SIGKILL
 
 # If the owner is killed, a command's stdin ends, which lets an agent clean up. One that waits in a
-# queue or for a dead host does not read that, so this parent ends it a little later (G1).
+# queue or for a dead host does not read that, so this parent ends it a little later (G1). Neither
+# dies of a scheduler's SIGUSR1 or SIGUSR2.
 _MINDER = f"""
 import ctypes, os, select, signal, sys
 def pidfd_open(pid):
@@ -32,6 +34,8 @@ def pidfd_open(pid):
         sys.exit(f"cannot watch process {{pid}}: {{os.strerror(ctypes.get_errno())}}")
     return fd
 owner = pidfd_open(int(sys.argv[1]))
+for number in (signal.SIGUSR1, signal.SIGUSR2):
+    signal.signal(number, signal.SIG_IGN)
 if not (pid := os.fork()):
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
@@ -109,9 +113,9 @@ class Subprocess(Shell):
             with contextlib.suppress(OSError):
                 self._stdin.socket.shutdown(socket.SHUT_WR)
 
-    def terminate(self) -> None:
+    def send_signal(self, number: int) -> None:
         if self._popen.returncode is None:
-            os.killpg(self.pid, signal.SIGTERM)
+            os.killpg(self.pid, number)
 
     def close(self) -> None:
         self._stack.close()
@@ -182,23 +186,28 @@ async def ending(shells: list[Shell]) -> AsyncIterator[list[Shell]]:
                 shell.close()
 
 
+Relay: TypeAlias = Callable[[Relayed], Awaitable[None]]
+
+
 @contextlib.asynccontextmanager
-async def relaying(
-    relays: Sequence[Callable[[Relayed], Awaitable[None]]],
-) -> AsyncIterator[list[Relayed]]:
-    """A shell for each. The relays are not cancelled until those have had their time to end."""
-    shells, scopes = [Relayed() for _ in relays], [anyio.CancelScope(shield=True) for _ in relays]
+async def relaying() -> AsyncIterator[Callable[[Relay], Relayed]]:
+    """A function that gives a relay its shell. None is cancelled until that has had time to end."""
 
-    async def run(at: int) -> None:
-        with scopes[at]:
-            await relays[at](shells[at])
+    async def run(relay: Relay, shell: Relayed, scope: anyio.CancelScope) -> None:
+        with scope:
+            await relay(shell)
 
+    def add(relay: Relay) -> Relayed:
+        shells.append(shell := Relayed())
+        scopes.append(scope := anyio.CancelScope(shield=True))
+        group.start_soon(run, relay, shell, scope)
+        return shell
+
+    shells, scopes = list[Shell](), list[anyio.CancelScope]()
     async with anyio.create_task_group() as group:
-        for at in range(len(relays)):
-            group.start_soon(run, at)
         try:
-            async with ending(list(shells)):
-                yield shells
+            async with ending(shells):
+                yield add
         finally:
             for scope in scopes:
                 scope.cancel()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 
 import anyio
@@ -106,7 +107,7 @@ class Slurm(Remote):
                     raise MeshError(f"Slurm gave no allocation: salloc {describe_exit(code, tail)}")
             finally:
                 if not granted:
-                    salloc.terminate()  # which takes the request out of the queue
+                    salloc.send_signal(signal.SIGTERM)  # which takes the request out of the queue
             yield granted[0], granted[1]
             with anyio.move_on_after(1, shield=True):
                 await salloc.send(b"\n")

@@ -19,6 +19,8 @@ def torch_env(
         gpus: Those of each host, as CUDA_VISIBLE_DEVICES would name them. Local rank i then sees
             only `gpus[i]`, as its device 0. Without this, it sees all that its host does.
             In a pool, they go by `Placement.slot`, so no two replicas share one.
+            Leave it out for a block that has `gpus=`. There each process sees only its own, so
+            LOCAL_RANK, by which scripts choose their device, is 0.
     """
     if isinstance(gpus, Placement):
         raise InvalidType("write env=torch_env(), with the brackets")
@@ -32,7 +34,7 @@ def torch_env(
         variables = {
             "RANK": str(placement.rank),
             "WORLD_SIZE": str(placement.size),
-            "LOCAL_RANK": str(placement.local_rank),
+            "LOCAL_RANK": str(0 if placement.gpus else placement.local_rank),
             "LOCAL_WORLD_SIZE": str(placement.local_size),
             "MASTER_ADDR": master.host,
             "MASTER_PORT": str(master.port),

@@ -12,8 +12,11 @@ from typing import Any
 
 import trio
 
+from meshcore._actors.core import NodeCore
 from meshcore._actors.platform import platform_var
 from meshcore._agent.agent import run_agent
+from meshcore._agent.host import Host
+from meshcore._agent.introspection.status_table import StatusTable
 from meshcore._agent.messages import Boot, decode_boot
 from meshcore._agent.output import MemoryPipe
 from meshcore._base.errors import lone
@@ -95,6 +98,10 @@ class SimProcess(Process, ProcessStarter):
         self._children: dict[SimProcess, None] = {}
         self._scope = trio.CancelScope()
         self._changed = Notifier()
+        self._context = contextvars.Context()
+        self._sigterm = trio.Event()
+        self._status_table = StatusTable()
+        self._host = Host(self.platform, hostname)
         self._on_stop: Callable[[], object] = lambda: None
         machine.living[self.network] = self
 
@@ -112,8 +119,7 @@ class SimProcess(Process, ProcessStarter):
         machine.longest_timeout = max(machine.longest_timeout, decoded.config.host_timeout)
         child = SimProcess(machine, self, decoded)
         self._children[child] = None
-        if not child.is_worker:
-            machine.agents.add(decoded.id)
+        machine.agents.add(decoded.leader.id if decoded.leader else decoded.id)
         if self.code is None:
             machine.unwinding += 1
             machine.context.run(machine.world.start, child._run)
@@ -132,6 +138,21 @@ class SimProcess(Process, ProcessStarter):
         self.network.pause(seconds)
         self._machine.world.soon(self._on_stop)
 
+    def send_signal(self, number: int) -> None:
+        if not self.is_worker:
+            self._machine.world.soon(lambda: self._context.run(self._host.signal, number))
+        elif number == signal.SIGTERM:
+            self._sigterm.set()
+
+    async def wait_for_sigterm(self) -> None:
+        await self._sigterm.wait()
+
+    def is_stopped(self) -> bool:
+        return self.network.is_frozen
+
+    def read_status_table(self, node_id: str) -> bytes:
+        return bytes(self._status_table.memory)
+
     def kill(self) -> None:
         self._end(-signal.SIGKILL)
 
@@ -141,13 +162,14 @@ class SimProcess(Process, ProcessStarter):
     async def _run(self) -> None:
         assert self.boot is not None
         self.enter()
+        self._context = contextvars.copy_context()
         code = 0
         try:
             with self._scope:
                 if self.is_worker:
-                    await run_worker(self.boot, self.platform)
+                    await run_worker(self.boot, self.platform, self._on_open)
                 else:
-                    await run_agent(self.boot, self.platform, self.stdout.write)
+                    await run_agent(self.boot, self.platform, self._host, self.stdout.write)
         except BaseException as raised:
             error = lone(raised)
             if isinstance(error, SystemExit):
@@ -161,6 +183,9 @@ class SimProcess(Process, ProcessStarter):
             self._end(code)
             self._machine.unwinding -= 1
             self._machine.changed.notify()
+
+    def _on_open(self, node: NodeCore) -> None:
+        self._status_table = node.runtime.server.status_table
 
     def _end(self, code: int) -> None:
         if self.code is not None:

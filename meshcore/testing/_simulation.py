@@ -11,15 +11,19 @@ import random
 import shlex
 import sys
 from collections.abc import Awaitable, Callable, Iterator
+from signal import SIGTERM
 from typing import Any, Generic, TypeAlias, TypeVar, TypeVarTuple
 
 import attrs
 import trio
 import trio.testing
 
-from meshcore import ActorMesh, ProcMesh, UsageError
+from meshcore import ActorMesh, HostMesh, ProcMesh, UsageError
+from meshcore._agent.signals import NOTICES
+from meshcore._base.blocking import aio_form
 from meshcore._base.config import check_number
 from meshcore._base.loop import logger
+from meshcore._procs.hosts import agents_of
 from meshcore._procs.procs import locate
 from meshcore.testing import _stuck, _trio
 from meshcore.testing._faults import Faults
@@ -28,7 +32,7 @@ from meshcore.testing._world import World
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
-Mesh: TypeAlias = ActorMesh[Any] | ProcMesh
+Mesh: TypeAlias = ActorMesh[Any] | ProcMesh | HostMesh
 
 _running: list["Simulation"] = []
 
@@ -44,7 +48,10 @@ class Run(Generic[T]):
 
 
 class Simulation:
-    """Causes a fault now. Each method takes a mesh, and acts on all the processes that it is in."""
+    """Causes a fault now. Each method takes a mesh, and acts on all the processes that it is in.
+
+    Those of a `HostMesh` are its agents.
+    """
 
     def __init__(self, world: World, clock: trio.testing.MockClock) -> None:
         self._world = world
@@ -59,9 +66,20 @@ class Simulation:
 
     def kill_host(self, mesh: Mesh) -> None:
         """Kill their agents, and so every worker on those hosts."""
+        for agent in self._agents(mesh):
+            agent.kill()
+
+    def notice(self, mesh: Mesh, signal: int = SIGTERM) -> None:
+        """Warn their hosts, as a scheduler does."""
+        if signal not in NOTICES:
+            raise UsageError(f"a notice is SIGTERM, SIGUSR1 or SIGUSR2, not {signal!r}")
+        for agent in self._agents(mesh):
+            agent.send_signal(signal)
+
+    def terminate(self, mesh: Mesh) -> None:
+        """Send the processes SIGTERM."""
         for process in self._processes(mesh):
-            assert process.parent is not None
-            process.parent.kill()
+            process.send_signal(SIGTERM)
 
     def partition(self, mesh: Mesh, seconds: float = math.inf) -> None:
         """Cut their hosts off from all others."""
@@ -72,8 +90,8 @@ class Simulation:
     def pause(self, mesh: Mesh, seconds: float = math.inf, *, agent: bool = False) -> None:
         """Freeze all that the processes send and receive; or their agents', with `agent`."""
         self._note_outage(seconds)
-        for process in self._processes(mesh):
-            (process.parent if agent and process.parent else process).pause(seconds)
+        for process in self._agents(mesh) if agent else self._processes(mesh):
+            process.pause(seconds)
 
     def reset(self, mesh: Mesh) -> None:
         """Break all their connections."""
@@ -98,10 +116,17 @@ class Simulation:
         if math.isfinite(seconds):
             self._outages_end = max(self._outages_end, self._world.now() + seconds)
 
+    def _agents(self, mesh: Mesh) -> list[SimProcess]:
+        agents = (it.parent if it.is_worker else it for it in self._processes(mesh))
+        return list(filter(None, dict.fromkeys(agents)))
+
     def _processes(self, mesh: Mesh) -> list[SimProcess]:
-        seed_node, ranks = locate(mesh)
         if not trio.lowlevel.in_trio_run():
             raise UsageError("from a plain def endpoint, cause faults through the portal")
+        if isinstance(mesh := aio_form(mesh), HostMesh):
+            ids = agents_of(mesh)
+            return [it for it in self._machine.living.values() if it.boot and it.boot.id in ids]
+        seed_node, ranks = locate(mesh)
         if seed_node not in self._machine.agents:
             raise UsageError(
                 "faults are for the workers of open_procs, not for a node's own actors"

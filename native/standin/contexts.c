@@ -67,7 +67,7 @@ CUresult cuDriverGetVersion(int *version) {
 
 CUresult cuDeviceGetCount(int *count) {
     *count = visible;
-    return visible < 0 ? violation(__func__, "cuInit was not called") : CUDA_SUCCESS;
+    return visible < 0 ? CUDA_ERROR_NOT_INITIALIZED : CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGet(CUdevice *device, int ordinal) {

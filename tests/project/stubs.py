@@ -8,6 +8,7 @@ import sys
 import textwrap
 import typing
 
+import meshcore.abc
 import meshcore.blocking
 import meshcore.graph
 import meshcore.shuffle
@@ -81,7 +82,7 @@ def members(cls):
         if is_ours and name[0] != "_" and name not in ("aio", "blocking"):
             yield declare(it.fget, summary_of(it))
     for name, method in methods_of(cls):
-        if name not in vars(PlainWith):
+        if name not in vars(PlainWith) and name not in vars(meshcore.abc.Launcher):
             for each in typing.get_overloads(method) or [method]:
                 yield declare(each, summary_of(method))
     if issubclass(cls, PlainWith):

@@ -61,6 +61,7 @@ class Responses:
             subcall.call.raised(subcall, self._payloads.open_error(inbound))
 
         subcall = self.pending[association][raised.id]
+        subcall.has_raised = True
         inbound = self._payloads.receive(association, raised, body, {})
         subcall.in_order(functools.partial(self._end, subcall, report))
 

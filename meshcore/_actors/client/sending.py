@@ -21,15 +21,24 @@ from collections.abc import Awaitable, Hashable, Iterable, Iterator, Mapping, Se
 from typing import Any, ClassVar
 
 import anyio
+import msgspec
 
 from meshcore._actors.client.client import Target
 from meshcore._actors.client.routes import Route
 from meshcore._actors.client.subcalls import SubCall, describe_subcalls, edges_of
-from meshcore._actors.endpoints import IN_ACTOR
+from meshcore._actors.endpoints import IN_ACTOR, SERIAL
 from meshcore._actors.model.context import contexts_var, priority_var
-from meshcore._actors.model.messages import Awaits, Cancel, Mode, Request, name_of_argument
+from meshcore._actors.model.messages import (
+    AllEnded,
+    Awaits,
+    Cancel,
+    Mode,
+    Request,
+    name_of_argument,
+)
 from meshcore._actors.model.observers import SentEvent
 from meshcore._actors.model.waits import Edge, WaitKind
+from meshcore._actors.wire.association import Association
 from meshcore._actors.wire.payloads import InboundPayload
 from meshcore._base.errors import (
     ActorDied,
@@ -48,6 +57,11 @@ NOTHING = object()
 MAX_KEYWORDS = 100_000  # characters: they go in a message's head, which has to fit in one frame
 
 
+class _Collective(msgspec.Struct):
+    running: int  # how many ranks' parts have yet to end
+    held: list[Association]  # those whose parts may have been cut short
+
+
 class ClientCall:
     MODE: ClassVar[Mode]
     LOAD: ClassVar[int] = 1
@@ -59,6 +73,7 @@ class ClientCall:
         "began",
         "changed",
         "client",
+        "collective",
         "contexts",
         "dispatch",
         "id",
@@ -119,6 +134,7 @@ class ClientCall:
         self.windows = target.windows(self.queue)
         self.id = 0  # until it commits
         self.subcalls: list[SubCall] = []
+        self.collective: _Collective | None = None
         self.changed = Notifier()
         self.interruption: Exception | None = None
 
@@ -185,6 +201,8 @@ class ClientCall:
                 window.take(self.size)
                 pending[association][id] = subcall
                 live.append(subcall)
+        if routes.spec.has_collectives and self._is_collective():
+            self.collective = _Collective(len(self.subcalls), [])
         self.dispatch = self._transmit(live)
         self.committed(live)
         for subcall in dead:
@@ -233,6 +251,14 @@ class ClientCall:
             if not self.id:
                 self.withdraw()
 
+    def _is_collective(self) -> bool:
+        """As `server.holds` has it. A driver keeps its ranks in step by itself."""
+        endpoint = self.target.spec.endpoints.get(self.method)
+        is_serial = endpoint is not None and endpoint.limit == SERIAL
+        return (
+            is_serial and len(self.windows) > 1 and not (self.MODE is Mode.CAST or self.has_driver)
+        )
+
     def _name(self, index: int | None) -> str:
         endpoint = f"{self.target.spec.name}.{self.method}"
         if index is None:
@@ -254,6 +280,7 @@ class ClientCall:
             self.queue.priority,
             self.needs_slot,
             self.has_driver,
+            self.collective is not None,
         )
 
     def _transmit(self, subcalls: list[SubCall]) -> Dispatch:
@@ -297,7 +324,13 @@ class ClientCall:
         self.raised(subcall, error)
 
     def closed(self, subcall: SubCall) -> None:
-        pass
+        if (collective := self.collective) is None:
+            return
+        collective.running -= 1
+        if subcall.association is not None and (subcall.has_raised or self.is_withdrawn):
+            collective.held.append(subcall.association)
+        for association in () if collective.running else collective.held:
+            association.send(AllEnded(self.id))
 
     def open(self, subcall: SubCall, inbound: InboundPayload) -> Any:
         """The value of an answer. If it has none, `raised` is told why and this gives `NOTHING`."""

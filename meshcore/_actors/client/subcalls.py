@@ -56,6 +56,7 @@ class SubCall:
         "arriving",
         "association",
         "call",
+        "has_raised",
         "holds_room",
         "index",
         "is_closed",
@@ -74,7 +75,7 @@ class SubCall:
         self.route = window.route
         self.association = association
         self.is_pending = self.holds_room = association is not None  # it is in `Responses`
-        self.is_closed = False
+        self.is_closed = self.has_raised = False
         self.arriving: deque[tuple[Callable[[], object], InboundBuffers | None]] | None = None
 
     @property

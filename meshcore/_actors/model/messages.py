@@ -58,10 +58,19 @@ class MeshSpec(msgspec.Struct, frozen=True, array_like=True, weakref=True):
     restarts: bool = False  # whether a message to a failed rank should wait for its successor
     bulk: Bulk = "auto"
     replica: int | None = None  # in a pool
+    block: str = ""  # its `name=`
+    fails_on_error: bool = False  # these two are its `Restart`'s
+    hung_after: float | None = None
+    has_collectives: bool = False  # see `server.holds`
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.block}/{self.name}" if self.block else self.name
 
     def label(self, rank: int) -> str:
         """Such as `Trainer[dp=1, tp=0]`."""
-        return self.name + (Shape(self.sizes).label(rank, self.replica) if self.sizes else "")
+        place = Shape(self.sizes).label(rank, self.replica) if self.sizes else ""
+        return self.full_name + place
 
 
 class _Message(msgspec.Struct, array_like=True, gc=False):
@@ -81,6 +90,7 @@ class Request(_Message, tag=0):
     priority: bool  # part of a restart, so it passes where other messages are held
     needs_slot: bool = False  # it is refused, and not queued, if it cannot start at once
     has_driver: bool = False  # its first argument, which is given an `Invocation` and the rest
+    is_collective: bool = False  # see `server.holds`
     attached: Attachments = ()
     bulk: bool = False
 
@@ -113,6 +123,12 @@ class Refused(_Message, tag=4):
 class Cancel(_Message, tag=5):
     id: int
     exit_reason: str | None = None  # its sender's, if that is an actor that is stopping
+
+
+class AllEnded(_Message, tag=16):
+    """Every rank's part of a collective request is over."""
+
+    id: int
 
 
 class Acks(_Message, tag=6):
@@ -210,6 +226,7 @@ Message = (
     | Raised
     | Refused
     | Cancel
+    | AllEnded
     | Acks
     | Define
     | Forget

@@ -77,7 +77,7 @@ class ActorCell:
         self.started = anyio.Event()  # it is serving, or never will
         self.ended = anyio.Event()
         shown_rank = rank if spec.supervisor else None
-        self._slot = server.status_table.add_actor(spec.id, shown_rank, spec.name, label)
+        self._slot = server.status_table.add_actor(spec.id, shown_rank, spec.full_name, label)
         self.handlers = handlers = Handlers(server, spec, sender, self._slot, self)
         self.pause = Pause(sender.ordinary, handlers, remoting.group)
         self._remoting = remoting

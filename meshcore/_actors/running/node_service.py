@@ -24,7 +24,7 @@ from meshcore._actors.running.child_specs import ChildSpec
 from meshcore._actors.running.draining import Backlog, Drain
 from meshcore._actors.running.settings import Settings
 from meshcore._base.errors import ActorDied
-from meshcore._base.loop import Notifier
+from meshcore._base.loop import Notifier, call_either
 from meshcore._base.waits import Awaited, Labelled, Waiting
 
 _REPLACED = ExitReason(ExitKind.RESTARTING, "is being restarted")
@@ -48,6 +48,7 @@ class NodeService(Actor):
         """`rank` is that of this process, if it is a worker."""
         self.terminated = anyio.Event()
         self.follow: Callable[[Settings], object] = lambda settings: None  # only a worker does
+        self.watch_for_hangs: Callable[[int, float], object] = lambda actor, seconds: None
         self._runtime = runtime
         self._recipients = runtime.server.recipients
         self._node = runtime.remoting.ref.id
@@ -63,11 +64,27 @@ class NodeService(Actor):
         cells = (each for each in list(self._recipients.values()) if isinstance(each, ActorCell))
         return [cell for cell in cells if cell.spec.supervisor]
 
+    async def terminate_early(self, reason: str) -> None:
+        """Let each actor finish what it has been sent. Its supervisor will count it as failed."""
+        while self.cells:
+            await _stop_all(self.cells, ExitReason(ExitKind.FAILED, reason), drain=True)
+        self.terminated.set()
+
+    @endpoint(concurrent=True)
+    async def take_settings(self, settings: Settings | None) -> None:
+        if settings is not None:
+            self.follow(settings)
+
+    @endpoint(concurrent=True)
+    async def set_up(self, setup: Callable[[], object]) -> None:
+        await call_either(setup)
+
     @endpoint(concurrent=True)
     async def prepare(self, spec: MeshSpec, generation: int, settings: Settings | None) -> None:
         """Give an actor its mailbox. Every rank has one before any constructor runs."""
-        if settings is not None:
-            self.follow(settings)
+        await self.take_settings(settings)
+        if spec.hung_after is not None:
+            self.watch_for_hangs(spec.id, spec.hung_after)
         self._preparing.append(spec.id)
         try:
             if isinstance(earlier := self._recipients.get(spec.id), ActorCell):

@@ -31,7 +31,7 @@ class Settings(msgspec.Struct, frozen=True):
 
     def apply(self, before: "Settings", forward: Forward) -> None:
         if self.path != before.path:
-            sys.path[:] = _merge(sys.path, before.path, self.path)
+            sys.path[:] = merge_path(sys.path, before.path, self.path)
         if self.argv != before.argv:
             sys.argv[:] = self.argv
         if self.recursion_limit != before.recursion_limit:
@@ -41,7 +41,7 @@ class Settings(msgspec.Struct, frozen=True):
         self.reloads.apply(before.reloads)
 
 
-def _merge(ours: list[str], before: list[str], now: list[str]) -> list[str]:
+def merge_path(ours: list[str], before: list[str], now: list[str]) -> list[str]:
     """Another host has entries of its own around the owner's, and lacks some of those."""
     shared = {*before, *now}
     first = next((at for at, entry in enumerate(ours) if entry in shared), 0)

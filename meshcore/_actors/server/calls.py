@@ -39,6 +39,7 @@ class ServerCall:
         "_table",
         "association",
         "began",
+        "has_returned",
         "is_ready",
         "is_settled",
         "limiter",
@@ -68,6 +69,7 @@ class ServerCall:
         self.sender: Hashable = (association, request.sender)
         self.is_ready = True
         self.is_settled = False
+        self.has_returned = False  # its handler, though what follows may fail or be cancelled
         self.scope: anyio.CancelScope | None = None  # its handler's, once that has started
         self.senders_exit_reason: str | None = None  # if that is why it was cancelled
         self._payloads = payloads

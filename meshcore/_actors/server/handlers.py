@@ -4,6 +4,7 @@ One task runs all the serial handlers, since starting a task costs more than a s
 concurrent handler has a task of its own.
 - No handler sees the context variables or the cancellation of the one before it.
 - What a call's handler raises goes to its caller. A cast has none, so then the actor fails (G9).
+  Under `Restart(on_error=True)` it does both.
 - `close` settles every message that is here. Handlers may run on until their cancellation reaches
   them, and after `close` they must leave the mailbox alone.
 """
@@ -27,7 +28,7 @@ from meshcore._actors.endpoints import (
 from meshcore._actors.model.context import Current, Identity, actor_var, priority
 from meshcore._actors.model.messages import MeshSpec, Mode, Ref, Request
 from meshcore._actors.model.observers import HandledEvent
-from meshcore._actors.model.states import ExitReason
+from meshcore._actors.model.states import ExitReason, Retryability
 from meshcore._actors.portals.threads import ActorThread
 from meshcore._actors.server.calls import ServerCall
 from meshcore._actors.server.invoker import Invoker
@@ -90,6 +91,7 @@ class Handlers:
         self.started = 0
         self._server = server
         self._port_refs = server.payloads.port_refs
+        self._held = server.holds.by_actor
         self._spec = spec
         self._identity = identity
         self._slot = slot
@@ -181,6 +183,7 @@ class Handlers:
             call.scope.cancel()
         else:
             self._mailbox.remove(call)
+            self._server.holds.add(call, "never started")
             call.done()
             self._drained.notify()
 
@@ -365,12 +368,16 @@ class Handlers:
             if call.request.mode is Mode.RESERVE:
                 self._begin(call)
                 await self.slots.hold(call)
+            elif self._held and call.limiter is self._serial and not await self._may_start(call):
+                pass
             elif call.request.priority:
                 with priority():
                     await self._invoker.invoke(call)
             else:
                 await self._invoker.invoke(call)
         except BaseException as raised:
+            if not call.has_returned:
+                self._server.holds.add(call, "did not finish")
             if any(isinstance(each, Ref) for each in call.request.attached):
                 self._port_refs.collect_soon()
             if not self._absorb(call, raised, scope):
@@ -382,6 +389,22 @@ class Handlers:
         if not call.is_settled:
             call.done(more_to_come=call.sender in self._mailbox.queues)
         self._finish(call)
+
+    async def _may_start(self, call: ServerCall) -> bool:
+        spec, holds = self._spec, self._server.holds
+        try:
+            error = await holds.wait(spec.id, self._owner.description, spec.grace)
+        except BaseException:
+            self._begin(call)
+            raise
+        if error is not None:
+            self._begin(call)
+            holds.add(call, "never started")
+            if call.request.mode is Mode.CAST:
+                call.refuse(f"is held back, since {error}", Retryability.NOW)
+            else:
+                call.raise_(error, self._owner.description)
+        return error is None
 
     def _absorb(self, call: ServerCall, raised: BaseException, scope: anyio.CancelScope) -> bool:
         """Deal with what a handler raised, unless it is ending the whole actor or process."""
@@ -397,6 +420,10 @@ class Handlers:
     def _on_error(self, call: ServerCall, error: Exception) -> None:
         owner, method = self._owner, call.request.method
         if call.request.mode is not Mode.CAST:
+            # The owner hears first, so that a call which it makes next waits for the restart.
+            if self._spec.fails_on_error and _is_users(call) and not self._closed:
+                del self._running[call]  # or failing would refuse it
+                owner.fail(f"failed: its handler {method} raised {summarize(error)}", error)
             call.raise_(error, owner.description)
         elif not self._closed:
             del self._running[call]  # it was handled, if badly, so it does not go back

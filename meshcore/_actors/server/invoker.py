@@ -71,7 +71,11 @@ class Invoker(msgspec.Struct, frozen=True):
         elif endpoint.is_async:
             result = await method(*args, **kwargs)
         else:
-            result = await self.run_plain(functools.partial(method, *args, **kwargs), on_begin)
+            run = functools.partial(method, *args, **kwargs)
+            if request.is_collective:
+                run = functools.partial(_note_return, call, run)
+            result = await self.run_plain(run, on_begin)
+        call.has_returned = True
         if request.mode is Mode.CALL:
             payload = call.pack(result)
             if payload.parts:
@@ -116,6 +120,13 @@ class Invoker(msgspec.Struct, frozen=True):
         if not call.window.has_room():
             await call.window.wait_for_room(self.identity, self.waits, self.reactor, self.turns)
         await self.checkpoint_if_cancelled()
+
+
+def _note_return(call: ServerCall, run: Callable[[], object]) -> object:
+    """A thread runs on when its call is cancelled, and so may yet take part in every collective."""
+    result = run()
+    call.has_returned = not inspect.iscoroutine(result)
+    return result
 
 
 class Invocation:

@@ -11,11 +11,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Protocol
 
-from meshcore._actors.model.messages import Acks, Cancel, Mode, Request
+from meshcore._actors.model.messages import Acks, AllEnded, Cancel, Mode, Request
 from meshcore._actors.model.observers import Observer
 from meshcore._actors.model.states import ExitKind, ExitReason
 from meshcore._actors.model.waits import Waits
 from meshcore._actors.server.calls import ServerCall
+from meshcore._actors.server.holds import Holds
 from meshcore._actors.wire.association import Association
 from meshcore._actors.wire.dispatcher import Dispatcher
 from meshcore._actors.wire.payloads import Payloads, pending_buffers
@@ -69,12 +70,14 @@ class Server:
         self.waits = waits
         self.observers = observers
         self.status_table = StatusTable()
+        self.holds = Holds()
         self.recipients: dict[int, Recipient] = {}
         self._unsettled: defaultdict[Association, dict[int, ServerCall]] = defaultdict(dict)
         self._exits: dict[int, ExitReason] = {}
         dispatcher.on(Request, self._on_request)
         dispatcher.on(Cancel, self._on_cancel)
         dispatcher.on(Acks, self._on_acks)
+        dispatcher.on(AllEnded, self._on_all_ended)
         dispatcher.on_peer_down(self._on_peer_down)
 
     def find(self, association: Association, id: int) -> ServerCall | None:
@@ -82,6 +85,7 @@ class Server:
 
     def remove(self, id: int, reason: ExitReason) -> None:
         del self.recipients[id]
+        self.holds.by_actor.pop(id, None)
         self._exits[id] = reason
         if len(self._exits) > _REMEMBERED_EXITS:
             del self._exits[next(iter(self._exits))]
@@ -113,7 +117,11 @@ class Server:
             if call := self.find(association, id):
                 call.window.taken(count)
 
+    def _on_all_ended(self, association: Association, ended: AllEnded, body: Bytes) -> None:
+        self.holds.lift(association, ended.id)
+
     def _on_peer_down(self, association: Association, reason: DownReason) -> None:
+        self.holds.lift(association)
         orphans, cut = [], set()
         for call in self._unsettled.pop(association, {}).values():
             request = call.request

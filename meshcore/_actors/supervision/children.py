@@ -9,7 +9,7 @@ This is the supervisor's own record, and senders learn of it only by `announce`.
 
 import enum
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import anyio
@@ -31,6 +31,15 @@ from meshcore._codec.script.definitions import Definition
 from meshcore._delivery.membership import ActorStatus, Phase, Update, publish
 
 
+class Death(msgspec.Struct, frozen=True):
+    """That of a process."""
+
+    reason: str  # reads on from its name
+    is_clean: bool = False
+    is_final: bool = False  # its host is lost, and no other can be had
+    error: Exception | None = None
+
+
 class Pool(Protocol):
     """The processes: a block's workers, or a node by itself."""
 
@@ -38,6 +47,11 @@ class Pool(Protocol):
     shape: Shape
     can_replace: bool
     replica: int | None
+    name: str
+
+    @property
+    def has_collectives(self) -> bool:
+        """Whether they have been told where torch's ranks meet."""
 
     @property
     def procs(self) -> Sequence[int]:
@@ -54,7 +68,10 @@ class Pool(Protocol):
     def retire(self, procs: Collection[int]) -> None:
         """From now on, their deaths are no failures."""
 
-    async def replace(self, procs: Collection[int], *, as_a_mesh: bool) -> None:
+    async def find_hosts(self, procs: Collection[int]) -> Mapping[int, str]:
+        """Replace any of theirs that are lost. It gives those that have none, and why."""
+
+    async def replace(self, procs: Collection[int]) -> None:
         """Return once each has a successor that has started, or has died."""
 
     async def wait_until_started(self, procs: Collection[int]) -> None: ...
@@ -73,6 +90,8 @@ class FixedPool:
     can_replace = False
     replica: int | None = None
     running: Collection[int] = ()
+    name = ""
+    has_collectives = False
 
     @property
     def procs(self) -> Sequence[int]:
@@ -85,7 +104,10 @@ class FixedPool:
     def retire(self, procs: Collection[int]) -> None:
         pass
 
-    async def replace(self, procs: Collection[int], *, as_a_mesh: bool) -> None:
+    async def find_hosts(self, procs: Collection[int]) -> Mapping[int, str]:
+        return {}
+
+    async def replace(self, procs: Collection[int]) -> None:
         pass
 
     async def wait_until_started(self, procs: Collection[int]) -> None:
@@ -205,11 +227,12 @@ class Children:
 
     def describe_worker(self, proc: int) -> str:
         pool = self.pool
-        return f"worker{pool.shape.label(self.procs.index(proc), pool.replica)}{self.place(proc)}"
+        who = f"worker{pool.shape.label(self.procs.index(proc), pool.replica)}{self.place(proc)}"
+        return f"{pool.name}/{who}" if pool.name else who
 
-    def failure_of(self, proc: int, reason: str) -> Failure:
+    def failure_of(self, proc: int, reason: str, error: Exception | None = None) -> Failure:
         """For a process as a whole."""
-        return Failure(self.procs.index(proc), None, reason, replica=self.pool.replica)
+        return Failure(self.procs.index(proc), None, reason, error, self.pool.replica)
 
     def has_only_cancelled_calls(self, proc: int) -> bool:
         """Whether it is still in a handler, and this node has given up on all that it sent."""

@@ -26,7 +26,6 @@ from meshcore._delivery.membership import Phase
 class _Restart(msgspec.Struct, eq=False):
     members: dict[Child, None]
     procs: dict[int, None]  # those to replace
-    as_a_mesh: bool
     causes: list[tuple[Restart, Failure]]
     finished: list[anyio.Event] = msgspec.field(default_factory=list)
     scope: anyio.CancelScope = msgspec.field(default_factory=anyio.CancelScope)
@@ -52,19 +51,17 @@ class Restarter:
         members: Iterable[Child],
         procs: Collection[int],
         *,
-        as_a_mesh: bool,
         causes: Iterable[tuple[Restart, Failure]] = (),
         delay: float = 0,
     ) -> anyio.Event:
         """The event is set when the restart is over, one way or another."""
-        job = _Restart(dict.fromkeys(members), dict.fromkeys(procs), as_a_mesh, list(causes))
+        job = _Restart(dict.fromkeys(members), dict.fromkeys(procs), list(causes))
         job.finished.append(finished := anyio.Event())
         for other in [each for each in self._jobs if each.overlaps(job)]:
             del self._jobs[other]
             other.scope.cancel()
             job.members |= dict.fromkeys(child for child in other.members if child.is_live)
             job.procs |= other.procs
-            job.as_a_mesh |= other.as_a_mesh
             job.causes[:0] = other.causes
             job.finished += other.finished
         self._jobs[job] = None
@@ -93,7 +90,7 @@ class Restarter:
             await anyio.lowlevel.checkpoint_if_cancelled()
             if delay:
                 await anyio.sleep(delay)
-            await self._children.pool.replace(job.procs, as_a_mesh=job.as_a_mesh)
+            await self._children.pool.replace(job.procs)
             job.procs = {}  # a job that takes over need not replace them again
             succeeded = await self._remake(job, generation) and await self._call_back(job)
             if job not in self._jobs:
@@ -104,7 +101,7 @@ class Restarter:
                     child.state = ChildState.RUNNING
                 self._children.announce(members, Phase.OPEN)
             elif members := _pending(job):  # what failed is not to be restarted, but the rest is
-                self.begin(members, (), as_a_mesh=False)
+                self.begin(members, ())
                 return
             self._end(job)
 

@@ -18,12 +18,12 @@ import msgspec
 
 from meshcore._actors.model.messages import Failed
 from meshcore._actors.policies import Policy, Restart
-from meshcore._actors.supervision.children import Child, Children, ChildState, forget_older
+from meshcore._actors.supervision.children import Child, Children, ChildState, Death, forget_older
 from meshcore._actors.supervision.restarts import Restarter
 from meshcore._base.errors import Failure, SupervisionError
 from meshcore._base.loop import call_either, logger
+from meshcore._base.shape import Selection, Shape
 from meshcore._delivery.membership import Phase
-from meshcore._delivery.peer import DownReason
 
 _MOST_DOUBLINGS = 5
 _EXCUSE_PATIENCE = 0.5
@@ -66,24 +66,28 @@ class SupervisorStrategy:
         else:
             self._child_failed(child, report.reason, error)
 
-    def process_died(self, proc: int, down_reason: DownReason, with_its_host: bool) -> None:
+    def process_died(self, proc: int, death: Death) -> None:
         """The owner gets one `Failure` for each policy that the process's actors are under."""
-        reason = down_reason.reason
+        reason, error = death.reason, death.error
         by_policy: dict[int, list[Child]] = {}
         for child in self._children.in_procs([proc]):
             if child.is_live:
                 by_policy.setdefault(id(child.group.policy), []).append(child)
         cases = [
             _Case(
-                members[0].group.policy, self._describe(members[0], reason), proc, members, reason
+                members[0].group.policy,
+                self._describe(members[0], reason, error),
+                proc,
+                members,
+                reason,
             )
             for members in by_policy.values()
         ]
         if not cases:
             who = self._children.describe_worker(proc)
-            failure = self._children.failure_of(proc, f"{who} {reason}")
+            failure = self._children.failure_of(proc, f"{who} {reason}", error)
             cases = [_Case(self._policy, failure, proc, [], reason)]
-        self._judge(cases, dead_procs=[proc], can_restart=not with_its_host)
+        self._judge(cases, dead_procs=[proc], can_restart=not death.is_final)
 
     def excuse(self, generation: int) -> None:
         self._excused.add(generation)
@@ -174,23 +178,37 @@ class SupervisorStrategy:
     def _restart(self, cases: list[tuple[Restart, _Case]], dead_procs: list[int]) -> None:
         members = dict.fromkeys(child for _, case in cases for child in case.members)
         procs = dict.fromkeys(dead_procs)
-        wide = [policy for policy, _ in cases if policy.scope == "mesh"]
-        if wide:
-            everywhere = self._children.procs
-            live = [child for child in self._children.in_procs(everywhere) if child.is_live]
-            members |= dict.fromkeys(child for child in live if child.group.policy in wide)
-            # A process that holds actors under some other policy stays, and ours are remade in it.
-            shared = {child.proc for child in live if child not in members}
-            wanted = everywhere if self._policy in wide else [child.proc for child in members]
-            if self._children.pool.can_replace:
-                procs |= dict.fromkeys(proc for proc in wanted if proc not in shared)
+        wanted: dict[int, None] = {}
+        for policy, case in cases:
+            if reach := self._reach(policy, case):
+                within = self._children.in_procs(reach)
+                members |= {it: None for it in within if it.is_live and it.group.policy is policy}
+                is_the_blocks = policy is self._policy
+                wanted |= dict.fromkeys(reach if is_the_blocks else (it.proc for it in members))
+        # A process that holds actors under some other policy stays, and ours are remade in it.
+        others = (it for it in self._children.in_procs(wanted) if it.is_live and it not in members)
+        shared = {child.proc for child in others}
+        if self._children.pool.can_replace:
+            procs |= dict.fromkeys(proc for proc in wanted if proc not in shared)
         self.restarter.begin(
             members,
             procs,
-            as_a_mesh=bool(wide),
             causes=[(policy, case.failure) for policy, case in cases],
             delay=max(self._back_off(policy, case) for policy, case in cases),
         )
+
+    def _reach(self, policy: Restart, case: _Case) -> Sequence[int]:
+        """The processes that restart together, or none if only what failed does."""
+        pool, scope = self._children.pool, policy.scope
+        is_for_collectives = pool.has_collectives and (policy.on_error or policy.hung_after)
+        if scope == "mesh" or (scope == "rank" and is_for_collectives):
+            return pool.procs
+        if scope == "rank":
+            return ()
+        for spec in (child.group.spec for child in case.members if policy is not self._policy):
+            if scope in spec.sizes:
+                return Selection(Shape(spec.sizes), spec.procs).beside(case.proc, scope)
+        return Selection(pool.shape, pool.procs).beside(case.proc, scope)
 
 
 def _past_the_limit(policy: Restart, failure: Failure) -> SupervisionError:

@@ -23,7 +23,7 @@ from meshcore._actors.handles.runtime import Runtime
 from meshcore._actors.handles.views import MeshView
 from meshcore._actors.model.messages import Failed, MeshSpec, Ref
 from meshcore._actors.model.states import BLOCK_ENDED, ExitKind, ExitReason
-from meshcore._actors.policies import Policy, Restart
+from meshcore._actors.policies import Policy, Restart, check_scope
 from meshcore._actors.portals.standalone import is_exiting
 from meshcore._actors.running.cell import start_system_actor
 from meshcore._actors.running.child_specs import ChildSpec
@@ -140,10 +140,14 @@ class Supervisor:
         *,
         is_relayed: bool = False,
     ) -> ActorMesh[Any]:
+        pool = self.children.pool
+        check_scope(policy, [*procs.shape, *pool.shape])
+        if isinstance(policy, Restart) and policy.hung_after and not pool.can_replace:
+            raise InvalidValue("hung_after kills a process, so it is only for workers' actors")
         self.children.note_settings()
         payloads, sender = self._runtime.payloads, self._runtime.client.current_sender()
         await child_spec.stage(payloads, sender.contexts_now, self._config.bulk)
-        await self.children.pool.wait_until_started(procs.ranks)
+        await pool.wait_until_started(procs.ranks)
         group = self._register(child_spec, procs, name, self._policy if policy is None else policy)
         if is_relayed:  # from a worker, whose copy of the script may be older than some ranks'
             definitions = payloads.codec.definitions
@@ -178,11 +182,12 @@ class Supervisor:
     def spec_for(
         self, child_spec: ChildSpec, procs: Selection, name: str | None, policy: Policy
     ) -> MeshSpec:
-        config = self._config
+        config, pool = self._config, self.children.pool
+        restart = policy if isinstance(policy, Restart) else None
         return MeshSpec(
             id=self._new_id(),
             name=name or child_spec.outline.class_name,
-            seed_node=self.children.pool.seed_node,
+            seed_node=pool.seed_node,
             sizes=dict(procs.shape) or {"rank": 1},
             procs=procs.ranks,
             endpoints=child_spec.outline.endpoints,
@@ -190,9 +195,13 @@ class Supervisor:
             window_bytes=config.window_bytes,
             grace=config.grace,
             supervisor=self.ref,
-            restarts=isinstance(policy, Restart),
+            restarts=restart is not None,
             bulk=config.bulk,
-            replica=self.children.pool.replica,
+            replica=pool.replica,
+            block=pool.name,
+            fails_on_error=restart is not None and restart.on_error,
+            hung_after=restart.hung_after if restart else None,
+            has_collectives=pool.has_collectives,
         )
 
     def enrol(self, child_spec: ChildSpec) -> MeshSpec:
@@ -207,21 +216,15 @@ class Supervisor:
         self, procs: Sequence[int], causes: Sequence[tuple[Restart, Failure]] = ()
     ) -> None:
         self._check_open()
-        layout, lost = (
-            self.children.membership.layout,
-            self.children.membership.lost_hosts,
-        )
-        for proc in procs:
-            if reason := layout and lost.get(layout.host_of(proc)):
-                raise ActorDied(
-                    f"cannot restart {self.children.describe_worker(proc)}: it {reason}"
-                )
+        for proc, reason in (await self.children.pool.find_hosts(procs)).items():
+            raise ActorDied(f"cannot restart {self.children.describe_worker(proc)}: it {reason}")
+        self._check_open()
         members = [
             child
             for child in self.children.in_procs(procs)
             if child.state is not ChildState.RETIRED
         ]
-        await self.strategy.restarter.begin(members, procs, as_a_mesh=True, causes=causes).wait()
+        await self.strategy.restarter.begin(members, procs, causes=causes).wait()
         self._check_open()
 
     async def is_leaving(self) -> bool:

@@ -11,6 +11,7 @@ import struct
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from meshcore._agent.introspection.reports import Activity, ActorReport, ProcessReport
 from meshcore._native.linux import memfd_create
@@ -65,7 +66,7 @@ class StatusTable:
         return self._add(1, _LEADER, 0, node_id)
 
     def leaders(self) -> list[str]:
-        return [label for _, rank, _, label, _ in _slots(self.memory) if rank == _LEADER]
+        return [now.label for rank, _, _, now in _slots(self.memory) if rank == _LEADER]
 
     def _add(self, id: int, rank: int, mesh: int, label: str) -> Slot:
         if not self.free:
@@ -87,15 +88,33 @@ class StatusTable:
 
 def read_status_table(report: ProcessReport) -> None:
     """Fill in a report on a process that cannot. Raises `OSError`."""
-    for file in anonymous_files(report.ref.pid, _name(report.ref.id)):
-        for id, rank, mesh, label, running in _slots(file.read_bytes()):
+    if file := find_status_table(report.ref.pid, report.ref.id):
+        for rank, mesh, is_serial, now in _slots(file.read_bytes()):
             if rank == _LEADER:
-                report.leaders.append(label)
-            else:
-                state = "handling" if running else "idle"
-                actor = ActorReport(id, max(rank, 0), label[:mesh], label, state, rank == _SYSTEM)
-                actor.activities = running
-                report.actors.append(actor)
+                report.leaders.append(now.label)
+                continue
+            names, state = (now.label[:mesh], now.label), "handling" if now.since else "idle"
+            actor = ActorReport(now.actor, max(rank, 0), *names, state, rank == _SYSTEM)
+            if now.since:
+                age = time.monotonic() - now.since
+                actor.activities = [Activity(now.handler, age, is_serial=is_serial)]
+            report.actors.append(actor)
+
+
+class Running(NamedTuple):
+    actor: int
+    label: str
+    handler: str
+    since: float  # which tells one call from the next
+
+
+def running_in(memory: bytes) -> list[Running]:
+    """Each actor's serial handler, or else its oldest."""
+    return [now for *_, now in _slots(memory) if now.since]
+
+
+def find_status_table(pid: int, node_id: str) -> Path | None:
+    return next(anonymous_files(pid, _name(node_id)), None)
 
 
 def anonymous_files(pid: int, name: str) -> Iterator[Path]:
@@ -105,15 +124,12 @@ def anonymous_files(pid: int, name: str) -> Iterator[Path]:
                 yield link
 
 
-def _slots(
-    memory: bytes | bytearray | mmap.mmap,
-) -> Iterator[tuple[int, int, int, str, list[Activity]]]:
+def _slots(memory: bytes | bytearray | mmap.mmap) -> Iterator[tuple[int, int, bool, Running]]:
     for at in range(0, len(memory) - _SIZE + 1, _SIZE):
         id, rank, mesh, label = _WHO.unpack_from(memory, at + _NOW.size)
         if id:
             since, is_serial, handler = _NOW.unpack_from(memory, at)
-            running = Activity(_text(handler), time.monotonic() - since, is_serial=is_serial)
-            yield id, rank, mesh, _text(label), [running] if since else []
+            yield rank, mesh, is_serial, Running(id, _text(label), _text(handler), since)
 
 
 def _text(field: bytes) -> str:
