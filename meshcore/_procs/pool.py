@@ -86,12 +86,12 @@ class ProcPool:
             if (down := (agent := agents.at(proc)).peer.down_reason)
         }
 
-    async def replace(self, procs: Collection[int]) -> None:
+    async def replace(self, procs: Collection[int], why: str) -> None:
         if not procs:
             return
         self.retire(procs)
         with anyio.move_on_after(self._config.grace):
-            await self._terminate(procs, drain=False, to_restart=True)
+            await self._terminate(procs, drain=False, to_restart=why)
         await self._kill(procs)
         await self._replace_hosts(set(filter(self._is_to_be_left, {*map(self._agents.at, procs)})))
         async with self._starting:
@@ -111,7 +111,7 @@ class ProcPool:
         self._is_terminating = True
         self._changed.notify()
         self._agents.widen_output()
-        await self._terminate(self.procs, drain=drain, to_restart=False)
+        await self._terminate(self.procs, drain=drain)
 
     async def close(self) -> None:
         """Kill what is left, and let its last output through."""
@@ -235,7 +235,9 @@ class ProcPool:
     def _is_starting(self, rank: int) -> bool:
         return rank in self._running and not self._has_reported(rank)
 
-    async def _terminate(self, procs: Collection[int], *, drain: bool, to_restart: bool) -> None:
+    async def _terminate(
+        self, procs: Collection[int], *, drain: bool, to_restart: str = ""
+    ) -> None:
         running = [rank for rank in procs if rank in self._running]
         unborn = [rank for rank in running if self._is_starting(rank)]
         self.retire(unborn)

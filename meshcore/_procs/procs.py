@@ -254,7 +254,7 @@ async def _supervise(whole: Selection, running: Running) -> None:
 
     async def start() -> ProcMesh:
         pool.on_death = died_at_birth
-        await pool.replace(whole.ranks)
+        await pool.replace(whole.ranks, "")
         pool.on_death = supervisor.strategy.process_died
         ownership = Ownership(node, supervisor, block)
         return ProcMesh(node.runtime, supervisor.ref, pool.seed_node.id, whole, ownership)

@@ -123,11 +123,11 @@ def test_a_redrawn_line_keeps_its_prefix_and_runs_into_no_other(capsys, pieces, 
 async def test_plain_code_installs_signal_handlers_and_gets_what_they_raise():
     def listen():
         seen = []
-        before = signal.signal(signal.SIGUSR1, handler := lambda number, _: seen.append(number))
-        os.kill(os.getpid(), signal.SIGUSR1)
+        before = signal.signal(signal.SIGURG, handler := lambda number, _: seen.append(number))
+        os.kill(os.getpid(), signal.SIGURG)
         while not seen:
             time.sleep(0.001)
-        kept = signal.getsignal(signal.SIGUSR1), signal.signal(signal.SIGUSR1, before)
+        kept = signal.getsignal(signal.SIGURG), signal.signal(signal.SIGURG, before)
         return seen, before, kept == (handler, handler)
 
     def time_out():
@@ -144,7 +144,7 @@ async def test_plain_code_installs_signal_handlers_and_gets_what_they_raise():
 
     async with meshcore.open_procs(1) as procs:
         for plain in [await procs.spawn(Plain), await procs.spawn(Plain)]:
-            assert await plain.call_one("run", listen) == ([signal.SIGUSR1], signal.SIG_DFL, True)
+            assert await plain.call_one("run", listen) == ([signal.SIGURG], signal.SIG_DFL, True)
             assert await plain.call_one("run", time_out) == "too slow"
         with pytest.raises(OSError, match="Invalid argument"):
             await plain.call_one("run", lambda: signal.signal(signal.SIGKILL, print))
@@ -231,7 +231,7 @@ async def test_installing_a_handler_does_not_wait_for_a_loop_that_waits_for_the_
     def install():
         thread = sys.modules["__main__"].thread
         thread.go.wait()
-        signal.signal(signal.SIGUSR1, print)
+        signal.signal(signal.SIGURG, print)
         thread.installed.set()
 
     def prepare(_):
@@ -244,7 +244,7 @@ async def test_installing_a_handler_does_not_wait_for_a_loop_that_waits_for_the_
         await plain.cast("run", install)
         await until(lambda: worker.call_one("run", lambda _: is_waiting()))
         await worker.call("run", block_the_loop)
-        assert await plain.call_one("run", lambda: signal.getsignal(signal.SIGUSR1) is print)
+        assert await plain.call_one("run", lambda: signal.getsignal(signal.SIGURG) is print)
 
 
 def is_waiting():

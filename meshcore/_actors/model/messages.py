@@ -174,6 +174,7 @@ class Failed(_Message, tag=9):
     generation: int
     reason: str
     fatal: bool  # whatever `on_failure` says
+    is_answered: bool = False  # it is a handler's exception, which its caller is sent too
     attached: Attachments = ()
     bulk: bool = False
 

@@ -144,7 +144,14 @@ class ActorCell:
     async def on_backlog(self) -> None:
         await report_slow_handlers(self._client, self.spec, self.description, self.handlers)
 
-    def fail(self, reason: str, error: Exception | None, *, fatal: bool = False) -> None:
+    def fail(
+        self,
+        reason: str,
+        error: Exception | None,
+        *,
+        fatal: bool = False,
+        is_answered: bool = False,
+    ) -> None:
         """A `fatal` failure ends its block, whatever `on_failure` says."""
         is_an_echo = self.state.is_aborted and error is not None and follows_from_a_death(error)
         if self._has_failed or is_an_echo:
@@ -152,7 +159,8 @@ class ActorCell:
         self._has_failed, reason = True, reason[:_MAX_REASON]
         if supervisor := self.spec.supervisor:
             payloads, to = self._payloads, self._client.association(supervisor.home)
-            report = Failed(supervisor.id, self.spec.id, self.rank, self._generation, reason, fatal)
+            who = supervisor.id, self.spec.id, self.rank, self._generation
+            report = Failed(*who, reason, fatal, is_answered)
             payload = (
                 Payload(b"") if error is None else payloads.pack_error(error, self.description)
             )

@@ -28,7 +28,6 @@ from meshcore._base.loop import Notifier, call_either
 from meshcore._base.waits import Awaited, Labelled, Waiting
 
 _REPLACED = ExitReason(ExitKind.RESTARTING, "is being restarted")
-_TO_RESTART = ExitReason(ExitKind.RESTARTING, "was stopped, to be restarted")
 
 
 class NameRegistry:
@@ -137,9 +136,10 @@ class NodeService(Actor):
         await _stop_all(self._cells_of(supervisor), BLOCK_ENDED, drain)
 
     @endpoint(concurrent=True)
-    async def terminate_children(self, drain: bool, to_restart: bool = False) -> None:
-        """Stop every actor. A worker then exits."""
-        await _stop_all(self.cells, _TO_RESTART if to_restart else BLOCK_ENDED, drain)
+    async def terminate_children(self, drain: bool, to_restart: str = "") -> None:
+        """Stop every actor. A worker then exits. `to_restart` is the reason, if that is why."""
+        reason = ExitReason(ExitKind.RESTARTING, to_restart) if to_restart else BLOCK_ENDED
+        await _stop_all(self.cells, reason, drain)
         self.terminated.set()
 
     @endpoint(concurrent=True)

@@ -60,7 +60,14 @@ class HandlerOwner(Protocol):
 
     description: str
 
-    def fail(self, reason: str, error: Exception | None, *, fatal: bool = False) -> None: ...
+    def fail(
+        self,
+        reason: str,
+        error: Exception | None,
+        *,
+        fatal: bool = False,
+        is_answered: bool = False,
+    ) -> None: ...
 
     def drop(self, message: Undeliverable) -> None:
         """It came back, and will now never be handled."""
@@ -423,7 +430,8 @@ class Handlers:
             # The owner hears first, so that a call which it makes next waits for the restart.
             if self._spec.fails_on_error and _is_users(call) and not self._closed:
                 del self._running[call]  # or failing would refuse it
-                owner.fail(f"failed: its handler {method} raised {summarize(error)}", error)
+                reason = f"failed: its handler {method} raised {summarize(error)}"
+                owner.fail(reason, error, is_answered=True)
             call.raise_(error, owner.description)
         elif not self._closed:
             del self._running[call]  # it was handled, if badly, so it does not go back

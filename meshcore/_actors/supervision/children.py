@@ -71,8 +71,11 @@ class Pool(Protocol):
     async def find_hosts(self, procs: Collection[int]) -> Mapping[int, str]:
         """Replace any of theirs that are lost. It gives those that have none, and why."""
 
-    async def replace(self, procs: Collection[int]) -> None:
-        """Return once each has a successor that has started, or has died."""
+    async def replace(self, procs: Collection[int], why: str) -> None:
+        """Return once each has a successor that has started, or has died.
+
+        `why` reads on from the names of the actors that it stops.
+        """
 
     async def wait_until_started(self, procs: Collection[int]) -> None: ...
 
@@ -107,7 +110,7 @@ class FixedPool:
     async def find_hosts(self, procs: Collection[int]) -> Mapping[int, str]:
         return {}
 
-    async def replace(self, procs: Collection[int]) -> None:
+    async def replace(self, procs: Collection[int], why: str) -> None:
         pass
 
     async def wait_until_started(self, procs: Collection[int]) -> None:

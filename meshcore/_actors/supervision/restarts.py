@@ -22,6 +22,8 @@ from meshcore._base.loop import call_either
 from meshcore._codec.values import Loaded
 from meshcore._delivery.membership import Phase
 
+_LONGEST_CAUSE = 500
+
 
 class _Restart(msgspec.Struct, eq=False):
     members: dict[Child, None]
@@ -90,7 +92,7 @@ class Restarter:
             await anyio.lowlevel.checkpoint_if_cancelled()
             if delay:
                 await anyio.sleep(delay)
-            await self._children.pool.replace(job.procs)
+            await self._children.pool.replace(job.procs, _why(job))
             job.procs = {}  # a job that takes over need not replace them again
             succeeded = await self._remake(job, generation) and await self._call_back(job)
             if job not in self._jobs:
@@ -168,3 +170,9 @@ def _pending(job: _Restart, group: ChildGroup | None = None) -> list[Child]:
         else (each for each in group.members.values() if each in job.members)
     )
     return [child for child in members if child.state is ChildState.RESTARTING]
+
+
+def _why(job: _Restart) -> str:
+    """For the calls that it cuts short, whose callers may hear of that before its cause (G6)."""
+    cause = job.causes[0][1].reason.partition("\n")[0][:_LONGEST_CAUSE] if job.causes else ""
+    return "was stopped, to be restarted" + (cause and f", since {cause}")

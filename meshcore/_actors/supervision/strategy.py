@@ -64,6 +64,9 @@ class SupervisorStrategy:
         elif report.fatal:
             self._fail(SupervisionError(self._describe(child, report.reason, error)))
         else:
+            is_serving = child.state is ChildState.RUNNING
+            if report.is_answered and is_serving and child.group.spec.replica is not None:
+                self.excuse(child.generation)
             self._child_failed(child, report.reason, error)
 
     def process_died(self, proc: int, death: Death) -> None:
