@@ -44,12 +44,13 @@ def announcement(ref: NodeRef) -> bytes:
 
 async def run_agent(
     boot: Boot, platform: Platform, host: Host, announce: Callable[[bytes], object]
-) -> None:
-    """Serve until the owner, or its agent, is gone."""
+) -> str:
+    """Serve until the owner, or its agent, is gone. It gives how it ended."""
     async with _open_node(boot, platform) as remoting:
         agent = _Agent(remoting, boot, host)
         announce(announcement(remoting.ref))
-        await agent.run()
+        end = await agent.run()
+    return end
 
 
 def _open_node(boot: Boot, platform: Platform) -> contextlib.AbstractAsyncContextManager[Remoting]:

@@ -233,7 +233,8 @@ class Controller:
 
     async def _evacuate(self, host: int) -> None:
         async def drain() -> None:
-            if any(it.replica.health < self.hosts.health_of(host) for it in self.listed):
+            health = self.hosts.health_of(host)  # if it is lost by now, its replicas restart
+            if any(it.replica.health < health < Health.LOST for it in self.listed):
                 drained.extend(self.listed[at] for at in self._places_on(host))
                 await self._remove(drained)
 
@@ -246,11 +247,8 @@ class Controller:
             await anyio.sleep(_WHOLE_JOB)
         try:
             await self._change("draining", drain)
-            if drained and not await self.hosts.replace(host):
-                await self.hosts.wait_until_lost(host)
-                if not await self.hosts.replace(host):
-                    return
-            await self._change("regrowth", regrow)
+            if drained and await self.hosts.leave(host):
+                await self._change("regrowth", regrow)
         except MeshError as error:
             if not self._is_over:
                 logger.warning("a pool goes on with fewer replicas: %s", error)

@@ -151,6 +151,7 @@ async def _supervise(spares: int, running: Running) -> None:
     runtime, source = running.node.runtime, running.agents.source
     allocation, id = Allocation(running.agents, spares), runtime.remoting.platform.new_id()
     running.notices.ranks_on = allocation.places_of
+    running.notices.is_logged = False  # the blocks on it answer for that
     service = start_system_actor(runtime, id, "the hosts", allocation)
     try:
         with running.block.gently():

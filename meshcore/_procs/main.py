@@ -182,9 +182,11 @@ async def _agent(boot: Boot, specs: socket.socket) -> None:
         signals.unblock()
         async with anyio.create_task_group() as group:
             group.start_soon(pass_on_notices)
-            await run_agent(boot, platform, host, lambda line: os.write(1, line))
+            end = await run_agent(boot, platform, host, lambda line: os.write(1, line))
             group.cancel_scope.cancel()
         signals.block()
+    with contextlib.suppress(OSError):  # the owner may see its exit before its goodbye
+        os.write(2, f"{boot.hostname}: the agent {end}\n".encode(errors="replace"))
 
 
 async def _worker(boot: Boot) -> None:

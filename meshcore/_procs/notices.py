@@ -37,6 +37,7 @@ class Notices:
     ) -> None:
         self.ranks_on: Callable[[int], tuple[int, ...]] = lambda host: ()
         self.afterwards: Callable[[int], Awaitable[None]] | None = None  # is given the host
+        self.is_logged = True  # if there is no `on_notice`
         self._agents = agents
         self._on_notice = on_notice
         self._block = block
@@ -75,7 +76,7 @@ class Notices:
     def _give(self, host: int, number: int) -> None:
         name = self._agents.hosts[host].peer.ref.hostname
         notice = Notice(name, signal.Signals(number), self.ranks_on(host))
-        if self._on_notice is None:
+        if self._on_notice is None and self.is_logged:
             logger.warning("%s has had notice, by %s", name, notice.signal.name)
         self._scopes[scope := anyio.CancelScope()] = None
         self._context.run(start_protected, self._group, self._handle, notice, host, scope)

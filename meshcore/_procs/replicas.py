@@ -188,7 +188,6 @@ class ReplicaHosts:
         self.check_usable = runtime.guard.check_usable
         self.see_started_calls_out = supervisor.see_casts_out
         self.notices = running.notices
-        self.replace = running.agents.replace
         self._running = running
         self._room: list[float] = []  # on each host, for how many more processes
         self._supervisor = supervisor
@@ -219,8 +218,14 @@ class ReplicaHosts:
     def health_of(self, host: int) -> Health:
         return self._running.agents.hosts[host].health
 
-    async def wait_until_lost(self, host: int) -> None:
-        await self._running.agents.hosts[host].wait_until_lost()
+    async def leave(self, host: int) -> bool:
+        """For a spare, or else for a new host once this one has ended. It says whether it has."""
+        agents = self._running.agents
+        if (old := agents.hosts[host]).health is Health.WELL:
+            return True  # a restart has seen to it
+        if not await agents.replace(host):
+            await old.wait_until_lost()
+        return agents.hosts[host] is not old or await agents.replace(host)
 
     async def count_room(self) -> None:
         """Before some calls of `new_replica`, since other blocks may hold GPUs."""
