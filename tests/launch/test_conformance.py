@@ -146,3 +146,71 @@ def test_another_release_is_refused_naming_both(prelude, tmp_path):
     python.chmod(0o755)
     out, _ = run_program(tmp_path, prelude + FAIL, python)
     assert "this host has meshcore 0.0.9 on Python 3." in out and "the owner meshcore 0." in out
+
+
+OUTLIVE = """
+import signal
+
+def where():
+    return os.environ["HOST"], os.environ.get("SLURM_JOB_ID"), "wave" in sys.modules
+
+async def main():
+    notices, restarted = [], trio.Event()
+    options = {"env": lambda it: {"HOST": it.host}, "gpus": 0.5}
+    policy = meshcore.Restart(scope="mesh", on_restart=lambda _: restarted.set())
+    responses = {"on_failure": policy, "on_notice": notices.append}
+    launcher, config = make(python=sys.argv[1]), meshcore.Config(notice=1)
+    async with (
+        meshcore.open_hosts(launcher, spares=1, preload=["wave"], config=config) as hosts,
+        meshcore.open_procs(1, launcher=hosts, **options, **responses) as procs,
+    ):
+        mesh = await procs.spawn(Worker)
+        async with meshcore.open_pool(1, launcher=hosts, **options) as pool:
+            places = [await it.call_one("run", where) for it in (mesh, await pool.spawn(Worker))]
+        await mesh.call("run", lambda: subprocess.run(SIGTERM_TO_MY_HOST, shell=True))
+        await restarted.wait()
+        places.append(await mesh.call_one("run", where))
+    print(json.dumps([places, [(it.host, it.signal.name, it.ranks) for it in notices]]))
+
+# The template is the parent of the preloaded one.
+SIGTERM_TO_MY_HOST = "kill $(cut -d' ' -f4 /proc/$(cut -d' ' -f4 /proc/$PPID/stat)/stat)"
+trio.run(main)
+"""
+
+
+def test_blocks_share_one_allocation_and_move_to_a_spare_after_a_notice(real, prelude, tmp_path):
+    (python := tmp_path / "python").write_text(
+        f'#!/bin/sh\nexport CUDA_VISIBLE_DEVICES=0\nexec {sys.executable} "$@"'
+    )
+    python.chmod(0o755)
+    out, err = run_program(tmp_path, prelude + OUTLIVE, python)
+    places, notices = json.loads(out.splitlines()[-1])
+    hosts, jobs, preloaded = zip(*places, strict=True)
+    first, spare = real[2]
+    assert hosts == (first, first, spare) and len(set(jobs)) == 1 and all(preloaded)
+    assert notices == [[first, "SIGTERM", [0]]] and "Traceback" not in err
+
+
+REPLACE = """
+async def main():
+    restarted = trio.Event()
+    policy = meshcore.Restart(on_restart=lambda _: restarted.set())
+    async with meshcore.open_procs(2, launcher=make(), on_failure=policy) as procs:
+        mesh = await procs.spawn(Worker)
+        before = await mesh.call("run", os.getppid)
+        await mesh[1].try_call("run", lambda: (os.kill(os.getppid(), 9), time.sleep(60)))
+        await restarted.wait()
+        after = await mesh.call("run", os.getppid)
+        print(after[0] == before[0], after[1] == before[1])
+
+try:
+    trio.run(main)
+except meshcore.SupervisionError as error:
+    print(error)
+"""
+
+
+def test_a_lost_host_is_replaced_if_the_launcher_can_get_another(real, prelude, tmp_path):
+    out, _ = run_program(tmp_path, prelude + REPLACE)
+    lost = f"was lost with its host, {real[2][1]}"
+    assert ("True False" if real[0] in ("ray", "attach") else lost) in out

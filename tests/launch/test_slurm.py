@@ -1,4 +1,5 @@
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -81,3 +82,66 @@ def test_a_request_that_slurm_refuses_gives_its_reason(tmp_path):
 def test_ranks_that_srun_started_join(tmp_path):
     (tmp_path / "job.py").write_text(JOINED)
     check_joined(output_of("srun", "-N2", "-n3", "-O", sys.executable, tmp_path / "job.py"), 3)
+
+
+WARNED = """
+    import os, pathlib, sys, trio, meshcore
+
+    class Trainer(meshcore.Actor):
+        @meshcore.endpoint
+        def save(self, why):
+            pathlib.Path(sys.argv[1], f"saved-{why}-{meshcore.current_actor().rank}").touch()
+            return os.environ["SLURM_JOB_ID"]
+
+    async def main():
+        async def on_notice(notice):
+            await trio.sleep(3)  # the step in progress
+            await trainers[notice.ranks[0]].call(Trainer.save, notice.signal.name)
+            if notice.signal.name == "SIGTERM":
+                left.remove(notice.host)
+                left or ended.set()
+
+        left, ended = ["n1", "n2"], trio.Event()
+        async with (
+            meshcore.open_hosts(meshcore.launch.Slurm(2, time=5)) as hosts,
+            meshcore.open_procs(2, launcher=hosts, on_notice=on_notice) as procs,
+        ):
+            trainers = await procs.spawn(Trainer)
+            await trainers.call(Trainer.save, "start")
+            await ended.wait()
+        pathlib.Path(sys.argv[1], "ended").touch()
+
+    trio.run(main)
+"""
+
+
+@pytest.mark.parametrize(
+    ("owner", "end"),
+    [
+        ("outside the job", "scontrol update job={} EndTime=now+1"),
+        ("in a batch script", "scontrol update job={} EndTime=now+1"),
+        ("in a batch script", "scancel --signal=TERM --full {}"),
+        ("in a batch script", "scancel {}"),
+    ],
+)
+def test_scancels_signal_and_the_end_of_the_time_limit_reach_on_notice(tmp_path, owner, end):
+    def wait_for(why):
+        soon(lambda: len(list(tmp_path.glob(f"saved-{why}-*"))) == 2)
+
+    (script := tmp_path / "job.py").write_text(textwrap.dedent(WARNED))
+    command = [sys.executable, script, tmp_path]
+    if owner == "in a batch script":
+        wrapped = f"--wrap=exec {' '.join(map(str, command))}"
+        command = ["sbatch", "-N2", "-t5", f"--output={tmp_path}/out", wrapped]
+    with daemon(*command, stderr=None):
+        wait_for("start")
+        (job,) = output_of("squeue", "-h", "-o", "%i").split()
+        subprocess.run(["scancel", "--signal=USR1", job], check=True)
+        wait_for("SIGUSR1")
+        if owner == "in a batch script":  # this reaches the owner, and srun itself
+            subprocess.run(["scancel", "--signal=USR2", "--full", job], check=True)
+            wait_for("SIGUSR2")
+        subprocess.run(shlex.split(end.format(job)), check=True)
+        wait_for("SIGTERM")
+        soon((tmp_path / "ended").exists)
+    soon(lambda: not output_of("squeue", "-h"))
