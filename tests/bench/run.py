@@ -24,6 +24,8 @@ CONTENDERS = {
     "xoscar": ["with_xoscar.py"],
     "monarch": ["with_monarch.py"],
     "ray": ["with_ray.py"],
+    "meshcore/hosts": ["long_jobs.py", "meshcore"],
+    "monarch/hosts": ["long_jobs.py", "monarch"],
     "meshcore/sizes": ["sizes.py", "meshcore"],
     "Pipe": ["sizes.py", "pipe"],
     "ray/sizes": ["sizes.py", "ray"],
@@ -54,6 +56,15 @@ JOBS = {  # the unit, and how many times better than the best peer meshcore is m
     "64 tasks": ("calls/s", 2.5),
     "call on 4": ("µs", 2),
     "start": ("ms", 2),
+    "block on live hosts": ("ms", None),
+    **{
+        f"torch {where}{how}": ("ms", None)
+        for where in ("on live hosts", "in 4", "in 16")
+        for how in ("", ", preloaded")
+    },
+    "first step": ("ms", None),
+    "first step on live hosts": ("ms", None),
+    "next step after a loss": ("ms", None),
     "memory": ("MB idle", None),
     "cpu": ("% idle", None),
     "kill": ("ms", None),
@@ -106,6 +117,7 @@ SHARES = [  # for a job, the share of another's speed that a contender is meant 
     ("one call", "meshcore", "floor", 1 / 1.5),
     ("one call", "meshcore", "ray", 10),
     ("one call", "meshcore", "monarch", 10),
+    ("block on live hosts", "meshcore/hosts", "monarch/hosts", 4),
     ("4 KiB array", "meshcore/sizes", "Pipe", 0.75),
     ("64 KiB array", "meshcore/sizes", "Pipe", 0.9),
     ("512 KiB array", "meshcore/sizes", "Pipe", 1.2),
@@ -137,6 +149,12 @@ SHARES = [  # for a job, the share of another's speed that a contender is meant 
 ]
 AGAINST_ITSELF = [  # the share of its own speed at another job that a contender is meant to reach
     ("blocking call", "meshcore/sizes", "awaited call", 1 / 2.5),
+    *(
+        (f"torch {where}, preloaded", "meshcore/hosts", f"torch {where}", 5)
+        for where in ("on live hosts", "in 4", "in 16")
+    ),
+    ("next step after a loss", "meshcore/hosts", "first step", 1 / 2),
+    ("next step after a loss", "meshcore/hosts", "first step on live hosts", 1 / 2),
     ("casts", "meshcore", "64 tasks", 3),
     ("split, unequal", "meshcore/split", "split", 1 / 2),
     ("split, unequal, one slow", "meshcore/split", "split", 1 / 2),
