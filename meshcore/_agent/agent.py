@@ -128,7 +128,7 @@ class _Agent:
 
     def _on_cut_off(self, leader: Peer) -> None:
         assert leader.down_reason is not None
-        self.dismiss(f"has lost its leader, which {leader.down_reason.reason}")
+        self.dismiss(f"was cut off from the owner's agent, which {leader.down_reason.reason}")
 
     def _on_message(self, peer: Peer, head: bytes, body: Bytes) -> None:
         match message := messages.decode(body):
@@ -147,8 +147,8 @@ class _Agent:
                 self._workers.watch_actor(peer, message)
             case messages.Printed(is_stderr, cost):
                 self._workers.note_printed(is_stderr, cost)
-            case messages.Signalled(number):
-                self._on_signal(number)
+            case messages.Signalled(number, age):
+                self._on_signal(number, age)
             case messages.Dismiss(id) if guest := self._guests.get(id):
                 self._dismiss_guest(id, guest)
             case messages.Ask(_, messages.StartGuest(id)):
@@ -176,13 +176,13 @@ class _Agent:
 
     # Notices
 
-    def _on_signal(self, number: int) -> None:
-        now, before = anyio.current_time(), self._notices.get(number)
+    def _on_signal(self, number: int, age: float = 0) -> None:
+        now, before = anyio.current_time() - age, self._notices.get(number)
         if before is None or (number != signal.SIGTERM and now - before > _SAME_NOTICE):
             self._notices[number] = now
             self._give_notice(number)
         for agent in self._guest_agents():
-            agent._on_signal(number)
+            agent._on_signal(number, age)
 
     def _give_notice(self, number: int) -> None:
         if self._registered is not None and self._registered.host is not None:
@@ -245,7 +245,7 @@ class _Agent:
         return TcpAddress((self.ref.tcp or listener.address).host, listener.address.port)
 
     async def _preload(self, env: dict[str, str]) -> None:
-        if self._above is not None and self._boot.preload == self._above._boot.preload:
+        if self._above is not None and self._boot.preload == self._above._boot.preload and not env:
             return
         errors, settled = list[UsageError](), anyio.Event()
 

@@ -79,6 +79,7 @@ class Signalled(_Message):
     """To the owner: this host has had that notice. From the owner: so have I."""
 
     number: int
+    age: float = 0  # a busy owner is late to say so
 
 
 class Terminate(_Message):
@@ -113,9 +114,9 @@ class Describe(_Message):
 
 
 class Claim(_Message):
-    """Gives the names of each rank's GPUs. A rank that has some already keeps them."""
+    """Gives each rank's GPUs, as their names by position. A rank that has some keeps them."""
 
-    ranks: list[int]
+    ranks: dict[int, list[int]]  # with the positions that it had on a host that it has left
     amount: float  # for each
     holder: str
 

@@ -1,14 +1,15 @@
 """What a host has, and who holds each of its GPUs.
 
 A process gets the lowest GPUs that have room. Where it asks for a fraction, those that its own
-block uses least come first, so two blocks of halves have rank i on the same one.
+block uses least come first, so two blocks of halves have rank i on the same one. A rank that comes
+from another host gets those in the same positions, so what fitted there fits here in any order.
 """
 
 import contextlib
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -81,21 +82,26 @@ class GpuLedger:
         self._holdings: defaultdict[str, dict[int, _Holding]] = defaultdict(dict)
 
     def claim(
-        self, agent: str, ranks: Sequence[int], amount: float, holder: str
-    ) -> list[tuple[str, ...]]:
+        self, agent: str, ranks: Mapping[int, Sequence[int]], amount: float, holder: str
+    ) -> list[dict[int, str]]:
         """For all of the ranks or for none."""
         held, new = self._holdings[agent], dict[int, _Holding]()
         count, share, free = math.ceil(amount), min(amount, 1), self._free()
         uses = Counter(gpu for each in held.values() for gpu in each.gpus)
         for rank in (wanting := [rank for rank in ranks if rank not in held]):
-            with_room = (gpu for gpu in self.gpus if free[gpu] + _ROUNDING >= share)
-            if len(gpus := tuple(sorted(with_room, key=uses.__getitem__)[:count])) < count:
-                raise InvalidValue(self._describe_shortage(len(wanting), amount, holder))
+            choices = sorted(
+                (at not in ranks[rank], uses[gpu], at)
+                for at, gpu in enumerate(self.gpus)
+                if free[gpu] + _ROUNDING >= share
+            )
+            if len(choices) < count:
+                raise InvalidValue(self._describe_shortage(agent, len(wanting), amount, holder))
+            gpus = tuple(self.gpus[at] for *_, at in choices[:count])
             new[rank] = _Holding(holder, gpus, share)
             uses.update(gpus)
             free |= {gpu: free[gpu] - share for gpu in gpus}
         held |= new
-        return [held[rank].gpus for rank in ranks]
+        return [{self.gpus.index(gpu): gpu for gpu in held[rank].gpus} for rank in ranks]
 
     def room(self, amount: float) -> int:
         shares = sum(int((free + _ROUNDING) / min(amount, 1)) for free in self._free().values())
@@ -115,12 +121,12 @@ class GpuLedger:
                     free[gpu] -= holding.share
         return free
 
-    def _describe_shortage(self, processes: int, amount: float, holder: str) -> str:
+    def _describe_shortage(self, agent: str, processes: int, amount: float, holder: str) -> str:
         wish = f"{holder} needs {amount:g} GPU(s) for each of {processes} process(es)"
         if not self.gpus:
             return f"{wish} on {self._hostname}, which has none"
         lines = []
-        for held in filter(None, self._holdings.values()):
+        for owner, held in self._holdings.items():
             shares = defaultdict[str, float](float)
             for holding in held.values():
                 for gpu in holding.gpus:
@@ -130,6 +136,8 @@ class GpuLedger:
                 for gpu in self.gpus
                 if gpu in shares
             )
-            lines.append(f"{holding.holder} holds {', '.join(parts)}")
+            if held:
+                who = "it already" if owner == agent else holding.holder
+                lines.append(f"{who} holds {', '.join(parts)}")
         holders = "; ".join(lines) or "nobody holds any"
         return f"{wish} on {self._hostname}, which has {len(self.gpus)}: {holders}"

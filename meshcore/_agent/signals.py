@@ -46,9 +46,11 @@ def outlive_in_worker(channel: int) -> None:
 
     os.set_inheritable(channel, False)
     os.set_blocking(channel, False)
-    _install(NOTICES, _Handler(report))
-    # Python's handlers wait for the GIL, and this one, which writes a traceback, does not.
-    faulthandler.register(signal.SIGTERM, channel, all_threads=False, chain=True)
+    # A preloaded module may have set a handler of its own.
+    _install(free := [it for it in NOTICES if not callable(get_handler(it))], _Handler(report))
+    if signal.SIGTERM in free:
+        # Python's handlers wait for the GIL, and this one, which writes a traceback, does not.
+        faulthandler.register(signal.SIGTERM, channel, all_threads=False, chain=True)
     unblock()
 
 

@@ -25,6 +25,7 @@ from meshcore._agent.messages import Boot, tell
 from meshcore._agent.output import LineReader, describe_exit, watch
 from meshcore._agent.watchdog import Watchdog
 from meshcore._base.address import NodeRef
+from meshcore._base.config import Config
 from meshcore._base.loop import Notifier, start_protected
 from meshcore._delivery.membership import Member, Update, publish
 from meshcore._delivery.peer import DownReason, Peer
@@ -32,7 +33,12 @@ from meshcore._delivery.remoting import Remoting
 from meshcore.abc import Process
 
 _SAME_SWEEP = 0.5  # how long a scheduler may take to get from a worker to its agent
-_TO_EXIT = 2.0  # besides a grace for its handlers, and one for `__aexit__`
+_TO_EXIT = 2.0
+
+
+def time_to_stop(config: Config) -> float:
+    """A worker gets a grace for its handlers, one for `__aexit__`, and time to exit."""
+    return 2 * config.grace + _TO_EXIT
 
 
 class _Worker(msgspec.Struct, eq=False):
@@ -60,6 +66,7 @@ class Workers:
         self.host_has_had_sigterm = False
         self._remoting = remoting
         self._boot = boot
+        self._patience = time_to_stop(boot.config)
         self._owner = remoting.peer(boot.owner)
         self._workers: dict[int, _Worker] = {}
         self._dead: dict[int, ProcessReport] = {}  # the latest at each rank
@@ -111,7 +118,7 @@ class Workers:
         self._is_stopping = True
         for worker in self._workers.values():
             self._terminate(worker, reason)
-        with anyio.move_on_after(self._time_to_stop):
+        with anyio.move_on_after(self._patience):
             await self._wait_until_gone()
         await self.kill_all()
 
@@ -135,10 +142,6 @@ class Workers:
         for rank, worker in workers.items():
             reports[rank].label = worker.label
         return HostReport(self._remoting.ref.hostname, [reports[rank] for rank in sorted(reports)])
-
-    @property
-    def _time_to_stop(self) -> float:
-        return 2 * self._boot.config.grace + _TO_EXIT
 
     def _at(self, peer: Peer) -> Iterator[_Worker]:
         return (worker for worker in self._workers.values() if worker.ref.id == peer.ref.id)
@@ -208,16 +211,14 @@ class Workers:
         if not self.host_has_had_sigterm:
             worker.verdict = "was stopped by SIGTERM"
             self._terminate(worker, worker.verdict)
-            await anyio.sleep(self._time_to_stop)
-            worker.verdict = (
-                f"was killed, as it had not stopped {self._time_to_stop:g} s after SIGTERM"
-            )
+            await anyio.sleep(self._patience)
+            worker.verdict = f"was killed, as it had not stopped {self._patience:g} s after SIGTERM"
             worker.kill()
 
     async def _kill_if_hung(self, worker: _Worker, process: Process) -> None:
         worker.verdict = await worker.watchdog.wait_until_hung(process, worker.ref)
-        # Where ranks wait for one another, the first to be reported may not be the one at fault.
         self._output(worker.rank, True, f"this process {worker.verdict}\n".encode())
+        worker.verdict += "\nIf it was only waiting for another rank, see that one's output"
         worker.kill()
 
     def _report(self, worker: _Worker, down_reason: DownReason | None = None) -> None:

@@ -6,7 +6,6 @@ A host is a number, which stands for the same ranks whichever machine has them.
 
 import contextlib
 import functools
-import math
 import signal
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -21,7 +20,7 @@ from meshcore._base.address import TcpAddress
 from meshcore._base.config import Config
 from meshcore._base.errors import ConnectTimeout, MeshError, UsageError
 from meshcore._base.loop import Notifier, logger, start_protected
-from meshcore._delivery.membership import Update, publish
+from meshcore._delivery.membership import Memberships, Update, publish
 from meshcore._delivery.peer import DownReason, Peer
 from meshcore._delivery.remoting import Remoting
 from meshcore._procs.output import Output
@@ -40,7 +39,6 @@ _LAST_OUTPUT = 0.1  # what an aborted block gives a slow reader, so that the tra
 _SILENCE = 1.0  # after which an agent is no longer waited for to flush
 _PRINTED_AT_ONCE = 64 << 10
 _ATTEMPTS = 3  # to replace a host, whose successor may turn out to be lost too
-_SAME_NOTICE = 1.0
 
 
 class Agents:
@@ -67,6 +65,7 @@ class Agents:
         self.on_notice: Callable[[int, int], object] = lambda host, number: None
         self.on_loss: Callable[[int], object] = lambda host: None
         self.has_collectives = False  # its workers have been told where torch's ranks meet
+        self.gpus_had: dict[int, tuple[RemoteAgent, list[int]]] = {}  # by rank: where, and which
         self._remoting = remoting
         self._plan = plan
         self._size = size
@@ -82,7 +81,7 @@ class Agents:
         self._released = Notifier()
         self._registered = self._is_widened = self._ending = self._has_had_sigterm = False
 
-    async def start(self) -> None:
+    async def start(self, memberships: Memberships) -> None:
         remoting, everyone = self._remoting, list(self._running)
         if len(everyone) > 1 and remoting.tcp_host is None:
             remoting.listen(TcpAddress("127.0.0.1", 0))
@@ -94,6 +93,9 @@ class Agents:
         start_protected(self._group, Records(remoting, self.output.feed).serve, self.leader.ref)
         self._register(self.hosts, everyone)
         self._registered = True
+        memberships.follow(
+            self.leader.ref
+        )  # which marks down an agent that the leader finds silent
         await self._preload(self.hosts)
 
     def at(self, rank: int) -> RemoteAgent:
@@ -167,12 +169,11 @@ class Agents:
         refusal = self.refusal_for(agent)
         return f"; no other host can take its place, as {refusal}" if refusal else ""
 
-    def pass_on_notice(self, number: int) -> None:
-        """One that the owner's own process has had."""
+    def pass_on_notice(self, number: int, age: float) -> None:
+        """One that the owner's own process had that many seconds ago."""
         self._has_had_sigterm |= number == signal.SIGTERM
         for agent in self.hosts:
-            if anyio.current_time() - agent.notices.get(number, -math.inf) > _SAME_NOTICE:
-                tell(agent.peer, messages.Signalled(number))
+            tell(agent.peer, messages.Signalled(number, age))
 
     async def wait_until_published(self) -> None:
         """Until the leader has passed on all that this node has announced."""
@@ -349,7 +350,7 @@ class Agents:
                     agent.peer.ref.hostname,
                 )
             case messages.Signalled(number) if agent.host is not None:
-                agent.notices[number] = anyio.current_time()
+                agent.notices[number] = None
                 if agent is self.hosts[agent.host]:
                     self.on_notice(agent.host, number)
 

@@ -3,7 +3,7 @@
 Blocks reach it as a system actor, so they may be opened in any process.
 - A place whose host is lost gets a spare at once. One whose host has had notice gets a spare when a
   block asks, and blocks that are still on the old host follow when they must.
-- A spare is used once.
+- A host that has given up its place is a spare in turn, if it is still well enough once it is idle.
 """
 
 import contextlib
@@ -86,19 +86,20 @@ class Allocation(Actor):
     def _on_loss(self, host: int) -> None:
         peer = self._agents.hosts[host].peer
         assert peer.down_reason is not None
-        news = f"{peer.ref.hostname} is lost, as its agent {peer.down_reason.reason}"
+        logger.warning("%s is lost, as its agent %s", peer.ref.hostname, peer.down_reason.reason)
         for place in self.places_of(host):
-            if self._take_spare(place):
-                news += f"; the spare {self.hosts[place].name} takes its place"
-        logger.warning("%s", news)
+            self._take_spare(place)
 
     def _take_spare(self, place: int) -> bool:
         hosts, to_beat = self._agents.hosts, min(self._at(place).health, Health.ENDING)
-        spare = min(self._spares, key=lambda host: hosts[host].health, default=None)
+        idle = (host for host in self._spares if hosts[host] not in self._guests.values())
+        spare = min(idle, key=lambda host: hosts[host].health, default=None)
         if spare is None or hosts[spare].health >= to_beat:
             return False
-        self._spares.remove(spare)
-        self._places[place], self.hosts[place] = spare, self._known[hosts[spare]]
+        old, new = self.hosts[place], self._known[hosts[spare]]
+        logger.warning("the spare %s takes the place of %s", new.name, old.name)
+        self._spares[self._spares.index(spare)] = self._places[place]
+        self._places[place], self.hosts[place] = spare, new
         return True
 
     async def _move(self, place: int, *, may_wait: bool) -> None:

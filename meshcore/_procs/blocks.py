@@ -109,7 +109,7 @@ async def _serve(
             with anyio.CancelScope(shield=True):
                 async with anyio.create_task_group() as group:
                     agents = Agents(node.remoting, hosts, plan, size, config, group, block.fail)
-                    notices = Notices(agents, plan.on_notice, block, group)
+                    notices = Notices(agents, plan.on_notice, config, block, group)
                     await _run(Running(plan, node, config, agents, notices, block), supervise)
                     group.cancel_scope.cancel()
 
@@ -120,7 +120,7 @@ async def _run(running: Running, supervise: Supervise) -> None:
         with block.gently():
             if agents.source.address is not None:
                 node.listen_for_hosts(agents.source.address)
-            await agents.start()
+            await agents.start(node.runtime.client.memberships)
         with contextlib.ExitStack() as stack:
             if not block.is_aborted:
                 if not agents.source.are_shared:  # or `ps` finds its workers by way of the hosts

@@ -45,20 +45,22 @@ class Environments:
 
     async def _claim_gpus(self, procs: Collection[int]) -> dict[int, tuple[str, ...]]:
         assert self._plan.gpus is not None
-        by_host = defaultdict[RemoteAgent, list[int]](list)
+        by_host = defaultdict[RemoteAgent, dict[int, list[int]]](dict)
         for proc in sorted(procs):
-            by_host[self._agents.at(proc)].append(proc)
+            agent = self._agents.at(proc)
+            before, positions = self._agents.gpus_had.get(proc, (agent, []))
+            by_host[agent][proc] = [] if before is agent else positions
         kind = "a pool" if self._replica is not None else f"a block of shape {self._procs.shape!r}"
         holder = repr(self._plan.name) if self._plan.name else kind
         claims: dict[RemoteAgent, messages.Question] = {
             agent: messages.Claim(some, self._plan.gpus, holder) for agent, some in by_host.items()
         }
-        answers = await self._agents.ask(claims, list[tuple[str, ...]])
-        return {
-            proc: gpus
-            for agent, answer in answers.items()
-            for proc, gpus in zip(by_host[agent], answer, strict=True)
-        }
+        names = {}
+        for agent, answer in (await self._agents.ask(claims, list[dict[int, str]])).items():
+            for proc, gpus in zip(by_host[agent], answer, strict=True):
+                self._agents.gpus_had[proc] = agent, list(gpus)
+                names[proc] = tuple(gpus.values())
+        return names
 
     def _variables(self, proc: int, gpus: tuple[str, ...]) -> dict[bytes, bytes]:
         env = self._plan.env or {}

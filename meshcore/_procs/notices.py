@@ -2,12 +2,11 @@
 
 - Each call has a task of its own, and leaving the block normally waits for them.
 - A scheduler signals the owner too. So while a block with `on_notice=` is open, a signal that would
-  have killed the owner is a notice for all of that block's hosts.
+  have killed the owner is a notice for all of that block's hosts. A SIGTERM still ends it, later.
 """
 
 import contextlib
 import contextvars
-import functools
 import signal
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
@@ -16,8 +15,10 @@ import anyio
 from anyio.abc import TaskGroup
 
 from meshcore._agent import signals
+from meshcore._agent.workers import time_to_stop
 from meshcore._base.blocking import Block
-from meshcore._base.errors import lone
+from meshcore._base.config import Config
+from meshcore._base.errors import Failure, SupervisionError, lone
 from meshcore._base.loop import Notifier, call_either, logger, start_protected
 from meshcore._base.owner_scope import OwnerScope
 from meshcore._procs.agents import Agents
@@ -33,13 +34,19 @@ _listeners: list[Callable[[int], object]] = []
 
 class Notices:
     def __init__(
-        self, agents: Agents, on_notice: OnNotice, block: OwnerScope[Any], group: TaskGroup
+        self,
+        agents: Agents,
+        on_notice: OnNotice,
+        config: Config,
+        block: OwnerScope[Any],
+        group: TaskGroup,
     ) -> None:
         self.ranks_on: Callable[[int], tuple[int, ...]] = lambda host: ()
         self.afterwards: Callable[[int], Awaitable[None]] | None = None  # is given the host
         self.is_logged = True  # if there is no `on_notice`
         self._agents = agents
         self._on_notice = on_notice
+        self._config = config
         self._block = block
         self._group = group
         self._context = contextvars.copy_context()
@@ -51,7 +58,8 @@ class Notices:
         """Those that came while the block was starting are given first."""
 
         def listener(number: int) -> None:
-            platform.threads.call_soon(functools.partial(agents.pass_on_notice, number))
+            came = (now := platform.threads.now)()
+            platform.threads.call_soon(lambda: self._on_own_signal(number, now() - came))
 
         agents = self._agents
         agents.on_notice = self._give
@@ -72,6 +80,18 @@ class Notices:
     async def wait_until_handled(self) -> None:
         while self._scopes:
             await self._changed.wait()
+
+    def _on_own_signal(self, number: int, age: float) -> None:
+        if not self._block.exited.is_set() and not self._group.cancel_scope.cancel_called:
+            self._agents.pass_on_notice(number, age)
+            if number == signal.SIGTERM:
+                start_protected(self._group, self._end_after_notice)
+
+    async def _end_after_notice(self) -> None:
+        """Once its hosts have had time to stop, whatever its policy makes of that."""
+        await anyio.sleep(seconds := self._config.notice + time_to_stop(self._config))
+        reason = f"the owner had SIGTERM {seconds:g} s ago, and its hosts have stopped"
+        self._block.fail(SupervisionError(Failure(0, None, reason)))
 
     def _give(self, host: int, number: int) -> None:
         name = self._agents.hosts[host].peer.ref.hostname

@@ -201,7 +201,7 @@ class ProcPool:
             await ask(service, "take_settings", settings)  # which say where to import it from
             await ask(service, "set_up", self._plan.setup)
         except Exception as error:
-            self._condemn(rank, Death(f"failed: its setup raised {summarize(error)}", error=error))
+            self._condemn(rank, Death(f"raised, in its setup, {summarize(error)}", error=error))
             await self._wait_until_gone([rank])
         self._not_set_up.discard(rank)
         self._changed.notify()

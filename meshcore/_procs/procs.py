@@ -39,7 +39,7 @@ from meshcore._base.owner_scope import OwnerScope
 from meshcore._base.shape import Selection, parse_shape
 from meshcore._procs.blocks import MAX_PER_HOST, Running, as_block, open_block
 from meshcore._procs.placement import Env
-from meshcore._procs.plans import Folder, Modules, OnNotice, Plan
+from meshcore._procs.plans import Folder, Modules, OnNotice, Plan, Shared
 from meshcore._procs.pool import ProcPool
 from meshcore.abc import Launcher
 
@@ -231,9 +231,12 @@ def open_procs(
     )
     check_scope(on_failure, sizes)
     if not (hosts := plan.launcher.hosts) <= sizes.size <= hosts * MAX_PER_HOST:
+        hint = f"; use hosts[:{sizes.size}]" * (
+            sizes.size < hosts and isinstance(plan.launcher, Shared)
+        )
         raise InvalidValue(
             f"cannot put {sizes.size} processes on {hosts} host(s): "
-            f"each takes from 1 to {MAX_PER_HOST}"
+            f"each takes from 1 to {MAX_PER_HOST}" + hint
         )
     supervise = functools.partial(_supervise, Selection.whole(sizes))
     return as_block(plan, open_block(plan, sizes.size, supervise))

@@ -42,7 +42,7 @@ class RemoteAgent:
         self.process: Process | None = None
         self.end = ""  # once its process has ended, or could not be started: how
         self.changed = Notifier()
-        self.notices: dict[int, float] = {}  # when each signal was last heard of
+        self.notices: dict[int, None] = {}  # the signals that it has had
         self.flushes = self.flushed = 0
         self.printed = [0, 0]  # which it has yet to hear
         self._remoting = remoting

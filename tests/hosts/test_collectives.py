@@ -62,7 +62,7 @@ async def test_a_rank_that_dropped_out_never_completes_the_others_collective(how
             reply.cancel()
         if outcome != [300] * 3:  # which it is if no rank had begun the one before
             assert isinstance(outcome, meshcore.DeadlockError), outcome
-            assert "Worker[1]" in str(outcome) and "on_error=True" in str(outcome)
+            assert "an earlier call to run" in str(outcome) and "on_error=True" in str(outcome)
         assert all(len(set(values)) == 1 for values, _ in Group.current.rounds.values())
         await procs.restart()
         Group()
@@ -170,3 +170,18 @@ async def test_a_callers_death_lifts_its_holds():  # G6
 
 async def fail_or_wait(worker):
     await (worker.fail() if rank() else worker.wait())
+
+
+@pytest.mark.simulate(seeds=5)
+@pytest.mark.parametrize("first", ["run", "beside"])
+@pytest.mark.parametrize("second", ["run", "beside"])
+async def test_the_hold_is_on_every_actor_and_endpoint_in_that_process(first, second):
+    Group()
+    async with meshcore.open_procs(2, env=torch_env()) as procs:
+        trainers, evaluators = await procs.spawn(Worker), await procs.spawn(Worker)
+        reply = await trainers.start(first, all_reduce, 1000, 1)
+        await anyio.sleep(1)
+        with pytest.raises(meshcore.CallError, match="DeadlockError"):
+            await evaluators.call(second, all_reduce, 1)
+        reply.cancel()
+        await procs.restart()

@@ -1,5 +1,6 @@
 import os
 
+import anyio
 import pytest
 
 import meshcore
@@ -98,7 +99,7 @@ async def test_a_pool_grows_where_there_are_gpus_and_gives_them_back_as_it_shrin
         models = await pool.spawn(Worker)
         await pool.resize(5)
         assert sorted(await hosts_of(models)) == [0, 1, 1, 1, 1]
-        with pytest.raises(meshcore.UsageError, match="'serve' holds"):
+        with pytest.raises(meshcore.UsageError, match=r"'serve' needs.*it already holds"):
             await pool.resize(6)
         await pool.resize(0)
         async with meshcore.open_procs(4, launcher=hosts[1], gpus=1):
@@ -143,3 +144,21 @@ async def test_what_cannot_be_given_is_refused(monkeypatch):
     with pytest.raises(meshcore.UsageError, match="on simulated, which has none"):
         async with meshcore.open_pool(1, gpus=1):
             pass
+
+
+@pytest.mark.simulate(seeds=8)
+async def test_what_fitted_on_a_host_has_the_same_gpus_on_its_spare_whoever_comes_first():
+    seen = {name: {} for name in "abc"}
+
+    def block(name, size, gpus, backoff):
+        options = {"env": noting(seen[name]), "on_failure": meshcore.Restart(backoff=backoff)}
+        return meshcore.open_procs(size, launcher=hosts, gpus=gpus, **options)
+
+    async with meshcore.open_hosts(Local(2), spares=1) as hosts:
+        async with block("a", 1, 2, 1), block("b", 2, 0.5, 0), block("c", 2, 0.5, 0.5):
+            before = {name: dict(each) for name, each in seen.items()}
+            for each in seen.values():
+                each.clear()
+            current_simulation().kill_host(hosts)
+            await anyio.sleep(5)
+    assert seen == before and seen["b"] == seen["c"] == {(None, 0): "6", (None, 1): "7"}

@@ -237,3 +237,28 @@ async def test_only_one_handler_or_one_stop_that_lasts_so_long_counts():  # G8
         assert "had been stopped for 10 s" in failures[1].reason
         with pytest.raises(meshcore.UsageError, match="only for workers"):
             await procs.node.options(on_failure=policy).spawn(Worker)
+
+
+@pytest.mark.simulate(seeds=3)
+async def test_a_hung_concurrent_handler_is_seen_behind_a_busy_serial_one():
+    async with meshcore.open_procs(1, on_failure=Restart(hung_after=10)) as procs:
+        mesh = await procs.spawn(Worker)
+        reply = await mesh.start_one("beside", lambda _: anyio.sleep_forever())
+        with pytest.raises(meshcore.ActorDied, match="in beside for 10 s"):
+            for _ in range(5):
+                await mesh.call_one("run", lambda _: anyio.sleep(3))
+        reply.cancel()
+
+
+@pytest.mark.slow
+async def test_a_host_that_is_frozen_for_good_is_replaced():  # G6
+    config = meshcore.Config(host_timeout=3)
+    async with (
+        meshcore.open_hosts(Local(2), spares=1, config=config) as hosts,
+        meshcore.open_procs(1, launcher=hosts, on_failure=Restart()) as procs,
+    ):
+        mesh = await procs.spawn(Worker)
+        for pid in (frozen := await host_processes(mesh)):
+            os.kill(pid, signal.SIGSTOP)
+        await moved_to(mesh, [1])
+    assert all_exit_within(0, frozen)

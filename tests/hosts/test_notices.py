@@ -13,7 +13,7 @@ from meshcore.launch import Local
 from meshcore.testing import current_simulation
 from tests.hosts.support import Saver, family_of, host_processes, hosts_of
 from tests.hosts.test_losses import moved_to, spin_holding_the_gil
-from tests.support import Worker, program, until
+from tests.support import Worker, program, run_program, until
 
 pytestmark = pytest.mark.anyio
 
@@ -229,3 +229,56 @@ def test_an_owner_that_ignores_its_sigterm_is_not_kept_alive_by_spares(tmp_path)
         job.terminate()
         out, err = job.communicate()
     assert "SIGTERM" in out and "stopped 0.5 s after SIGTERM" in err and job.returncode == 1
+
+
+@pytest.mark.slow
+def test_a_busy_owner_that_is_signalled_with_its_host_hears_once(tmp_path):
+    source = """
+        import asyncio, os, signal, time, meshcore
+
+        class Parent(meshcore.Actor):
+            @meshcore.endpoint
+            async def pid(self):
+                return os.getppid()
+
+        async def main():
+            async with meshcore.open_procs(1, on_notice=lambda it: print(it.signal.name)) as procs:
+                parent = await procs.spawn(Parent)
+                for pid in (await parent.call_one("pid"), os.getpid()):
+                    os.kill(pid, signal.SIGUSR1)
+                time.sleep(2)
+                await asyncio.sleep(1)
+
+        asyncio.run(main())
+    """
+    assert run_program(tmp_path, source)[0] == "SIGUSR1\n"
+
+
+@pytest.mark.slow
+def test_a_sigterm_ends_an_owner_whose_block_would_outlive_its_hosts(tmp_path):
+    source = """
+        import meshcore
+
+        with meshcore.open_hosts(on_notice=print, config=meshcore.Config(notice=0, grace=0)):
+            print("open")
+            with meshcore.open_port(0) as (_, receive):
+                receive.receive()
+    """
+    with program(tmp_path, source) as job:
+        assert job.stdout.readline() == "open\n"
+        job.terminate()
+        assert "the owner had SIGTERM 2 s ago" in job.communicate()[1]
+
+
+@pytest.mark.simulate(seeds=3)
+async def test_a_host_that_was_only_warned_is_a_spare_once_it_is_idle():
+    async with (
+        meshcore.open_hosts(Local(3), spares=1) as hosts,
+        meshcore.open_pool(2, launcher=hosts) as pool,
+    ):
+        models = await pool.spawn(Worker)
+        current_simulation().notice(hosts[1], signal.SIGUSR1)
+        await moved_to(models, [0, 2])
+        await anyio.sleep(1)
+        current_simulation().kill_host(hosts[0])
+        await moved_to(models, [1, 2])

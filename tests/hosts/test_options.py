@@ -63,7 +63,7 @@ async def flaky_setup():
 @pytest.mark.simulate(seeds=5)
 async def test_a_setup_that_raises_fails_the_start_and_later_counts_as_a_failure():
     Setups.count, Setups.fail_at = 0, [2]
-    with pytest.raises(meshcore.SupervisionError, match="its setup raised OSError") as raised:
+    with pytest.raises(meshcore.SupervisionError, match="in its setup, OSError") as raised:
         async with meshcore.open_procs(2, setup=flaky_setup, on_failure=meshcore.Restart()):
             pytest.fail("it has started")
     assert isinstance(raised.value.__cause__, OSError)

@@ -131,13 +131,31 @@ async def test_workers_have_their_own_random_numbers_and_their_share_of_the_core
 
 
 @pytest.mark.slow
-async def test_a_seed_that_a_module_chose_stays(module):
-    name = module("import numpy; numpy.random.seed(7)")
+async def test_a_modules_seeds_handlers_and_folders_stay(module, tmp_path):
+    def look(_):
+        it = sys.modules[name]
+        kept = signal.getsignal(signal.SIGUSR1) is print, os.path.isdir(it.FOLDER.name)
+        return it.numpy.random.rand(), it.random.random(), kept
+
+    name = module(f"""
+        import numpy, random, signal, tempfile
+        numpy.random.seed(7), random.seed(7), signal.signal(signal.SIGUSR1, print)
+        FOLDER = tempfile.TemporaryDirectory(dir="{tmp_path}")
+    """)
     async with meshcore.open_procs(2, preload=[name]) as procs:
-        numbers = await (await procs.spawn(Worker)).call(
-            "run", lambda _: sys.modules[name].numpy.random.rand()
-        )
-    assert numbers[0] == numbers[1]
+        mesh = await procs.spawn(Worker)
+        await procs[0].restart()
+        first, second = await mesh.call("run", look)
+    assert first == second and first[2] == (True, True)
+
+
+@pytest.mark.slow
+async def test_the_users_own_module_sees_its_workers_gpus(module, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    name = module("GPUS = os.environ['CUDA_VISIBLE_DEVICES']")
+    async with meshcore.open_procs(2, preload=[name], gpus=1) as procs:
+        mesh = await procs.spawn(Worker)
+        assert await mesh.call("run", lambda _: sys.modules[name].GPUS) == ["0", "1"]
 
 
 @pytest.mark.slow

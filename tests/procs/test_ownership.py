@@ -130,8 +130,8 @@ def start_daemon(_):
     [
         (["meshcore-agent"], signal.SIGKILL),
         (["meshcore-templ"], signal.SIGKILL),
-        (["meshcore-templ"], signal.SIGTERM),
-        (["meshcore-templ"], signal.SIGUSR1),
+        (["meshcore-templ"], signal.SIGHUP),
+        (["meshcore-templ"], signal.SIGALRM),
         (["meshcore-agent", "meshcore-templ"], signal.SIGKILL),
     ],
 )

@@ -26,7 +26,7 @@ import msgspec
 from meshcore._actors.client.client import Target
 from meshcore._actors.client.routes import Route
 from meshcore._actors.client.subcalls import SubCall, describe_subcalls, edges_of
-from meshcore._actors.endpoints import IN_ACTOR, SERIAL
+from meshcore._actors.endpoints import IN_ACTOR
 from meshcore._actors.model.context import contexts_var, priority_var
 from meshcore._actors.model.messages import (
     AllEnded,
@@ -253,11 +253,8 @@ class ClientCall:
 
     def _is_collective(self) -> bool:
         """As `server.holds` has it. A driver keeps its ranks in step by itself."""
-        endpoint = self.target.spec.endpoints.get(self.method)
-        is_serial = endpoint is not None and endpoint.limit == SERIAL
-        return (
-            is_serial and len(self.windows) > 1 and not (self.MODE is Mode.CAST or self.has_driver)
-        )
+        is_users = self.method != IN_ACTOR and not self.has_driver
+        return is_users and len(self.windows) > 1 and self.MODE in (Mode.CALL, Mode.STREAM)
 
     def _name(self, index: int | None) -> str:
         endpoint = f"{self.target.spec.name}.{self.method}"

@@ -141,7 +141,7 @@ def describe_subcalls(subcalls: Sequence[SubCall]) -> Waiting | None:
         return None
     route, subcall = next(reversed(oldest.items()))
     spec, ranks = route.spec, [route.rank for route in oldest]
-    who = route.label if len(oldest) == 1 else f"{spec.name} {name_ranks(ranks)}"
+    who = route.label if len(oldest) == 1 else f"{spec.full_name} {name_ranks(ranks)}"
     on = [
         Awaited(spec.id, each.association.ref.id, request=each.call.id)
         for each in reversed(oldest.values())

@@ -178,7 +178,7 @@ def _describe_actor(cell: ActorCell) -> ActorReport:
     else:
         state = "handling" if handlers.running else "idle"
     label, is_system = cell.identity.name, spec.supervisor is None
-    return ActorReport(spec.id, cell.rank, spec.name, label, state, is_system, handlers.depth)
+    return ActorReport(spec.id, cell.rank, spec.full_name, label, state, is_system, handlers.depth)
 
 
 def _wait_of(frames: list[FrameType]) -> Waiting | None:

@@ -9,8 +9,10 @@ concurrent handler has a task of its own.
   them, and after `close` they must leave the mailbox alone.
 """
 
+import contextlib
 import contextvars
 import itertools
+import time
 from collections.abc import Callable, Hashable
 from typing import Protocol
 
@@ -52,6 +54,7 @@ from meshcore._transport.turns import Turns
 # Handlers that never wait would starve the loop, and a checkpoint after each would halve their
 # speed. So there is one after this many, or this many seconds.
 _BURST, _BURST_TIME = 64, 0.001
+_UNWATCHED = contextlib.nullcontext()
 _IN_ACTOR = Endpoint(is_async=True, streams=False, limit=UNLIMITED)
 
 
@@ -98,7 +101,7 @@ class Handlers:
         self.started = 0
         self._server = server
         self._port_refs = server.payloads.port_refs
-        self._held = server.holds.by_actor
+        self._held = server.holds.current if spec.has_collectives else {}
         self._spec = spec
         self._identity = identity
         self._slot = slot
@@ -190,7 +193,7 @@ class Handlers:
             call.scope.cancel()
         else:
             self._mailbox.remove(call)
-            self._server.holds.add(call, "never started")
+            self._hold(call, "never started")
             call.done()
             self._drained.notify()
 
@@ -295,11 +298,19 @@ class Handlers:
         if call.request.mode is Mode.STREAM:
             self._generators[call] = waits.add_holder()
         try:
-            with anyio.CancelScope() as scope:
+            with anyio.CancelScope() as scope, self._watched(call):
                 await self._handle(call, scope)
         finally:
             if call in self._generators:
                 waits.remove_holder(self._generators.pop(call))
+
+    def _watched(self, call: ServerCall) -> contextlib.AbstractContextManager[object]:
+        """The actor's slot shows one handler, and `hung_after` must see every concurrent one."""
+        if self._spec.hung_after is None or not _is_users(call):
+            return _UNWATCHED
+        slot = self._server.status_table.add_actor(self._spec.id, None, "", self._identity.name)
+        slot.show(time.monotonic(), False, call.request.method)
+        return contextlib.closing(slot)
 
     def _launch_serial(self, call: ServerCall | DeadLetter | SerialPermit) -> None:
         if isinstance(call, SerialPermit):
@@ -375,7 +386,7 @@ class Handlers:
             if call.request.mode is Mode.RESERVE:
                 self._begin(call)
                 await self.slots.hold(call)
-            elif self._held and call.limiter is self._serial and not await self._may_start(call):
+            elif self._held and not await self._may_start(call):
                 pass
             elif call.request.priority:
                 with priority():
@@ -384,7 +395,7 @@ class Handlers:
                 await self._invoker.invoke(call)
         except BaseException as raised:
             if not call.has_returned:
-                self._server.holds.add(call, "did not finish")
+                self._hold(call, "did not finish")
             if any(isinstance(each, Ref) for each in call.request.attached):
                 self._port_refs.collect_soon()
             if not self._absorb(call, raised, scope):
@@ -397,16 +408,20 @@ class Handlers:
             call.done(more_to_come=call.sender in self._mailbox.queues)
         self._finish(call)
 
+    def _hold(self, call: ServerCall, how: str) -> None:
+        self._server.holds.add(call, self._owner.description, how)
+
     async def _may_start(self, call: ServerCall) -> bool:
-        spec, holds = self._spec, self._server.holds
+        if call.limiter is not self._serial and not call.request.is_collective:
+            return True
         try:
-            error = await holds.wait(spec.id, self._owner.description, spec.grace)
+            error = await self._server.holds.wait(self._spec.grace)
         except BaseException:
             self._begin(call)
             raise
         if error is not None:
             self._begin(call)
-            holds.add(call, "never started")
+            self._hold(call, "never started")
             if call.request.mode is Mode.CAST:
                 call.refuse(f"is held back, since {error}", Retryability.NOW)
             else:

@@ -3,10 +3,10 @@
 Collectives pair up by their order alone. If one rank raises before an all-reduce, or never starts,
 its next all-reduce would complete the one that the others are still in, and give a wrong sum.
 
-So on a mesh that has torch's environment, a serial call to several ranks is *collective*. A rank
-whose part is cut short is *held*: it starts no serial handler until the caller says that every part
-has ended. If that takes more than the grace, the others are taken to be waiting for it, and its
-messages fail instead of waiting too (G6).
+So on a mesh that has torch's environment, a call to several ranks is *collective*. Where one's part
+is cut short, that process is *held*, since its actors share their process groups. Until the caller
+says that every part has ended, they start no serial handler and no collective call. If that takes
+more than the grace, the others are taken to be waiting, and messages fail instead (G6).
 """
 
 import anyio
@@ -21,34 +21,30 @@ _LEAST_PATIENCE = 1.0
 
 
 class _Hold(msgspec.Struct):
-    method: str
-    how: str  # reads on from the actor's name
+    cause: str
     is_overdue: bool = False
 
 
 class Holds:
-    """Those of one node's actors."""
+    """Those of one node."""
 
     def __init__(self) -> None:
-        self.by_actor: dict[int, dict[tuple[Association, int], _Hold]] = {}
+        self.current: dict[tuple[Association, int], _Hold] = {}  # by request
         self._lifted = Notifier()
 
-    def add(self, call: ServerCall, how: str) -> None:
+    def add(self, call: ServerCall, who: str, how: str) -> None:
         if call.request.is_collective and call.association.peer.down_reason is None:
-            holds = self.by_actor.setdefault(call.request.actor, {})
-            holds[call.association, call.request.id] = _Hold(call.request.method, how)
+            cause = f"{who} {how} an earlier call to {call.request.method}"
+            self.current[call.association, call.request.id] = _Hold(cause)
 
     def lift(self, association: Association, id: int | None = None) -> None:
         """With no `id`, all of a caller that has died."""
-        for actor, holds in list(self.by_actor.items()):
-            for key in [it for it in holds if it[0] is association and id in (None, it[1])]:
-                del holds[key]
-            if not holds:
-                del self.by_actor[actor]
+        for key in [it for it in self.current if it[0] is association and id in (None, it[1])]:
+            del self.current[key]
         self._lifted.notify()
 
-    async def wait(self, actor: int, who: str, grace: float) -> DeadlockError | None:
-        """Until it is not held. If it stays so, this gives the error for the waiting message."""
+    async def wait(self, grace: float) -> DeadlockError | None:
+        """Until there is none. If one stays, this gives the error for the waiting message."""
 
         async def lose_patience(hold: _Hold) -> None:
             await sleep_awake(patience, steps=5)
@@ -56,13 +52,13 @@ class Holds:
             self._lifted.notify()
 
         patience = max(grace, _LEAST_PATIENCE)
-        while holds := self.by_actor.get(actor):
+        while holds := self.current:
             key, hold = next(iter(holds.items()))
             if hold.is_overdue:
                 return DeadlockError(
                     [
-                        f"{who} {hold.how} an earlier call to {hold.method}, which other ranks "
-                        f"had not finished {patience:g} s later (Config.grace)",
+                        f"{hold.cause}, which other ranks had not finished {patience:g} s later "
+                        "(Config.grace)",
                         "they may be waiting for it in a collective, which its next would "
                         "complete with a wrong result, so restart the processes, or use "
                         "Restart(on_error=True)",

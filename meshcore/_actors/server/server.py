@@ -85,7 +85,6 @@ class Server:
 
     def remove(self, id: int, reason: ExitReason) -> None:
         del self.recipients[id]
-        self.holds.by_actor.pop(id, None)
         self._exits[id] = reason
         if len(self._exits) > _REMEMBERED_EXITS:
             del self._exits[next(iter(self._exits))]

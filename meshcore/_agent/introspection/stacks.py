@@ -34,7 +34,7 @@ def is_runtime(file: str) -> bool:
 @functools.lru_cache(4096)
 def is_users(file: str) -> bool:
     """Neither the runtime's nor Python's own. An installed package may well be the user's."""
-    is_pythons = file.startswith(_folders()[1]) and not _is_installed(file)
+    is_pythons = file.startswith(_folders()[1]) and not is_installed(file)
     return not (is_pythons or is_runtime(file))
 
 
@@ -65,7 +65,7 @@ def describe_places(places: Iterable[Place]) -> list[Frame]:
             line,
             _printable(function),
             "",
-            not is_users(file) or _is_installed(file),
+            not is_users(file) or is_installed(file),
         )
         for file, line, function in kept[-_DEEPEST:]
     ]
@@ -90,7 +90,7 @@ def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return "/site-packages/" in file or "/dist-packages/" in file
 
 

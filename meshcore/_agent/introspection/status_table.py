@@ -109,7 +109,6 @@ class Running(NamedTuple):
 
 
 def running_in(memory: bytes) -> list[Running]:
-    """Each actor's serial handler, or else its oldest."""
     return [now for *_, now in _slots(memory) if now.since]
 
 
