@@ -9,13 +9,14 @@ import contextlib
 import functools
 import math
 import signal
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 import anyio
 import attrs
 import msgspec
 
 from meshcore._agent import messages
+from meshcore._agent.guests import Guests
 from meshcore._agent.host import Host
 from meshcore._agent.introspection.collector import ReportCollector, gather
 from meshcore._agent.introspection.reports import HostReport, ReportRequest
@@ -23,7 +24,7 @@ from meshcore._agent.liveness import Liveness
 from meshcore._agent.messages import Boot, tell
 from meshcore._agent.workers import Workers
 from meshcore._base.address import NodeRef, TcpAddress
-from meshcore._base.errors import UsageError, lone, summarize
+from meshcore._base.errors import UsageError
 from meshcore._base.loop import Notifier, start_protected
 from meshcore._delivery import relay
 from meshcore._delivery.membership import Memberships
@@ -33,7 +34,6 @@ from meshcore._protocol.frames import AGENT, BYE, RELAY, Bytes
 from meshcore._transport.platform import Platform
 
 ANNOUNCEMENT = b"meshcore agent at "
-_DISMISSED = "has ended with its block"
 _SAME_NOTICE = 0.5  # seconds
 
 
@@ -46,31 +46,26 @@ async def run_agent(
     boot: Boot, platform: Platform, host: Host, announce: Callable[[bytes], object]
 ) -> str:
     """Serve until the owner, or its agent, is gone. It gives how it ended."""
-    async with _open_node(boot, platform) as remoting:
-        agent = _Agent(remoting, boot, host)
-        announce(announcement(remoting.ref))
+    async with _open_agent(platform, host, None, boot) as agent:
+        announce(announcement(agent.ref))
         end = await agent.run()
     return end
 
 
-def _open_node(boot: Boot, platform: Platform) -> contextlib.AbstractAsyncContextManager[Remoting]:
+@contextlib.asynccontextmanager
+async def _open_agent(
+    platform: Platform, host: Host, above: "_Agent | None", boot: Boot
+) -> AsyncIterator["_Agent"]:
+    """`above` is the agent whose guest it is."""
     config = attrs.evolve(boot.config, poll=0)  # the cores are for the workers
-    return open_remoting(boot.ref(platform), boot.keyring, platform, config)
-
-
-class _Guest(msgspec.Struct, eq=False):
-    agent: "_Agent | None" = None
-    end: str = ""  # once it has ended, how
-    is_dismissed: bool = False  # it is forgotten once it has been, and has ended
+    async with open_remoting(boot.ref(platform), boot.keyring, platform, config) as remoting:
+        if boot.tcp_host is not None:
+            remoting.listen(TcpAddress(boot.tcp_host, 0))
+        yield _Agent(remoting, boot, host, above)
 
 
 class _Agent:
-    def __init__(
-        self, remoting: Remoting, boot: Boot, host: Host, above: "_Agent | None" = None
-    ) -> None:
-        """`above` is the agent whose guest it is."""
-        if boot.tcp_host is not None:
-            remoting.listen(TcpAddress(boot.tcp_host, 0))
+    def __init__(self, remoting: Remoting, boot: Boot, host: Host, above: "_Agent | None") -> None:
         self.ref = remoting.ref
         self._remoting = remoting
         self._boot = boot
@@ -80,9 +75,10 @@ class _Agent:
         self._liveness = Liveness(remoting, self._memberships, self._on_cut_off)
         self._workers = Workers(remoting, boot)
         self._registered: messages.Register | None = None
-        self._guests: dict[str, _Guest] = {}
+        open_guest = functools.partial(_open_agent, remoting.platform, host, self)
+        self._guests: Guests[_Agent] = Guests(boot, remoting.group, open_guest)
         self._notices: dict[int, float] = {}  # when each signal last came
-        self._stopping = self._end = ""  # why
+        self._end = ""  # why it is ending
         self._life = anyio.CancelScope()
         self._changed = Notifier()
         self._collector = ReportCollector(remoting)
@@ -149,10 +145,10 @@ class _Agent:
                 self._workers.note_printed(is_stderr, cost)
             case messages.Signalled(number, age):
                 self._on_signal(number, age)
-            case messages.Dismiss(id) if guest := self._guests.get(id):
-                self._dismiss_guest(id, guest)
-            case messages.Ask(_, messages.StartGuest(id)):
-                self._guests[id] = _Guest()  # now, since a `Dismiss` may be next
+            case messages.Dismiss(id):
+                self._guests.dismiss(id)
+            case messages.Ask(_, messages.StartGuest(_, boot)):
+                self._guests.start(messages.decode_boot(boot))  # now, since a `Dismiss` may be next
                 start_protected(self._remoting.group, self._answer, message)
             case messages.Ask():
                 start_protected(self._remoting.group, self._answer, message)
@@ -181,7 +177,7 @@ class _Agent:
         if before is None or (number != signal.SIGTERM and now - before > _SAME_NOTICE):
             self._notices[number] = now
             self._give_notice(number)
-        for agent in self._guest_agents():
+        for agent in self._guests.running.values():
             agent._on_signal(number, age)
 
     def _give_notice(self, number: int) -> None:
@@ -196,12 +192,12 @@ class _Agent:
         await self._stop(f"stopped {seconds:g} s after SIGTERM (Config.notice)")
 
     async def _stop(self, why: str) -> None:
-        self._stopping = why
-        for agent in self._guest_agents():
+        self._guests.refusal = why
+        for agent in self._guests.running.values():
             start_protected(self._remoting.group, agent._stop, why)
         await self._workers.stop_all(f"was stopped with its host, whose agent {why}")
-        while self._guest_agents():
-            await self._changed.wait()
+        for id in list(self._guests.running):
+            await self._guests.wait_until_ended(id)
         await self._remoting.shutdown(announce=False)  # for the last output
         self.dismiss(why)
 
@@ -229,13 +225,10 @@ class _Agent:
             case messages.CountRoom(amount):
                 await self._host.resources()
                 return self._host.ledger.room(amount)
-            case messages.StartGuest(id, boot):
-                return await self._start_guest(id, messages.decode_boot(boot))
+            case messages.StartGuest(id):
+                return await self._guests.wait_until_running(id)
             case messages.WaitForGuest(id):
-                guest = self._guests.get(id, _Guest(end=_DISMISSED))
-                while not guest.end:
-                    await self._changed.wait()
-                return guest.end
+                return await self._guests.wait_until_ended(id)
 
     def _find_port(self) -> TcpAddress:
         network = self._remoting.platform.network
@@ -268,45 +261,6 @@ class _Agent:
         if errors:
             raise errors[0]
 
-    # Guests
-
-    def _guest_agents(self) -> "list[_Agent]":
-        return [guest.agent for guest in self._guests.values() if guest.agent is not None]
-
-    async def _start_guest(self, id: str, boot: Boot) -> NodeRef:
-        ours, guest = self._boot, self._guests[id]
-        boot.host, boot.hostname, boot.keyring = ours.host, ours.hostname, ours.keyring
-        boot.tcp_host = ours.tcp_host or boot.tcp_host
-        boot.preload = tuple(dict.fromkeys(ours.preload + boot.preload))
-        boot.inherited_path = ours.script.path
-        start_protected(self._remoting.group, self._keep, guest, boot)
-        while not (guest.agent or guest.end):
-            await self._changed.wait()
-        if guest.agent is None:
-            raise UsageError(f"its agent {guest.end}")
-        return guest.agent.ref
-
-    def _dismiss_guest(self, id: str, guest: _Guest) -> None:
-        guest.is_dismissed = True
-        if guest.agent is not None:
-            guest.agent.dismiss(_DISMISSED)
-        elif guest.end:
-            del self._guests[id]
-
-    async def _keep(self, guest: _Guest, boot: Boot) -> None:
-        try:
-            async with _open_node(boot, self._remoting.platform) as remoting:
-                if not (end := self._stopping or _DISMISSED * guest.is_dismissed):
-                    guest.agent = _Agent(remoting, boot, self._host, self)
-                    self._changed.notify()
-                    end = await guest.agent.run()
-        except Exception as error:  # such as for want of descriptors: other blocks go on (G9)
-            end = f"failed: {summarize(lone(error))}"
-        guest.agent, guest.end = None, end
-        if guest.is_dismissed:
-            del self._guests[boot.id]
-        self._changed.notify()
-
     # `meshcore ps`
 
     async def _collect(self, request: ReportRequest) -> list[HostReport]:
@@ -320,6 +274,6 @@ class _Agent:
     async def _collect_from(self, request: ReportRequest, ref: NodeRef) -> list[HostReport]:
         if ref.id != self.ref.id:
             return await self._collector.ask(ref, request)
-        workers = {agent.ref: agent._workers for agent in (self, *self._guest_agents())}
+        workers = {agent.ref: agent._workers for agent in (self, *self._guests.running.values())}
         parts = await gather(lambda it: workers[it].describe(self._collector, request), [*workers])
         return [HostReport(ref.hostname, [each for part in parts for each in part.processes])]

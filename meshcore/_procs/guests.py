@@ -26,6 +26,7 @@ class _Guest(Process):
         self.stdout, self.stderr = MemoryPipe(), MemoryPipe()
         self.host = ""  # the id of the agent whose guest it is
         self._allocation = allocation
+        self._guard = allocation.client.guard
         self._id = decode_boot(boot).id
         self._request = place, self._id, boot
         self._starting = anyio.CancelScope()
@@ -53,7 +54,7 @@ class _Guest(Process):
 
     def kill(self) -> None:
         self._starting.cancel()
-        if self.host and not self._allocation.client.guard.is_closed:
+        if self.host and not self._guard.is_closed:
             Call(self._allocation, "dismiss_guest", (self._id,), {}).start()
 
     def close(self) -> None:

@@ -36,6 +36,7 @@ class ProcPool:
             agents.output.add_rank(proc, rank, replica)
         self.on_death: Callable[[int, Death], None] = lambda rank, death: None
         self._runtime = runtime
+        self._is_real = runtime.remoting.platform.is_real
         self._agents = agents
         self._plan = running.plan
         self._config = config
@@ -99,7 +100,7 @@ class ProcPool:
         self.membership_changed(list(procs))  # its host may be lost already
         await self._wait_for(procs, self._is_starting)
         if self._plan.setup is not None and not self._is_terminating:
-            settings = Settings.here() if self._runtime.remoting.platform.is_real else None
+            settings = Settings.here() if self._is_real else None
             async with anyio.create_task_group() as group:
                 for rank in filter(self._running.__contains__, procs):
                     start_protected(group, self._set_up, rank, settings)

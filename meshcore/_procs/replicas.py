@@ -189,6 +189,7 @@ class ReplicaHosts:
         self.see_started_calls_out = supervisor.see_casts_out
         self.notices = running.notices
         self._running = running
+        self._output = running.agents.output
         self._room: list[float] = []  # on each host, for how many more processes
         self._supervisor = supervisor
 
@@ -197,7 +198,7 @@ class ReplicaHosts:
         return self._running.block.failure
 
     def leave_output_unlabelled(self) -> None:
-        self._running.agents.output.is_labelled = False
+        self._output.is_labelled = False
 
     async def new_deployment(
         self, ranks: int, cls: Any, args: Sequence[object], kwargs: Mapping[str, object]

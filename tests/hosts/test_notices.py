@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import anyio
@@ -282,3 +283,22 @@ async def test_a_host_that_was_only_warned_is_a_spare_once_it_is_idle():
         await anyio.sleep(1)
         current_simulation().kill_host(hosts[0])
         await moved_to(models, [1, 2])
+
+
+@pytest.mark.slow
+async def test_a_waiting_agent_passes_its_signals_on_and_outlives_its_job(monkeypatch):
+    monkeypatch.setenv("MESHCORE_KEY", "a key")
+    command, notices = [sys.executable, "-m", "meshcore", "agent", "--listen", "127.0.0.1:0"], []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as agent:
+        try:
+            launcher = meshcore.launch.Attach(agent.stdout.readline().split()[-1])
+            async with meshcore.open_procs(1, launcher=launcher, on_notice=notices.append) as procs:
+                mesh = await procs.spawn(Worker)
+                for number in (signal.SIGUSR1, signal.SIGTERM):
+                    agent.send_signal(number)
+                    await until(lambda number=number: number in [it.signal for it in notices])
+                assert await mesh.call_one("echo", "saved") == "saved"
+            await until(lambda: agent.poll() is not None)
+            assert agent.returncode == 0 and len(notices) == 2
+        finally:
+            agent.kill()

@@ -4,12 +4,13 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
 
 from tests.launch.clusters import cluster, daemon, output_of, soon
 from tests.launch.test_join import JOINED, check_joined
-from tests.support import program, run_program
+from tests.support import ROOT, program, run_program
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(180)]
 
@@ -145,3 +146,14 @@ def test_scancels_signal_and_the_end_of_the_time_limit_reach_on_notice(tmp_path,
         wait_for("SIGTERM")
         soon((tmp_path / "ended").exists)
     soon(lambda: not output_of("squeue", "-h"))
+
+
+def test_the_training_example_loses_a_node_and_finishes_on_the_spare_in_one_job(tmp_path):
+    command = [sys.executable, ROOT / "docs/examples/train.py", "--slurm", "2"]
+    with daemon(*command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as owner:
+        jobs = set()
+        while owner.poll() is None:
+            jobs.update(output_of("squeue", "-h", "-o", "%i").split())
+            time.sleep(0.3)
+        out = owner.stdout.read()
+    assert "at step 21 again" in out and "\non n2\nweights: " in out and len(jobs) == 1

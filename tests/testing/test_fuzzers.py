@@ -20,10 +20,12 @@ from meshcore._actors.server.handlers import Handlers
 from meshcore._actors.server.invoker import Invocation
 from meshcore._actors.supervision.shutdown import Shutdown
 from meshcore._actors.wire.payloads import Payloads
+from meshcore._agent.resources import GpuLedger
 from meshcore._base.address import NodeRef
 from meshcore._delivery.bulk.receiver import BulkReceiver
 from meshcore._memory.pipes import PipeWriter
 from meshcore._pools.mapping import _Map
+from meshcore._procs.allocation import Allocation
 from meshcore._procs.replicas import Replica
 from meshcore._protocol.frames import ACTORS, Frame, encode_front
 from meshcore._protocol.session import Session
@@ -242,6 +244,21 @@ def test_the_sweep_catches_a_broken_guarantee(monkeypatch, sabotage, finding):
             if str(error).startswith(finding):
                 return
     pytest.fail(f"no seed found {finding}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("owner", "name", "sabotage", "finding"),
+    [
+        (GpuLedger, "_free", lambda ledger: dict.fromkeys(ledger.gpus, 1.0), "is held on"),
+        (Allocation, "_take_spare", lambda *_: False, "it had a spare"),
+    ],
+)
+def test_the_sweep_catches_broken_hosts(monkeypatch, owner, name, sabotage, finding):
+    monkeypatch.setattr(owner, name, sabotage)
+    with pytest.raises(AssertionError, match=finding):
+        for seed in range(100):
+            hosts.run_seed(seed)
 
 
 @given(st.binary(max_size=200), st.integers(0, 60))
