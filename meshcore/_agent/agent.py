@@ -34,7 +34,7 @@ from meshcore._protocol.frames import AGENT, BYE, RELAY, Bytes
 from meshcore._transport.platform import Platform
 
 ANNOUNCEMENT = b"meshcore agent at "
-_SAME_NOTICE = 0.5  # seconds
+_SAME_NOTICE = 1.0  # seconds
 
 
 def announcement(ref: NodeRef) -> bytes:

@@ -18,7 +18,7 @@ from meshcore.abc import Process
 
 _LOOKS = 10  # in the shortest limit
 _LONGEST_PAUSE = 1.0
-_FOR_THE_STACK = ReportRequest(patience=2, with_stacks=True)
+_FOR_THE_STACK = ReportRequest(patience=5, with_stacks=True)
 
 
 class Watchdog:

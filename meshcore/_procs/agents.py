@@ -65,6 +65,7 @@ class Agents:
         self.on_notice: Callable[[int, int], object] = lambda host, number: None
         self.on_loss: Callable[[int], object] = lambda host: None
         self.has_collectives = False  # its workers have been told where torch's ranks meet
+        self.incarnations: dict[int, int] = {}  # the latest at each rank, whichever replica had it
         self.gpus_had: dict[int, tuple[RemoteAgent, list[int]]] = {}  # by rank: where, and which
         self._remoting = remoting
         self._plan = plan
@@ -93,9 +94,7 @@ class Agents:
         start_protected(self._group, Records(remoting, self.output.feed).serve, self.leader.ref)
         self._register(self.hosts, everyone)
         self._registered = True
-        memberships.follow(
-            self.leader.ref
-        )  # which marks down an agent that the leader finds silent
+        memberships.follow(self.leader.ref)  # or we would not hear of an agent that falls silent
         await self._preload(self.hosts)
 
     def at(self, rank: int) -> RemoteAgent:

@@ -47,10 +47,7 @@ class ProcPool:
         self._services = runtime.client.routes(
             node_services_spec(self.seed_node, self.services, config)
         )
-        earlier = self._membership.members  # at ranks that another replica has had
-        self._incarnations = {
-            it: earlier[it].incarnation if it in earlier else -1 for it in self.procs
-        }
+        self._incarnations = agents.incarnations
         self._running: set[int] = set()  # asked for, and not yet seen to have died
         self._retired: set[int] = set()  # any death is as planned
         self._is_terminating = False  # a clean exit is as planned
@@ -186,7 +183,7 @@ class ProcPool:
         chosen = {rank: agents.at(rank) for rank in procs}  # as those that the GPUs are asked of
         environments = await self._environments.work_out(procs, is_whole=not self._running)
         for rank, env in environments.items():
-            self._incarnations[rank] += 1
+            self._incarnations[rank] = self._incarnations.get(rank, -1) + 1
             self._running.add(rank)
             self._retired.discard(rank)
             self._started_by[rank] = chosen[rank]

@@ -40,8 +40,8 @@ async def run_worker(
         sharing.owner = boot.owner.id
         if platform.is_real:
             node.service.follow = _follower(node.runtime, boot)
-        on_open(node)
         _meet_agent(node, node.remoting.peer(boot.agent))
+        on_open(node)
         await node.service.terminated.wait()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import itertools
+import math
 import random
 import signal
 import traceback
@@ -51,6 +52,11 @@ class Machine:
         self.longest_timeout = 30.0
         self.context = contextvars.copy_context()  # what a new process starts with
         self.program = SimProcess(self, None, None)
+
+    def note_timeout(self, seconds: float) -> None:
+        """One of the runtime's, which must pass before a program counts as stuck."""
+        if math.isfinite(seconds):
+            self.longest_timeout = max(self.longest_timeout, seconds)
 
     def _on_write(self, network: SimNetwork) -> None:
         world, faults, process = self.world, self.world.faults, self.living[network]
@@ -116,7 +122,7 @@ class SimProcess(Process, ProcessStarter):
     async def start(self, boot: bytes, env: Mapping[str, str]) -> Process:
         await trio.lowlevel.checkpoint()
         machine, decoded = self._machine, decode_boot(boot)
-        machine.longest_timeout = max(machine.longest_timeout, decoded.config.host_timeout)
+        machine.note_timeout(max(decoded.config.host_timeout, decoded.config.notice))
         child = SimProcess(machine, self, decoded)
         self._children[child] = None
         machine.agents.add(decoded.leader.id if decoded.leader else decoded.id)
@@ -185,7 +191,12 @@ class SimProcess(Process, ProcessStarter):
             self._machine.changed.notify()
 
     def _on_open(self, node: NodeCore) -> None:
+        def watch_for_hangs(actor: int, seconds: float) -> None:
+            self._machine.note_timeout(seconds)
+            watch(actor, seconds)
+
         self._status_table = node.runtime.server.status_table
+        watch, node.service.watch_for_hangs = node.service.watch_for_hangs, watch_for_hangs
 
     def _end(self, code: int) -> None:
         if self.code is not None:

@@ -102,7 +102,7 @@ class Simulation:
     def delay(self, mesh: Mesh, seconds: float) -> None:
         """From now on, bytes take this long to get to or from them."""
         check_number("seconds", seconds, 0, 1e6)
-        self._machine.longest_timeout = max(self._machine.longest_timeout, seconds)
+        self._machine.note_timeout(seconds)
         for process in self._processes(mesh):
             process.network.latency = seconds
 
@@ -168,13 +168,16 @@ class Simulation:
         self, body: trio.CancelScope, verdicts: list[_stuck.Stuck]
     ) -> None:
         """The runtime's timers run for ever, so wait out the longest that could change anything."""
+
+        def quiet() -> float:
+            return 4 * max(self._machine.longest_timeout, world.faults.longest_outage)
+
         world = self._world
         while True:
-            quiet = 4 * max(self._machine.longest_timeout, world.faults.longest_outage)
-            await trio.sleep(quiet)
+            await trio.sleep(quiet())
             await trio.testing.wait_all_tasks_blocked()  # a deadline may have fallen just now
             since = max(world.last_progress, self._outages_end)
-            if world.now() - since >= quiet and not _stuck.has_a_deadline(world):
+            if world.now() - since >= quiet() and not _stuck.has_a_deadline(world):
                 verdicts.append(_stuck.describe(world))
                 body.cancel()
                 if len(verdicts) > 1:

@@ -9,8 +9,6 @@ from meshcore.testing import current_simulation
 from tests.hosts.support import hosts_of, settled, variable
 from tests.support import Worker
 
-pytestmark = pytest.mark.anyio
-
 
 @pytest.fixture(autouse=True)
 def four_gpus(monkeypatch):
@@ -25,6 +23,7 @@ def noting(seen):
     return env
 
 
+@pytest.mark.anyio
 async def test_a_process_is_told_its_own_and_keeps_them_through_a_kill():
     policy, seen = meshcore.Restart(), {}
 
@@ -126,6 +125,7 @@ async def test_ranks_get_the_gpus_of_the_spare_that_they_move_to():
                 pass
 
 
+@pytest.mark.anyio
 @pytest.mark.slow
 async def test_none_hides_them_all():
     async with meshcore.open_procs(1, gpus=0) as procs:

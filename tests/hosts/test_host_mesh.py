@@ -9,17 +9,17 @@ import numpy
 import pytest
 
 import meshcore
+import meshcore.testing
 from meshcore.launch import Local
-from tests.hosts.support import env_of_host, variable
+from tests.hosts.support import env_of_host, hosts_of, variable
 from tests.support import Worker, all_exit_within, marked_processes, moved, run_program, until
-
-pytestmark = pytest.mark.anyio
 
 
 def count(name):
     return sum(each == name for _, each in marked_processes())
 
 
+@pytest.mark.anyio
 async def test_blocks_come_and_go_side_by_side_under_one_agent_a_host():  # G1
     async with meshcore.open_hosts(Local(2)) as hosts:
         idle = marked_processes()
@@ -43,6 +43,7 @@ async def test_blocks_come_and_go_side_by_side_under_one_agent_a_host():  # G1
         await until(lambda: len(os.listdir(f"/proc/{agent}/fd")) <= descriptors)
 
 
+@pytest.mark.anyio
 async def test_blocks_on_one_host_share_its_memory():
     async def send(_, other):
         await other.call_one("note", numpy.ones(1 << 20))
@@ -57,6 +58,7 @@ async def test_blocks_on_one_host_share_its_memory():
         assert list(await sender.call_one("run", send, receiver)) == ["shm"]
 
 
+@pytest.mark.anyio
 async def test_a_host_says_what_it_has_and_a_mesh_of_them_slices(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", " 3, GPU-ab,3,-1,7")
     async with meshcore.open_hosts(Local(3), spares=1) as hosts:
@@ -82,6 +84,7 @@ async def hold_a_block(worker, hosts, port):
         await worker.gate.wait()
 
 
+@pytest.mark.anyio
 @pytest.mark.one_case
 @pytest.mark.parametrize("count", [2, 1])
 async def test_an_actor_opens_a_block_on_hosts_and_its_death_frees_them(
@@ -168,6 +171,7 @@ def test_blocking_code_uses_hosts_and_ps_shows_their_blocks(tmp_path):
     assert hosts[0]["processes"][0]["actors"][0]["name"] == "train/Actor[0]"
 
 
+@pytest.mark.anyio
 @pytest.mark.slow
 async def test_a_block_on_hosts_has_the_path_that_its_owner_has_now(tmp_path, monkeypatch):
     (tmp_path / "written_later.py").write_text("import os\nPID = os.getpid()")
@@ -192,3 +196,25 @@ async def test_a_block_on_hosts_has_the_path_that_its_owner_has_now(tmp_path, mo
 def test_bad_arguments_are_refused_at_the_call(options, error, text):
     with pytest.raises(error, match=text):
         meshcore.open_hosts(Local(2), **options)
+
+
+class Holder(Worker):
+    async def __aenter__(self):
+        options = {"launcher": self.args[0][0], "on_failure": meshcore.Restart()}
+        self.block = meshcore.open_procs(1, **options)
+        self.inner = await (await self.block.__aenter__()).spawn(Worker)
+
+    async def __aexit__(self, *outcome):
+        await self.block.__aexit__(*outcome)
+
+
+@pytest.mark.simulate(seeds=5)
+async def test_an_actor_keeps_a_block_on_hosts_through_a_loss_and_leaves_it_at_once():  # G1
+    async with meshcore.open_hosts(Local(3), spares=1) as hosts:
+        async with meshcore.open_procs(1, launcher=hosts[0]) as procs:
+            holder = await procs.spawn(Holder, hosts[1])
+            meshcore.testing.current_simulation().kill_host(hosts[1])
+            await anyio.sleep(1)
+            assert await holder.call_one("run", lambda it: hosts_of(it.inner)) == [2]
+            began = anyio.current_time()
+        assert anyio.current_time() - began < 1

@@ -11,8 +11,6 @@ from meshcore.testing import current_simulation
 from tests.hosts.support import host_processes, hosts_of, settled, variable
 from tests.support import Worker, all_exit_within, rank, until
 
-pytestmark = pytest.mark.anyio
-
 
 async def moved_to(mesh, expected):
     async def has_moved():
@@ -21,6 +19,7 @@ async def moved_to(mesh, expected):
     await settled(has_moved)
 
 
+@pytest.mark.anyio
 async def test_a_lost_hosts_ranks_go_on_from_a_spare_behind_the_same_handles():
     failures = []
     policy = Restart(scope="mesh", on_restart=failures.append)
@@ -195,6 +194,7 @@ def spin_holding_the_gil():
     re.match("(a+)+b", "a" * 100)
 
 
+@pytest.mark.anyio
 @pytest.mark.one_case
 @pytest.mark.parametrize("how", ["holds the GIL", "awaits", "is stopped"])
 async def test_what_is_hung_is_killed_and_its_failure_has_its_stack(how):  # G6
@@ -250,6 +250,7 @@ async def test_a_hung_concurrent_handler_is_seen_behind_a_busy_serial_one():
         reply.cancel()
 
 
+@pytest.mark.anyio
 @pytest.mark.slow
 async def test_a_host_that_is_frozen_for_good_is_replaced():  # G6
     config = meshcore.Config(host_timeout=3)
@@ -262,3 +263,14 @@ async def test_a_host_that_is_frozen_for_good_is_replaced():  # G6
             os.kill(pid, signal.SIGSTOP)
         await moved_to(mesh, [1])
     assert all_exit_within(0, frozen)
+
+
+@pytest.mark.simulate(seeds=1)
+async def test_the_simulator_waits_for_a_long_limit_or_notice_before_it_calls_a_program_stuck():
+    async with meshcore.open_procs(1, on_failure=Restart(hung_after=300)) as procs:
+        with pytest.raises(meshcore.ActorDied, match="hung_after"):
+            await (await procs.spawn(Worker)).call_one("wait")
+    with pytest.raises(meshcore.SupervisionError, match="5000 s after SIGTERM"):
+        async with meshcore.open_procs(1, config=meshcore.Config(notice=5000)) as procs:
+            current_simulation().notice(procs)
+            await anyio.sleep_forever()

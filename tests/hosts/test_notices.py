@@ -16,9 +16,8 @@ from tests.hosts.support import Saver, family_of, host_processes, hosts_of
 from tests.hosts.test_losses import moved_to, spin_holding_the_gil
 from tests.support import Worker, program, run_program, until
 
-pytestmark = pytest.mark.anyio
 
-
+@pytest.mark.anyio
 @pytest.mark.one_case
 @pytest.mark.parametrize("who", [slice(None, None, -1), slice(1), slice(1, 2)], ids=str)
 async def test_a_signal_to_a_host_is_one_notice_and_kills_nothing(who):
@@ -143,6 +142,7 @@ async def test_leaving_waits_for_on_notice_and_its_error_is_the_blocks():  # G9
             await anyio.sleep(1)
 
 
+@pytest.mark.anyio
 async def test_a_sigterm_for_one_worker_stops_it_in_good_order_and_is_a_failure(tmp_path):
     with pytest.raises(meshcore.SupervisionError, match=r"Saver\[1\].* was stopped by SIGTERM"):
         async with meshcore.open_procs(2, on_notice=pytest.fail) as procs:
@@ -152,6 +152,7 @@ async def test_a_sigterm_for_one_worker_stops_it_in_good_order_and_is_a_failure(
     assert (tmp_path / "rank-1").read_text() == "in good order"
 
 
+@pytest.mark.anyio
 @pytest.mark.slow
 async def test_a_sigterm_ends_a_worker_that_holds_the_gil():  # G6
     def stick(_):
@@ -163,6 +164,7 @@ async def test_a_sigterm_ends_a_worker_that_holds_the_gil():  # G6
             await (await procs.spawn(Worker)).call_one("run", stick)
 
 
+@pytest.mark.anyio
 @pytest.mark.one_case
 @pytest.mark.parametrize("env", [{}, {"PYTHONUTF8": "1"}], ids=["forked", "by exec"])
 async def test_what_a_worker_starts_still_dies_of_sigterm(env):
@@ -285,6 +287,7 @@ async def test_a_host_that_was_only_warned_is_a_spare_once_it_is_idle():
         await moved_to(models, [1, 2])
 
 
+@pytest.mark.anyio
 @pytest.mark.slow
 async def test_a_waiting_agent_passes_its_signals_on_and_outlives_its_job(monkeypatch):
     monkeypatch.setenv("MESHCORE_KEY", "a key")

@@ -8,9 +8,8 @@ from meshcore.testing import current_simulation
 from tests.hosts.support import variable
 from tests.support import Worker
 
-pytestmark = pytest.mark.anyio
 
-
+@pytest.mark.anyio
 async def test_setup_runs_first_in_each_process_and_a_name_is_on_all_that_it_says(tmp_path, capsys):
     def setup():
         os.environ["SET_UP"] = os.environ.get("SET_UP", "") + "once"
@@ -32,6 +31,7 @@ async def test_setup_runs_first_in_each_process_and_a_name_is_on_all_that_it_say
     }
 
 
+@pytest.mark.anyio
 @pytest.mark.slow
 async def test_a_pool_and_an_executor_take_them_too(tmp_path):
     options = {"setup": lambda: print("set up"), "log_dir": tmp_path / "logs"}
@@ -76,6 +76,7 @@ async def test_a_setup_that_raises_fails_the_start_and_later_counts_as_a_failure
         assert Setups.count == 4
 
 
+@pytest.mark.anyio
 @pytest.mark.slow
 async def test_a_log_that_cannot_be_written_is_an_error(tmp_path):  # G9
     (tmp_path / "worker-0.log").symlink_to("/dev/full")
