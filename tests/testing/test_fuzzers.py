@@ -45,8 +45,9 @@ from tests.support import ROOT
 def batches(quick, total):
     """The first `quick` seeds, and then slow batches that end at each multiple of 50."""
     edges = [0, quick, *range(50, total + 1, 50)]
+    slow = [pytest.mark.slow, pytest.mark.timeout(300)]  # each is many seconds of pure computation
     return [
-        pytest.param(range(a, b), id=f"{a} to {b - 1}", marks=[pytest.mark.slow] if a else [])
+        pytest.param(range(a, b), id=f"{a} to {b - 1}", marks=slow if a else [])
         for a, b in itertools.pairwise(edges)
     ]
 
@@ -247,6 +248,7 @@ def test_the_sweep_catches_a_broken_guarantee(monkeypatch, sabotage, finding):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize(
     ("owner", "name", "sabotage", "finding"),
     [
