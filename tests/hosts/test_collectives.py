@@ -185,3 +185,24 @@ async def test_the_hold_is_on_every_actor_and_endpoint_in_that_process(first, se
             await evaluators.call(second, all_reduce, 1)
         reply.cancel()
         await procs.restart()
+
+
+@pytest.mark.simulate(seeds=5)
+@pytest.mark.parametrize("others", ["wait for it", "finish"])
+async def test_an_actor_that_fails_during_a_call_holds_its_process_until_the_others_end(others):
+    async def fail_in_a_task(worker):
+        if rank() == 1:
+            meshcore.current_actor().nursery.start_soon(worker.fail)
+            await anyio.sleep_forever()
+        await (all_reduce(worker, 1000) if others == "wait for it" else anyio.sleep(1))
+
+    Group()
+    async with meshcore.open_procs(2, env=torch_env(), on_failure=lambda _: None) as procs:
+        trainers, evaluators = await procs.spawn(Worker), await procs.spawn(Worker)
+        with anyio.move_on_after(2):
+            await trainers.try_call("run", fail_in_a_task)
+        if others == "wait for it":
+            assert isinstance(await sum_or_error(evaluators, 1), meshcore.DeadlockError)
+            await anyio.sleep(300)  # by which their collectives have timed out
+            Group()
+        assert await sum_or_error(evaluators, 1) == [2, 2]

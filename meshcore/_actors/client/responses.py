@@ -61,12 +61,13 @@ class Responses:
             subcall.call.raised(subcall, self._payloads.open_error(inbound))
 
         subcall = self.pending[association][raised.id]
-        subcall.has_raised = True
+        subcall.has_failed = True
         inbound = self._payloads.receive(association, raised, body, {})
         subcall.in_order(functools.partial(self._end, subcall, report))
 
     def _on_refused(self, association: Association, refused: Refused, body: Bytes) -> None:
         subcall = self.pending[association][refused.id]
+        subcall.has_failed = True
         call, route = subcall.call, subcall.route
         if call.actor == route.spec.id:  # or the route leads to another mesh of that name by now
             route.refused(refused.reason, refused.retryability, call.version)

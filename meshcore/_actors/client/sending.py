@@ -324,7 +324,7 @@ class ClientCall:
         if (collective := self.collective) is None:
             return
         collective.running -= 1
-        if subcall.association is not None and (subcall.has_raised or self.is_withdrawn):
+        if subcall.association is not None and (subcall.has_failed or self.is_withdrawn):
             collective.held.append(subcall.association)
         for association in () if collective.running else collective.held:
             association.send(AllEnded(self.id))

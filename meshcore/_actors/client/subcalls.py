@@ -56,7 +56,7 @@ class SubCall:
         "arriving",
         "association",
         "call",
-        "has_raised",
+        "has_failed",
         "holds_room",
         "index",
         "is_closed",
@@ -75,7 +75,7 @@ class SubCall:
         self.route = window.route
         self.association = association
         self.is_pending = self.holds_room = association is not None  # it is in `Responses`
-        self.is_closed = self.has_raised = False
+        self.is_closed = self.has_failed = False
         self.arriving: deque[tuple[Callable[[], object], InboundBuffers | None]] | None = None
 
     @property

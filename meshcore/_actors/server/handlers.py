@@ -30,7 +30,7 @@ from meshcore._actors.endpoints import (
 from meshcore._actors.model.context import Current, Identity, actor_var, priority
 from meshcore._actors.model.messages import MeshSpec, Mode, Ref, Request
 from meshcore._actors.model.observers import HandledEvent
-from meshcore._actors.model.states import ExitReason, Retryability
+from meshcore._actors.model.states import ExitReason
 from meshcore._actors.portals.threads import ActorThread
 from meshcore._actors.server.calls import ServerCall
 from meshcore._actors.server.invoker import Invoker
@@ -224,6 +224,7 @@ class Handlers:
         queued = [call for queue in self._mailbox.queues.values() for call in queue]
         for call in [*self._running, *queued]:
             if isinstance(call, ServerCall):
+                self._hold(call, "did not finish")
                 call.refuse(reason.text, reason.retryability, maybe_ran=call.scope is not None)
             elif call not in self._running:
                 self._owner.drop(call.message)
@@ -394,8 +395,7 @@ class Handlers:
             else:
                 await self._invoker.invoke(call)
         except BaseException as raised:
-            if not call.has_returned:
-                self._hold(call, "did not finish")
+            self._hold(call, "did not finish")
             if any(isinstance(each, Ref) for each in call.request.attached):
                 self._port_refs.collect_soon()
             if not self._absorb(call, raised, scope):
@@ -414,19 +414,13 @@ class Handlers:
     async def _may_start(self, call: ServerCall) -> bool:
         if call.limiter is not self._serial and not call.request.is_collective:
             return True
+        may_start, who = False, self._owner.description
         try:
-            error = await self._server.holds.wait(self._spec.grace)
-        except BaseException:
-            self._begin(call)
-            raise
-        if error is not None:
-            self._begin(call)
-            self._hold(call, "never started")
-            if call.request.mode is Mode.CAST:
-                call.refuse(f"is held back, since {error}", Retryability.NOW)
-            else:
-                call.raise_(error, self._owner.description)
-        return error is None
+            may_start = await self._server.holds.admit(call, who, self._spec.grace)
+        finally:
+            if not may_start:
+                self._begin(call)
+        return may_start
 
     def _absorb(self, call: ServerCall, raised: BaseException, scope: anyio.CancelScope) -> bool:
         """Deal with what a handler raised, unless it is ending the whole actor or process."""

@@ -12,6 +12,8 @@ more than the grace, the others are taken to be waiting, and messages fail inste
 import anyio
 import msgspec
 
+from meshcore._actors.model.messages import Mode
+from meshcore._actors.model.states import Retryability
 from meshcore._actors.server.calls import ServerCall
 from meshcore._actors.wire.association import Association
 from meshcore._base.errors import DeadlockError
@@ -33,7 +35,9 @@ class Holds:
         self._lifted = Notifier()
 
     def add(self, call: ServerCall, who: str, how: str) -> None:
-        if call.request.is_collective and call.association.peer.down_reason is None:
+        """Before its outcome is sent, since that is what makes its caller lift the hold."""
+        is_cut_short = call.request.is_collective and not (call.is_settled or call.has_returned)
+        if is_cut_short and call.association.peer.down_reason is None:
             cause = f"{who} {how} an earlier call to {call.request.method}"
             self.current[call.association, call.request.id] = _Hold(cause)
 
@@ -43,7 +47,18 @@ class Holds:
             del self.current[key]
         self._lifted.notify()
 
-    async def wait(self, grace: float) -> DeadlockError | None:
+    async def admit(self, call: ServerCall, who: str, grace: float) -> bool:
+        """Whether it may start. If not, it has been settled."""
+        if (error := await self._wait(grace)) is None:
+            return True
+        self.add(call, who, "never started")
+        if call.request.mode is Mode.CAST:
+            call.refuse(f"is held back, since {error}", Retryability.NOW)
+        else:
+            call.raise_(error, who)
+        return False
+
+    async def _wait(self, grace: float) -> DeadlockError | None:
         """Until there is none. If one stays, this gives the error for the waiting message."""
 
         async def lose_patience(hold: _Hold) -> None:
