@@ -39,7 +39,7 @@ class Restart(Stored):
             may call the new actors.
         backoff: Seconds to wait before a restart. That doubles with each failure that counts
             towards the limit, up to 32 times as long.
-        on_error: Whether a handler's exception is a failure too, once its caller has been sent it.
+        on_error: Whether a handler's exception is a failure too. Its caller still hears of it.
         hung_after: Seconds after which a handler that is still running, or a process that is still
             stopped, is a failure. That process is killed, and the `Failure` has its stack.
 

@@ -84,8 +84,10 @@ class _Agent:
         self._collector = ReportCollector(remoting)
         self._collector.answer = self._collect
         remoting.handlers[AGENT] = self._on_message
-        if above is not None:  # no template watches a guest's owner
-            remoting.watch = self._memberships.watch
+        if above is None:
+            host.on_signal = self._on_signal  # which passes it on to the guests
+        else:
+            remoting.watch = self._memberships.watch  # no template watches a guest's owner
             self._workers.starter = above._workers.starter
             self._notices = {it: -math.inf for it in above._notices if it == signal.SIGTERM}
         self._owner = remoting.peer(boot.owner)
@@ -93,7 +95,6 @@ class _Agent:
 
     async def run(self) -> str:
         """It gives how it ended."""
-        self._host.on_signal.append(self._on_signal)
         try:
             with self._life:
                 if self._above is not None:
@@ -107,7 +108,6 @@ class _Agent:
             self._say_goodbye()
             return self._end
         finally:
-            self._host.on_signal.remove(self._on_signal)
             self._host.ledger.release_all(self.ref.id)
 
     def dismiss(self, why: str) -> None:
@@ -181,7 +181,7 @@ class _Agent:
             agent._on_signal(number, age)
 
     def _give_notice(self, number: int) -> None:
-        if self._registered is not None and self._registered.host is not None:
+        if self._registered is not None and self._registered.host is not None and not self._end:
             tell(self._owner, messages.Signalled(number))
             if number == signal.SIGTERM:
                 self._workers.host_has_had_sigterm = True

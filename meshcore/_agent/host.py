@@ -15,14 +15,10 @@ from meshcore._transport.platform import Platform
 class Host:
     def __init__(self, platform: Platform, hostname: str) -> None:
         self.ledger = GpuLedger(hostname)
-        self.on_signal: list[Callable[[int], object]] = []
+        self.on_signal: Callable[[int], object] = lambda number: None  # the first agent's
         self._platform = platform
         self._resources: Resources | None = None
         self._surveyed: anyio.Event | None = None
-
-    def signal(self, number: int) -> None:
-        for listener in list(self.on_signal):
-            listener(number)
 
     async def resources(self) -> Resources:
         """The ledger is of use only after this."""

@@ -175,7 +175,7 @@ class _Worker(Process):
 
     def is_stopped(self) -> bool:
         with contextlib.suppress(OSError):
-            return gil.read_status(self.pid)["State"][0] in "Tt"
+            return gil.is_stopped(self.pid)
         return False
 
     def read_status_table(self, node_id: str) -> bytes:

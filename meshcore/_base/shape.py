@@ -159,3 +159,8 @@ def _pick(name: str, size: int, index: Index) -> Sequence[int]:
     if not picked:
         raise InvalidIndex(f"{name}={index} selects nothing; it runs from 0 to {size - 1}")
     return picked
+
+
+def in_block(block: str, who: str) -> str:
+    """`who` as errors name it: "train/Trainer", if its block has a name."""
+    return f"{block}/{who}" if block else who

@@ -98,6 +98,11 @@ def publish(seed_node: Peer, update: Update) -> None:
     seed_node.send(MEMBERSHIP, _PUBLISH, _encode(update))
 
 
+def lost_with_host(agent: NodeRef, how: str) -> str:
+    """It reads on from the name of one of that agent's workers."""
+    return f"was lost with its host, {agent.hostname}, whose agent {how}"
+
+
 class Follower(Protocol):
     def membership_changed(self, ranks: Sequence[int]) -> None: ...
 
@@ -159,8 +164,7 @@ class Membership:
                 changed.append(status.rank)
         for agent, how in update.lost_hosts:
             if agent.id not in self.lost_hosts:
-                lost = DownReason(f"was lost with its host, {agent.hostname}, whose agent {how}")
-                self.lost_hosts[agent.id] = lost
+                self.lost_hosts[agent.id] = DownReason(lost_with_host(agent, how))
                 changed += self.layout.ranks_under(agent) if self.layout else ()
                 dead.append((agent, DownReason(how)))
         members = (*self.members.values(), *update.members) if update.lost_hosts else ()

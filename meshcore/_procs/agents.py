@@ -343,9 +343,8 @@ class Agents:
                 self.output.from_worker(rank, self.labels.get(rank, ""), is_stderr, lines, printed)
             case messages.Suspended(rank):
                 logger.warning(
-                    "%s%s on %s was stopped by a signal; messages to it wait until it goes on",
-                    self._plan.qualify("worker"),
-                    self.labels.get(rank, ""),
+                    "%s on %s was stopped by a signal; messages to it wait until it goes on",
+                    self._plan.worker(self.labels.get(rank, "")),
                     agent.peer.ref.hostname,
                 )
             case messages.Signalled(number) if agent.host is not None:

@@ -176,7 +176,7 @@ async def _agent(boot: Boot, specs: socket.socket) -> None:
 
     async def pass_on_notices() -> None:
         async for number in notices:
-            host.signal(number)
+            host.on_signal(number)
 
     with specs, anyio.open_signal_receiver(*signals.NOTICES) as notices:
         signals.unblock()

@@ -14,6 +14,7 @@ from meshcore._actors.supervision.spawning import check_name
 from meshcore._base.blocking import aio_form
 from meshcore._base.config import Config, check_number, config_or
 from meshcore._base.errors import InvalidType, InvalidValue, Undeliverable
+from meshcore._base.shape import in_block
 from meshcore._procs.launcher import Local
 from meshcore._procs.placement import Env, Notice, encode_variables
 from meshcore.abc import Launcher
@@ -97,9 +98,9 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             node=node,
         )
 
-    def qualify(self, who: str) -> str:
-        """As errors name one of the block's workers."""
-        return f"{self.name}/{who}" if self.name else who
+    def worker(self, label: str) -> str:
+        """As errors name it."""
+        return in_block(self.name, f"worker{label}")
 
 
 def _check_gpus(gpus: float | None) -> float | None:

@@ -13,6 +13,7 @@ from meshcore._agent import messages
 from meshcore._base.errors import summarize
 from meshcore._base.loop import Notifier, logger, start_protected
 from meshcore._base.shape import Selection, Shape
+from meshcore._delivery.membership import lost_with_host
 from meshcore._delivery.peer import Peer
 from meshcore._procs.blocks import Running
 from meshcore._procs.environments import Environments
@@ -78,8 +79,7 @@ class ProcPool:
         agents = self._agents
         await self._replace_hosts({it for it in map(agents.at, procs) if not it.is_up})
         return {
-            proc: f"was lost with its host, {agent.peer.ref.hostname}, whose agent {down.reason}"
-            + agents.why_stranded(agent)
+            proc: lost_with_host(agent.peer.ref, down.reason) + agents.why_stranded(agent)
             for proc in procs
             if (down := (agent := agents.at(proc)).peer.down_reason)
         }
@@ -189,7 +189,7 @@ class ProcPool:
             self._started_by[rank] = chosen[rank]
             if self._plan.setup is not None:
                 self._not_set_up.add(rank)
-            who = agents.neighbours(rank), self._plan.qualify("worker") + agents.labels[rank]
+            who = agents.neighbours(rank), self._plan.worker(agents.labels[rank])
             start = messages.Start(rank, self._incarnations[rank], env, *who, hung_after)
             messages.tell(chosen[rank].peer, start)
 

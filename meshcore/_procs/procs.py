@@ -251,7 +251,7 @@ async def _supervise(whole: Selection, running: Running) -> None:
     running.notices.ranks_on = lambda host: tuple(agents.layout.ranks_of(host))
 
     def died_at_birth(rank: int, death: Death) -> None:
-        who = plan.qualify("worker") + whole.shape.label(rank)
+        who = plan.worker(whole.shape.label(rank))
         reason = f"{who} did not start: it {death.reason}"
         block.fail(SupervisionError(Failure(rank, None, reason, death.error)))
 

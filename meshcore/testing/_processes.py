@@ -146,7 +146,7 @@ class SimProcess(Process, ProcessStarter):
 
     def send_signal(self, number: int) -> None:
         if not self.is_worker:
-            self._machine.world.soon(lambda: self._context.run(self._host.signal, number))
+            self._machine.world.soon(lambda: self._give_notice(number))
         elif number == signal.SIGTERM:
             self._sigterm.set()
 
@@ -189,6 +189,10 @@ class SimProcess(Process, ProcessStarter):
             self._end(code)
             self._machine.unwinding -= 1
             self._machine.changed.notify()
+
+    def _give_notice(self, number: int) -> None:
+        if self.code is None:
+            self._context.run(self._host.on_signal, number)
 
     def _on_open(self, node: NodeCore) -> None:
         def watch_for_hangs(actor: int, seconds: float) -> None:

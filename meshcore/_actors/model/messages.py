@@ -18,7 +18,7 @@ from meshcore._actors.endpoints import Endpoint
 from meshcore._actors.model.states import Retryability
 from meshcore._base.address import NodeRef
 from meshcore._base.config import Bulk, Config
-from meshcore._base.shape import Shape
+from meshcore._base.shape import Shape, in_block
 
 
 class Mode(enum.IntEnum):
@@ -65,7 +65,7 @@ class MeshSpec(msgspec.Struct, frozen=True, array_like=True, weakref=True):
 
     @property
     def full_name(self) -> str:
-        return f"{self.block}/{self.name}" if self.block else self.name
+        return in_block(self.block, self.name)
 
     def label(self, rank: int) -> str:
         """Such as `Trainer[dp=1, tp=0]`."""

@@ -26,7 +26,7 @@ from meshcore._actors.wire.association import Association
 from meshcore._base.address import NodeRef
 from meshcore._base.config import Config
 from meshcore._base.errors import Failure
-from meshcore._base.shape import Shape
+from meshcore._base.shape import Shape, in_block
 from meshcore._codec.script.definitions import Definition
 from meshcore._delivery.membership import ActorStatus, Phase, Update, publish
 
@@ -231,7 +231,7 @@ class Children:
     def describe_worker(self, proc: int) -> str:
         pool = self.pool
         who = f"worker{pool.shape.label(self.procs.index(proc), pool.replica)}{self.place(proc)}"
-        return f"{pool.name}/{who}" if pool.name else who
+        return in_block(pool.name, who)
 
     def failure_of(self, proc: int, reason: str, error: Exception | None = None) -> Failure:
         """For a process as a whole."""

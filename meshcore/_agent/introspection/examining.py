@@ -28,7 +28,7 @@ from meshcore.abc import Connection, Network
 async def examine(network: Network, ref: NodeRef, request: ReportRequest) -> ProcessReport:
     report = ProcessReport(ref, ProcessState.UNKNOWN)
     try:
-        if gil.read_status(ref.pid)["State"][0] in "Tt":
+        if gil.is_stopped(ref.pid):
             report.state = ProcessState.STOPPED
             _look_from_outside(report, request)
         else:

@@ -42,3 +42,7 @@ def is_debug_server_starved(before: dict[int, Thread], after: dict[int, Thread])
 def read_status(pid: int) -> dict[str, str]:
     lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
     return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
+
+
+def is_stopped(pid: int) -> bool:
+    return read_status(pid)["State"][0] in "Tt"
