@@ -34,6 +34,7 @@ from meshcore._protocol.frames import AGENT, BYE, RELAY, Bytes
 from meshcore._transport.platform import Platform
 
 ANNOUNCEMENT = b"meshcore agent at "
+FAREWELL = b"meshcore agent ends: "  # with the words of its goodbye, which may come too late
 _SAME_NOTICE = 1.0  # seconds
 
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 import msgspec
 
+from meshcore._native import cgroups
+
 THREADS = "OMP_NUM_THREADS"  # torch, MKL, OpenBLAS, BLIS and Arrow all fall back on it
 SHARE = "MESHCORE_CORES"  # what `THREADS` was set to, if that was not the user's doing
 
@@ -39,7 +41,9 @@ def thread_limits(env: Mapping[str, str], workers: int) -> dict[str, str]:
     """Variables that share this host's cores among that many workers, unless the user has."""
     env = {**os.environ, **env}
     given = env.get(THREADS, "").strip()
-    if workers == 1 or (given and given != env.get(SHARE)):
+    if given and given != env.get(SHARE):
         return {}
-    cores = int(given) if given else len(os.sched_getaffinity(0))  # a worker shares out its own
+    cores = int(given) if given else cgroups.cores()  # a worker shares out its own
+    if workers == 1 and (given or cores == len(os.sched_getaffinity(0))):
+        return {}
     return dict.fromkeys((THREADS, SHARE), str(max(1, cores // workers)))

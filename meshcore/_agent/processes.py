@@ -23,7 +23,8 @@ from meshcore._agent.output import LineReader, describe_exit, watch
 from meshcore._agent.template import PRELOADED, STATUS, SUSPENDED
 from meshcore._base.errors import UsageError
 from meshcore._base.loop import native, start_protected
-from meshcore._native.linux import memfd_create, pidfd_open
+from meshcore._native.exits import watch_exit
+from meshcore._native.linux import memfd_create
 from meshcore.abc import Process, ProcessStarter, Readable
 
 # What a new interpreter runs. The owner's path may be the only one that has meshcore on it, and
@@ -93,12 +94,11 @@ class _Template(Process):
             )
             stack.callback(self._end)
             self.pid = self._popen.pid
-            self._pidfd = pidfd_open(self.pid)
-            stack.callback(os.close, self._pidfd)
+            self._exit = stack.enter_context(contextlib.closing(watch_exit(self.pid)))
             self._stack = stack.pop_all()
 
     async def wait(self, on_stop: Callable[[], object] = lambda: None) -> int:
-        await anyio.wait_readable(self._pidfd)
+        await self._exit.wait()
         return self._popen.wait()
 
     def kill(self) -> None:

@@ -10,11 +10,11 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import msgspec
 
 from meshcore._base.errors import InvalidValue, TransferError
+from meshcore._native import cgroups
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 _ROUNDING = 1e-9  # so that ten tenths fit
@@ -32,7 +32,7 @@ def survey(*, may_ask_driver: bool) -> Resources:
         gpus = parse_visible_devices(visible)
     else:
         gpus = tuple(map(str, range(_count_gpus() if may_ask_driver else 0)))
-    return Resources(len(os.sched_getaffinity(0)), _memory(), gpus)
+    return Resources(cgroups.cores(), cgroups.memory(), gpus)
 
 
 def parse_visible_devices(text: str) -> tuple[str, ...]:
@@ -51,20 +51,6 @@ def _count_gpus() -> int:
     with contextlib.suppress(TransferError):  # there is no driver, or it has no GPU
         return len(cuda.devices())
     return 0
-
-
-def _memory() -> int:
-    """The machine's, or the least limit of this process's control groups."""
-    limits, root = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")], "/sys/fs/cgroup"
-    files = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # for versions 2 and 1
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controller, group = line.split(":", 2)
-            for each in (Path(group), *Path(group).parents) if controller in files else ():
-                with contextlib.suppress(OSError, ValueError):  # it has none, or says "max"
-                    file = Path(f"{root}/{controller}{each}", files[controller])
-                    limits.append(int(file.read_text()))
-    return min(limits)
 
 
 class _Holding(msgspec.Struct, frozen=True):

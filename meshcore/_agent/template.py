@@ -32,13 +32,8 @@ from collections.abc import Callable
 import msgspec
 
 from meshcore._agent import descendants, signals
-from meshcore._native.linux import (
-    PR_SET_CHILD_SUBREAPER,
-    PR_SET_NAME,
-    PR_SET_PDEATHSIG,
-    pidfd_open,
-    prctl,
-)
+from meshcore._native.exits import ExitWatch, watch_exit
+from meshcore._native.linux import PR_SET_CHILD_SUBREAPER, PR_SET_NAME, PR_SET_PDEATHSIG, prctl
 
 STATUS = struct.Struct("i")
 SUSPENDED = 1 << 16
@@ -65,12 +60,12 @@ def name_process(name: str) -> None:
 
 
 def serve(
-    owner: int, family: int, on_exit: Callable[[], object], linger: float
+    owner: ExitWatch, family: int, on_exit: Callable[[], object], linger: float
 ) -> AsAgent | AsWorker:
     """Like `os.fork`, this returns in each child. In the template it never does.
 
-    The descriptor `owner` becomes readable when the owner has gone. The agent then has `linger`
-    seconds to tell other hosts.
+    When the owner has gone, the agent has `linger` seconds to tell other hosts. `on_exit` is called
+    last, and by the agent if the template is killed.
     """
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
@@ -82,8 +77,8 @@ def serve(
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if not (agent_pid := _fork()):
         ours.close()
-        os.close(owner)
-        signal.signal(signal.SIGHUP, functools.partial(_end_family, family))
+        owner.close()
+        signal.signal(signal.SIGHUP, functools.partial(_end_family, family, on_exit))
         prctl(PR_SET_PDEATHSIG, signal.SIGHUP)
         return AsAgent(theirs)
     theirs.close()
@@ -119,9 +114,10 @@ def _wake_on(specs: socket.socket) -> None:
         fcntl.fcntl(specs, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _end_family(family: int, number: int, frame: object) -> None:
+def _end_family(family: int, on_exit: Callable[[], object], number: int, frame: object) -> None:
     """In the agent, whose owner may be dead too, or on another machine."""
     descendants.kill_family(family)
+    on_exit()
     os._exit(128 + number)
 
 
@@ -137,7 +133,7 @@ def _fork() -> int:
 
 class _Template:
     def __init__(
-        self, specs: socket.socket, family: int, owner: int | None, agent_pid: int | None
+        self, specs: socket.socket, family: int, owner: ExitWatch | None, agent_pid: int | None
     ) -> None:
         self.exit_code = 0
         self._specs = specs
@@ -163,10 +159,11 @@ class _Template:
                 self._poll.register(fd, select.POLLIN)
         while self._reap():
             for fd, _ in self._poll.poll(self._sweep()):
-                if fd == self._owner and self._agent_pid:
-                    select.select([pidfd_open(self._agent_pid)], [], [], linger)
-                    return None
-                if fd == self._signals:
+                if self._owner and self._agent_pid and fd == self._owner.fileno():
+                    if self._owner.has_exited():
+                        watch_exit(self._agent_pid).block(linger)
+                        return None
+                elif fd == self._signals:
                     numbers = set(os.read(fd, 4096))
                     if ending := numbers.intersection(_ENDING_SIGNALS):
                         self.exit_code = 128 + ending.pop()
@@ -204,10 +201,11 @@ class _Template:
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
             self._specs.close()
-            mine = (self._owner, self._signals, self._wakeup, *self._sockets.values())
+            if self._owner is not None:
+                self._owner.close()
+            mine = (self._signals, self._wakeup, *self._sockets.values())
             for fd in (stdout, stderr, status, *mine, *self._unreported):
-                if fd is not None:
-                    os.close(fd)
+                os.close(fd)
             return AsWorker(spec, channel)
         signals.unblock()
         _send(status, pid)

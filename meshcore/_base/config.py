@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias, get_args
 import attrs
 
 from meshcore._base.errors import InvalidType, InvalidValue
+from meshcore._base.paths import absolute
 from meshcore._base.stored import Stored
 
 MAX_MESSAGE_SIZE = 1 << 40
@@ -59,7 +60,7 @@ def _path(value: "str | os.PathLike[str]") -> str:
         raise InvalidType(f"TLS takes the paths of PEM files, not {type(value).__name__}")
     if "\n" in (path := os.fsdecode(value)) or "\0" in path:
         raise InvalidValue("TLS takes the paths of PEM files, not what is in them")
-    return os.path.abspath(os.path.expanduser(path))
+    return absolute(path)
 
 
 @attrs.frozen(kw_only=True)
@@ -84,7 +85,7 @@ def _trace_path(value: "str | os.PathLike[str] | None") -> str | None:
         raise InvalidType(f"Config.trace must be the path of a file, not {value!r:.80}")
     if not (path := os.fsdecode(value)).isprintable() or not path.strip():
         raise InvalidValue(f"Config.trace must be the path of a file, not {path!r:.80}")
-    return os.path.abspath(os.path.expanduser(path))
+    return absolute(path)
 
 
 def _optional(kind: type) -> Callable[..., None]:

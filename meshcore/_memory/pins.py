@@ -1,11 +1,8 @@
 """For memory that something may still touch when there is nobody left to hear that it is done."""
 
-import os
-import select
+import contextlib
 
-import anyio
-
-from meshcore._native.linux import pidfd_open
+from meshcore._native.exits import watch_exit
 
 _pinned: list[object] = []
 
@@ -18,14 +15,12 @@ def pin(memory: object) -> None:
 async def keep_until_exit(pid: int, memory: object) -> None:
     """If this is cancelled while that process lives, the memory is pinned."""
     try:
-        pidfd = pidfd_open(pid)
+        watch = watch_exit(pid)
     except OSError as error:
         return None if isinstance(error, ProcessLookupError) else pin(memory)
-    try:
-        await anyio.wait_readable(pidfd)
-    finally:
-        poll = select.poll()
-        poll.register(pidfd, select.POLLIN)
-        if not poll.poll(0):
-            pin(memory)
-        os.close(pidfd)
+    with contextlib.closing(watch):
+        try:
+            await watch.wait()
+        finally:
+            if not watch.has_exited():
+                pin(memory)

@@ -27,6 +27,9 @@ IDLE_SECONDS = 60.0
 # No library can use the GPU memory that is idle here. So past a little on each GPU, it is kept only
 # from one send of a burst to the next, and only while several times as much is free.
 GPU_IDLE_BYTES, GPU_BURST_SECONDS, _GPU_HEADROOM = 32 << 20, 1.0, 4
+# Under a control group's limit, idle memory could get this process or its neighbour killed. So it
+# is at most this share of what would be left without it, going by a look that is never older.
+_SHARE_OF_LEFT, _LOOK_SECONDS = 0.25, 0.25
 _RECLAIM_SECONDS = 10.0  # whatever holds the memory may be waiting for the message that needs it
 _SMALLEST = 64 << 10
 
@@ -42,13 +45,19 @@ class Pool:
     """Nothing here waits for memory to come back."""
 
     def __init__(
-        self, copier: Copier, max_idle_bytes: int, call_soon: Callable[[Callable[[], object]], None]
+        self,
+        copier: Copier,
+        max_idle_bytes: int,
+        call_soon: Callable[[Callable[[], object]], None],
+        memory_left: Callable[[], float] = lambda: math.inf,
     ) -> None:
         self.on_drop: Callable[[Block], object] = lambda block: None
         self.make_room: Callable[[], object] = lambda: None  # asked to let go of some segment
         self._copier = copier
         self._max_idle_bytes = max_idle_bytes
         self._call_soon = call_soon
+        self._memory_left = memory_left
+        self._left, self._next_look = math.inf, -math.inf
         self._idle: dict[Block, float] = {}  # and until when, oldest first
         # Or a collection that found a `BlockRef` in a cycle would finalize its block as well (G11).
         self._held: set[Block] = set()
@@ -185,8 +194,25 @@ class Pool:
                 self._drop(block)
             elif until < soonest:
                 soonest = until
+        soonest = min(soonest, self._leave_room(now))
         if self._expiry is not None and soonest < self._expiry.deadline:
             self._expiry.deadline = soonest
+
+    def _leave_room(self, now: float) -> float:
+        """Drop what a control group cannot spare. It gives when to look again."""
+        if self._idle and now >= self._next_look:
+            self._left = self._memory_left() + sum(it.size for it in self._idle if not it.device)
+            self._next_look = now + _LOOK_SECONDS if self._left < math.inf else math.inf
+        if self._left == math.inf:
+            return math.inf
+        blocks = [block for block in self._idle if not block.device]
+        total = sum(block.size for block in blocks)
+        for block in blocks:
+            if total > self._left * _SHARE_OF_LEFT:
+                total -= block.size
+                del self._idle[block]
+                self._drop(block)
+        return self._next_look if total else math.inf
 
     def _how_long_to_keep(self, block: Block, now: float) -> float:
         if block in self._spoiled or block.size > self._max_idle_bytes:

@@ -22,7 +22,7 @@ from meshcore._actors.platform import current_platform
 from meshcore._actors.portals.signals import let_actors_set_handlers
 from meshcore._actors.running.settings import merge_path
 from meshcore._agent import signals, template
-from meshcore._agent.agent import run_agent
+from meshcore._agent.agent import FAREWELL, run_agent
 from meshcore._agent.descendants import AGENT_NAME, family_of, kill_family
 from meshcore._agent.host import Host
 from meshcore._agent.interpreter import interpreter_flags
@@ -30,7 +30,8 @@ from meshcore._agent.messages import Boot, decode_boot
 from meshcore._agent.processes import BOOTSTRAP, ProcessSpec, WorkerStarter
 from meshcore._base.errors import UsageError, lone
 from meshcore._base.loop import caller_frame
-from meshcore._native.linux import PR_SET_PTRACER, pidfd_open, prctl
+from meshcore._native.exits import ExitWatch, watch_exit
+from meshcore._native.linux import PR_SET_PTRACER, prctl
 from meshcore._procs.script import stand_in_for
 from meshcore._procs.worker import run_worker
 from meshcore._transport.certificates import own_identity
@@ -46,7 +47,7 @@ _LAST_WORDS = 0.25  # for an agent on its owner's machine
 def main(fields: dict[str, Any]) -> None:
     spec = ProcessSpec(**fields)
     if (boot := decode_boot(spec.boot)).agent is None:
-        _be_template(boot, spec.backend, pidfd_open(spec.parent), lambda: None, _LAST_WORDS)
+        _be_template(boot, spec.backend, watch_exit(spec.parent), lambda: None, _LAST_WORDS)
     else:
         _get_ready(spec.backend)
         assert spec.channel is not None
@@ -55,7 +56,7 @@ def main(fields: dict[str, Any]) -> None:
 
 def run_template(boot: Boot, backend: str, lifeline: int, on_exit: Callable[[], object]) -> None:
     """For a process that a launcher started. It ends when `lifeline` becomes readable."""
-    _be_template(boot, backend, lifeline, on_exit, 0)
+    _be_template(boot, backend, ExitWatch(lifeline), on_exit, 0)
 
 
 def _get_ready(backend: str) -> None:
@@ -67,7 +68,7 @@ def _get_ready(backend: str) -> None:
 
 
 def _be_template(
-    boot: Boot, backend: str, owner: int, on_exit: Callable[[], object], linger: float
+    boot: Boot, backend: str, owner: ExitWatch, on_exit: Callable[[], object], linger: float
 ) -> None:
     """What follows `serve` runs in each of its forks."""
     if boot.tcp_host and boot.config.encrypt and not boot.config.tls:
@@ -80,6 +81,7 @@ def _be_template(
             return anyio.run(_agent, boot, role.specs, backend=backend)
         finally:
             kill_family(family_of(boot.id))  # the template may be dying too, with no word yet (G1)
+            on_exit()
     spec = _read_spec(role)
     preloaded = None
     if (own := decode_boot(spec.boot)).agent is None:
@@ -185,8 +187,8 @@ async def _agent(boot: Boot, specs: socket.socket) -> None:
             end = await run_agent(boot, platform, host, lambda line: os.write(1, line))
             group.cancel_scope.cancel()
         signals.block()
-    with contextlib.suppress(OSError):  # the owner may see its exit before its goodbye
-        os.write(2, f"{boot.hostname}: the agent {end}\n".encode(errors="replace"))
+    with contextlib.suppress(OSError):
+        os.write(1, FAREWELL + f"{end}\n".encode(errors="replace"))
 
 
 async def _worker(boot: Boot) -> None:

@@ -14,6 +14,7 @@ from meshcore._actors.supervision.spawning import check_name
 from meshcore._base.blocking import aio_form
 from meshcore._base.config import Config, check_number, config_or
 from meshcore._base.errors import InvalidType, InvalidValue, Undeliverable
+from meshcore._base.paths import absolute
 from meshcore._base.shape import in_block
 from meshcore._procs.launcher import Local
 from meshcore._procs.placement import Env, Notice, encode_variables
@@ -130,4 +131,4 @@ def _check_folder(folder: object) -> Path | None:
         raise InvalidType(f"log_dir must be the path of a folder, not {folder!r:.80}")
     if not (text := os.fsdecode(folder)).strip() or "\0" in text:
         raise InvalidValue(f"log_dir must be the path of a folder, not {text!r:.80}")
-    return Path(os.path.abspath(os.path.expanduser(text)))
+    return Path(absolute(text))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from meshcore._agent import messages
-from meshcore._agent.agent import ANNOUNCEMENT
+from meshcore._agent.agent import ANNOUNCEMENT, FAREWELL
 from meshcore._agent.messages import tell
 from meshcore._agent.output import LineReader, describe_exit, watch
 from meshcore._base.address import NodeRef
@@ -83,12 +83,14 @@ class RemoteAgent:
         def on_stdout(lines: bytes) -> None:
             for line in lines.splitlines(keepends=True):
                 _, found, ref = line.partition(ANNOUNCEMENT)
-                if not found:
+                if FAREWELL in line:
+                    farewell.append(line.partition(FAREWELL)[2].decode(errors="replace").strip())
+                elif not found:
                     on_output(False, line)
                 elif not self._is_doomed:
                     self._meet(msgspec.json.decode(ref, type=NodeRef), on_message)
 
-        self.process, how = process, "has ended with its block"
+        self.process, how, farewell = process, "has ended with its block", list[str]()
         try:
             if self._is_doomed:
                 process.kill()
@@ -96,7 +98,7 @@ class RemoteAgent:
             code = await watch(process, LineReader(process.stdout, on_stdout), stderr)
             # The template passes on a signal that ended it or the agent as a shell would.
             code = 128 - code if 0 < code - 128 < signal.NSIG else code
-            how = process.verdict or describe_exit(code, stderr.tail)
+            how = process.verdict or "".join(farewell) or describe_exit(code, stderr.tail)
         finally:
             process.close()
             self.note_end(how)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from meshcore._base.errors import AuthenticationError
+from meshcore._base.errors import AuthenticationError, InvalidValue
+from meshcore._base.paths import absolute
 
 _MAX_KEY_FILE = 4096
 
@@ -31,8 +32,10 @@ def shared_key() -> bytes:
     """`MESHCORE_KEY`, or else the key file, which is made if need be. Outer blanks don't count."""
     if key := os.environb.get(b"MESHCORE_KEY", b"").strip():
         return key
-    folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    path = Path(folder, "meshcore", "key")
+    try:
+        path = Path(absolute(os.environ.get("XDG_CONFIG_HOME") or "~/.config"), "meshcore", "key")
+    except InvalidValue as error:
+        raise AuthenticationError(f"there is no key file: {error}. Set MESHCORE_KEY") from None
     try:
         if not path.exists():
             _create(path)

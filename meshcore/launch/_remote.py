@@ -19,6 +19,7 @@ from meshcore._base.config import check_number
 from meshcore._base.deadline import Deadline
 from meshcore._base.errors import InvalidType, InvalidValue
 from meshcore._base.loop import logger
+from meshcore._base.paths import absolute
 from meshcore._procs.launcher import MAX_HOSTS
 from meshcore._transport.interfaces import own_addresses
 from meshcore._transport.keys import Keyring
@@ -55,7 +56,7 @@ class Remote(Launcher):
         self._python = None if python is None else word("python", python)
         self._timeout = timeout
         folders = [code] if isinstance(code, str | os.PathLike) else code
-        self._code = [Path(os.path.abspath(os.path.expanduser(f))) for f in words("code", folders)]
+        self._code = [Path(absolute(f)) for f in words("code", folders)]
         for folder in self._code:
             if not folder.is_dir():
                 raise InvalidValue(f"code= takes folders, and {str(folder)!r} is not one")

@@ -17,7 +17,7 @@ from meshcore._agent.descendants import kill_session
 from meshcore._agent.output import MemoryPipe
 from meshcore._agent.processes import OutputPipe
 from meshcore._base.loop import Notifier
-from meshcore._native.linux import SYS_PIDFD_OPEN, pidfd_open
+from meshcore._native.exits import watch_exit
 from meshcore._transport.connections import SocketConnection
 from meshcore.abc import Process
 
@@ -27,16 +27,13 @@ _PATIENCE = 2.0  # for each of: the end of its stdin, SIGTERM and SIGKILL
 # queue or for a dead host does not read that, so this parent ends it a little later (G1). Neither
 # dies of a scheduler's SIGUSR1 or SIGUSR2.
 _MINDER = f"""
-import ctypes, os, select, signal, sys
-def pidfd_open(pid):
-    words = map(ctypes.c_long, ({SYS_PIDFD_OPEN}, pid, 0))
-    if (fd := ctypes.CDLL(None, use_errno=True).syscall(*words)) < 0:
-        sys.exit(f"cannot watch process {{pid}}: {{os.strerror(ctypes.get_errno())}}")
-    return fd
-owner = pidfd_open(int(sys.argv[1]))
+import os, signal, sys
 for number in (signal.SIGUSR1, signal.SIGUSR2):
     signal.signal(number, signal.SIG_IGN)
+signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
 if not (pid := os.fork()):
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         os.execvp(sys.argv[2], sys.argv[2:])
@@ -44,12 +41,16 @@ if not (pid := os.fork()):
         sys.exit(f"cannot run {{sys.argv[2]!r}}: {{error.strerror}}")
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 os.close(0)
-child = pidfd_open(pid)
-select.select([owner, child], [], [])
+def follow(seconds):
+    signal.sigtimedwait([signal.SIGCHLD], seconds)
+    if (end := os.waitpid(pid, os.WNOHANG))[0]:
+        code = os.waitstatus_to_exitcode(end[1])
+        os._exit(128 - code if code < 0 else code)
+while os.getppid() == int(sys.argv[1]):
+    follow(0.5)
 for number in (signal.SIGTERM, signal.SIGKILL):
-    select.select([child], [], [], {_PATIENCE})[0] or os.killpg(0, number)
-code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-os._exit(128 - code if code < 0 else code)
+    follow({_PATIENCE})
+    os.killpg(0, number)
 """
 
 
@@ -84,8 +85,7 @@ class Subprocess(Shell):
                 )
                 stack.callback(self._end)
                 self.pid = self._popen.pid
-                self._pidfd = pidfd_open(self.pid)
-                stack.callback(os.close, self._pidfd)
+                self._exit = stack.enter_context(contextlib.closing(watch_exit(self.pid)))
                 self._stack = stack.pop_all()
         except OSError as error:
             raise MeshError(f"cannot run {command[0]!r}: {error.strerror}") from error
@@ -100,7 +100,7 @@ class Subprocess(Shell):
             with anyio.CancelScope() as self._waiting:
                 if self._killed_at is not None and signals:
                     self._waiting.deadline = self._killed_at + _PATIENCE * (3 - len(signals))
-                await anyio.wait_readable(self._pidfd)
+                await self._exit.wait()
                 kill_session(self.pid)  # before it is reaped, while that number is still its own
                 return self._popen.wait()
             os.killpg(self.pid, signals.pop())

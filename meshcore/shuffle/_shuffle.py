@@ -15,6 +15,7 @@ from meshcore._base.config import as_whole, check_number
 from meshcore._base.deadline import Deadline
 from meshcore._base.errors import InvalidType, leaves
 from meshcore._base.owner_scope import OwnerScope
+from meshcore._base.paths import absolute
 from meshcore._lowlevel import loop_for
 from meshcore._memory.flat import is_on_gpu
 from meshcore.shuffle._extraction import Partitions
@@ -225,7 +226,7 @@ def open_shuffle(
     check_number("timeout", math.inf if timeout is None else timeout, 0)
     if not isinstance(spill_dir, str | os.PathLike | None):
         raise InvalidType(f"spill_dir must be the path of a folder, not {spill_dir!r:.80}")
-    folder = None if spill_dir is None else os.path.abspath(os.path.expanduser(spill_dir))
+    folder = None if spill_dir is None else absolute(spill_dir)
     return Block(_open(name, partitions, memory_limit, folder, timeout), loop_for())
 
 

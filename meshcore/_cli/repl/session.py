@@ -4,7 +4,6 @@ import contextlib
 import functools
 import keyword
 import os
-import select
 import signal
 import sys
 import types
@@ -24,7 +23,7 @@ from meshcore._cli.repl.display import display
 from meshcore._cli.repl.reading import Editor, open_terminal, read_statement
 from meshcore._cli.repl.running import Interpreter, set_trace, show_error
 from meshcore._cli.why import explain
-from meshcore._native.linux import pidfd_open, pidfd_send_signal
+from meshcore._native.exits import watch_exit
 from meshcore._procs.console import Terminal, terminal_var
 from meshcore._procs.introspection import collect_own_reports
 from meshcore._transport.sockets import host_identity
@@ -59,10 +58,9 @@ class _Session:
             raise InvalidValue(f"{worker.label} {worker.detail or 'has yet to start'}")
         if not worker.ref.shares_machine(host_identity()):
             raise InvalidValue(f"{worker.label} is on another machine: {worker.ref.place}")
-        with open(pidfd_open(worker.ref.pid)) as pidfd:
-            pidfd_send_signal(pidfd.fileno(), signal.SIGKILL)
-            (poll := select.poll()).register(pidfd, select.POLLIN)
-            poll.poll(_PATIENCE * 1000)
+        with contextlib.closing(watch_exit(worker.ref.pid)) as watch:
+            os.kill(worker.ref.pid, signal.SIGKILL)
+            watch.block(_PATIENCE)
 
     async def interact(self, banner: str) -> None:
         if isinstance(self._terminal, Editor):

@@ -1,6 +1,7 @@
 """What the sending and the receiving side of one node share."""
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Callable
 
@@ -14,6 +15,7 @@ from meshcore._memory.gpu import GpuJob
 from meshcore._memory.pool import Pool
 from meshcore._memory.regions import Region
 from meshcore._memory.ucx_worker import UcxWorker
+from meshcore._native import cgroups
 
 _WINDOW = 32 << 20  # each takes a thread
 
@@ -26,7 +28,8 @@ class BulkResources:
         self.reactor = remoting.reactor
         self.call_soon = call_soon
         self.copier = LoopCopier(remoting.platform.threads)
-        self.pool = Pool(self.copier, remoting.config.pool_bytes, call_soon)
+        left = cgroups.memory_left if remoting.platform.is_real else lambda: math.inf
+        self.pool = Pool(self.copier, remoting.config.pool_bytes, call_soon, left)
         self.copier.on_reclaim = self.pool.reclaim
         self.ucx_worker: UcxWorker | None = None
         self._gpu_ucx_worker: UcxWorker | None = None

@@ -1,0 +1,78 @@
+"""The limits of this process's control groups, of version 1 or 2: a container's, or a job's.
+
+The kernel's own figures for memory and cores are the whole machine's.
+"""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+_ROOT = "/sys/fs/cgroup"
+# The limit, what is in use, and the part of that which the kernel would give up first.
+_MEMORY_FILES = [
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+]
+
+
+class _MemoryLimit(NamedTuple):
+    size: int
+    usage: Path
+    cache: str  # a line of memory.stat
+
+
+def memory() -> int:
+    """The machine's, or the least limit."""
+    return min([_machines_memory(), *(limit.size for limit in _memory_limits())])
+
+
+def memory_left() -> float:
+    """How much more the groups can use before one is at its limit: `math.inf` if none has one."""
+    left = math.inf
+    for size, usage, cache in _memory_limits():
+        used = 0
+        with contextlib.suppress(OSError, KeyError):  # a sandbox may show only the limit
+            used = int(usage.read_text())
+            lines = usage.with_name("memory.stat").read_text().splitlines()
+            used -= int(dict(map(str.split, lines))[cache])
+        left = min(left, max(0, size - used))
+    return left
+
+
+def cores() -> int:
+    """Those that this process may run on, or fewer if a quota allows it less time than they have."""
+    counts = [len(os.sched_getaffinity(0))]
+    for group in _groups("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # it has none, or says "max"
+                quota, period = map(int, " ".join((group / it).read_text() for it in names).split())
+                counts += [math.ceil(quota / period)] * (quota > 0)
+    return min(counts)
+
+
+def _machines_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+@functools.cache
+def _memory_limits() -> list[_MemoryLimit]:
+    limits = []
+    for group in _groups("memory"):
+        for limit, usage, cache in _MEMORY_FILES:
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(_MemoryLimit(int((group / limit).read_text()), group / usage, cache))
+    return [limit for limit in limits if limit.size < _machines_memory()]
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """Each up to the root, which in a container is that container's own, whatever the path says."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                mount = f"{_ROOT}/{controller}" if controllers else _ROOT
+                yield from (Path(f"{mount}{each}") for each in (group, *Path(group).parents))
