@@ -6,6 +6,7 @@ GPU_WHEELS ?= .gpu-wheels
 RELEASE ?= b819977
 PARALLEL = -n $(TESTS_AT_ONCE) --dist worksteal
 INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+CONDA_FORGE = micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel conda-forge
 
 # Without bytecode, each of the thousands of processes that tests start would compile meshcore.
 unexport PYTHONDONTWRITEBYTECODE
@@ -18,9 +19,9 @@ demo: .venv/.meshcore
 test: .venv/.test
 	.venv/bin/python -m pytest $(PARALLEL) -m "not slow and not heavy and not real_gpu"
 
-# Adds the slow tests, and those that need torch, Ray, atheris, root, much memory or the packages
-# in .ci/run.
-test-all: test .venv/.test-all
+# Adds the slow tests, and those that need torch, Ray, Kubernetes, atheris, root, much memory or the
+# packages in .ci/run.
+test-all: test .venv/.test-all .venv-kubernetes .venv-old-torch
 	.venv/bin/python -m pytest $(PARALLEL) -m "slow and not heavy and not real_gpu"
 	.venv/bin/python -m pytest -m heavy
 
@@ -78,6 +79,7 @@ load: .venv/.test
 
 clean:
 	rm -rf .venv .venv-bench .venv-core .venv-newest .venv-gpu .gpu-wheels
+	rm -rf .venv-kubernetes .venv-old-torch
 
 .venv/bin/python .venv-bench/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
@@ -89,6 +91,13 @@ clean:
 .venv/.test .venv/.test-all: .venv/.%: pyproject.toml constraints.txt | .venv/bin/python
 	.venv/bin/python $(INSTALL) --editable ".[$*]"
 	touch $@
+
+.venv-kubernetes:
+	$(CONDA_FORGE) etcd kubernetes-client=1.34 kubernetes-server=1.34
+
+# The oldest whose store docs/store.md names.
+.venv-old-torch:
+	$(CONDA_FORGE) python=3.11 "pytorch=2.3.1=cpu_generic*"
 
 # No constraints: they could replace what that torch was built against.
 .venv-gpu/.test: pyproject.toml

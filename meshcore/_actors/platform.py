@@ -12,6 +12,7 @@ from meshcore._actors.model.context import node_var
 from meshcore._actors.portals.threads import RealThreads
 from meshcore._agent.processes import AgentStarter
 from meshcore._base.config import Config
+from meshcore._base.system import require_linux
 from meshcore._memory.os_pipes import OsPipes
 from meshcore._transport.keys import Keyring, shared_key
 from meshcore._transport.platform import Platform
@@ -22,6 +23,7 @@ platform_var: ContextVar[Platform | None] = ContextVar("meshcore_platform", defa
 
 
 def current_platform(config: Config) -> Platform:
+    require_linux()
     return platform_var.get() or Platform(
         network=SocketNetwork(config.host_timeout / 4, config.tls, encrypt=config.encrypt),
         starter=AgentStarter(),
@@ -31,6 +33,7 @@ def current_platform(config: Config) -> Platform:
         host=host_identity(),
         hostname=socket.gethostname(),
         pid=os.getpid(),
+        yield_core=os.sched_yield,
     )
 
 

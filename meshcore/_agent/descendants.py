@@ -8,14 +8,15 @@ privilege and no extra process. Its bits are 01, 40 for the template's *family*,
 
 import contextlib
 import os
-import resource
 import signal
 from collections import defaultdict
 from collections.abc import Container, Iterator
 
+from meshcore._base.system import resource
+
 AGENT_NAME = "meshcore-agent"
 
-_RLIMIT_LOCKS = 10
+_RLIMIT_LOCKS, _SIGKILL = 10, 9
 _FAMILY_BITS, _PID_BITS = 40, 22
 
 
@@ -76,7 +77,7 @@ def kill_session(session: int) -> None:
             try_kill(pid)
 
 
-def try_kill(pid: int, number: int = signal.SIGKILL) -> bool:
+def try_kill(pid: int, number: int = _SIGKILL) -> bool:
     try:
         os.kill(pid, number)
     except OSError:  # it is gone, or has become another user's

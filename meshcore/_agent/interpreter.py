@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from meshcore._native import cgroups
+from meshcore._base import cgroups
 
 THREADS = "OMP_NUM_THREADS"  # torch, MKL, OpenBLAS, BLIS and Arrow all fall back on it
 SHARE = "MESHCORE_CORES"  # what `THREADS` was set to, if that was not the user's doing

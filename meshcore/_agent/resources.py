@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
+from meshcore._base import cgroups
 from meshcore._base.errors import InvalidValue, TransferError
-from meshcore._native import cgroups
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 _ROUNDING = 1e-9  # so that ten tenths fit

@@ -15,7 +15,9 @@ from signal import getsignal as get_handler  # a worker replaces these two
 from signal import signal as set_handler
 from types import FrameType
 
-NOTICES = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+from meshcore._base.system import register_at_fork
+
+NOTICES = tuple(it for it in signal.Signals if it.name in ("SIGTERM", "SIGUSR1", "SIGUSR2"))
 
 
 def block() -> None:
@@ -109,6 +111,6 @@ def _after_fork_in_child() -> None:
     _after_fork()
 
 
-os.register_at_fork(
+register_at_fork(
     before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
 )

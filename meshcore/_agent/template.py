@@ -18,10 +18,8 @@ channel.
 """
 
 import contextlib
-import fcntl
 import functools
 import os
-import resource
 import select
 import signal
 import socket
@@ -32,6 +30,7 @@ from collections.abc import Callable
 import msgspec
 
 from meshcore._agent import descendants, signals
+from meshcore._base.system import fcntl, resource
 from meshcore._native.exits import ExitWatch, watch_exit
 from meshcore._native.linux import PR_SET_CHILD_SUBREAPER, PR_SET_NAME, PR_SET_PDEATHSIG, prctl
 
@@ -39,7 +38,7 @@ STATUS = struct.Struct("i")
 SUSPENDED = 1 << 16
 PRELOADED = b"\0"  # on the channel, where anything else says why not
 
-_ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT)
+_ENDING_SIGNALS = [it for it in signal.Signals if it.name in ("SIGHUP", "SIGINT")]
 _KILL_AFTER = 0.5  # a nested block's template and launchers use it to end their other hosts
 _REPORT_AFTER = 10.0  # a process that is stuck in the kernel must not hide a death (G6)
 

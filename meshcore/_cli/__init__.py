@@ -2,6 +2,8 @@
 
 import click
 
+from meshcore import UsageError
+from meshcore._base.system import require_linux
 from meshcore._cli.agent import agent
 from meshcore._cli.doctor import doctor
 from meshcore._cli.ps import ps
@@ -14,3 +16,7 @@ from meshcore._cli.why import why
 @click.version_option(package_name="meshcore-actors")
 def main() -> None:
     """Tools for meshcore jobs."""
+    try:
+        require_linux()
+    except UsageError as error:
+        raise click.ClickException(str(error)) from error

@@ -2,14 +2,17 @@
 
 import logging
 import signal
+import sys
 
 import click
 import trio
 
 from meshcore import TLS, Config, MeshError
 from meshcore._agent.signals import NOTICES
+from meshcore._base.address import parse_tcp_address
 from meshcore.launch._agent import serve_one_job
 from meshcore.launch._attach import open_for_jobs
+from meshcore.launch._kubernetes.pod import run_pod
 
 _FILE = click.Path(exists=True, dir_okay=False)
 
@@ -20,7 +23,11 @@ _FILE = click.Path(exists=True, dir_okay=False)
 @click.option("--tls-key", type=_FILE, help="Its key, if that is in another file.")
 @click.option("--tls-ca", type=_FILE, help="The CA that signs the jobs' certificates.")
 @click.option("--no-encrypt", is_flag=True, help="For jobs that have Config(encrypt=False).")
+@click.option("--owner", multiple=True, hidden=True)  # these two are for a pod of `Kubernetes`
+@click.option("--patience", type=float, default=600, hidden=True)
 def agent(
+    owner: tuple[str, ...],
+    patience: float,
     listen: str | None,
     no_encrypt: bool,
     tls_cert: str | None,
@@ -39,6 +46,8 @@ def agent(
             if not (tls_cert and tls_ca and listen):
                 raise click.UsageError("TLS needs --tls-cert, --tls-ca and --listen")
             tls = TLS(cert=tls_cert, key=tls_key, ca=tls_ca)
+        if owner:
+            sys.exit(trio.run(run_pod, list(map(parse_tcp_address, owner)), patience))
         if listen is None:
             return serve_one_job()
         logging.basicConfig(format="%(asctime)s %(message)s")

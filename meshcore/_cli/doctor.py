@@ -4,7 +4,6 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
-import resource
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -15,6 +14,7 @@ import trio
 import meshcore
 from meshcore._base.errors import lone, summarize
 from meshcore._base.release import RELEASE
+from meshcore._base.system import resource
 from meshcore._cli.jobs import printable
 from meshcore._memory.probes import GpuProbe, Missing, describe_gpus, describe_ucx, turn_over_on_gpu
 from meshcore.launch import Local

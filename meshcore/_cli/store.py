@@ -1,13 +1,13 @@
 """`meshcore store`."""
 
 import logging
-import resource
 import signal
 
 import click
 import trio
 
 from meshcore import Config, MeshError
+from meshcore._base.system import resource
 from meshcore.store import open_store_server
 
 

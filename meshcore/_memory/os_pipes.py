@@ -1,7 +1,6 @@
 """The kernel's pipes, which another process opens as it does a segment, through /proc."""
 
 import contextlib
-import fcntl
 import functools
 import io
 import os
@@ -10,11 +9,11 @@ import select
 import anyio
 import msgspec
 
+from meshcore._base.system import fcntl
 from meshcore._memory.descriptors import open_theirs, place_of
 from meshcore.abc import Pipe, Pipes
 
 # With both ends open, a reader never sees the end and a writer never gets SIGPIPE (G9).
-_FLAGS = os.O_RDWR | os.O_NONBLOCK
 
 
 class PipeName(msgspec.Struct, frozen=True, array_like=True):
@@ -26,7 +25,7 @@ class OsPipes(Pipes):
     def create(self, size: int) -> Pipe:
         ends = os.pipe()
         try:
-            fd = os.open(f"/proc/self/fd/{ends[0]}", _FLAGS)
+            fd = os.open(f"/proc/self/fd/{ends[0]}", os.O_RDWR | os.O_NONBLOCK)
         finally:
             for end in ends:
                 os.close(end)
@@ -35,7 +34,7 @@ class OsPipes(Pipes):
         return _OsPipe(fd, PipeName(place_of(fd), f"pipe:[{os.fstat(fd).st_ino}]"))
 
     def open(self, name: PipeName) -> Pipe | None:
-        fd = open_theirs(name.place, name.link, _FLAGS)
+        fd = open_theirs(name.place, name.link, os.O_RDWR | os.O_NONBLOCK)
         return None if fd is None else _OsPipe(fd, name)
 
 

@@ -8,7 +8,6 @@ A longer value goes in a slot of shared memory, if one is free, and its one pack
 
 import contextlib
 import pickle
-import select
 import struct
 from collections.abc import Callable
 
@@ -19,7 +18,7 @@ from meshcore.abc import Pipe, Pipes
 _WORTH_A_SLOT, _MOST_IN_PACKETS = 16 << 10, 64 << 10
 _ROOM = 256 << 10
 _HEAD = struct.Struct("<QqII")  # the writer, the tag, where this piece starts, and the whole size
-_PIECE = select.PIPE_BUF - _HEAD.size
+_PIECE = 4096 - _HEAD.size  # Linux's PIPE_BUF
 _NUDGE = _HEAD.pack(0, 0, 0, 0)
 _SLOTS_NAME = (1 << 32) - 1  # as a start: what follows is the name of the writer's slots
 _FIRST_SLOT = 1 << 31  # and from here up: the value is in that slot, and nothing follows

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
 from meshcore._base.errors import InvalidType, InvalidValue, TransferError
+from meshcore._base.system import require_linux
 from meshcore._memory.copier import BLOCKING
 from meshcore._memory.mappings import Segment
 from meshcore._memory.regions import Region
@@ -24,6 +25,7 @@ def shared_empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any = fl
     """
     import numpy
 
+    require_linux()
     try:
         lengths = shape if isinstance(shape, Iterable) else [shape]
         shape, dtype = tuple(map(operator.index, lengths)), numpy.dtype(dtype)

@@ -1,11 +1,12 @@
 """Bindings of libc, CUDA, DLPack and UCX. The last three are loaded on first use."""
 
+import sys
 from typing import Any
 
 from meshcore._native import _ffi
 
 ffi: Any = _ffi.ffi
-libc: Any = ffi.dlopen(None)
+libc: Any = ffi.dlopen(None) if sys.platform == "linux" else None
 
 
 def address_of(pointer: Any) -> int:

@@ -4,15 +4,16 @@ import concurrent.futures
 import functools
 import inspect
 import itertools
-import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
+from meshcore._base import cgroups
 from meshcore._base.config import as_whole
 from meshcore._base.errors import InvalidType, InvalidValue
+from meshcore._base.system import require_linux
 from meshcore._pools.futures import Manager, Task
 from meshcore._pools.pool import open_pool
 
@@ -46,7 +47,8 @@ class Executor(concurrent.futures.Executor):
     ) -> None:
         if isinstance(max_workers, int) and max_workers <= 0:
             raise InvalidValue(f"max_workers must be greater than 0, not {max_workers}")
-        count = len(os.sched_getaffinity(0)) if max_workers is None else max_workers
+        require_linux()
+        count = cgroups.cores() if max_workers is None else max_workers
         if initializer is not None and not callable(initializer):
             raise InvalidType(f"initializer must be a function, not {initializer!r}")
         if unknown := sorted(pool_arguments.keys() - _POOL_ARGUMENTS):

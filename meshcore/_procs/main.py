@@ -32,6 +32,7 @@ from meshcore._base.errors import UsageError, lone
 from meshcore._base.loop import caller_frame
 from meshcore._native.exits import ExitWatch, watch_exit
 from meshcore._native.linux import PR_SET_PTRACER, prctl
+from meshcore._procs.rank_variables import take_environment
 from meshcore._procs.script import stand_in_for
 from meshcore._procs.worker import run_worker
 from meshcore._transport.certificates import own_identity
@@ -87,7 +88,7 @@ def _be_template(
     if (own := decode_boot(spec.boot)).agent is None:
         role, preloaded = _preload(own, spec, role.channel, family_of(boot.id))
         own = decode_boot((spec := _read_spec(role)).boot)
-    os.environ.update(spec.env)
+    take_environment(spec.env)
     if missed := preloaded and preloaded.variables_missed(spec.env):
         print(f"not using preload=, since an import has read {', '.join(missed)}", file=sys.stderr)
     # A launcher starts the template with no flags.
@@ -111,7 +112,7 @@ def _preload(
     from meshcore._procs.preloading import Preloaded
 
     os.set_inheritable(channel, False)
-    os.environ.update(spec.env)
+    take_environment(spec.env)
     _follow_path(boot)
     specs = socket.socket(fileno=channel)
     gc.disable()

@@ -25,12 +25,13 @@ from typing import Any
 import anyio
 
 from meshcore._base.loop import Notifier
+from meshcore._base.system import register_at_fork
 from meshcore._transport.platform import Platform
 
 _TURN = 0.005  # of writing, after which the loop goes on
 _FINISH_LINE = 0.02  # how long it waits in the middle of a line, lest a print of its own come there
 _AFTER_CTRL_C = 0.25
-_PTMX = os.makedev(5, 2)  # opening it again would make another terminal
+_PTMX = (5, 2)  # opening it again would make another terminal
 
 NEVER_FULL = -1  # in place of the descriptor of a file, or of what has none
 
@@ -114,7 +115,11 @@ def _reopen(file: Any, fd: int) -> int | None:
     if type(file) is not io.TextIOWrapper or "write" in vars(file):
         return None
     is_plain = type(getattr(file.buffer, "raw", file.buffer)) is io.FileIO
-    if is_plain and "\n".encode(file.encoding) == b"\n" and os.fstat(fd).st_rdev != _PTMX:
+    if (
+        is_plain
+        and "\n".encode(file.encoding) == b"\n"
+        and os.fstat(fd).st_rdev != os.makedev(*_PTMX)
+    ):
         with contextlib.suppress(OSError):  # a socket, or another user's
             return os.open(f"/proc/self/fd/{fd}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
     return None
@@ -184,7 +189,7 @@ class Outlet:
 
 
 _outlets: weakref.WeakValueDictionary[tuple[int, int], Outlet] = weakref.WeakValueDictionary()
-os.register_at_fork(after_in_child=_outlets.clear)
+register_at_fork(after_in_child=_outlets.clear)
 
 
 def outlet_of(fd: int) -> Outlet:

@@ -1,11 +1,11 @@
 """A connection on a non-blocking socket."""
 
-import os
 import socket
 import weakref
 
 import anyio
 
+from meshcore._base.system import register_at_fork
 from meshcore.abc import Connection
 
 READ_SIZE = 120 << 10  # under malloc's threshold for mmap
@@ -32,7 +32,7 @@ def _close_in_child() -> None:
         sock.close()
 
 
-os.register_at_fork(after_in_child=_close_in_child)
+register_at_fork(after_in_child=_close_in_child)
 
 
 class SocketConnection(Connection):

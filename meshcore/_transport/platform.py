@@ -1,6 +1,5 @@
 """All that one process asks of its operating system, so that the simulator can replace it."""
 
-import os
 import time
 from collections.abc import Callable
 from random import Random
@@ -21,11 +20,11 @@ class Platform(msgspec.Struct, frozen=True):
     host: str
     hostname: str
     pid: int
+    yield_core: Callable[[], object]
     keyring: Keyring | None = None  # if given, every node has this one, and no key file is used
     is_real: bool = True  # so a native library may do I/O of its own
     # The fast paths spin, and so cannot go by the loop's clock, which a simulation stops meanwhile.
     clock: Callable[[], float] = time.perf_counter
-    yield_core: Callable[[], object] = os.sched_yield
     stride: int = 16  # see `Turns`
 
     def new_id(self) -> int:

@@ -9,12 +9,13 @@ if TYPE_CHECKING:
     from meshcore.launch._attach import Attach
     from meshcore.launch._command import Command
     from meshcore.launch._join import join
+    from meshcore.launch._kubernetes import Kubernetes
     from meshcore.launch._ray import Ray
     from meshcore.launch._slurm import Slurm
     from meshcore.launch._ssh import SSH
     from meshcore.launch._torch_env import torch_env
 
-__all__ = ["SSH", "Attach", "Command", "Local", "Ray", "Slurm", "join", "torch_env"]
+__all__ = ["SSH", "Attach", "Command", "Kubernetes", "Local", "Ray", "Slurm", "join", "torch_env"]
 
 if not TYPE_CHECKING:
 

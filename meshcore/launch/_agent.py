@@ -6,7 +6,6 @@ import os
 import shutil
 import socket
 import sys
-import tempfile
 from typing import BinaryIO
 
 import anyio
@@ -22,6 +21,7 @@ from meshcore._transport.keys import Keyring
 from meshcore._transport.sockets import host_identity
 from meshcore._transport.tls import TlsConnection
 from meshcore.launch._code import unpack_code
+from meshcore.launch._code_folder import make_code_folder, remove_abandoned_code
 from meshcore.launch._handshake import (
     REPLY,
     SIZE,
@@ -59,7 +59,8 @@ def serve_one_job() -> None:
     if interface := own_addresses().get(go.ip):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
-    folder = tempfile.mkdtemp(prefix="meshcore-") if go.code_size else None
+    remove_abandoned_code()
+    folder = make_code_folder() if go.code_size else None
     clean_up = functools.partial(_remove, folder)
     try:
         unseal = Recipient(go.code_key).unseal

@@ -30,8 +30,7 @@ from meshcore._base.address import parse_tcp_address
 from meshcore._base.errors import InvalidValue
 from meshcore.abc import Readable
 from meshcore.launch._remote import PathLike, Remote, Shells, words
-from meshcore.launch._shells import Relayed, Shell, Subprocess, ending, relaying
-from meshcore.launch._survey import first_error_only
+from meshcore.launch._shells import Relayed, Shell, Subprocess, ending, first_error_only, relaying
 
 _NAME: Final = "meshcore agent"
 _STDIN, _EXIT = 0, -1
@@ -64,7 +63,7 @@ class Attach(Remote):
         super().__init__(len(self._addresses), python, code, timeout)
 
     @contextlib.asynccontextmanager
-    async def _start(self, node: Node) -> AsyncIterator[Shells]:
+    async def _start(self, node: Node, config: Config) -> AsyncIterator[Shells]:
         async def find(index: int) -> None:
             address = self._addresses[index]
             try:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 
-from meshcore import Node
+from meshcore import Config, Node
 from meshcore._base.errors import InvalidValue
 from meshcore.launch._remote import PathLike, Remote, Shells, words
 from meshcore.launch._shells import Subprocess, ending
@@ -37,7 +37,7 @@ class Command(Remote):
             raise InvalidValue('wrapper has no "{host}" in it, so every host would be the same one')
         super().__init__(len(self._names), python, code, timeout)
 
-    def _start(self, node: Node) -> contextlib.AbstractAsyncContextManager[Shells]:
+    def _start(self, node: Node, config: Config) -> contextlib.AbstractAsyncContextManager[Shells]:
         return run_commands(
             {
                 name: [*(each.replace("{host}", name) for each in self._wrapper), *self._agent]

@@ -4,16 +4,21 @@ import contextlib
 import ipaddress
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import attrs
 
 from meshcore._base.address import TcpAddress
 from meshcore._base.errors import InvalidValue
+from meshcore._base.paths import absolute
+from meshcore._procs.launcher import MAX_HOSTS
+from meshcore.launch._hostlist import expand_hostlist
 from meshcore.launch._remote import words
 
 _MAX_FILE = 16 << 20
 _MOST_SLOTS = 1024
+_MOST_REPEATS = 256 * MAX_HOSTS  # PBS has a line for each core
 _LOGIN = re.compile(
     r"(?:(?P<user>\w[\w.@$\\-]*)@)?"
     r"(?:\[(?P<bracketed>[\w:.%]+)\]|(?P<ipv6>[\w.%]*:[\w.%]*:[\w:.%]*)|(?P<name>\w[\w.+-]*))"
@@ -45,19 +50,21 @@ def parse_hosts(hosts: object) -> list[Login]:
     if isinstance(hosts, os.PathLike) or (
         isinstance(hosts, str) and ("/" in hosts or os.path.isfile(hosts))
     ):
-        logins = _read(Path(hosts).expanduser())
+        logins = _read(Path(absolute(hosts)))
     else:
-        names = hosts.replace(",", " ").split() if isinstance(hosts, str) else words("hosts", hosts)
-        logins = [_parse(name.strip(), "hosts") for name in names if name.strip()]
+        entries = [hosts] if isinstance(hosts, str) else words("hosts", hosts)
+        logins = (login for entry in entries for login in _parse_list(entry, "hosts"))
     unique: dict[Login, Login] = {}
-    for login in logins:
+    for count, login in enumerate(logins):
         unique.setdefault(attrs.evolve(login, host=login.host.lower()), login)
+        if len(unique) > MAX_HOSTS or count > _MOST_REPEATS:
+            raise InvalidValue(f"{str(hosts)[:80]!r} is past the limit of {MAX_HOSTS} hosts")
     if not unique:
         raise InvalidValue(f"there is no host in {str(hosts)!r}")
     return list(unique.values())
 
 
-def _read(path: Path) -> list[Login]:
+def _read(path: Path) -> Iterator[Login]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(_MAX_FILE + 1)
@@ -66,7 +73,6 @@ def _read(path: Path) -> list[Login]:
         raise InvalidValue(f"cannot read the hostfile {str(path)!r}: {why}") from None
     if len(text) > _MAX_FILE:
         raise InvalidValue(f"the hostfile {str(path)!r} is past the limit of 16 MiB")
-    logins = []
     for number, line in enumerate(text.split("\n"), 1):
         where = f"{str(path)!r}, line {number}"
         host, *settings = "=".join(map(str.strip, line.partition("#")[0].split("="))).split() or [
@@ -78,18 +84,23 @@ def _read(path: Path) -> list[Login]:
                     f"{where}: {setting[:80]!r} is not understood; a line has one host, and "
                     "perhaps slots=N. Put ports and users in ssh's config"
                 )
-        if host:
-            login = _parse(host, where)
+        for login in _parse_list(host, where):
             if (login.port or 0) > _MOST_SLOTS:
                 raise InvalidValue(
                     f"{where}: in a hostfile {host!r} means {login.port} slots, not a port; "
                     "put that in ssh's config"
                 )
-            logins.append(attrs.evolve(login, port=None))
-    return logins
+            yield attrs.evolve(login, port=None)
 
 
-def _parse(text: str, where: str) -> Login:
+def _parse_list(text: str, where: str) -> Iterator[Login]:
+    try:
+        yield from map(_parse, expand_hostlist(text))
+    except InvalidValue as error:
+        raise InvalidValue(f"{where}: {error}") from None
+
+
+def _parse(text: str) -> Login:
     if len(text) < 400 and (found := _LOGIN.fullmatch(text)):
         port, ip = found["number"] and int(found["number"]), found["bracketed"] or found["ipv6"]
         with contextlib.suppress(ValueError):
@@ -99,4 +110,4 @@ def _parse(text: str, where: str) -> Login:
                     str(ipaddress.ip_address(ip)) if ip else found["name"],
                     port or None,
                 )
-    raise InvalidValue(f"{where}: {text[:80]!r} is not a host; write [user@]host[:number]")
+    raise InvalidValue(f"{text[:80]!r} is not a host; write [user@]host[:number]")

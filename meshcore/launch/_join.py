@@ -1,7 +1,6 @@
 """`join`: a mesh of processes that something else started."""
 
 import contextlib
-import os
 from collections.abc import AsyncIterator
 
 import anyio
@@ -9,14 +8,14 @@ import anyio
 from meshcore import Config, ConnectTimeout, ProcMesh, UsageError, blocking
 from meshcore._actors.platform import current_platform
 from meshcore._actors.portals.tokens import ENCLOSING
-from meshcore._base.address import NodeRef, TcpAddress, parse_tcp_address
+from meshcore._base.address import TcpAddress, parse_tcp_address
 from meshcore._base.blocking import Block
 from meshcore._base.config import as_whole, config_or
 from meshcore._base.deadline import Deadline
 from meshcore._base.shape import MAX_SIZE as MAX_RANKS
 from meshcore._procs.joined import open_joiner
 from meshcore._transport.keys import shared_key
-from meshcore.launch._job import Job, find_address, find_rank
+from meshcore.launch._job import Job, find_job, find_rank
 from meshcore.launch._remote import warn_of_ucx
 from meshcore.launch._rendezvous import open_rendezvous
 
@@ -65,16 +64,15 @@ async def _join(
     if not platform.is_real:
         raise UsageError("join() cannot be simulated")
     shared_key()  # a key file that cannot be used is better heard of now
-    has_store = address is None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    job = None
     with anyio.CancelScope(deadline=deadline.at):
-        address = address or await find_address(size)
-    if address is None:
+        job = Job(rank, size, address) if address else await find_job(rank, size)
+    if job is None:
         raise ConnectTimeout(f"Slurm did not say where rank 0 is within {timeout:g} s")
-    job = Job(rank, size, address, has_store)
     async with open_joiner(rank, size, platform, config) as joiner:
         async with open_rendezvous(job, deadline, config) as rendezvous:
             me = joiner.listen(await rendezvous.find_own_address(config.interface))
-            refs = await rendezvous.swap("nodes", me, NodeRef, is_last=True)
+            refs = await rendezvous.swap_nodes(me)
         if rank == 0 and any(ref.host != me.host for ref in refs):
             warn_of_ucx(config)
         async with joiner.join(refs, deadline) as procs:

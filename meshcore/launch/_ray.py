@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from meshcore import MeshError, Node, UsageError
+from meshcore import Config, MeshError, Node, UsageError
 from meshcore._actors.node import core_of
 from meshcore._base.errors import InvalidType, summarize
 from meshcore._base.loop import logger
@@ -46,7 +46,7 @@ class Ray(Remote):
         self._resources = dict(resources or {"CPU": 1})
 
     @contextlib.asynccontextmanager
-    async def _start(self, node: Node) -> AsyncIterator[Shells]:
+    async def _start(self, node: Node, config: Config) -> AsyncIterator[Shells]:
         async def start(bundle: int) -> Shell:
             """If its node has died, Ray puts the bundle on another."""
             if bundle in actors:

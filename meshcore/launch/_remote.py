@@ -44,6 +44,7 @@ class Shells(msgspec.Struct, frozen=True):
 
 class Remote(Launcher):
     _sends_key = True  # or else its hosts hold the shared one, and use that
+    _passes_shared_key = False  # sealed, since the launcher's own way would show it
     _has_a_queue = False  # time in which `timeout` leaves out
 
     def __init__(
@@ -70,11 +71,11 @@ class Remote(Launcher):
 
     @property
     def _env(self) -> dict[bytes, bytes]:
-        """For the agents, if the launcher's own way of passing it on would show it."""
-        return {}
+        names = [b"MESHCORE_KEY"] * self._passes_shared_key
+        return {name: os.environb[name] for name in names if name in os.environb}
 
     @abstractmethod
-    def _start(self, node: Node) -> AbstractAsyncContextManager[Shells]:
+    def _start(self, node: Node, config: Config) -> AbstractAsyncContextManager[Shells]:
         """Have `meshcore agent` running on each host, for the length of the block."""
 
     @contextlib.asynccontextmanager
@@ -86,7 +87,7 @@ class Remote(Launcher):
         copier = core_of(node).bulk_transport.resources.copier
         code = await copier.run_blocking(lambda: _Code.pack(self._code)) if self._code else _Code()
         deadline = Deadline.after(self._timeout)  # G5
-        async with self._start(node) as shells:
+        async with self._start(node, config) as shells:
             if self._has_a_queue:
                 deadline = Deadline.after(self._timeout)
             survey = Survey(shells.names, shells.shells, config.interface, deadline)

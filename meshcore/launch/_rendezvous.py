@@ -2,12 +2,20 @@
 
 Rank 0's own store is encrypted, but torch's cannot be, and is trusted with nothing: each rank seals
 its card with the key. Each link to an address that was read there still has to prove the key (G10).
+
+torchrun's store outlives the ranks, and after a restart its nodes have no count in common. So they
+meet in numbered *rounds*:
+
+- A rank puts its card in the current round, and in the next if that one ends without it.
+- Rank 0 ends the round that it finds, since its cards may be those of the dead, and opens another.
+- Only rank 0 says that a round is complete. Any rank may say that it has failed, at its deadline.
+- The first to write an outcome has decided it for all (G5).
 """
 
 import contextlib
 import errno
 import ipaddress
-import os
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import TypeVar, cast
 
@@ -17,7 +25,7 @@ import msgspec
 
 from meshcore import AuthenticationError, Config, ConnectTimeout, MeshError, ProtocolError
 from meshcore._actors.platform import current_platform
-from meshcore._base.address import TcpAddress
+from meshcore._base.address import NodeRef, TcpAddress
 from meshcore._base.deadline import LAST_WORD, Deadline
 from meshcore._base.errors import InvalidValue, barrier_timeout
 from meshcore._transport.connections import SocketConnection
@@ -34,6 +42,7 @@ from meshcore.store._server import open_server
 T = TypeVar("T")
 
 _READING = 10.0  # a rank that has not read the outcome by then has most likely died
+_COMPLETE, _FAILED, _GIVEN_UP = b"complete", b"failed", b"given up"  # an outcome's first line
 
 
 class _Ends(msgspec.Struct, frozen=True):
@@ -49,60 +58,103 @@ class Rendezvous:
         self._store = store
         self._ends = ends
         self._deadline = deadline
+        self._prefix = f"meshcore/join/{job.id}"
+        self._round = 0
 
     async def find_own_address(self, interface: str | None) -> str:
         """The one that it reached the store from; on the store's machine, the one others used."""
         mine, ends = own_addresses(interface), self._ends
-        everyone = await self.swap("ends", ends, _Ends, is_last=False)
+        everyone = await self._swap("ends", ends, _Ends, is_first=True)
         if interface is not None:
             return next(iter(mine))
         others = (each.store for each in everyone if each.store in mine)
         public = next((ip for ip in others if not _is_loopback(ip)), ends.own)
         return public if _is_loopback(ends.own) else ends.own
 
-    async def swap(self, name: str, card: T, kind: type[T], *, is_last: bool) -> list[T]:
-        """Give every rank's card. The first to know the outcome writes it down for all (G5)."""
-        store, job, deadline = self._store, self._job, self._deadline
-        cards = None
-        with anyio.CancelScope(deadline=deadline.at + LAST_WORD):
-            key = f"meshcore/join/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
-            key += f"/{await store.add(f'{key}/uses/{job.rank}', 1)}"
-            line = seal_line(msgspec.json.encode([job.rank, job.size, card]), shared_key()) + b"\n"
-            await store.append(f"{key}/cards", line)
-            agreed = await store.compare_set(f"{key}/size", b"", str(job.size))
-            if await store.add(f"{key}/come", 1) < job.size == int(agreed):
-                with anyio.CancelScope(deadline=deadline.at):
-                    await store.wait([f"{key}/outcome"])
-            if not await store.check([f"{key}/outcome"]):
-                await store.compare_set(f"{key}/outcome", b"", await store.get(f"{key}/cards"))
-            cards, sizes, strangers = _parse(await store.get(f"{key}/outcome"), kind)
-            await store.set(f"{key}/read/{job.rank}", b"")
-            has_failed = len(cards) != job.size or len(sizes) > 1
-            if job.rank == 0 and (is_last or has_failed):  # it may be about to close the store
+    async def swap_nodes(self, mine: NodeRef) -> list[NodeRef]:
+        return await self._swap("nodes", mine, NodeRef, is_first=False)
+
+    async def _swap(self, name: str, card: T, kind: type[T], *, is_first: bool) -> list[T]:
+        """Give every rank's card."""
+        job = self._job
+        with anyio.CancelScope(deadline=self._deadline.at + LAST_WORD):
+            line = seal_line(msgspec.json.encode([job.rank, job.size, card]), shared_key())
+            if is_first:
+                await self._find_round(name)
+            verdict, *lines = await self._take_part(name, line)
+            while is_first and job.rank != 0 and line not in lines:
+                await self._next_round()
+                verdict, *lines = await self._take_part(name, line)
+            rows = _parse(lines, kind)
+            await self._store.set(f"{self._key(name)}/read/{job.rank}", b"")
+            error = self._find_fault(verdict, rows, strangers=len(lines) - len(rows))
+            if job.rank == 0 and (error or not is_first):  # it may be about to close the store
                 with anyio.move_on_after(_READING):
-                    await store.wait([f"{key}/read/{rank}" for rank in cards])
-        if cards is None:
-            raise ConnectTimeout(f"the store at {job.address} did not answer join() in time")
+                    await self._store.wait(f"{self._key(name)}/read/{row[0]}" for row in rows)
+            if error:
+                raise error
+            return [card for *_, card in sorted(rows, key=lambda row: row[0])]
+        raise ConnectTimeout(f"the store at {job.address} did not answer join() in time")
+
+    def _key(self, name: str) -> str:
+        return f"{self._prefix}/{self._round}/{name}"
+
+    async def _find_round(self, name: str) -> None:
+        self._round = await self._store.add(f"{self._prefix}/round", 0)
+        if self._job.rank == 0:
+            await self._store.compare_set(f"{self._key(name)}/outcome", b"", _GIVEN_UP)
+            await self._next_round()
+
+    async def _next_round(self) -> None:
+        numbers = str(self._round), str(self._round + 1)
+        self._round = int(await self._store.compare_set(f"{self._prefix}/round", *numbers))
+
+    async def _take_part(self, name: str, line: bytes) -> list[bytes]:
+        """It gives the outcome's lines."""
+        store, job, key = self._store, self._job, self._key(name)
+        await store.append(f"{key}/cards", b"\n" + line)
+        agreed = await store.compare_set(f"{key}/size", b"", str(job.size))
+        if await store.add(f"{key}/come", 1) >= job.size or job.size != int(agreed):
+            await store.set(f"{key}/ready", b"")
+        with anyio.CancelScope(deadline=self._deadline.at):
+            await store.wait([f"{key}/outcome" if job.rank else f"{key}/ready"])
+        if not await store.check([f"{key}/outcome"]):
+            verdict = _FAILED if job.rank else _COMPLETE
+            await store.compare_set(
+                f"{key}/outcome", b"", verdict + await store.get(f"{key}/cards")
+            )
+            await store.set(f"{key}/ready", b"")
+        return (await store.get(f"{key}/outcome")).splitlines()
+
+    def _find_fault(
+        self, verdict: bytes, rows: list[tuple[int, int, T]], strangers: int
+    ) -> MeshError | None:
+        job, ranks = self._job, Counter(rank for rank, *_ in rows)
         if strangers:
-            raise AuthenticationError(
+            return AuthenticationError(
                 f"{strangers} rank(s) of join() hold a different key, or something else has "
                 f"written to the store at {job.address}; give all the same MESHCORE_KEY"
             )
-        if len(sizes := sizes | {job.size}) > 1:
-            raise InvalidValue(f"the ranks of join() disagree on its size: {sorted(sizes)}")
-        if missing := [rank for rank in range(job.size) if rank not in cards]:
-            raise barrier_timeout("join()", job.size, missing, deadline.timeout)
-        return [cards[rank] for rank in range(job.size)]
+        if len(sizes := {job.size, *(size for _, size, _ in rows)}) > 1:
+            return InvalidValue(f"the ranks of join() disagree on its size: {sorted(sizes)}")
+        twice = [rank for rank in ranks if ranks[rank] > 1 and verdict == _COMPLETE]
+        if twice or verdict == _GIVEN_UP:
+            return InvalidValue(
+                f"two processes have come to join() at {job.address} as rank "
+                f"{min(twice, default=0)}; give each job a MASTER_PORT or an address= of its own"
+            )
+        missing = [rank for rank in range(job.size) if rank not in ranks]
+        if missing or verdict != _COMPLETE:
+            return barrier_timeout("join()", job.size, missing or [0], self._deadline.timeout)
+        return None
 
 
-def _parse(lines: bytes, kind: type[T]) -> tuple[dict[int, T], set[int], int]:
-    """The cards, the sizes that their ranks gave, and how many were not sealed with our key."""
+def _parse(lines: list[bytes], kind: type[T]) -> list[tuple[int, int, T]]:
+    """The rank, the size and the card in each that was sealed with our key."""
     key = shared_key()
-    unsealed = [unseal_line(line, key) for line in lines.splitlines()]
     try:
-        rows = [msgspec.json.decode(line) for line in unsealed if line]
-        cards = {int(rank): msgspec.convert(card, kind) for rank, _, card in rows}
-        return cards, {int(size) for _, size, _ in rows}, unsealed.count(None)
+        rows = [msgspec.json.decode(row) for line in lines if (row := unseal_line(line, key))]
+        return [(int(rank), int(size), msgspec.convert(card, kind)) for rank, size, card in rows]
     except (msgspec.MsgspecError, TypeError, ValueError) as error:
         raise ProtocolError(f"something else has written to join()'s keys: {error}") from None
 

@@ -7,15 +7,16 @@ import socket
 import subprocess
 import sys
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import anyio
 
 from meshcore import MeshError
 from meshcore._agent.descendants import kill_session
-from meshcore._agent.output import MemoryPipe
+from meshcore._agent.output import LineReader, MemoryPipe, watch
 from meshcore._agent.processes import OutputPipe
+from meshcore._base.errors import leaves
 from meshcore._base.loop import Notifier
 from meshcore._native.exits import watch_exit
 from meshcore._transport.connections import SocketConnection
@@ -26,7 +27,7 @@ _PATIENCE = 2.0  # for each of: the end of its stdin, SIGTERM and SIGKILL
 # If the owner is killed, a command's stdin ends, which lets an agent clean up. One that waits in a
 # queue or for a dead host does not read that, so this parent ends it a little later (G1). Neither
 # dies of a scheduler's SIGUSR1 or SIGUSR2.
-_MINDER = f"""
+_MINDER = """
 import os, signal, sys
 for number in (signal.SIGUSR1, signal.SIGUSR2):
     signal.signal(number, signal.SIG_IGN)
@@ -36,9 +37,9 @@ if not (pid := os.fork()):
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
-        os.execvp(sys.argv[2], sys.argv[2:])
+        os.execvp(sys.argv[3], sys.argv[3:])
     except OSError as error:
-        sys.exit(f"cannot run {{sys.argv[2]!r}}: {{error.strerror}}")
+        sys.exit(f"cannot run {sys.argv[3]!r}: {error.strerror}")
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 os.close(0)
 def follow(seconds):
@@ -49,7 +50,7 @@ def follow(seconds):
 while os.getppid() == int(sys.argv[1]):
     follow(0.5)
 for number in (signal.SIGTERM, signal.SIGKILL):
-    follow({_PATIENCE})
+    follow(float(sys.argv[2]))
     os.killpg(0, number)
 """
 
@@ -66,10 +67,10 @@ class Shell(Process):
 
 
 class Subprocess(Shell):
-    def __init__(self, command: Sequence[str]) -> None:
+    def __init__(self, command: Sequence[str], outlives_owner_by: float = _PATIENCE) -> None:
         self._killed_at: float | None = None
         self._waiting = anyio.CancelScope()
-        wrapper = [sys.executable, "-IS", "-c", _MINDER, str(os.getpid())]
+        wrapper = [sys.executable, "-IS", "-c", _MINDER, str(os.getpid()), str(outlives_owner_by)]
         try:
             with contextlib.ExitStack() as stack, contextlib.ExitStack() as handover:
                 self.stdout = stdout = OutputPipe(stack, handover)
@@ -136,6 +137,7 @@ class Relayed(Shell):
         self.stderr: MemoryPipe = MemoryPipe()
         self.stdin = MemoryPipe()
         self.registered = anyio.Event()
+        self.killed = anyio.Event()
         self._code: int | None = None
         self._exited = Notifier()
 
@@ -163,6 +165,7 @@ class Relayed(Shell):
 
     def kill(self) -> None:
         self.stdin.write(b"")
+        self.killed.set()
 
     def close(self) -> None:
         self.kill()
@@ -186,6 +189,18 @@ async def ending(shells: list[Shell]) -> AsyncIterator[list[Shell]]:
                 shell.close()
 
 
+async def follow_lines(
+    shell: Shell, on_stdout: Callable[[str], object], on_stderr: Callable[[str], object]
+) -> tuple[int, str]:
+    """Its exit code, and the last of its stderr."""
+
+    def each_line(take: Callable[[str], object]) -> Callable[[bytes], object]:
+        return lambda lines: list(map(take, lines.decode(errors="replace").splitlines()))
+
+    stderr = LineReader(shell.stderr, each_line(on_stderr))
+    return await watch(shell, LineReader(shell.stdout, each_line(on_stdout)), stderr), stderr.tail
+
+
 Relay: TypeAlias = Callable[[Relayed], Awaitable[None]]
 
 
@@ -193,21 +208,44 @@ Relay: TypeAlias = Callable[[Relayed], Awaitable[None]]
 async def relaying() -> AsyncIterator[Callable[[Relay], Relayed]]:
     """A function that gives a relay its shell. None is cancelled until that has had time to end."""
 
-    async def run(relay: Relay, shell: Relayed, scope: anyio.CancelScope) -> None:
-        with scope:
-            await relay(shell)
-
     def add(relay: Relay) -> Relayed:
         shells.append(shell := Relayed())
-        scopes.append(scope := anyio.CancelScope(shield=True))
-        group.start_soon(run, relay, shell, scope)
+        start(relay, shell)
         return shell
 
-    shells, scopes = list[Shell](), list[anyio.CancelScope]()
-    async with anyio.create_task_group() as group:
-        try:
-            async with ending(shells):
-                yield add
-        finally:
-            for scope in scopes:
-                scope.cancel()
+    async with shielded_tasks() as start, ending([]) as shells:
+        yield add
+
+
+@contextlib.asynccontextmanager
+async def shielded_tasks() -> AsyncIterator[Callable[..., None]]:
+    """Its tasks go on to the end of the block, even if that is being cancelled."""
+
+    async def run(
+        scope: anyio.CancelScope, task: Callable[..., Awaitable[None]], *args: object
+    ) -> None:
+        with scope:
+            await task(*args)
+
+    def start(task: Callable[..., Awaitable[None]], *args: object) -> None:
+        scopes.append(anyio.CancelScope(shield=True))
+        group.start_soon(run, scopes[-1], task, *args)
+
+    scopes = list[anyio.CancelScope]()
+    with first_error_only():
+        async with anyio.create_task_group() as group:
+            try:
+                yield start
+            finally:
+                for scope in scopes:
+                    scope.cancel()
+
+
+@contextlib.contextmanager
+def first_error_only() -> Iterator[None]:
+    """Hosts tend to fail for one reason, and that is enough to hear of."""
+    try:
+        yield
+    except ExceptionGroup as group:
+        first = leaves(group)[0]
+        raise first from first.__cause__

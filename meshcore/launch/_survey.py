@@ -7,7 +7,7 @@ all. The job uses the first that all of them reached, and each host the address 
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import NoReturn
 
 import anyio
@@ -19,11 +19,10 @@ from meshcore._actors.platform import current_platform
 from meshcore._agent.output import LineReader, describe_exit, watch
 from meshcore._base.address import TcpAddress
 from meshcore._base.deadline import Deadline
-from meshcore._base.errors import leaves
 from meshcore._base.loop import logger, native, start_protected
 from meshcore.abc import Connection, Listener
 from meshcore.launch._handshake import REPLY, VERSIONS, Hello, Reply, line, proof
-from meshcore.launch._shells import Shell
+from meshcore.launch._shells import Shell, first_error_only
 
 _PROBE_PATIENCE = 10.0
 
@@ -45,16 +44,8 @@ class Survey:
 
     async def run(self, addresses: list[str]) -> tuple[str, list[Reply]]:
         """The owner's address, and what each host said."""
-        # An agent has not been told the job's Config yet.
-        network = current_platform(Config()).network
-        with contextlib.ExitStack() as stack:
-            listeners = []
-            for ip in addresses:
-                with contextlib.suppress(OSError):  # it is not usable yet, or no longer
-                    listener = network.listen(TcpAddress(ip, 0))
-                    listeners.append(stack.enter_context(contextlib.closing(listener)))
-            with first_error_only():
-                await self._hear_from_all(listeners)
+        with listening_on(addresses) as listeners, first_error_only():
+            await self._hear_from_all(listeners)
         for ip in addresses:
             if all(ip in reply.reached for reply in self._replies.values()):
                 return ip, [self._replies[at] for at in range(len(self._shells))]
@@ -75,36 +66,24 @@ class Survey:
         )
         async with anyio.create_task_group() as answering:
             for listener in listeners:
-                answering.start_soon(self._accept, listener, answering)
+                answering.start_soon(accept_forever, listener, answering, self._answer)
             with anyio.CancelScope(deadline=self._deadline.at):
                 async with anyio.create_task_group() as group:
                     for at in range(len(self._shells)):
                         group.start_soon(self._hear_from, at, hello)
             answering.cancel_scope.cancel()
         if silent := [at for at in range(len(self._shells)) if at not in self._replies]:
-            names = ", ".join(self._shells[at][0] for at in silent[:16])
-            more = f" and {len(silent) - 16} more" if len(silent) > 16 else ""
-            tail = self._stderr[silent[0]].tail
-            raise ConnectTimeout(
-                f"no agent started on {names}{more} within {self._deadline.timeout:g} s"
-                + (f"; the launcher's last output: {tail}" if tail else "")
-            )
+            names = [self._shells[at][0] for at in silent]
+            raise not_started_in_time(names, self._deadline, self._stderr[silent[0]].tail)
 
-    async def _accept(self, listener: Listener, group: TaskGroup) -> NoReturn:
-        async def answer(connection: Connection) -> None:
-            with (
-                contextlib.closing(connection),
-                contextlib.suppress(OSError, MeshError),
-                anyio.move_on_after(_PROBE_PATIENCE),
-            ):
-                binding = await connection.secure(dialler=False)
-                await connection.send_all(proof(self._token, binding))
-
-        while True:
-            try:
-                start_protected(group, answer, await listener.accept())
-            except OSError:  # out of descriptors, until some of those have been answered
-                await anyio.sleep(0.05)
+    async def _answer(self, connection: Connection) -> None:
+        with (
+            contextlib.closing(connection),
+            contextlib.suppress(OSError, MeshError),
+            anyio.move_on_after(_PROBE_PATIENCE),
+        ):
+            binding = await connection.secure(dialler=False)
+            await connection.send_all(proof(self._token, binding))
 
     async def _hear_from(self, at: int, hello: bytes) -> None:
         (name, shell), stderr = self._shells[at], self._stderr[at]
@@ -122,17 +101,41 @@ class Survey:
             how = describe_exit(
                 await watch(shell, LineReader(shell.stdout, on_stdout), stderr), stderr.tail
             )
-            raise MeshError(f"the agent on {name} could not be started: its launcher {how}")
+            raise not_started(name, how)
 
 
 @contextlib.contextmanager
-def first_error_only() -> Iterator[None]:
-    """Hosts tend to fail for one reason, and that is enough to hear of."""
-    try:
-        yield
-    except ExceptionGroup as group:
-        first = leaves(group)[0]
-        raise first from first.__cause__
+def listening_on(addresses: Iterable[str]) -> Iterator[list[Listener]]:
+    network = current_platform(Config()).network  # a host has not been told the job's Config yet
+    with contextlib.ExitStack() as stack:
+        listeners = []
+        for ip in addresses:
+            with contextlib.suppress(OSError):  # it is not usable yet, or no longer
+                listener = network.listen(TcpAddress(ip, 0))
+                listeners.append(stack.enter_context(contextlib.closing(listener)))
+        yield listeners
+
+
+async def accept_forever(
+    listener: Listener, group: TaskGroup, serve: Callable[[Connection], Awaitable[None]]
+) -> NoReturn:
+    while True:
+        try:
+            start_protected(group, serve, await listener.accept())
+        except OSError:  # out of descriptors, until some of those have been served
+            await anyio.sleep(0.05)
+
+
+def not_started(name: str, how: str) -> MeshError:
+    return MeshError(f"the agent on {name} could not be started: its launcher {how}")
+
+
+def not_started_in_time(names: Sequence[str], deadline: Deadline, tail: str) -> ConnectTimeout:
+    more = f" and {len(names) - 16} more" if len(names) > 16 else ""
+    return ConnectTimeout(
+        f"no agent started on {', '.join(names[:16])}{more} within {deadline.timeout:g} s"
+        + (f"; the launcher's last output: {tail}" if tail else "")
+    )
 
 
 def _log(lines: bytes) -> None:

@@ -3,8 +3,9 @@
 import errno
 import io
 import os
-import resource
 import tempfile
+
+from meshcore._base.system import resource
 
 
 def open_temporary(folder: str | None) -> io.FileIO:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import anyio
 
-from meshcore import BarrierTimeout, Config, blocking
+from meshcore import BarrierTimeout, Config, UsageError, blocking
 from meshcore._base.address import TcpAddress, parse_tcp_address
 from meshcore._base.blocking import Block, Handle, LoopToken
 from meshcore._base.config import as_whole, check_number, config_or
@@ -110,10 +110,12 @@ class Store(Handle["blocking.Store"]):
         return int(await self._ask(_integer, Op.NUM_KEYS))
 
     async def list_keys(self) -> list[str]:
+        await self._require(Op.LIST_KEYS, "list_keys")
         keys = [key for key in await self._ask(_strings, Op.LIST_KEYS) if key.startswith(_PREFIX)]
         return sorted(key[1:].decode(errors="surrogateescape") for key in keys)
 
     async def queue_push(self, key: str, value: Value) -> None:
+        await self._require(Op.QUEUE_LEN, "queues")
         await self._tell(Op.QUEUE_PUSH, _key(key), _value(value))
 
     async def queue_pop(self, key: str) -> bytes:
@@ -123,6 +125,7 @@ class Store(Handle["blocking.Store"]):
         to the back of the queue when the block ends.
         """
         encoded, misses = _key(key), 0
+        await self._require(Op.QUEUE_LEN, "queues")
         while True:
             if self._pops.get(encoded):
                 pop = self._pops[encoded].popleft()
@@ -135,10 +138,12 @@ class Store(Handle["blocking.Store"]):
             except anyio.get_cancelled_exc_class():
                 self._pops.setdefault(encoded, deque()).appendleft(pop)
                 raise
-            if (misses := misses + 1) % 100 == 0 and key in await self.list_keys():
+            can_tell = (misses := misses + 1) % 100 == 0 and await self._pool.knows(Op.LIST_KEYS)
+            if can_tell and key in await self.list_keys():
                 raise InvalidValue(f"{key!r} has been set as a key, so it cannot be a queue")
 
     async def queue_len(self, key: str) -> int:
+        await self._require(Op.QUEUE_LEN, "queues")
         return int(await self._ask(_integer, Op.QUEUE_LEN, _key(key)))
 
     async def barrier(
@@ -155,6 +160,7 @@ class Store(Handle["blocking.Store"]):
             raise InvalidValue(f"a barrier's name is past the limit of {MAX_KEY - 101} bytes")
         deadline, roll, what = Deadline.after(timeout), None, f"barrier {name!r}"
         with anyio.CancelScope(deadline=deadline.at):
+            is_built_in = await self._pool.knows(Op.BARRIER)
             count = b"meshcore/rounds/%d%b" % (rank, key)
             round = await self._rounds_so_far(count, key, world_size) + 1
             what += f", at use {round}," * (round > 1)
@@ -163,7 +169,9 @@ class Store(Handle["blocking.Store"]):
             arrival = [  # in one write, so that a cancellation leaves all of it or none
                 request(Op.SET, count, b"%d" % round),
                 request(Op.APPEND, roll, b"%d " % rank),
-                request(Op.BARRIER, counter, world_size),
+                request(Op.BARRIER, counter, world_size)
+                if is_built_in
+                else _by_keys(roll, rank, world_size),
             ]
             return await self._pool.wait("a barrier", b"".join(arrival), writes=True)
         with anyio.CancelScope(deadline=anyio.current_time() + LAST_WORD):
@@ -191,6 +199,10 @@ class Store(Handle["blocking.Store"]):
             )
         return int(round)
 
+    async def _require(self, op: Op, what: str) -> None:
+        if not await self._pool.knows(op):
+            raise UsageError(f"this store's server is of a torch from before {what}")
+
     async def _exist(self, keys: list[bytes]) -> bool:
         return not await self._ask(_byte, Op.CHECK, keys)
 
@@ -202,10 +214,10 @@ class Store(Handle["blocking.Store"]):
         return await self._pool.ask(_NAMES[op], request(op, *fields), parse)
 
     async def _tell(self, op: Op, *fields: object) -> None:
-        """These have no reply, so a ping's says that they are done."""
+        """These have no reply, so another request's says that they are done."""
         if len(data := request(op, *fields)) > MAX_REQUEST:
             raise InvalidValue(f"{len(data)} bytes at once is past the limit of {MAX_REQUEST}")
-        await self._pool.ask(_NAMES[op], data + _PING, _pong)
+        await self._pool.ask(_NAMES[op], data + _NUM_KEYS, _integer)
 
     async def _push_back(self) -> None:
         with anyio.move_on_after(_LINGER, shield=True), contextlib.suppress(StoreError):
@@ -221,7 +233,7 @@ class Store(Handle["blocking.Store"]):
         raise TypeError("a store's client cannot leave its process; send the address")
 
 
-_PING = request(Op.PING, 0)
+_NUM_KEYS = request(Op.NUM_KEYS)
 # The only way in which a server can refuse a request is to close the connection.
 _NAMES = (
     {op: op.name.lower() for op in Op}
@@ -233,12 +245,14 @@ _NAMES = (
 )
 
 
+def _by_keys(roll: bytes, rank: int, world_size: int) -> bytes:
+    """A barrier for a server that has none: each rank sets a key, and waits for them all."""
+    keys = [b"%d/%b" % (each, roll) for each in range(world_size)]
+    return request(Op.SET, keys[rank], b"") + request(Op.WAIT, keys)
+
+
 def _byte(reader: Reader) -> Parser[int]:
     return reader.number("B")
-
-
-def _pong(reader: Reader) -> Parser[int]:
-    return reader.number("I")
 
 
 def _integer(reader: Reader) -> Parser[int]:

@@ -1,5 +1,6 @@
 """A client's connections. Requests share one, but a wait has one to itself while it lasts."""
 
+import contextlib
 import errno
 import threading
 from collections.abc import Callable
@@ -16,12 +17,20 @@ from meshcore._transport.dial import Dialler
 from meshcore.abc import Connection
 from meshcore.store._connection import ClientConnection, Reply, StoreError
 from meshcore.store._handshake import handshaker_for
-from meshcore.store._wire import DONE, MAGIC, Op, Parser, Reader, request
+from meshcore.store._wire import DONE, MAGIC, Op, Parser, Reader, encode, request
 
 Parse: TypeAlias = Callable[[Reader], Parser[Any]]
 Pending: TypeAlias = tuple[ClientConnection, Reply]
 
-_NONCE = 0x6D657368
+# Older servers have no PING, but any gives back what was expected of a key that is missing.
+_ECHO = request(Op.COMPARE_SET, b"meshcore/echo", b"meshcore/echo", b"")
+_ECHOED = b"".join(encode("v", b"meshcore/echo"))
+_TRIAL = b"meshcore/trial"
+_TRIALS = {
+    Op.QUEUE_LEN: request(Op.QUEUE_LEN, _TRIAL),
+    Op.LIST_KEYS: request(Op.LIST_KEYS),
+    Op.BARRIER: request(Op.BARRIER, _TRIAL, 1) + request(Op.DELETE_KEY, _TRIAL),
+}
 _SPARE = 4
 _MAY_BE_CLEAR = " One of torch's, or any other in clear, needs config=Config(encrypt=False)."
 _CLOSED = "this store was used after its block had ended"
@@ -41,9 +50,25 @@ class ConnectionPool:
         self._dial_scope = anyio.CancelScope()
         self._ending: Exception | None = None
         self._thread = threading.get_ident()
+        self._known = dict.fromkeys(_TRIALS if self._handshaker else (), True)
 
     async def open(self, deadline: Deadline) -> None:
-        self._free.append(await self._dial(deadline, lambda error: False))
+        self._adopt(await self._dial(deadline, lambda error: False))
+
+    async def knows(self, op: Op) -> bool:
+        """A server closes the connection at a request that is newer, so one is spent on asking."""
+        if op not in self._known:
+            await self.ask("a trial", request(Op.NUM_KEYS), lambda reader: reader.number("q"))
+            with contextlib.closing(await self._connect_again()) as stream:
+                answer = b""
+                with contextlib.suppress(ConnectionError):
+                    await stream.send_all(_TRIALS[op] + _ECHO)
+                    while not answer.endswith(_ECHOED) and (more := await stream.receive()):
+                        answer = answer[-len(_ECHOED) :] + more
+            # In case it was not the request that it closed the connection for.
+            await self.ask("a trial", request(Op.NUM_KEYS), lambda reader: reader.number("q"))
+            self._known[op] = answer.endswith(_ECHOED)
+        return self._known[op]
 
     async def ask(self, what: str, data: bytes, parse: Parse) -> Any:
         """Once this has sent its request, cancelling it does not undo that."""
@@ -129,27 +154,31 @@ class ConnectionPool:
         async with self._dialling:
             self._check()
             if not is_enough():
-                try:
-                    with anyio.CancelScope() as self._dial_scope:
-                        deadline = Deadline.after(self._timeout)
-                        self._free.append(await self._dial(deadline, _is_refusal))
-                except ConnectTimeout:
-                    raise
-                except OSError as error:
-                    self._lose("on connecting again", error)
+                with anyio.CancelScope() as self._dial_scope:
+                    self._adopt(await self._connect_again())
                 if self._ending is not None:
                     self.close()
                     self._check()
 
-    async def _dial(
-        self, deadline: Deadline, is_final: Callable[[OSError], bool]
-    ) -> ClientConnection:
+    async def _connect_again(self) -> Connection:
+        try:
+            return await self._dial(Deadline.after(self._timeout), _is_refusal)
+        except ConnectTimeout:
+            raise
+        except OSError as error:
+            self._lose("on connecting again", error)
+            raise
+
+    async def _dial(self, deadline: Deadline, is_final: Callable[[OSError], bool]) -> Connection:
         platform = self._platform
         dialler = Dialler(platform.network, platform.random, self._address, self._greet, is_final)
         hint = "Is the store running there?" + (_MAY_BE_CLEAR if self._handshaker else "")
         stream, _ = await dialler.dial(deadline, hint)
-        self._all[connection := ClientConnection(stream, can_poll=platform.is_real)] = None
-        return connection
+        return stream
+
+    def _adopt(self, stream: Connection) -> None:
+        self._all[connection := ClientConnection(stream, can_poll=self._platform.is_real)] = None
+        self._free.append(connection)
 
     async def _greet(self, connection: Connection) -> None:
         """A reset in here is only a failed attempt, so it is tried again."""
@@ -167,12 +196,12 @@ class ConnectionPool:
 
 async def ping(connection: Connection) -> bytes | None:
     """Open TCPStore's protocol. It gives the answer only if that is the wrong one."""
-    data, answer = request(Op.PING, _NONCE), b""
-    await connection.send_all(request(Op.VALIDATE, MAGIC) + data)
-    while answer != data[1:]:
+    answer = b""
+    await connection.send_all(request(Op.VALIDATE, MAGIC) + _ECHO)
+    while answer != _ECHOED:
         if not (more := await connection.receive()):
             raise ConnectionResetError(errno.ECONNRESET, "closed before it answered")
-        if not data[1:].startswith(answer := answer + more):
+        if not _ECHOED.startswith(answer := answer + more):
             return answer
     return None
 

@@ -23,6 +23,7 @@ from meshcore._agent.signals import NOTICES
 from meshcore._base.blocking import aio_form
 from meshcore._base.config import check_number
 from meshcore._base.loop import logger
+from meshcore._base.system import require_linux
 from meshcore._procs.hosts import agents_of
 from meshcore._procs.procs import locate
 from meshcore.testing import _stuck, _trio
@@ -203,6 +204,7 @@ def simulate(
     `MESHCORE_SEED` or else random. Whatever `main` raises comes out, with a note that gives the
     seed and the command that replays it. A program that can make no more progress raises `Stuck`.
     """
+    require_linux()
     if not callable(main) or inspect.isclass(main):
         raise UsageError(f"simulate takes an async function, not {main!r}")
     if faults is not None and not isinstance(faults, Faults):

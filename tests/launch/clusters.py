@@ -4,39 +4,15 @@ import contextlib
 import os
 import pathlib
 import socket
+import stat
 import subprocess
 import sys
-import time
 
 import pytest
 
+from tests.launch.control_plane import start_control_plane
+from tests.launch.daemons import daemon, is_listening, output_of, soon
 from tests.launch.network import network
-
-
-@contextlib.contextmanager
-def daemon(*command, **options):
-    quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(list(map(str, command)), **quiet | options) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
-
-
-def output_of(*command):
-    return subprocess.run(command, capture_output=True, text=True).stdout
-
-
-def soon(condition):
-    give_up = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < give_up
-        time.sleep(0.05)
-
-
-def is_listening(host, port):
-    with socket.socket() as sock:
-        return sock.connect_ex((host, port)) == 0
 
 
 def command(stack, folder, hosts):
@@ -84,16 +60,22 @@ def slurm(stack, folder, hosts):
         "MpiDefault": "none",
         "ProctrackType": "proctrack/linuxproc",
         "TaskPlugin": "task/none",
-        "SelectType": "select/linear",
+        "SelectType": "select/cons_tres",
+        "SelectTypeParameters": "CR_CPU",
+        "GresTypes": "gpu",
         "SlurmdParameters": "config_overrides",
         "StateSaveLocation": folder,
         "SlurmdSpoolDir": folder / "%n",
         "SlurmctldPidFile": folder / "controller.pid",
         "SlurmdPidFile": folder / "%n.pid",
-        "NodeName": f"n[1-2] NodeHostname={me},{me} NodeAddr=127.0.0.1,127.0.0.1 Port=7001-7002",
+        "NodeName": f"n[1-2] NodeHostname={me},{me} NodeAddr=127.0.0.1,127.0.0.1 Port=7001-7002 "
+        "CPUs=4 Gres=gpu:4",
         "PartitionName": "main Nodes=ALL Default=YES",
     }
     (folder / "slurm.conf").write_text("".join(f"{key}={to}\n" for key, to in settings.items()))
+    for number in range(4):  # Slurm needs no more of a GPU than a device file
+        os.mknod(folder / f"gpu{number}", stat.S_IFCHR | 0o600, os.stat("/dev/null").st_rdev)
+    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-3]\n")
     stack.enter_context(pytest.MonkeyPatch.context()).setenv("SLURM_CONF", f"{folder}/slurm.conf")
     stack.enter_context(daemon("slurmctld", "-D"))
     soon(lambda: is_listening("127.0.0.1", 6817))
@@ -119,8 +101,15 @@ def ray(stack, folder, hosts):
     return source, ["Ray bundle 0", "Ray bundle 1"]
 
 
+def kubernetes(stack, folder, hosts):
+    """Its hosts' names start with that of the Job, which is new each time."""
+    start_control_plane(stack, folder, hosts)
+    source = "launch.Kubernetes(2, image='meshcore-test', template={'hostPID': True}, **options)"
+    return source, ["meshcore-JOB-0", "meshcore-JOB-1"]
+
+
 KEY = "a key that must never be shown"
-CLUSTERS = {each.__name__: each for each in (command, ssh, attach, slurm, ray)}
+CLUSTERS = {each.__name__: each for each in (command, ssh, attach, slurm, ray, kubernetes)}
 
 
 @contextlib.contextmanager

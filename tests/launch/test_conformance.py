@@ -10,7 +10,9 @@ import sys
 
 import pytest
 
-from tests.launch.clusters import CLUSTERS, KEY, cluster, output_of, soon
+from tests.launch.clusters import CLUSTERS, KEY, cluster
+from tests.launch.control_plane import everything
+from tests.launch.daemons import output_of, soon
 from tests.support import ROOT, all_exit_within, program, run_program
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(180)]
@@ -47,6 +49,13 @@ def prelude(real, monkeypatch):
     yield PRELUDE.format(launcher=real[1])
     if real[0] == "slurm":  # G1: the job is released
         soon(lambda: not output_of("squeue", "-h"))
+    if real[0] == "kubernetes":
+        soon(lambda: not everything())
+
+
+def run(*args):
+    out, err = run_program(*args, timeout=150)
+    return re.sub(r"meshcore-[0-9a-f]{10}-", "meshcore-JOB-", out), err
 
 
 JOB = """
@@ -88,7 +97,7 @@ def test_a_job_runs_with_shipped_code_survives_a_restart_and_leaves_nothing(
     (package := tmp_path / "elsewhere" / "shipped").mkdir(parents=True)
     (package / "__init__.py").touch()
     (package / "inner.py").write_text("WORD = 'carried'")
-    out, err = run_program(tmp_path, prelude + JOB, package, loop)
+    out, err = run(tmp_path, prelude + JOB, package, loop)
     sums, looks, pids = json.loads(out.splitlines()[-1])
     words, files, hosts, local_ranks, gpus = zip(*looks, strict=True)
     assert sums == [[10**6]] * 4 and set(words) == {"carried"}
@@ -132,7 +141,7 @@ except meshcore.MeshError as error:
 
 
 def test_a_host_that_cannot_start_is_named_with_its_launchers_words(real, prelude, tmp_path):
-    out, _ = run_program(tmp_path, prelude + FAIL, "/no such/python")
+    out, _ = run(tmp_path, prelude + FAIL, "/no such/python")
     assert any(f"the agent on {name} could not be started" in out for name in real[2])
     assert re.search(r"/no such/python.*(No such file|not found)", out)
 
@@ -144,7 +153,7 @@ def test_another_release_is_refused_naming_both(prelude, tmp_path):
         f'#!/bin/sh\ncd {other.parent}\n{sys.executable} "$@"'
     )
     python.chmod(0o755)
-    out, _ = run_program(tmp_path, prelude + FAIL, python)
+    out, _ = run(tmp_path, prelude + FAIL, python)
     assert "this host has meshcore 0.0.9 on Python 3." in out and "the owner meshcore 0." in out
 
 
@@ -183,7 +192,7 @@ def test_blocks_share_one_allocation_and_move_to_a_spare_after_a_notice(real, pr
         f'#!/bin/sh\nexport CUDA_VISIBLE_DEVICES=0\nexec {sys.executable} "$@"'
     )
     python.chmod(0o755)
-    out, err = run_program(tmp_path, prelude + OUTLIVE, python)
+    out, err = run(tmp_path, prelude + OUTLIVE, python)
     places, notices = json.loads(out.splitlines()[-1])
     hosts, jobs, preloaded = zip(*places, strict=True)
     first, spare = real[2]
@@ -211,6 +220,6 @@ except meshcore.SupervisionError as error:
 
 
 def test_a_lost_host_is_replaced_if_the_launcher_can_get_another(real, prelude, tmp_path):
-    out, _ = run_program(tmp_path, prelude + REPLACE)
+    out, _ = run(tmp_path, prelude + REPLACE)
     lost = f"was lost with its host, {real[2][1]}"
-    assert ("True False" if real[0] in ("ray", "attach") else lost) in out
+    assert ("True False" if real[0] in ("ray", "attach", "kubernetes") else lost) in out

@@ -12,7 +12,8 @@ import meshcore
 from meshcore import SupervisionError, UsageError
 from meshcore.launch import join
 from meshcore.store import open_store, open_store_server
-from tests.launch.clusters import cluster, output_of
+from tests.launch.clusters import cluster
+from tests.launch.daemons import output_of
 from tests.launch.network import network
 from tests.store.test_store import CLEAR, command
 from tests.support import Worker, program, run_program, until

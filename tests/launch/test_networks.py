@@ -11,7 +11,7 @@ import pytest
 import meshcore
 from meshcore import Config
 from meshcore.launch import Attach, Command, torch_env
-from tests.launch.clusters import daemon, output_of
+from tests.launch.daemons import daemon, output_of
 from tests.launch.network import cut_off, ip, network
 from tests.support import ROOT, Worker, all_exit_within
 

@@ -8,7 +8,8 @@ import time
 
 import pytest
 
-from tests.launch.clusters import cluster, daemon, output_of, soon
+from tests.launch.clusters import cluster
+from tests.launch.daemons import daemon, output_of, soon
 from tests.launch.test_join import JOINED, check_joined
 from tests.support import ROOT, program, run_program
 

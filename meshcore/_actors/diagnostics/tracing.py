@@ -8,7 +8,6 @@ which passes them on to its own sink, and the last is a file.
 
 import contextlib
 import errno
-import fcntl
 import os
 import time
 import zlib
@@ -26,6 +25,7 @@ from meshcore._actors.wire.dispatcher import Dispatcher
 from meshcore._base.address import NodeRef
 from meshcore._base.errors import InvalidValue
 from meshcore._base.loop import Notifier, logger, start_protected
+from meshcore._base.system import fcntl
 from meshcore._protocol.frames import Bytes
 
 _PERIOD, _BATCH = 0.1, 4096

@@ -16,6 +16,7 @@ from typing import TypeVar
 from meshcore._actors.portals.loops import BLOCK_ENDED
 from meshcore._actors.portals.tokens import FORKED, RunningLoop
 from meshcore._base.errors import UsageError
+from meshcore._base.system import register_at_fork
 from meshcore._transport.reactor import Reactor
 
 T = TypeVar("T")
@@ -82,4 +83,4 @@ def _disown_in_child() -> None:
         guard._thread = None  # a fork's one thread has the identifier of the thread that forked
 
 
-os.register_at_fork(after_in_child=_disown_in_child)
+register_at_fork(after_in_child=_disown_in_child)

@@ -6,7 +6,6 @@ can be locked is stale.
 
 import atexit
 import contextlib
-import fcntl
 import os
 import stat
 import sys
@@ -17,6 +16,7 @@ import msgspec
 
 from meshcore._base.address import NodeRef
 from meshcore._base.config import TLS
+from meshcore._base.system import fcntl
 from meshcore._transport.keys import Keyring
 
 

@@ -12,7 +12,6 @@ import signal
 import socket
 import subprocess
 import sys
-import termios
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +19,9 @@ from typing import Any
 
 import trio
 
+from meshcore._base.errors import InvalidValue
+from meshcore._base.paths import absolute
+from meshcore._base.system import termios
 from meshcore._procs.console import Terminal
 
 _CONTINUES = re.compile(r"\s|#|(else|elif|except|finally)\b")
@@ -78,12 +80,14 @@ def open_terminal(namespace: dict[str, Any]) -> Iterator[Terminal]:
     if not os.isatty(0):
         yield Terminal()
         return
-    folder = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    script, history = Path(__file__).with_name("editor.py"), Path(folder, "meshcore", "history")
+    script, history = Path(__file__).with_name("editor.py"), ""  # which is kept nowhere
+    with contextlib.suppress(InvalidValue):
+        folder = absolute(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
+        history = os.path.join(folder, "meshcore", "history")
     (ours, theirs), settings = socket.socketpair(), termios.tcgetattr(0)
     with theirs:
         handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # which the editor starts with
-        command = [sys.executable, "-P", str(script), str(theirs.fileno()), str(history)]
+        command = [sys.executable, "-P", str(script), str(theirs.fileno()), history]
         editor = subprocess.Popen(command, pass_fds=[theirs.fileno()])
         signal.signal(signal.SIGINT, handler)
     with editor, trio.socket.from_stdlib_socket(ours) as sock:

@@ -19,6 +19,8 @@ from typing import Any, Final
 import cloudpickle
 import msgspec
 
+from meshcore._base.system import register_at_fork
+
 # Home counts from (1,). A replica that passes its own value on adds a count to the version that it
 # was given, so that home's next change outranks all of those.
 Version = tuple[int, ...]
@@ -28,7 +30,7 @@ _IMMUTABLE_TYPE: Final = 1 << 8  # the flag of a class that is written in C
 _OWN_SCOPE: Final = "__meshcore_scope__"
 
 lock = threading.RLock()  # an actor's thread may pickle while its loop does
-os.register_at_fork(
+register_at_fork(
     before=lock.acquire,
     after_in_parent=lock.release,
     after_in_child=lock._at_fork_reinit,  # type: ignore[attr-defined]

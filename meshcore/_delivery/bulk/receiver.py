@@ -1,11 +1,11 @@
 """The receiving side: getting hold of each block that one peer offers."""
 
 import functools
-import os
 from collections import Counter
 from collections.abc import Callable
 
 from meshcore._base.errors import ProtocolError, TransferError
+from meshcore._base.system import register_at_fork
 from meshcore._delivery.bulk.messages import (
     CUDA_IPC,
     LINK,
@@ -37,7 +37,7 @@ def _before_fork() -> None:
         make_private()
 
 
-os.register_at_fork(before=_before_fork)
+register_at_fork(before=_before_fork)
 
 
 class BulkReceiver:

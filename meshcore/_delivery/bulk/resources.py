@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
+from meshcore._base import cgroups
 from meshcore._base.errors import TransferError
 from meshcore._base.loop import start_protected
 from meshcore._delivery.bulk.messages import CUDA_IPC, LINK, SHM, UCX
@@ -15,7 +16,6 @@ from meshcore._memory.gpu import GpuJob
 from meshcore._memory.pool import Pool
 from meshcore._memory.regions import Region
 from meshcore._memory.ucx_worker import UcxWorker
-from meshcore._native import cgroups
 
 _WINDOW = 32 << 20  # each takes a thread
 

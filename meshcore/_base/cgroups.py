@@ -44,7 +44,7 @@ def memory_left() -> float:
 
 
 def cores() -> int:
-    """Those that this process may run on, or fewer if a quota allows it less time than they have."""
+    """Those that this process may run on, or as many as its quota of time comes to."""
     counts = [len(os.sched_getaffinity(0))]
     for group in _groups("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):

@@ -1,0 +1,76 @@
+"""Which cluster, and as whom: by the user's kubeconfig, or else the pod's service account."""
+
+import os
+import ssl
+import tempfile
+from pathlib import Path
+
+import attrs
+
+from meshcore import MeshError, UsageError
+from meshcore._base.errors import summarize
+
+_NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
+
+
+@attrs.frozen(repr=False)
+class Credentials:
+    server: str
+    server_name: str | None
+    proxy: str | None
+    context: ssl.SSLContext
+    headers: dict[str, str]
+    namespace: str
+
+
+def find_kubeconfig() -> str | None:
+    paths = os.environ.get("KUBECONFIG") or "~/.kube/config"
+    files = map(os.path.expanduser, paths.split(os.pathsep))
+    return os.pathsep.join(it for it in files if os.path.exists(it) and os.path.getsize(it)) or None
+
+
+def is_in_a_pod() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ
+
+
+def load_credentials() -> Credentials:
+    """It blocks, and may run the kubeconfig's credential plugin."""
+    kubeconfig = find_kubeconfig()
+    if not kubeconfig and not is_in_a_pod():
+        where = os.environ.get("KUBECONFIG") or "~/.kube/config"
+        raise UsageError(f"there is no kubeconfig at {where}, and this is not a pod")
+    try:
+        # The client puts a private key from the kubeconfig in a file.
+        with tempfile.TemporaryDirectory(prefix="meshcore-") as folder:
+            return _load(kubeconfig, folder)
+    except ImportError:
+        raise
+    except Exception as error:  # it is whatever reading a file of the wrong shape led to
+        source = f"the kubeconfig {kubeconfig}" if kubeconfig else "this pod's service account"
+        raise MeshError(f"cannot use {source}: {summarize(error)}") from error
+
+
+def _load(kubeconfig: str | None, folder: str) -> Credentials:
+    from kubernetes import client, config
+
+    settings = client.Configuration()
+    settings.proxy = None  # httpx reads the environment's itself
+    if kubeconfig:
+        config.load_kube_config(kubeconfig, client_configuration=settings, temp_file_path=folder)
+        _, current = config.list_kube_config_contexts(kubeconfig)
+        namespace = current["context"].get("namespace") or "default"
+    else:
+        config.load_incluster_config(settings)
+        namespace = Path(_NAMESPACE_FILE).read_text().strip()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if not settings.verify_ssl:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    elif settings.ssl_ca_cert:
+        context.load_verify_locations(settings.ssl_ca_cert)
+    else:
+        context.load_default_certs()
+    if settings.cert_file:
+        context.load_cert_chain(settings.cert_file, settings.key_file)
+    headers = {it["key"]: it["value"].strip() for it in settings.auth_settings().values()}
+    server = settings.host, settings.tls_server_name, settings.proxy
+    return Credentials(*server, context, headers, namespace)
