@@ -47,6 +47,9 @@ def nothing_is_left_behind(monkeypatch, tmp_path, tmp_path_factory):  # G1
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path_factory.mktemp("run")))
     monkeypatch.delenv("MESHCORE_KEY", raising=False)
+    if "MESHCORE_TEST_CONTROL_PLANE" not in os.environ:  # no test may find a real cluster
+        monkeypatch.setenv("KUBECONFIG", os.devnull)
+        monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     descriptors, threads = set(os.listdir("/proc/self/fd")), set(threading.enumerate())
 
     def leftovers():

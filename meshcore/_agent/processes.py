@@ -21,6 +21,7 @@ from meshcore._agent.introspection.status_table import find_status_table
 from meshcore._agent.messages import decode_boot
 from meshcore._agent.output import LineReader, describe_exit, watch
 from meshcore._agent.template import PRELOADED, STATUS, SUSPENDED
+from meshcore._base import cgroups
 from meshcore._base.errors import UsageError
 from meshcore._base.loop import native, start_protected
 from meshcore._native.exits import watch_exit
@@ -150,8 +151,11 @@ class _Worker(Process):
         return int(STATUS.unpack(data)[0])
 
     async def wait(self, on_stop: Callable[[], object] = lambda: None) -> int:
+        oom_kills = cgroups.count_oom_kills()
         while (status := await self.next_status()) == SUSPENDED:
             on_stop()
+        if status == -signal.SIGKILL and cgroups.count_oom_kills() > oom_kills:
+            self.verdict = "was killed by SIGKILL, after memory had run out (OOMKilled)"
         return status
 
     def kill(self) -> None:

@@ -63,8 +63,7 @@ def serve(
 ) -> AsAgent | AsWorker:
     """Like `os.fork`, this returns in each child. In the template it never does.
 
-    When the owner has gone, the agent has `linger` seconds to tell other hosts. `on_exit` is called
-    last, and by the agent if the template is killed.
+    When the owner has gone, the agent has `linger` seconds to tell other hosts.
     """
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
@@ -77,7 +76,7 @@ def serve(
     if not (agent_pid := _fork()):
         ours.close()
         owner.close()
-        signal.signal(signal.SIGHUP, functools.partial(_end_family, family, on_exit))
+        signal.signal(signal.SIGHUP, functools.partial(_end_family, family))
         prctl(PR_SET_PDEATHSIG, signal.SIGHUP)
         return AsAgent(theirs)
     theirs.close()
@@ -113,10 +112,9 @@ def _wake_on(specs: socket.socket) -> None:
         fcntl.fcntl(specs, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _end_family(family: int, on_exit: Callable[[], object], number: int, frame: object) -> None:
+def _end_family(family: int, number: int, frame: object) -> None:
     """In the agent, whose owner may be dead too, or on another machine."""
     descendants.kill_family(family)
-    on_exit()
     os._exit(128 + number)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-_ROOT = "/sys/fs/cgroup"
+_ROOT, _OWN_GROUPS = "/sys/fs/cgroup", "/proc/self/cgroup"
 # The limit, what is in use, and the part of that which the kernel would give up first.
 _MEMORY_FILES = [
     ("memory.max", "memory.current", "inactive_file"),
@@ -37,10 +37,18 @@ def memory_left() -> float:
         used = 0
         with contextlib.suppress(OSError, KeyError):  # a sandbox may show only the limit
             used = int(usage.read_text())
-            lines = usage.with_name("memory.stat").read_text().splitlines()
-            used -= int(dict(map(str.split, lines))[cache])
+            used -= _read_table(usage.with_name("memory.stat"))[cache]
         left = min(left, max(0, size - used))
     return left
+
+
+def count_oom_kills() -> int:
+    """A number that grows when the kernel kills a process of this group for want of memory."""
+    for group in _groups("memory"):
+        for name in ("memory.events", "memory.oom_control"):
+            with contextlib.suppress(OSError, KeyError):
+                return _read_table(group / name)["oom_kill"]
+    return 0
 
 
 def cores() -> int:
@@ -52,6 +60,10 @@ def cores() -> int:
                 quota, period = map(int, " ".join((group / it).read_text() for it in names).split())
                 counts += [math.ceil(quota / period)] * (quota > 0)
     return min(counts)
+
+
+def _read_table(file: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in map(str.split, file.read_text().splitlines())}
 
 
 def _machines_memory() -> int:
@@ -71,7 +83,7 @@ def _memory_limits() -> list[_MemoryLimit]:
 def _groups(controller: str) -> Iterator[Path]:
     """Each up to the root, which in a container is that container's own, whatever the path says."""
     with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in Path(_OWN_GROUPS).read_text().splitlines():
             _, controllers, group = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 mount = f"{_ROOT}/{controller}" if controllers else _ROOT

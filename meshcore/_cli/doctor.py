@@ -15,6 +15,7 @@ import meshcore
 from meshcore._base.errors import lone, summarize
 from meshcore._base.release import RELEASE
 from meshcore._base.system import resource
+from meshcore._cli import surroundings
 from meshcore._cli.jobs import printable
 from meshcore._memory.probes import GpuProbe, Missing, describe_gpus, describe_ucx, turn_over_on_gpu
 from meshcore.launch import Local
@@ -32,11 +33,18 @@ def doctor() -> None:
     _say("versions", "", _versions())
     _say("descriptors", *_descriptors())
     checks = {
+        "kernel": surroundings.kernel,
+        "limits": surroundings.limits,
+        "key": surroundings.key,
         "messages": _messages,
         "TCP": _tcp,
         "shared memory": _shared_memory,
         "UCX": _ucx,
         "CUDA": _cuda,
+        "Slurm": surroundings.slurm,
+        "SSH": surroundings.ssh,
+        "Kubernetes": surroundings.kubernetes,
+        "join": surroundings.join,
     }
     verdicts = [trio.run(_check, name, check) for name, check in checks.items()]
     raise SystemExit(int("FAILED" in verdicts))
@@ -66,7 +74,7 @@ def _versions() -> str:
         found += [f"{name} {each.version}" for each in importlib.metadata.distributions(name=name)][
             :1
         ]
-    return f"{', '.join(found)}\nLinux {platform.release()}, {len(os.sched_getaffinity(0))} cores"
+    return f"{', '.join(found)}\nLinux {platform.release()}"
 
 
 def _descriptors() -> tuple[str, str]:

@@ -207,7 +207,7 @@ class Pool:
             return math.inf
         blocks = [block for block in self._idle if not block.device]
         total = sum(block.size for block in blocks)
-        for block in blocks:
+        for block in sorted(blocks, key=lambda it: -it.size):
             if total > self._left * _SHARE_OF_LEFT:
                 total -= block.size
                 del self._idle[block]

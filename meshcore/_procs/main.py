@@ -82,7 +82,6 @@ def _be_template(
             return anyio.run(_agent, boot, role.specs, backend=backend)
         finally:
             kill_family(family_of(boot.id))  # the template may be dying too, with no word yet (G1)
-            on_exit()
     spec = _read_spec(role)
     preloaded = None
     if (own := decode_boot(spec.boot)).agent is None:

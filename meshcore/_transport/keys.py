@@ -32,10 +32,7 @@ def shared_key() -> bytes:
     """`MESHCORE_KEY`, or else the key file, which is made if need be. Outer blanks don't count."""
     if key := os.environb.get(b"MESHCORE_KEY", b"").strip():
         return key
-    try:
-        path = Path(absolute(os.environ.get("XDG_CONFIG_HOME") or "~/.config"), "meshcore", "key")
-    except InvalidValue as error:
-        raise AuthenticationError(f"there is no key file: {error}. Set MESHCORE_KEY") from None
+    path = key_file()
     try:
         if not path.exists():
             _create(path)
@@ -44,6 +41,13 @@ def shared_key() -> bytes:
         raise AuthenticationError(
             f"cannot use the key file {path}: {error.strerror}. Set MESHCORE_KEY instead"
         ) from None
+
+
+def key_file() -> Path:
+    try:
+        return Path(absolute(os.environ.get("XDG_CONFIG_HOME") or "~/.config"), "meshcore", "key")
+    except InvalidValue as error:
+        raise AuthenticationError(f"there is no key file: {error}. Set MESHCORE_KEY") from None
 
 
 def _create(path: Path) -> None:

@@ -1,7 +1,7 @@
 """The temporary folder that has a job's `code=` on a host.
 
-The template and all its forks hold a lock on it. The template removes it, or else the agent. If
-both are killed at once, the next agent on that host finds it unlocked, and does.
+The template removes it. If that is killed, a shell that was left waiting does. If both are, as
+with a whole control group, the next agent on the host finds the folder unlocked, and does (G1).
 """
 
 import contextlib
@@ -15,10 +15,21 @@ from meshcore._base.system import fcntl
 
 
 def make_code_folder() -> str:
+    """It forks. The lock and the pipe stay open, in this process and its later forks."""
     draft = tempfile.mkdtemp(prefix="meshcore-")  # under a name that nobody sweeps, until locked
     with contextlib.suppress(OSError):  # where there are no locks, nobody can sweep either
         fcntl.flock(os.open(draft, os.O_RDONLY), fcntl.LOCK_EX)
     os.rename(draft, folder := f"{draft}{_suffix()}")
+    read_end, _ = os.pipe()
+    if not os.fork():
+        try:
+            os.setsid()
+            os.dup2(read_end, 0)
+            os.closerange(1, 3)  # or a launcher would wait for their end
+            os.execlp("sh", "sh", "-c", 'read _; rm -rf "$0"', folder)
+        finally:
+            os._exit(1)
+    os.close(read_end)
     return folder
 
 

@@ -82,7 +82,7 @@ class Slurm(Remote):
     @contextlib.asynccontextmanager
     async def _start(self, node: Node, config: Config) -> AsyncIterator[Shells]:
         async with contextlib.AsyncExitStack() as stack:
-            job = _current_job() or await stack.enter_async_context(self._allocate())
+            job = current_job() or await stack.enter_async_context(self._allocate())
             if len(nodes := await describe_nodes(job)) < self.hosts:
                 raise UsageError(f"Slurm job {job} has {len(nodes)} node(s), not {self.hosts}")
             commands = {each.name: self._srun(job, each) for each in nodes[: self.hosts]}
@@ -125,7 +125,7 @@ class Slurm(Remote):
                 await salloc.send(b"\n")
 
 
-def _current_job() -> str | None:
+def current_job() -> str | None:
     """Of a heterogeneous one, the first component, which is the only one that srun takes."""
     env = os.environ
     if env.get("SLURM_JOB_NODELIST") or env.get("SLURM_JOB_NODELIST_HET_GROUP_0"):

@@ -12,6 +12,8 @@ def verdict(out, name):
 def test_it_tries_each_path_that_is_there():
     out = command("doctor")
     assert {verdict(out, name) for name in ["messages", "TCP", "shared memory", "UCX"]} == {"ok"}
+    assert {verdict(out, name) for name in ["kernel", "limits", "key"]} == {"ok"}
+    assert verdict(out, "Kubernetes") == verdict(out, "join") == "missing"
     assert re.search(r"meshcore \d.*Python 3.*trio \d", out)
     assert re.search(r"transports on loopback: .*\btcp\b", out)
 

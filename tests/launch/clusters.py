@@ -19,13 +19,13 @@ def command(stack, folder, hosts):
     return f"launch.Command('ip netns exec {{host}}', {list(hosts)}, **options)", list(hosts)
 
 
-def ssh(stack, folder, hosts):
+def ssh(stack, folder, hosts, *more):
     for key in ("host", "user"):
         subprocess.run(
             ["ssh-keygen", "-q", "-N", "", "-t", "ed25519", "-f", folder / key], check=True
         )
     os.makedirs("/run/sshd", exist_ok=True)
-    settings = [f"AuthorizedKeysFile={folder}/user.pub", "StrictModes=no", "PidFile=none"]
+    settings = [f"AuthorizedKeysFile={folder}/user.pub", "StrictModes=no", "PidFile=none", *more]
     sshd = ["/usr/sbin/sshd", "-D", "-f", "/dev/null", "-h", folder / "host"]
     config = f"IdentityFile {folder}/user\nUserKnownHostsFile /dev/null\nStrictHostKeyChecking no\n"
     for host, address in hosts.items():

@@ -11,9 +11,10 @@ import pytest
 import meshcore
 from meshcore import SupervisionError, UsageError
 from meshcore.launch import join
+from meshcore.launch._job import find_job
 from meshcore.store import open_store, open_store_server
 from tests.launch.clusters import cluster
-from tests.launch.daemons import output_of
+from tests.launch.daemons import daemon, output_of
 from tests.launch.network import network
 from tests.store.test_store import CLEAR, command
 from tests.support import Worker, program, run_program, until
@@ -247,3 +248,93 @@ print(*ray.get([actor.join.remote(rank) for rank, actor in enumerate(actors)]), 
 """
     with cluster("ray", tmp_path):
         check_joined(run_program(tmp_path, JOINED + driver, "driver")[0], 3)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("died", [[0], [1], [0, 2], [1, 2]], ids=str)
+async def test_ranks_join_at_a_store_that_has_the_cards_of_an_attempt_that_died(died):
+    async def body(procs):
+        return list(await (await procs.spawn(Worker)).call(Worker.echo, procs.rank))
+
+    async with open_store_server(config=CLEAR) as server:
+        async with open_store(server.address, config=CLEAR) as store:
+            async with anyio.create_task_group() as group:
+                group.start_soon(as_ranks, server.address, 3, None, died)
+                while await store.add(f"meshcore/join//{int(0 in died)}/ends/come", 0) < len(died):
+                    await anyio.sleep(0.01)
+                group.cancel_scope.cancel()
+        outcomes = await as_ranks(server.address, 3, body, [2, 1, 0])
+    assert outcomes == {rank: [rank] * 3 for rank in range(3)}
+
+
+@pytest.mark.anyio
+async def test_two_jobs_that_nothing_tells_apart_are_told_so(address):
+    async def come(rank):
+        errors.extend((await as_ranks(address, 3, None, [rank], timeout=20)).values())
+
+    errors = []
+    async with anyio.create_task_group() as group:
+        for rank in (0, 1, 1):
+            group.start_soon(come, rank)
+    assert len(errors) == 3 and all("two processes have come" in str(it) for it in errors)
+
+
+@pytest.mark.anyio
+async def test_open_mpis_ranks_agree_on_a_port_though_only_some_are_in_a_slurm_step():
+    def on_host(rank, job="77", **more):
+        ours = {"OMPI_COMM_WORLD_RANK": str(rank), "OMPI_COMM_WORLD_SIZE": "2"}
+        return ours | {"PMIX_NAMESPACE": job, "SLURM_JOB_ID": "5", "MASTER_ADDR": "n1"} | more
+
+    first, second = (
+        await find_job(0, 2, on_host(0)),
+        await find_job(1, 2, on_host(1, SLURM_STEP_ID="0")),
+    )
+    assert (first.address, first.id) == (second.address, second.id)
+    assert (await find_job(0, 2, on_host(0, "78"))).address != first.address
+
+
+SAY_WHOSE = """
+import os, sys, time, trio, meshcore
+
+class Rank(meshcore.Actor):
+    @meshcore.endpoint
+    async def whose(self):
+        return sys.argv[1]
+
+async def main():
+    async with meshcore.launch.join(timeout=100) as procs:
+        os.write(1, "".join(await (await procs.spawn(Rank)).call("whose")).encode())
+"""
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(180)
+def test_two_mpich_jobs_on_one_host_keep_to_their_own_ranks(tmp_path):
+    crossed = "time.sleep(3 * (sys.argv[1] + os.environ['PMI_RANK'] in ('a1', 'b0')))\n"
+    (tmp_path / "job.py").write_text(f"{SAY_WHOSE}{crossed}trio.run(main)")
+    command = ["mpiexec.mpich", "-n", "2", sys.executable, tmp_path / "job.py"]
+    with network(0), daemon(*command, "a", stdout=subprocess.PIPE) as first:
+        assert output_of(*command, "b") == "bbbb" and first.stdout.read() == b"aaaa"
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(180)
+def test_ranks_join_again_after_a_restart_that_only_one_of_torchruns_nodes_has_counted(tmp_path):
+    then = """
+trio.run(main)
+if not os.path.exists(mark := f"{sys.argv[2]}/{sys.argv[1]}"):
+    open(mark, "w").close()
+    sys.exit(1) if sys.argv[1] == "b" else time.sleep(600)
+os.write(1, b" count " + os.environ["TORCHELASTIC_RESTART_COUNT"].encode())
+"""
+    (tmp_path / "job.py").write_text(SAY_WHOSE + then)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:7100", "--local-addr=127.0.0.1"]
+    with network(0), contextlib.ExitStack() as stack:
+        nodes = [
+            stack.enter_context(daemon(*torchrun, tmp_path / "job.py", it, tmp_path, stdout=-1))
+            for it in "ab"
+        ]
+        outs = [node.stdout.read().decode() for node in nodes]
+    assert re.fullmatch(r"(ab|ba){2} count 0", outs[0]), outs
+    assert re.fullmatch(r"(ab|ba){2} count 1", outs[1]), outs

@@ -1,6 +1,8 @@
 """What needs no cluster."""
 
 import os
+import pathlib
+import signal
 import socket
 import subprocess
 import sys
@@ -13,7 +15,7 @@ from meshcore import Config, UsageError
 from meshcore.launch import SSH, Attach, Command, Local, Ray, Slurm, torch_env
 from meshcore.launch._attach import open_for_jobs
 from meshcore.launch._hostfile import parse_hosts
-from tests.support import Worker, moved
+from tests.support import Worker, all_exit_within, moved
 
 LOOPBACK = Config(interface="lo")
 WITH_A_TERMINAL = "import os, sys; os.dup2(os.openpty()[0], 0); os.execv(sys.argv[1], sys.argv[1:])"
@@ -147,7 +149,7 @@ def test_a_hostfile_is_read_as_people_type_it(tmp_path):
         (b"a\nb c\n", "line 2: 'c' is not understood"),
         (b"a:2222", "2222 slots, not a port"),
         (b"-oProxyCommand", "is not a host"),
-        (b"node[1-4]", "is not a host"),
+        (b"node[a-d]", "is not a host"),
         (b"# nobody\n", "no host"),
         ("a".encode("utf-16"), "not UTF-8"),
     ],
@@ -193,3 +195,82 @@ async def test_torch_env_gives_each_local_rank_a_gpu_and_each_start_a_port():
     with pytest.raises(UsageError, match="has 2 processes, and torch_env was given 1"):
         async with meshcore.open_procs(2, env=torch_env("0")):
             pass
+
+
+@pytest.mark.anyio
+async def test_an_agent_that_sees_its_block_end_before_it_is_killed_prints_nothing(capfd):
+    launcher = Command(["sh", "-c", '{ cat; sleep 1; } | "$@"', "sh"], ["a"])
+    async with meshcore.open_procs(1, launcher=launcher, config=LOOPBACK) as procs:
+        await procs.spawn(Worker)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("node[01-03]", "node01 node02 node03"),
+        ("me@n[9-10, 12]:22,[::1]:80 x", "me@n9:22 me@n10:22 me@n12:22 [::1]:80 x"),
+        ("r[1-2]n[1,2].lan", "r1n1.lan r1n2.lan r2n1.lan r2n2.lan"),
+        ("10.0.0.[1-2]", "10.0.0.1 10.0.0.2"),
+    ],
+)
+def test_hosts_may_have_ranges(text, names):
+    for hosts in (text, [text]):
+        assert " ".join(map(str, parse_hosts(hosts))) == names
+
+
+def test_so_may_a_hostfile_and_one_that_makes_no_sense_is_refused_at_once(tmp_path):
+    (hostfile := tmp_path / "hosts").write_text("node[01-02] slots=8\r\nnode[02-03]:4\r\n")
+    assert [it.host for it in parse_hosts(hostfile)] == ["node01", "node02", "node03"]
+    for text, error in [
+        ("n[4-1]", "line 1: '4-1' .* is no range"),
+        ("n[1-", "line 1: .* is not a host"),
+        ("n[1-999999999]x[1-999999999]", "limit of 1024 hosts"),
+    ]:
+        hostfile.write_text(text)
+        with pytest.raises(UsageError, match=error):
+            SSH(hostfile)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("has_a_group", [True, False])
+async def test_a_worker_is_not_told_that_it_is_its_owners_rank(monkeypatch, has_a_group):
+    tasks = ["SLURM_PROCID", "SLURM_NTASKS", "OMPI_COMM_WORLD_RANK", "PMI_RANK"]
+    torchruns = ["TORCHELASTIC_USE_AGENT_STORE", "GROUP_RANK"]
+    for name in (names := [*tasks, *torchruns, "SLURM_JOB_ID"]):
+        monkeypatch.setenv(name, "1")
+    async with meshcore.open_procs(1, env=torch_env() if has_a_group else None) as procs:
+        worker = await procs.spawn(Worker)
+        seen = await worker.call_one(Worker.run, lambda _: [it for it in names if it in os.environ])
+    assert seen == [*torchruns * (not has_a_group), "SLURM_JOB_ID"]
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+@pytest.mark.parametrize("with_its_shell", [False, True])
+async def test_shipped_code_is_removed_even_if_the_template_is_killed(
+    tmp_path, with_its_shell
+):  # G1
+    def open_one(**options):
+        launcher = Command(["env", f"TMPDIR={temporary}"], ["a"], **options)
+        return meshcore.open_procs(1, launcher=launcher, config=LOOPBACK)
+
+    (temporary := tmp_path / "temporary").mkdir()
+    (tmp_path / "loose").mkdir()
+    (tmp_path / "loose/carried.py").touch()
+    with pytest.raises(meshcore.SupervisionError):
+        async with open_one(code=tmp_path / "loose") as procs:
+            worker = await procs.spawn(Worker)
+            template = await worker.call_one(Worker.run, lambda _: os.getppid())
+            async with open_one():
+                assert len(os.listdir(temporary)) == 1
+            forks = pathlib.Path(f"/proc/{template}/task/{template}/children").read_text().split()
+            for pid in [forks[0], template] if with_its_shell else [template]:
+                os.kill(int(pid), signal.SIGKILL)
+            await anyio.sleep_forever()
+    assert all_exit_within(20, map(int, forks))
+    if with_its_shell:
+        assert os.listdir(temporary)
+        async with open_one():
+            pass
+    assert not os.listdir(temporary)

@@ -158,3 +158,58 @@ def test_the_training_example_loses_a_node_and_finishes_on_the_spare_in_one_job(
             time.sleep(0.3)
         out = owner.stdout.read()
     assert "at step 21 again" in out and "\non n2\nweights: " in out and len(jobs) == 1
+
+
+SHARES = """
+import os, trio, meshcore
+from tests.support import Worker
+
+def look(_):
+    names = ["SLURMD_NODENAME", "CUDA_VISIBLE_DEVICES", "SLURM_CPUS_ON_NODE", "MINE"]
+    return ":".join(os.environ.get(name, "-") for name in [*names, "SLURM_PROCID"])
+
+async def main():
+    async with meshcore.open_procs(2, launcher=meshcore.launch.Slurm()) as procs:
+        print(*await (await procs.spawn(Worker)).call(Worker.run, look))
+
+os.environ.update(MINE="kept", SLURM_LABELIO="1", SLURM_UNBUFFEREDIO="1", SRUN_CPUS_PER_TASK="1")
+os.environ["SLURM_EXPORT_ENV"] = "NONE"
+trio.run(main)
+"""
+WHOLE = "0,1,2,3:4:kept:-"
+
+
+@pytest.mark.parametrize(
+    ("asked", "first"),
+    [
+        ("-N2 --ntasks-per-node=4 --gpus-per-task=1 --cpus-per-task=1", WHOLE),
+        ("-N2 --gpus=8 --cpus-per-gpu=1", WHOLE),
+        ("-N2 --gres=gpu:4 --ntasks-per-gpu=1", WHOLE),
+        ("-N2 --exclusive", WHOLE),
+        ("-w n1 --gpus=1 : -w n2 --gpus-per-node=4 -c4", "0:1:kept:-"),
+    ],
+)
+@pytest.mark.parametrize("starter", ["salloc", "sbatch"])
+def test_each_agent_gets_all_that_the_job_has_on_its_node(tmp_path, starter, asked, first):
+    (tmp_path / "job.py").write_text(SHARES)
+    script = f"PYTHONPATH={ROOT} {sys.executable} {tmp_path}/job.py >{tmp_path}/out 2>&1"
+    (tmp_path / "job.sh").write_text(f"#!/bin/sh\n{script}\ntouch {tmp_path}/done")
+    (tmp_path / "job.sh").chmod(0o755)
+    subprocess.run([starter, *asked.split(), tmp_path / "job.sh"], cwd=tmp_path, check=True)
+    soon((tmp_path / "done").exists)
+    soon(lambda: not output_of("squeue", "-h"))
+    lines = [it for it in (tmp_path / "out").read_text().splitlines() if "srun: " not in it]
+    assert lines == [f"n1:{first} n2:{WHOLE}"]
+
+
+def test_ranks_join_in_a_container_that_has_no_scontrol(tmp_path):
+    (tmp_path / "job.py").write_text(JOINED)
+    command = ["/usr/bin/env", "PATH=/nowhere", sys.executable, tmp_path / "job.py"]
+    check_joined(output_of("srun", "-N2", "-n3", *command), 3)
+
+
+def test_the_doctor_says_what_each_agent_would_get():
+    out = output_of(
+        "salloc", "-N2", "--gpus-per-node=3", sys.executable, "-m", "meshcore", "doctor"
+    )
+    assert "n1: gpu:3\n" in out and "n2: gpu:3\n" in out
