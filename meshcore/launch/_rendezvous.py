@@ -102,7 +102,7 @@ class Rendezvous:
     async def _find_round(self, name: str) -> None:
         self._round = await self._store.add(f"{self._prefix}/round", 0)
         if self._job.rank == 0:
-            await self._store.compare_set(f"{self._key(name)}/outcome", b"", _GIVEN_UP)
+            await self._decide(name, _GIVEN_UP)
             await self._next_round()
 
     async def _next_round(self) -> None:
@@ -120,11 +120,14 @@ class Rendezvous:
             await store.wait([f"{key}/outcome" if job.rank else f"{key}/ready"])
         if not await store.check([f"{key}/outcome"]):
             verdict = _FAILED if job.rank else _COMPLETE
-            await store.compare_set(
-                f"{key}/outcome", b"", verdict + await store.get(f"{key}/cards")
-            )
-            await store.set(f"{key}/ready", b"")
+            await self._decide(name, verdict + await store.get(f"{key}/cards"))
         return (await store.get(f"{key}/outcome")).splitlines()
+
+    async def _decide(self, name: str, outcome: bytes) -> None:
+        """On the server of an older torch, `compare_set` wakes nobody."""
+        key = self._key(name)
+        outcome = await self._store.compare_set(f"{key}/outcome", b"", outcome)
+        await self._store.multi_set({f"{key}/outcome": outcome, f"{key}/ready": b""})
 
     def _find_fault(
         self, verdict: bytes, rows: list[tuple[int, int, T]], strangers: int

@@ -304,6 +304,15 @@ async def test_a_watch_that_expires_or_is_throttled_misses_nothing(code, monkeyp
             codes.append(error.code)
             raise
 
+    async def hold_a_seat():
+        """Even a level with no shares has one."""
+
+        async def body():
+            yield b"{"
+            await anyio.sleep_forever()
+
+        await api._client.post(api._path("secrets"), content=body(), timeout=None)
+
     def make_pod(name):
         kubectl("run", name, "--image=absent")
 
@@ -317,11 +326,15 @@ async def test_a_watch_that_expires_or_is_throttled_misses_nothing(code, monkeyp
         kubectl("delete", "pod", "before", "--force")
         named = {"apiVersion": FLOW, "metadata": {"name": "throttle"}}
         with applied(*(it | named for it in THROTTLE)) if code == 429 else contextlib.nullcontext():
-            while code == 429 and "TooManyRequests" not in api.trouble:
-                with anyio.move_on_after(0.5):
-                    await api.list("jobs", {})
-            may_go_on.set()
-            await until(lambda: codes)
+            async with anyio.create_task_group() as hogs:
+                while code == 429 and "Too Many Requests" not in api.trouble:
+                    hogs.start_soon(hold_a_seat)
+                    with anyio.move_on_after(0.5):
+                        await api.list("jobs", {})
+                        await anyio.sleep_forever()
+                may_go_on.set()
+                await until(lambda: codes)
+                hogs.cancel_scope.cancel()
         make_pod("after")
         await until_soon(lambda: "after" in seen and seen["before"] is None)
         group.cancel_scope.cancel()

@@ -60,7 +60,7 @@ def test_the_shared_key_reaches_workers_and_not_by_srun(tmp_path):  # G10
 
 @pytest.mark.parametrize("then", ["granted", signal.SIGINT, signal.SIGKILL], ids=str)
 def test_it_says_when_it_is_queued_and_leaves_the_queue_with_its_owner(tmp_path, then):  # G1
-    with daemon("salloc", "-N2", "cat", stdin=subprocess.PIPE) as hog:
+    with daemon("salloc", "-N2", "--exclusive", "cat", stdin=subprocess.PIPE) as hog:
         soon(lambda: output_of("squeue", "-h", "-t", "running"))
         with program(tmp_path, JOB, "Slurm(2)") as owner:
             assert "queued and waiting for resources" in owner.stderr.readline()

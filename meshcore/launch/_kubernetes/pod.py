@@ -17,12 +17,13 @@ from meshcore._agent.signals import NOTICES
 from meshcore._base.address import TcpAddress
 from meshcore._transport.sockets import SocketNetwork
 from meshcore.abc import Readable
-from meshcore.launch._kubernetes.tunnel import KEY, POD_NAME, Kind, Tunnel
+from meshcore.launch._kubernetes.tunnel import KEY, POD_NAME, Closed, Kind, Tunnel
 from meshcore.launch._shells import Subprocess, ending
 
 _SILENCE = 60.0  # after which the kernel gives up on a connection
 _REFUSALS = 10.0  # for so long they may come of a network policy or a sidecar that is not ready
 _REDIAL = 0.5
+_LOOKS = 4  # a process that is dying may still be listening
 _LAST_WORDS = 2.0
 
 
@@ -123,7 +124,7 @@ class _Pod:
 
         async def feed() -> None:
             is_registered = False
-            with contextlib.suppress(OSError):
+            try:
                 while True:
                     kind, data = await tunnel.receive()
                     if kind == Kind.REGISTERED:
@@ -132,8 +133,14 @@ class _Pod:
                         await agent.send(data)
                     else:
                         agent.kill()
-            if not is_registered or await self._is_owner_gone(address):
-                agent.kill()
+            except Closed:  # by the owner's death, or by a proxy that found it idle
+                for _ in range(_LOOKS):
+                    if not is_registered or await self._is_owner_gone(address):
+                        return agent.kill()
+                    await anyio.sleep(_REDIAL)
+            except OSError:
+                if not is_registered:
+                    agent.kill()
 
         self.agent = agent = Subprocess([sys.executable, "-m", "meshcore", "agent"])
         async with ending([agent]), anyio.create_task_group() as feeding:

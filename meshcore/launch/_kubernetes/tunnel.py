@@ -5,7 +5,6 @@ follows is frames: a `Kind`, a size, and that many bytes.
 """
 
 import enum
-import errno
 import hmac
 import struct
 from typing import Final
@@ -31,6 +30,10 @@ class Kind(enum.IntEnum):
     NAME = 3  # the pod's, which comes first
     REGISTERED = 4  # to the pod: from now on the agents judge whether the owner is there (G8)
     EXIT = 5  # the agent's code, in decimal
+
+
+class Closed(OSError):
+    """By the other end. No firewall does that."""
 
 
 class Tunnel:
@@ -67,7 +70,7 @@ class Tunnel:
     async def _receive(self, size: int) -> bytes:
         while len(self._received) < size:
             if not (more := await self._connection.receive()):
-                raise ConnectionResetError(errno.ECONNRESET, "the connection was closed")
+                raise Closed("the connection was closed")
             self._received += more
         data = bytes(self._received[:size])
         del self._received[:size]
