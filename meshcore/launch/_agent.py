@@ -14,6 +14,7 @@ import msgspec
 from meshcore import MeshError
 from meshcore._agent.messages import decode_boot
 from meshcore._base.address import TcpAddress
+from meshcore._base.system import require_linux
 from meshcore._procs.main import run_template
 from meshcore._transport.certificates import Certificates
 from meshcore._transport.interfaces import own_addresses
@@ -41,6 +42,7 @@ _ATTEMPTS = 3  # for an address that answers wrongly
 
 def serve_one_job() -> None:
     """It must be called with no loop and no thread. Like `os.fork`, it returns in each child."""
+    require_linux()
     stdin = sys.stdin.buffer
     hello = _read_hello(stdin)
     me, reached = Recipient(), anyio.run(_try_addresses, hello, backend=hello.backend)

@@ -7,6 +7,8 @@ import os
 import pathlib
 import re
 import statistics
+import subprocess
+import sys
 import time
 
 import trio
@@ -60,7 +62,17 @@ async def main(hosts):
     print(f"  leaving  {time.perf_counter() - began:.1f} s")
 
 
+def time_the_floor(hosts):
+    """Any design pays for an interpreter on each host, and ours for these libraries."""
+    source = "import gc, os; gc.disable(); import anyio, msgspec, trio; os._exit(0)"
+    began = time.perf_counter()
+    commands = (["ip", "netns", "exec", host, sys.executable, "-c", source] for host in hosts)
+    assert not any(process.wait() for process in list(map(subprocess.Popen, commands)))
+    print(f"  floor: Python, trio, anyio and msgspec  {time.perf_counter() - began:.1f} s")
+
+
 if __name__ == "__main__":
     for size in (8, 64):
         with network(size) as hosts:
             trio.run(main, list(hosts))
+            time_the_floor(hosts)
