@@ -95,16 +95,15 @@ async def _find_first_host(size: int, env: Mapping[str, str]) -> str:
     if local_size or not (nodes := env.get("SLURM_STEP_NODELIST")):
         raise UsageError("join() cannot tell where rank 0 is: set MASTER_ADDR, or give address=")
     first = next(expand_hostlist(nodes))
-    with contextlib.suppress(OSError):
-        await anyio.getaddrinfo(first, None)
-        return first
-    try:  # a node's name need not be a host's
+    try:
         return await find_node_address(first)
-    except MeshError as error:
-        # A container has no scontrol. A batch script runs on its job's first node.
-        if next(expand_hostlist(env.get("SLURM_JOB_NODELIST", "")), None) == first and (
-            srun := env.get("SLURM_LAUNCH_NODE_IPADDR")
-        ):
+    except MeshError as error:  # a container has no scontrol
+        with contextlib.suppress(OSError):
+            await anyio.getaddrinfo(first, None)
+            return first
+        # A batch script, and so its srun, runs on its job's first node.
+        is_first_of_job = next(expand_hostlist(env.get("SLURM_JOB_NODELIST", "")), None) == first
+        if is_first_of_job and (srun := env.get("SLURM_LAUNCH_NODE_IPADDR")):
             return srun
         raise MeshError(
             f"join() cannot find rank 0's node, so set MASTER_ADDR: {first} does not resolve, and "

@@ -76,25 +76,26 @@ class Rendezvous:
 
     async def _swap(self, name: str, card: T, kind: type[T], *, is_first: bool) -> list[T]:
         """Give every rank's card."""
-        job = self._job
+        job, store, verdict = self._job, self._store, None
+        line = seal_line(msgspec.json.encode([job.rank, job.size, card]), shared_key())
         with anyio.CancelScope(deadline=self._deadline.at + LAST_WORD):
-            line = seal_line(msgspec.json.encode([job.rank, job.size, card]), shared_key())
             if is_first:
                 await self._find_round(name)
-            verdict, *lines = await self._take_part(name, line)
-            while is_first and job.rank != 0 and line not in lines:
+            outcome = await self._take_part(name, line)
+            while is_first and job.rank != 0 and line not in outcome:
                 await self._next_round()
-                verdict, *lines = await self._take_part(name, line)
-            rows = _parse(lines, kind)
-            await self._store.set(f"{self._key(name)}/read/{job.rank}", b"")
-            error = self._find_fault(verdict, rows, strangers=len(lines) - len(rows))
+                outcome = await self._take_part(name, line)
+            verdict, rows = outcome[0], _parse(outcome[1:], kind)
+            error = self._find_fault(verdict, rows, strangers=len(outcome) - 1 - len(rows))
+            await store.set(f"{self._key(name)}/read/{job.rank}", b"")
             if job.rank == 0 and (error or not is_first):  # it may be about to close the store
                 with anyio.move_on_after(_READING):
-                    await self._store.wait(f"{self._key(name)}/read/{row[0]}" for row in rows)
-            if error:
-                raise error
-            return [card for *_, card in sorted(rows, key=lambda row: row[0])]
-        raise ConnectTimeout(f"the store at {job.address} did not answer join() in time")
+                    await store.wait(f"{self._key(name)}/read/{row[0]}" for row in rows)
+        if verdict is None:
+            raise ConnectTimeout(f"the store at {job.address} did not answer join() in time")
+        if error:
+            raise error
+        return [card for *_, card in sorted(rows, key=lambda row: row[0])]
 
     def _key(self, name: str) -> str:
         return f"{self._prefix}/{self._round}/{name}"

@@ -24,6 +24,8 @@ _SSH = ["ssh", "-o", "ControlMaster=no", "-o", "ControlPersist=no"]
 _LOGINS_AT_ONCE = 8
 _LONGEST_TURN = 2.0  # seconds; a login that is slower is most likely past the jump host
 _DROPPED = re.compile(r"_exchange_identification|MaxStartups|Connection (closed|reset) by \S+ port")
+# A jump host's refusal also ends in those words, and trying again could get the user locked out.
+_REFUSED = re.compile(r"denied|verification failed|Could not resolve|open failed|Too many|refused")
 _MOST_ATTEMPTS = 12
 
 
@@ -85,7 +87,8 @@ class SSH(Remote):
                 code = await watch(shell, LineReader(shell.stdout, lambda lines: None), stderr)
                 shells.remove(shell)
                 shell.close()
-                if (attempts := attempts + 1) == _MOST_ATTEMPTS or not _DROPPED.search(stderr.tail):
+                may_pass = _DROPPED.search(stderr.tail) and not _REFUSED.search(stderr.tail)
+                if (attempts := attempts + 1) == _MOST_ATTEMPTS or not may_pass:
                     raise not_started(str(login), describe_exit(code, stderr.tail))
                 await anyio.sleep(random.uniform(0, min(0.2 * 2**attempts, 3)))
         if shell in shells:

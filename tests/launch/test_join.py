@@ -338,3 +338,20 @@ os.write(1, b" count " + os.environ["TORCHELASTIC_RESTART_COUNT"].encode())
         outs = [node.stdout.read().decode() for node in nodes]
     assert re.fullmatch(r"(ab|ba){2} count 0", outs[0]), outs
     assert re.fullmatch(r"(ab|ba){2} count 1", outs[1]), outs
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+async def test_rank_0_names_who_is_missing_though_another_has_died_waiting(
+    address, monkeypatch
+):  # G5
+    monkeypatch.setattr("meshcore.launch._rendezvous.LAST_WORD", 2)
+
+    async def die():
+        with anyio.move_on_after(2):
+            await as_ranks(address, 3, None, [1])
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(die)
+        (error,) = (await as_ranks(address, 3, None, [0], timeout=3)).values()
+    assert isinstance(error, meshcore.BarrierTimeout) and 2 in error.missing

@@ -150,6 +150,23 @@ async def until_soon(condition):
 
 
 @pytest.mark.anyio
+async def test_a_successor_that_fails_to_start_is_followed_by_another(tmp_path, caplog):
+    script = f'rm {tmp_path}/broken && echo a bad node && exit 3\nexec {sys.executable} "$@"'
+    (python := tmp_path / "python").write_text(f"#!/bin/sh\n{script}")
+    python.chmod(0o755)
+    failures = []
+    async with open_pods(
+        1, {"on_failure": Restart(on_restart=failures.append)}, python=python
+    ) as procs:
+        worker = await procs.spawn(Worker)
+        (tmp_path / "broken").touch()
+        kubectl("delete", "pods", "--all", "--force", "--wait=false")
+        await until_soon(lambda: failures)
+        assert await worker.call_one(Worker.echo, 1) == 1
+    assert "Error (exit code 3): a bad node" in caplog.text
+
+
+@pytest.mark.anyio
 async def test_a_pod_that_runs_out_of_memory_says_so():  # G6
     with pytest.raises(SupervisionError, match=r"pod meshcore-.*OOMKilled \(exit code 137\)"):
         async with open_pods(memory="400Mi") as procs:

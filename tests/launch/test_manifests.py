@@ -6,6 +6,14 @@ import meshcore
 from meshcore import UsageError
 from meshcore.launch import Kubernetes
 from meshcore.launch._kubernetes.manifests import check_resources, check_template, make_pod
+from meshcore.launch._kubernetes.status import Stage, read_status
+
+FAILING_PLUGIN = """
+current-context: x
+contexts: [{name: x, context: {cluster: c, user: u}}]
+clusters: [{name: c, cluster: {server: "https://127.0.0.1:1"}}]
+users: [{name: u, user: {exec: {apiVersion: client.authentication.k8s.io/v1, command: "false"}}}]
+"""
 
 
 @pytest.mark.parametrize(
@@ -64,6 +72,7 @@ def test_a_template_is_merged_by_names_and_its_values_win():
     ("text", "words"),
     [
         ("clusters: [", "cannot use the kubeconfig .*k: .*Error"),
+        (FAILING_PLUGIN, "its user has no credentials"),
         ("", "there is no kubeconfig at .*k,"),
     ],
 )
@@ -72,3 +81,17 @@ async def test_a_kubeconfig_that_is_of_no_use_is_named(tmp_path, monkeypatch, te
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "k"))
     with pytest.raises(meshcore.MeshError, match=words):
         await meshcore.open_procs(1, launcher=Kubernetes(1, image="i")).__aenter__()
+
+
+@pytest.mark.parametrize(
+    "sidecars", [{"terminated": {"exitCode": 143}}, {"waiting": {"reason": "x"}}]
+)
+def test_a_sidecar_does_not_hide_why_the_agent_ended(sidecars):
+    ours = {"name": "meshcore", "state": {"terminated": {"reason": "OOMKilled", "exitCode": 137}}}
+    status = {
+        "initContainerStatuses": [{"name": "proxy", "state": sidecars}],
+        "containerStatuses": [ours],
+    }
+    status["phase"] = "Failed" if "terminated" in sidecars else "Running"
+    found = read_status({"metadata": {"creationTimestamp": ""}, "status": status})
+    assert (found.stage, found.words) == (Stage.ENDED, "OOMKilled (exit code 137)")

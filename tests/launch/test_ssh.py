@@ -54,3 +54,11 @@ async def test_a_login_that_fails_or_hangs_is_named():
             launcher = SSH("127.0.0.1", args=["-F/dev/null", *args], timeout=3 if args else 60)
             with pytest.raises(error, match=text):
                 await meshcore.open_procs(1, launcher=launcher).__aenter__()
+
+
+async def test_a_jump_host_that_refuses_the_user_is_not_tried_again(tmp_path):
+    proxy = f"sh -c 'echo >>{tmp_path}/attempts; echo Permission denied >&2'"
+    launcher = SSH("127.0.0.1", args=["-F/dev/null", f"-oProxyCommand={proxy}"])
+    with pytest.raises(meshcore.MeshError, match="Permission denied"):
+        await meshcore.open_procs(1, launcher=launcher).__aenter__()
+    assert (tmp_path / "attempts").read_text() == "\n"

@@ -3,6 +3,7 @@
 import os
 import ssl
 import tempfile
+import threading
 from pathlib import Path
 
 import attrs
@@ -11,6 +12,7 @@ from meshcore import MeshError, UsageError
 from meshcore._base.errors import summarize
 
 _NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
+_loading = threading.Lock()
 
 
 @attrs.frozen(repr=False)
@@ -40,8 +42,8 @@ def load_credentials() -> Credentials:
         where = os.environ.get("KUBECONFIG") or "~/.kube/config"
         raise UsageError(f"there is no kubeconfig at {where}, and this is not a pod")
     try:
-        # The client puts a private key from the kubeconfig in a file.
-        with tempfile.TemporaryDirectory(prefix="meshcore-") as folder:
+        # The client puts a private key from the kubeconfig in a file, which threads would share.
+        with _loading, tempfile.TemporaryDirectory(prefix="meshcore-") as folder:
             return _load(kubeconfig, folder)
     except ImportError:
         raise
@@ -72,5 +74,9 @@ def _load(kubeconfig: str | None, folder: str) -> Credentials:
     if settings.cert_file:
         context.load_cert_chain(settings.cert_file, settings.key_file)
     headers = {it["key"]: it["value"].strip() for it in settings.auth_settings().values()}
+    if kubeconfig and not (headers or settings.cert_file) and settings.host.startswith("https"):
+        raise UsageError(
+            "its user has no credentials. If a plugin gives them, try `kubectl get pods`"
+        )
     server = settings.host, settings.tls_server_name, settings.proxy
     return Credentials(*server, context, headers, namespace)

@@ -36,8 +36,8 @@ async def open_job(
     async def restart(index: int) -> Shell:
         deadline = Deadline.after(timeout)
         with _within(deadline, api):
-            if lost := pods.in_use.pop(index, None):  # its node may be unable to
-                await api.delete("pods", lost, gracePeriodSeconds=0)
+            # Its node may be in no state to say that it has ended.
+            await api.delete("pods", pods.in_use[index], gracePeriodSeconds=0)
         return (await pods.take([index], deadline))[0]
 
     deadline, name, key = (

@@ -12,9 +12,10 @@ from collections.abc import AsyncIterator, Sequence
 
 import anyio
 
-from meshcore import MeshError
+from meshcore import AuthenticationError, MeshError
 from meshcore._agent.signals import NOTICES
 from meshcore._base.address import TcpAddress
+from meshcore._base.errors import summarize
 from meshcore._transport.sockets import SocketNetwork
 from meshcore.abc import Readable
 from meshcore.launch._kubernetes.tunnel import KEY, POD_NAME, Closed, Kind, Tunnel
@@ -28,7 +29,7 @@ _LAST_WORDS = 2.0
 
 
 async def run_pod(addresses: Sequence[TcpAddress], patience: float) -> int:
-    """It gives the exit code. `patience` is for addresses from which nothing comes back."""
+    """It gives the exit code. `patience` is for addresses that do not refuse it."""
 
     async def pass_on(notices: AsyncIterator[int]) -> None:
         async for number in notices:
@@ -52,38 +53,35 @@ class _Pod:
         self._key = key
         self._name = name
         self._network = SocketNetwork(_SILENCE)
+        self._is_orphan = False
         self._errors: dict[TcpAddress, str] = {}
 
     async def run(self, addresses: Sequence[TcpAddress], patience: float) -> int:
         if not (found := await self._find_owner(addresses, patience)):
-            tried = "; ".join(f"{it}: {self._errors.get(it, 'no answer')}" for it in addresses)
-            print(f"this pod cannot reach its owner ({tried})", file=sys.stderr)
+            _leave_word("; ".join(f"{address}: {why}" for address, why in self._errors.items()))
             return 0
         address, tunnel = found
         with contextlib.closing(tunnel):
             code = await self._serve(tunnel, address)
-        return 0 if await self._is_owner_gone(address) else code or 1
+        return 0 if self._is_orphan else code or 1
 
     async def _find_owner(
         self, addresses: Sequence[TcpAddress], patience: float
     ) -> tuple[TcpAddress, Tunnel] | None:
         async def try_one(address: TcpAddress) -> None:
-            began = anyio.current_time()
-            while anyio.current_time() - began < min(_REFUSALS, patience) or address in silent:
+            while True:
                 try:
-                    tunnel = await self._dial(address, began + patience)
-                except (OSError, MeshError) as error:
-                    self._errors[address] = getattr(error, "strerror", None) or str(error)
-                    is_silent = isinstance(error, TimeoutError)
-                    if anyio.current_time() >= began + patience:
-                        return
-                    (silent.add if is_silent else silent.discard)(address)
-                    await anyio.sleep(_REDIAL)
-                else:
-                    found.append((address, tunnel))
+                    found.append((address, await self._dial(address, began + patience)))
                     return group.cancel_scope.cancel()
+                except (OSError, MeshError) as error:
+                    self._errors[address] = summarize(error)
+                    # Any other may come of a route that a new node has yet to get.
+                    is_no = isinstance(error, ConnectionRefusedError | AuthenticationError)
+                if anyio.current_time() - began >= (_REFUSALS if is_no else patience):
+                    return
+                await anyio.sleep(_REDIAL)
 
-        found, silent = list[tuple[TcpAddress, Tunnel]](), set[TcpAddress]()
+        found, began = list[tuple[TcpAddress, Tunnel]](), anyio.current_time()
         async with anyio.create_task_group() as group:
             for address in addresses:
                 group.start_soon(try_one, address)
@@ -102,14 +100,15 @@ class _Pod:
             raise
         return tunnel
 
-    async def _is_owner_gone(self, address: TcpAddress) -> bool:
-        """Silence does not show that. This pod's successor will find out."""
+    async def _look_for_owner(self, address: TcpAddress) -> None:
+        """After the tunnel was closed: by the owner's end, or by a proxy that found it idle."""
         try:
-            with anyio.move_on_after(_LAST_WORDS):
-                (await self._network.connect(address)).close()
-        except OSError as error:
-            return isinstance(error, ConnectionRefusedError)
-        return False
+            for _ in range(_LOOKS):
+                with anyio.fail_after(_LAST_WORDS):
+                    (await self._network.connect(address)).close()
+                await anyio.sleep(_REDIAL)
+        except OSError:
+            self._is_orphan = True
 
     async def _serve(self, tunnel: Tunnel, address: TcpAddress) -> int:
         async def tell(kind: Kind, data: bytes) -> None:
@@ -133,13 +132,11 @@ class _Pod:
                         await agent.send(data)
                     else:
                         agent.kill()
-            except Closed:  # by the owner's death, or by a proxy that found it idle
-                for _ in range(_LOOKS):
-                    if not is_registered or await self._is_owner_gone(address):
-                        return agent.kill()
-                    await anyio.sleep(_REDIAL)
-            except OSError:
-                if not is_registered:
+            except OSError as error:
+                if isinstance(error, Closed):
+                    with anyio.CancelScope(shield=True):
+                        await self._look_for_owner(address)
+                if self._is_orphan or not is_registered:
                     agent.kill()
 
         self.agent = agent = Subprocess([sys.executable, "-m", "meshcore", "agent"])
@@ -155,3 +152,9 @@ class _Pod:
             feeding.cancel_scope.deadline = anyio.current_time() + _LAST_WORDS
             feeding.start_soon(tell, Kind.EXIT, b"%d" % code)
         return code if code >= 0 else 128 - code
+
+
+def _leave_word(errors: str) -> None:
+    print(words := f"this pod cannot reach its owner ({errors})", file=sys.stderr)
+    with contextlib.suppress(OSError), open("/dev/termination-log", "r+") as status:
+        status.write(words)

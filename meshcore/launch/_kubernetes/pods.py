@@ -51,6 +51,7 @@ class Pods:
         self._pods: dict[str, _Pod] = {}
         self._end = ""  # of the Job
         self._warning = ""  # the Job's last such event, which is how a quota shows
+        self._has_run = False
         self._changed = Notifier()
 
     # What the watches say
@@ -109,6 +110,7 @@ class Pods:
             soonest = min((it for it in looks if it > anyio.current_time()), default=-math.inf)
             with anyio.CancelScope(deadline=soonest):
                 await self._changed.wait()
+        self._has_run = True
         for index, pod in ready.items():
             pod.is_spent, self.in_use[index] = True, pod.name
         return [shell for index in indexes if (shell := ready[index].shell)]
@@ -128,8 +130,6 @@ class Pods:
 
     def _explain(self, late: Collection[int], waited: float) -> dict[str, str]:
         """An example of each reason that is worth telling by now. It raises if there is no hope."""
-        if self._end:
-            raise MeshError(f"the Job {self._name} {self._end}")
         newest, reasons = self._newest(), dict[str, str]()
         for index in late:
             pod = newest.get(index)
@@ -137,6 +137,8 @@ class Pods:
             if waited >= due:
                 example = f"pod {pod.name if pod else index}: {words}"
                 reasons.setdefault(words.partition(":")[0], example)
+        if self._end:
+            raise MeshError(f"the Job {self._name} {self._end}")
         return reasons
 
     def _explain_pod(self, pod: _Pod) -> tuple[str, float]:
@@ -144,8 +146,12 @@ class Pods:
         status = pod.status
         assert status is not None
         advice = f"it has not connected to us at {self._addresses}, as pods must be able to"
+        has_given_up = status.words.startswith("Completed")
+        # Others have run, so this one's node is at fault, and there will be another.
+        if status.stage is Stage.ENDED and self._has_run and not has_given_up:
+            return status.words, 0
         if status.stage in (Stage.ENDED, Stage.HOPELESS):
-            words = status.words + f": {advice}" * status.words.startswith("Completed")
+            words = status.words + f": {advice}" * has_given_up
             host = f"{self._name}-{status.index}"
             raise MeshError(f"the agent on {host} could not be started: pod {pod.name}: {words}")
         if status.stage is Stage.RUNNING:

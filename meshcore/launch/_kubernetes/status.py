@@ -50,6 +50,8 @@ def read_job_failure(job: Json) -> str:
 def _find_stage(status: Json) -> tuple[Stage, str]:
     containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
     is_over = status.get("phase") in ("Failed", "Succeeded")
+    # Once ours has started, a sidecar's trouble is not the news. Until then it is the cause.
+    containers.sort(key=lambda it: it["name"] != CONTAINER or "waiting" in it.get("state", {}))
     for container in containers:
         state, is_ours = container.get("state", {}), container["name"] == CONTAINER
         which = "" if is_ours else f"in its container {container['name']}, "
