@@ -214,6 +214,7 @@ class Hosts(ABC):
     is_alone = False  # there is only this machine, so its agent is the leader too
     are_shared = False  # with other blocks, so each agent is a guest of one that is running
     can_replace = False
+    have_successors = False  # one that is lost gets one anyway, which had better be a spare
 
     def on_registered(self, index: int) -> None:  # noqa: B027
         """From now on, the agents themselves judge whether that host is still there."""

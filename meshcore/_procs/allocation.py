@@ -4,19 +4,21 @@ Blocks reach it as a system actor, so they may be opened in any process.
 - A place whose host is lost gets a spare at once. One whose host has had notice gets a spare when a
   block asks, and blocks that are still on the old host follow when they must.
 - A host that has given up its place is a spare in turn, if it is still well enough once it is idle.
+  So is its successor, where the launcher makes one unasked.
 """
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
 
 import msgspec
+from anyio.abc import TaskGroup
 
 from meshcore._actors.endpoints import Actor, endpoint
 from meshcore._agent import messages
 from meshcore._agent.resources import Resources
 from meshcore._base.address import NodeRef
 from meshcore._base.errors import MeshError
-from meshcore._base.loop import logger
+from meshcore._base.loop import logger, start_protected
 from meshcore._procs.agents import Agents
 from meshcore._procs.remote_agent import AgentGone, Health, RemoteAgent
 
@@ -28,9 +30,10 @@ class HostInfo(msgspec.Struct, frozen=True):
 
 
 class Allocation(Actor):
-    def __init__(self, agents: Agents, spares: int) -> None:
+    def __init__(self, agents: Agents, spares: int, group: TaskGroup) -> None:
         self.hosts: list[HostInfo] = []  # by place
         self._agents = agents
+        self._group = group
         self._places = list(range(len(agents.hosts) - spares))  # each has a host's number
         self._spares = list(range(len(self._places), len(agents.hosts)))
         self._known: dict[RemoteAgent, HostInfo] = {}
@@ -89,10 +92,21 @@ class Allocation(Actor):
         logger.warning("%s is lost, as its agent %s", peer.ref.hostname, peer.down_reason.reason)
         for place in self.places_of(host):
             self._take_spare(place)
+        if host in self._spares and self._agents.source.have_successors:
+            start_protected(self._group, self._renew_spare, host)
+
+    async def _renew_spare(self, host: int) -> None:
+        agents, old = self._agents, self._agents.hosts[host]
+        if await agents.replace(host):
+            await self._describe([agents.hosts[host]])
+            logger.warning("%s is back, as a spare", old.peer.ref.hostname)
+        elif refusal := agents.refusal_for(old):
+            logger.warning("%s is not back as a spare: %s", old.peer.ref.hostname, refusal)
 
     def _take_spare(self, place: int) -> bool:
         hosts, to_beat = self._agents.hosts, min(self._at(place).health, Health.ENDING)
-        idle = (host for host in self._spares if hosts[host] not in self._guests.values())
+        known = (host for host in self._spares if hosts[host] in self._known)
+        idle = (host for host in known if hosts[host] not in self._guests.values())
         spare = min(idle, key=lambda host: hosts[host].health, default=None)
         if spare is None or hosts[spare].health >= to_beat:
             return False

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
+import anyio
 import msgspec
 
 from meshcore import blocking
@@ -148,8 +149,17 @@ def open_hosts(
 
 
 async def _supervise(spares: int, running: Running) -> None:
+    async with anyio.create_task_group() as group:
+        try:
+            await _serve(Allocation(running.agents, spares, group), spares, running)
+        finally:
+            running.agents.on_loss = lambda host: None
+        group.cancel_scope.cancel()
+
+
+async def _serve(allocation: Allocation, spares: int, running: Running) -> None:
     runtime, source = running.node.runtime, running.agents.source
-    allocation, id = Allocation(running.agents, spares), runtime.remoting.platform.new_id()
+    id = runtime.remoting.platform.new_id()
     running.notices.ranks_on = allocation.places_of
     running.notices.is_logged = False  # the blocks on it answer for that
     service = start_system_actor(runtime, id, "the hosts", allocation)

@@ -40,6 +40,7 @@ class Shells(msgspec.Struct, frozen=True):
     shells: Sequence[Shell]
     # If the launcher can: start one on a new host, in place of the lost host of that number.
     restart: Callable[[int], Awaitable[Shell]] | None = None
+    have_successors: bool = False
 
 
 class Remote(Launcher):
@@ -133,6 +134,7 @@ class _RemoteHosts(Hosts):
     def __init__(self, address: str, shells: Shells, replies: list[Reply], terms: _Terms) -> None:
         self.address = address
         self.can_replace = shells.restart is not None
+        self.have_successors = shells.have_successors
         self._names = shells.names
         self._shells = list(shells.shells)
         self._restart = shells.restart

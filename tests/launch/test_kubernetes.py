@@ -167,6 +167,35 @@ async def test_a_successor_that_fails_to_start_is_followed_by_another(tmp_path, 
 
 
 @pytest.mark.anyio
+async def test_a_lost_pods_successor_is_the_next_spare(caplog):
+    failures = []
+    policy = Restart(on_restart=failures.append)
+    async with (
+        meshcore.open_hosts(Kubernetes(2, image=IMAGE), spares=1) as hosts,
+        meshcore.open_procs(1, launcher=hosts, on_failure=policy) as procs,
+    ):
+        worker = await procs.spawn(Worker)
+        kubectl("delete", "pod", pod_at(0)["metadata"]["name"], "--force", "--wait=false")
+        await until_soon(lambda: "-0 is back, as a spare" in caplog.text)
+        kubectl("delete", "pod", pod_at(1)["metadata"]["name"], "--force", "--wait=false")
+        await until_soon(lambda: len(failures) == 2)
+        assert await worker.call_one(Worker.echo, 1) == 1
+    assert re.findall(r"the spare \S+-(\d) takes", caplog.text) == ["1", "0"]
+
+
+@pytest.mark.anyio
+async def test_a_server_that_is_not_trusted_or_does_not_trust_us_says_so(tmp_path, monkeypatch):
+    monkeypatch.setenv(
+        "KUBECONFIG", str(config := write_kubeconfig(tmp_path / "k", {"token": "x"}))
+    )
+    with pytest.raises(MeshError, match=r"Unauthorized.* have they expired"):
+        await open_pods().__aenter__()
+    config.write_text(config.read_text().replace("certificate-authority", "other"))
+    with pytest.raises(MeshError, match=r"^cannot talk .*CERTIFICATE_VERIFY_FAILED"):
+        await open_pods().__aenter__()
+
+
+@pytest.mark.anyio
 async def test_a_pod_that_runs_out_of_memory_says_so():  # G6
     with pytest.raises(SupervisionError, match=r"pod meshcore-.*OOMKilled \(exit code 137\)"):
         async with open_pods(memory="400Mi") as procs:

@@ -44,6 +44,7 @@ def test_memory_is_read_as_people_type_it(typed, size):
         ({"template": {"containers": {"env": []}}}, "a list of containers"),
         ({"template": {"containers": [{}, {}]}}, "needs an image"),
         ({"template": {"containers": [{"command": ["sh"]}]}}, "agent's command"),
+        ({"template": {"containers": [{"image": "i", "args": ["train.py"]}]}}, "agent's args"),
         ({"template": {"restartPolicy": "OnFailure"}}, "meshcore.Restart"),
     ],
 )
@@ -57,7 +58,9 @@ def test_a_template_is_merged_by_names_and_its_values_win():
     mine["volumeMounts"] = [{"name": "big", "mountPath": "/dev/shm"}]
     spec = {"containers": [{"name": "logs", "image": "other"}, mine], "priorityClassName": "low"}
     for template in (spec, {"apiVersion": "v1", "kind": "Pod", "spec": spec}):
-        pod = make_pod("j", "i", ["python3"], {"cpu": "1"}, 5, check_template(template))["spec"]
+        pod = make_pod("j", "i", ["python3"], {"cpu": "1"}, 5, check_template(template, "i"))[
+            "spec"
+        ]
         ours, other = pod["containers"]
         assert ours["resources"] == {"requests": {"cpu": "1"}, "limits": {"cpu": "9", "rdma/ib": 1}}
         assert [it["name"] for it in ours["env"]] == ["MESHCORE_POD_KEY", "MESHCORE_POD_NAME", "A"]

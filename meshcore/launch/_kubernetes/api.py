@@ -7,6 +7,7 @@ loop, where they can be cancelled.
 import contextlib
 import json
 import random
+import ssl
 from collections.abc import AsyncIterator, Callable
 from typing import Any, NoReturn
 
@@ -31,6 +32,7 @@ _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _OUTAGE = 20.0  # how long a request is tried for, if the server fails or cannot be reached
 _WATCH_SECONDS = 240  # after which the server ends one, so that a dead connection is found out
 _LONGEST_PAUSE = 5.0
+_BAD_CERTIFICATE = 495  # as nginx has it
 
 
 class ApiError(MeshError):
@@ -83,7 +85,7 @@ class Api:
         if missing:
             raise MeshError(
                 f"Forbidden: in the namespace {self.namespace!r}, this Kubernetes user cannot "
-                f"{', '.join(missing)}. The manual has a Role with the rights that it needs"
+                f"{', '.join(missing)}. Is that the right namespace? docs/kubernetes.md has the Role"
             )
 
     async def create(self, resource: str, manifest: Json) -> None:
@@ -188,8 +190,10 @@ class Api:
                     raise _refusal(reply.status_code, status, reply.headers.get("Retry-After", ""))
                 yield reply
         except (httpx.HTTPError, OSError, json.JSONDecodeError) as error:
-            why = summarize(error)
-            raise ApiError(f"no answer from the API server {self.server}: {why}") from error
+            cause = _first_cause(error)  # under trio, httpx's own has no text
+            code = _BAD_CERTIFICATE if isinstance(cause, ssl.SSLCertVerificationError) else 0
+            words = f"cannot talk to the API server {self.server}: {summarize(cause)}"
+            raise ApiError(words, code) from error
 
     def _path(self, resource: str) -> str:
         root = f"/apis/{_GROUPS[resource]}" if resource in _GROUPS else "/api"
@@ -207,8 +211,18 @@ async def open_api(namespace: str | None) -> AsyncIterator[Api]:
             await stack.aclose()
 
 
+def _first_cause(error: BaseException) -> BaseException:
+    """But not the cancellation behind a timeout."""
+    while isinstance(cause := error.__cause__ or error.__context__, Exception):
+        if isinstance(error, ssl.SSLCertVerificationError | httpx.TimeoutException):
+            break
+        error = cause
+    return error
+
+
 def _refusal(code: int, status: Json, retry_after: str = "") -> ApiError:
     words = f"the API server says {status.get('reason') or code}: {status.get('message')}"
+    words += ". It does not accept the credentials; have they expired?" * (code == 401)
     return ApiError(words, code, float(retry_after) if retry_after.isdecimal() else 0)
 
 

@@ -11,7 +11,7 @@ from meshcore import Config, ConnectTimeout, MeshError
 from meshcore._base.deadline import Deadline
 from meshcore._base.loop import logger
 from meshcore._transport.interfaces import own_addresses
-from meshcore.launch._kubernetes.api import Api, open_api
+from meshcore.launch._kubernetes.api import Api, ApiError, open_api
 from meshcore.launch._kubernetes.cleanup import deleting_if_killed
 from meshcore.launch._kubernetes.manifests import JOB_LABEL, Json, make_job, make_secret
 from meshcore.launch._kubernetes.pods import Pods
@@ -80,7 +80,9 @@ async def open_job(
         shells = await pods.take(range(size), deadline)
         with _within(Deadline.after(_LEEWAY), api):
             await api.patch("jobs", name, {"spec": {"activeDeadlineSeconds": None}})
-        yield Shells([f"{name}-{index}" for index in range(size)], shells, restart)
+        yield Shells(
+            [f"{name}-{index}" for index in range(size)], shells, restart, have_successors=True
+        )
 
 
 async def _delete(api: Api, name: str, pods: Pods) -> None:
@@ -97,8 +99,11 @@ async def _delete(api: Api, name: str, pods: Pods) -> None:
 
 @contextlib.contextmanager
 def _within(deadline: Deadline, api: Api) -> Iterator[None]:
-    with anyio.CancelScope(deadline=deadline.at) as scope:
-        yield
+    try:
+        with anyio.CancelScope(deadline=deadline.at) as scope:
+            yield
+    except ApiError as error:
+        raise MeshError(str(error)) from error.__cause__
     if scope.cancelled_caught:
         why = f": {api.trouble}" if api.trouble else ""
-        raise ConnectTimeout(f"Kubernetes did not answer within {deadline.timeout:g} s{why}")
+        raise ConnectTimeout(f"Kubernetes had not done as asked within {deadline.timeout:g} s{why}")

@@ -31,7 +31,7 @@ class Kubernetes(Remote):
         gpus: For each pod, as `nvidia.com/gpu`. This and the next two are both request and limit.
         cpus: For each pod.
         memory: For each pod, such as "64Gi", or in bytes.
-        template: Merged into the pod's spec. A container in it that has no image is the agent's.
+        template: Merged into the pod's spec. Its container with no image, or this one, is ours.
         python: The interpreter in the image. The default is `python3`.
         code: Folders to copy to the pods, and put on their `sys.path`.
         timeout: For the pods to be scheduled and running, and then again for the agents (G5).
@@ -63,7 +63,7 @@ class Kubernetes(Remote):
         if self._namespace is not None and not _NAMESPACE.fullmatch(self._namespace):
             raise InvalidValue(f"{namespace!r:.80} cannot be the name of a namespace")
         self._resources = check_resources(gpus, cpus, memory)
-        self._template = check_template(template)
+        self._template = check_template(template, self._image)
 
     def _start(self, node: Node, config: Config) -> AbstractAsyncContextManager[Shells]:
         if missing := missing_client():

@@ -49,7 +49,7 @@ def _count_bytes(memory: object) -> int:
     return math.ceil(size)
 
 
-def check_template(template: object) -> Json:
+def check_template(template: object, image: str) -> Json:
     """A pod's spec, or a whole pod, as a copy of the latter in which our container has its name."""
     if not isinstance(template, Mapping | None):
         raise InvalidType(f"template must be a pod's spec, as a dict, not {template!r:.80}")
@@ -66,6 +66,7 @@ def check_template(template: object) -> Json:
             "template must be laid out as a pod's spec is, with a list of containers"
         )
     ours = [it for it in containers if it.get("name") == CONTAINER or "image" not in it]
+    ours = ours or [it for it in containers if it["image"] == image][:1]
     if len(ours) > 1:
         raise InvalidValue(f"in template, each container but {CONTAINER!r} needs an image")
     for container in ours:
