@@ -85,7 +85,7 @@ class Api:
         if missing:
             raise MeshError(
                 f"Forbidden: in the namespace {self.namespace!r}, this Kubernetes user cannot "
-                f"{', '.join(missing)}. Is that the right namespace? docs/kubernetes.md has the Role"
+                f"{', '.join(missing)}. Is that the right one? docs/kubernetes.md has the Role"
             )
 
     async def create(self, resource: str, manifest: Json) -> None:
