@@ -57,7 +57,7 @@ class Watchdog:
         reason = f"was killed, since it {how} (Restart.hung_after)"
         if not self._platform.is_real:
             return reason
-        report = await examine(self._platform.network, ref, _FOR_THE_STACK)
+        report = await examine(self._platform.network, ref, _FOR_THE_STACK, is_hung=True)
         activities = [(actor.id, each) for actor in report.actors for each in actor.activities]
         wanted = culprit and (culprit.actor, culprit.handler)
         activities.sort(key=lambda it: ((it[0], it[1].handler) != wanted, -(it[1].age or 0)))

@@ -1,5 +1,7 @@
+import hashlib
 import os
 import signal
+import threading
 
 import anyio
 import pytest
@@ -213,6 +215,22 @@ async def test_what_is_hung_is_killed_and_its_failure_has_its_stack(how):  # G6
         after = await mesh.call("pid")
     assert after[0] == before[0] and after[1] != before[1] and failures[0].rank == 1
     assert "Restart.hung_after" in failures[0].reason and "hang_here" in failures[0].reason
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+async def test_so_it_has_if_the_kernels_accounts_do_not_show_who_keeps_the_gil():  # G6
+    def hang_here(worker):
+        threading.Thread(target=hashlib.pbkdf2_hmac, args=("sha1", b"", b"", 1 << 30)).start()
+        spin_holding_the_gil()
+
+    failures = []
+    policy = Restart(hung_after=1.5, on_restart=failures.append)
+    async with meshcore.open_procs(1, on_failure=policy) as procs:
+        mesh = await procs.spawn(Worker)
+        await mesh.try_call("run", hang_here)
+        await mesh.call("pid")
+    assert "hang_here" in failures[0].reason
 
 
 @pytest.mark.simulate(seeds=5)

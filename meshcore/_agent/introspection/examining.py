@@ -25,14 +25,20 @@ from meshcore._transport.connections import SocketConnection
 from meshcore.abc import Connection, Network
 
 
-async def examine(network: Network, ref: NodeRef, request: ReportRequest) -> ProcessReport:
+async def examine(
+    network: Network, ref: NodeRef, request: ReportRequest, *, is_hung: bool = False
+) -> ProcessReport:
+    """One that `is_hung` and does not answer is taken to keep the GIL.
+
+    The kernel's accounts may not show that on a busy machine, where a waiter is seldom seen asleep.
+    """
     report = ProcessReport(ref, ProcessState.UNKNOWN)
     try:
         if gil.is_stopped(ref.pid):
             report.state = ProcessState.STOPPED
             _look_from_outside(report, request)
         else:
-            report = await _ask(network, report, request)
+            report = await _ask(network, report, request, is_hung)
         report.memory = resident_memory(ref.pid)
     except (FileNotFoundError, ProcessLookupError, ConnectionError):
         report.detail = "is ending, or has ended"
@@ -45,7 +51,9 @@ def resident_memory(pid: int) -> int:
     return int(gil.read_status(pid).get("VmRSS", "0").split()[0]) << 10
 
 
-async def _ask(network: Network, report: ProcessReport, request: ReportRequest) -> ProcessReport:
+async def _ask(
+    network: Network, report: ProcessReport, request: ReportRequest, is_hung: bool
+) -> ProcessReport:
     is_silent = False
     found: ProcessReport | str = "it did not answer in time"
     with (
@@ -64,7 +72,7 @@ async def _ask(network: Network, report: ProcessReport, request: ReportRequest) 
             found = msgspec.msgpack.decode(b"".join(pieces)[1:], type=ProcessReport | str)
     if isinstance(found, ProcessReport):
         return found
-    if is_silent:
+    if is_silent or is_hung:
         report.state = ProcessState.SILENT
         _look_from_outside(report, request)
     else:
