@@ -324,6 +324,8 @@ def test_ranks_join_again_after_a_restart_that_only_one_of_torchruns_nodes_has_c
 trio.run(main)
 if not os.path.exists(mark := f"{sys.argv[2]}/{sys.argv[1]}"):
     open(mark, "w").close()
+    while not os.path.exists(f"{sys.argv[2]}/a"):
+        time.sleep(0.01)
     sys.exit(1) if sys.argv[1] == "b" else time.sleep(600)
 os.write(1, b" count " + os.environ["TORCHELASTIC_RESTART_COUNT"].encode())
 """
