@@ -40,12 +40,8 @@ async def open_job(
             await api.delete("pods", pods.in_use[index], gracePeriodSeconds=0)
         return (await pods.take([index], deadline))[0]
 
-    deadline, name, key = (
-        Deadline.after(timeout),
-        f"meshcore-{os.urandom(5).hex()}",
-        os.urandom(32).hex(),
-    )
-    ips = own_addresses(config.interface)
+    name, key = f"meshcore-{os.urandom(5).hex()}", os.urandom(32).hex()
+    deadline, ips = Deadline.after(timeout), own_addresses(config.interface)
     async with contextlib.AsyncExitStack() as stack:
         api = await stack.enter_async_context(open_api(namespace))
         with _within(deadline, api):
