@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 
 from meshcore._base.system import resource
+from meshcore._native.linux import read_stat
 
 AGENT_NAME = "meshcore-agent"
 
@@ -116,6 +117,6 @@ def _children(but: Container[int] = ()) -> Iterator[int]:
 def _relations() -> Iterator[tuple[int, int, int]]:
     """Each process, its parent and its session."""
     for pid in _pids():
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
-            fields = stat.read().rpartition(b")")[2].split()
+        with contextlib.suppress(OSError, IndexError):
+            fields = read_stat(pid)
             yield pid, int(fields[1]), int(fields[3])

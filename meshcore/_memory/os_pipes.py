@@ -13,7 +13,10 @@ from meshcore._base.system import fcntl
 from meshcore._memory.descriptors import open_theirs, place_of
 from meshcore.abc import Pipe, Pipes
 
-# With both ends open, a reader never sees the end and a writer never gets SIGPIPE (G9).
+
+def _flags() -> int:
+    """With both ends open, a reader never sees the end and a writer never gets SIGPIPE (G9)."""
+    return os.O_RDWR | os.O_NONBLOCK
 
 
 class PipeName(msgspec.Struct, frozen=True, array_like=True):
@@ -25,7 +28,7 @@ class OsPipes(Pipes):
     def create(self, size: int) -> Pipe:
         ends = os.pipe()
         try:
-            fd = os.open(f"/proc/self/fd/{ends[0]}", os.O_RDWR | os.O_NONBLOCK)
+            fd = os.open(f"/proc/self/fd/{ends[0]}", _flags())
         finally:
             for end in ends:
                 os.close(end)
@@ -34,7 +37,7 @@ class OsPipes(Pipes):
         return _OsPipe(fd, PipeName(place_of(fd), f"pipe:[{os.fstat(fd).st_ino}]"))
 
     def open(self, name: PipeName) -> Pipe | None:
-        fd = open_theirs(name.place, name.link, os.O_RDWR | os.O_NONBLOCK)
+        fd = open_theirs(name.place, name.link, _flags())
         return None if fd is None else _OsPipe(fd, name)
 
 

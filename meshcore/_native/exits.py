@@ -12,10 +12,10 @@ import time
 
 import anyio
 
-from meshcore._native.linux import open_timerfd, pidfd_open
+from meshcore._native.linux import open_timerfd, pidfd_open, read_stat
 
 _LOOK_EVERY = 0.05  # seconds
-_STATE, _THREADS, _STARTED = 0, 17, 19  # in /proc/PID/stat, after the name
+_STATE, _THREADS, _STARTED = 0, 17, 19  # among `read_stat`'s
 
 
 class ExitWatch:
@@ -53,14 +53,14 @@ class ExitWatch:
 class _ByTimer(ExitWatch):
     def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._started = _read_stat(pid)[_STARTED]  # which tells it from a later one of that number
+        self._started = read_stat(pid)[_STARTED]  # which tells it from a later one of that number
         super().__init__(open_timerfd(_LOOK_EVERY))
 
     def has_exited(self) -> bool:
         with contextlib.suppress(BlockingIOError):
             os.read(self._fd, 8)
         try:
-            stat = _read_stat(self._pid)
+            stat = read_stat(self._pid)
         except OSError as error:  # any other, such as a want of descriptors, shows nothing
             return isinstance(error, ProcessLookupError)
         # A process shows as a zombie as soon as its first thread has ended.
@@ -76,11 +76,3 @@ def watch_exit(pid: int) -> ExitWatch:
         if error.errno not in (errno.ENOSYS, errno.EPERM):
             raise
     return _ByTimer(pid)
-
-
-def _read_stat(pid: int) -> list[bytes]:
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as stat:
-            return stat.read().rpartition(b")")[2].split()
-    except FileNotFoundError:
-        raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH)) from None

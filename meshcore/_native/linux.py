@@ -4,6 +4,7 @@ Each raises `OSError` as theirs do, and no descriptor is inherited across an exe
 """
 
 import ctypes
+import errno
 import functools
 import os
 
@@ -37,6 +38,15 @@ def open_timerfd(period: float) -> int:
 def prctl(option: int, value: int | bytes) -> None:
     word = value if isinstance(value, bytes) else ctypes.c_ulong(value)
     _checked(libc().prctl(option, word, *[ctypes.c_ulong(0)] * 3))
+
+
+def read_stat(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat that follow the name: the state, the parent, and so on."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            return stat.read().rpartition(b")")[2].split()
+    except FileNotFoundError:
+        raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH)) from None
 
 
 def _checked(result: int) -> int:

@@ -17,9 +17,10 @@ from meshcore._base.shape import Selection
 from meshcore._procs.agents import Agents
 from meshcore._procs.placement import Placement, encode_variables
 from meshcore._procs.plans import Plan
+from meshcore._procs.rank_variables import TORCH_GROUP
 from meshcore._procs.remote_agent import AgentGone, RemoteAgent
 
-_TORCH = {b"MASTER_ADDR", b"WORLD_SIZE"}
+_TORCH = {name.encode() for name in TORCH_GROUP}
 
 
 class Environments:

@@ -12,6 +12,7 @@ import msgspec
 from meshcore import MeshError, UsageError
 from meshcore._base.address import TcpAddress, parse_tcp_address
 from meshcore._base.errors import InvalidValue
+from meshcore._native.linux import read_stat
 from meshcore.launch._hostlist import expand_hostlist
 from meshcore.launch._scontrol import find_node_address
 
@@ -85,7 +86,7 @@ def _commands_of_ancestors() -> Iterator[list[str]]:
     with contextlib.suppress(OSError):  # the first has no parent
         while True:
             yield os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+            pid = int(read_stat(pid)[1])
 
 
 async def _find_first_host(size: int, env: Mapping[str, str]) -> str:

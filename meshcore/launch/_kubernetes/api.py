@@ -78,9 +78,8 @@ class Api:
             for verb in verbs:
                 wish = {"namespace": self.namespace, "verb": verb, "resource": resource}
                 spec = {"resourceAttributes": wish | {"group": _GROUPS.get(resource, "")}}
-                if not (await self._ask("POST", _REVIEWS, json={"spec": spec}))["status"][
-                    "allowed"
-                ]:
+                review = await self._ask("POST", _REVIEWS, json={"spec": spec})
+                if not review["status"]["allowed"]:
                     missing.append(f"{verb} {resource}")
         if missing:
             raise MeshError(

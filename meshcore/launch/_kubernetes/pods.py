@@ -51,7 +51,6 @@ class Pods:
         self._pods: dict[str, _Pod] = {}
         self._end = ""  # of the Job
         self._warning = ""  # the Job's last such event, which is how a quota shows
-        self._has_run = False
         self._changed = Notifier()
 
     # What the watches say
@@ -110,7 +109,6 @@ class Pods:
             soonest = min((it for it in looks if it > anyio.current_time()), default=-math.inf)
             with anyio.CancelScope(deadline=soonest):
                 await self._changed.wait()
-        self._has_run = True
         for index, pod in ready.items():
             pod.is_spent, self.in_use[index] = True, pod.name
         return [shell for index in indexes if (shell := ready[index].shell)]
@@ -148,7 +146,7 @@ class Pods:
         advice = f"it has not connected to us at {self._addresses}, as pods must be able to"
         has_given_up = status.words.startswith("Completed")
         # Others have run, so this one's node is at fault, and there will be another.
-        if status.stage is Stage.ENDED and self._has_run and not has_given_up:
+        if status.stage is Stage.ENDED and self.in_use and not has_given_up:
             return status.words, 0
         if status.stage in (Stage.ENDED, Stage.HOPELESS):
             words = status.words + f": {advice}" * has_given_up
