@@ -6,6 +6,7 @@ import meshcore
 from meshcore import UsageError
 from meshcore.launch import Kubernetes
 from meshcore.launch._kubernetes.manifests import check_resources, check_template, make_pod
+from meshcore.launch._kubernetes.pods import Pods
 from meshcore.launch._kubernetes.status import Stage, read_status
 
 FAILING_PLUGIN = """
@@ -98,3 +99,12 @@ def test_a_sidecar_does_not_hide_why_the_agent_ended(sidecars):
     status["phase"] = "Failed" if "terminated" in sidecars else "Running"
     found = read_status({"metadata": {"creationTimestamp": ""}, "status": status})
     assert (found.stage, found.words) == (Stage.ENDED, "OOMKilled (exit code 137)")
+
+
+@pytest.mark.anyio
+async def test_a_job_that_is_deleted_as_soon_as_it_is_made_is_not_waited_for():  # G6
+    pods = Pods("j", "key", "", None)
+    pods.on_job("j", {"metadata": {}})
+    pods.on_job("j", None)
+    with pytest.raises(meshcore.MeshError, match="the Job j was deleted"):
+        await pods.wait_until_made()

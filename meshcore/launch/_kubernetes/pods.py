@@ -84,6 +84,7 @@ class Pods:
 
     async def wait_until_made(self) -> Json:
         while self.job is None:
+            self._check_job()
             await self._changed.wait()
         return self.job
 
@@ -135,9 +136,12 @@ class Pods:
             if waited >= due:
                 example = f"pod {pod.name if pod else index}: {words}"
                 reasons.setdefault(words.partition(":")[0], example)
+        self._check_job()
+        return reasons
+
+    def _check_job(self) -> None:
         if self._end:
             raise MeshError(f"the Job {self._name} {self._end}")
-        return reasons
 
     def _explain_pod(self, pod: _Pod) -> tuple[str, float]:
         """And after how long a wait that is worth telling."""
