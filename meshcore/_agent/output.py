@@ -116,9 +116,11 @@ async def watch(
     return code
 
 
-def describe_exit(code: int, tail: str) -> str:
+def describe_exit(code: int, tail: str, verdict: str = "") -> str:
     """Reads on from the name of a process: "was killed by SIGSEGV; its last output: ..."."""
-    if code >= 0:
+    if verdict:
+        how = verdict
+    elif code >= 0:
         how = f"exited with code {code}"
     else:
         names = {member.value: member.name for member in signal.Signals}

@@ -126,10 +126,23 @@ class AgentStarter(ProcessStarter):
         return _Template(ProcessSpec.here(boot, env))
 
 
+class _OomKills:
+    """The kernel only counts them, for the whole group, so each explains the next SIGKILL."""
+
+    _explained = 0
+
+    def explain_one(self, since: int) -> bool:
+        nth = max(self._explained, since) + 1
+        if has_happened := nth <= cgroups.count_oom_kills():
+            self._explained = nth
+        return has_happened
+
+
 class _Worker(Process):
     _status_table: Path | None = None
 
-    def __init__(self, specs: socket.socket, spec: ProcessSpec) -> None:
+    def __init__(self, specs: socket.socket, spec: ProcessSpec, oom_kills: _OomKills) -> None:
+        self._oom_kills = oom_kills
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as handover:
             self.stdout = stdout = OutputPipe(stack, handover)
             self.stderr = stderr = OutputPipe(stack, handover)
@@ -151,10 +164,10 @@ class _Worker(Process):
         return int(STATUS.unpack(data)[0])
 
     async def wait(self, on_stop: Callable[[], object] = lambda: None) -> int:
-        oom_kills = cgroups.count_oom_kills()
+        at_start = cgroups.count_oom_kills()
         while (status := await self.next_status()) == SUSPENDED:
             on_stop()
-        if status == -signal.SIGKILL and cgroups.count_oom_kills() > oom_kills:
+        if status == -signal.SIGKILL and self._oom_kills.explain_one(since=at_start):
             self.verdict = "was killed by SIGKILL, after memory had run out (OOMKilled)"
         return status
 
@@ -190,13 +203,14 @@ class _Worker(Process):
 
 
 class WorkerStarter(ProcessStarter):
-    def __init__(self, specs: socket.socket) -> None:
+    def __init__(self, specs: socket.socket, oom_kills: _OomKills | None = None) -> None:
         self._specs = specs
+        self._oom_kills = oom_kills or _OomKills()
         self._one_at_a_time = anyio.Lock()  # so that sending a spec never blocks
 
     async def start(self, boot: bytes, env: Mapping[str, str]) -> _Worker:
         async with self._one_at_a_time:
-            worker = _Worker(self._specs, ProcessSpec.here(boot, env))
+            worker = _Worker(self._specs, ProcessSpec.here(boot, env), self._oom_kills)
             try:
                 worker.pid = await worker.next_status()
                 if worker.pid < 0:
@@ -225,7 +239,7 @@ class WorkerStarter(ProcessStarter):
             async with anyio.create_task_group() as group:
                 start_protected(group, keep)
                 if (answer := await process.receive()) == PRELOADED:
-                    yield WorkerStarter(process.channel)
+                    yield WorkerStarter(process.channel, self._oom_kills)
                 group.cancel_scope.cancel()
         if answer != PRELOADED:
             raise UsageError(answer.decode(errors="replace") or deaths[0])

@@ -201,9 +201,9 @@ class Workers:
             start_protected(group, self._kill_if_hung, worker, process)
             code = await watch(process, stdout, stderr, on_stop)
             group.cancel_scope.cancel()
-        if verdict := worker.verdict or process.verdict:
-            return DownReason(verdict)
-        return DownReason(describe_exit(code, stderr.tail), clean=code == 0)
+        if worker.verdict:
+            return DownReason(worker.verdict)
+        return DownReason(describe_exit(code, stderr.tail, process.verdict), clean=code == 0)
 
     async def _stop_at_sigterm(self, worker: _Worker, process: Process) -> None:
         await process.wait_for_sigterm()

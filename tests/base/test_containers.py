@@ -2,6 +2,8 @@
 
 import os
 import pathlib
+import signal
+import sys
 from unittest import mock
 
 import anyio
@@ -14,7 +16,7 @@ from meshcore._memory.copier import BLOCKING
 from meshcore._memory.pool import Pool
 from meshcore.launch import SSH, Command
 from meshcore.store import open_store_server
-from tests.support import until
+from tests.support import Worker, until
 
 MIB = 1 << 20
 
@@ -94,3 +96,29 @@ async def test_idle_memory_is_given_back_as_the_group_fills_up(use_memory):
         await until(lambda: len(dropped) == 2)
         group.cancel_scope.cancel()
     pool.close()
+
+
+@pytest.mark.anyio
+async def test_a_kill_for_want_of_memory_explains_one_death(monkeypatch, tmp_path):
+    (tmp_path / "cgroup").write_text("0::/\n")
+    (events := tmp_path / "memory.events").write_text("oom_kill 5\n")  # before this job
+    (tmp_path / "sitecustomize.py").write_text(
+        "from meshcore._base import cgroups\n"
+        f"cgroups._ROOT, cgroups._OWN_GROUPS = {str(tmp_path)!r}, {str(tmp_path / 'cgroup')!r}\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+    def die(_):
+        print("one more batch", file=sys.stderr, flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    reasons = []
+    async with meshcore.open_procs(3, on_failure=lambda failure: True) as procs:
+        workers = await procs.spawn(Worker)
+        for rank, kills in enumerate([5, 6, 6]):
+            events.write_text(f"oom_kill {kills}\n")
+            with pytest.raises(meshcore.ActorDied) as caught:
+                await workers[rank].call_one(Worker.run, die)
+            reasons.append(str(caught.value))
+    assert ["OOMKilled" in reason for reason in reasons] == [False, True, False]
+    assert all("SIGKILL" in reason and "one more batch" in reason for reason in reasons)
