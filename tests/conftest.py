@@ -29,6 +29,13 @@ def pytest_collection_modifyitems(items):
     mark_slow_cases(items)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """A full collection of pytest's own objects would stall a test for a third of a second."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(params=["trio", "asyncio"])
 def anyio_backend(request):
     return request.param
