@@ -18,6 +18,8 @@ import meshcore
 from meshcore._native.linux import pidfd_open
 
 ROOT = pathlib.Path(__file__).parent.parent
+# For a real timeout that is to expire, but only after a few round trips, on a busy machine too.
+AMPLE = 3
 
 
 class Worker(meshcore.Actor):

@@ -5,7 +5,7 @@ import anyio
 import pytest
 
 import meshcore
-from tests.support import Worker
+from tests.support import Worker, until
 
 pytestmark = pytest.mark.anyio
 
@@ -113,10 +113,14 @@ async def test_a_thread_that_is_stuck_in_the_owners_process_is_left_after_the_gr
     threading.gates = gates  # the handler is a copy, so it needs a way back here
     async with meshcore.open_node(config=meshcore.Config(grace=0.1)) as node:
         actor = await node.spawn(Blocking)
-        with anyio.move_on_after(0.2):
-            await actor.call_one(
-                "run", lambda it, _: threading.gates.append(it.gate) or it.gate.wait()
+        async with anyio.create_task_group() as group:
+            group.start_soon(
+                actor.call_one,
+                "run",
+                lambda it, _: threading.gates.append(it.gate) or it.gate.wait(),
             )
+            await until(lambda: gates)
+            group.cancel_scope.cancel()
     del threading.gates
     gates[0].set()
     assert "Blocking[0] on " in caplog.text

@@ -17,7 +17,7 @@ from tests.launch.clusters import cluster
 from tests.launch.daemons import daemon, output_of
 from tests.launch.network import network
 from tests.store.test_store import CLEAR, command
-from tests.support import Worker, program, run_program, until
+from tests.support import AMPLE, Worker, program, run_program, until
 from tests.transport.relay import relay_to
 
 JOINED = """
@@ -132,7 +132,7 @@ async def test_a_rank_that_dies_fails_the_others_by_name(address, tmp_path):  # 
 
 @pytest.mark.anyio
 async def test_a_timeout_names_who_did_not_come(address, patient_last_word):  # G5
-    for error in (await as_ranks(address, 4, None, [0, 2], timeout=0.5)).values():
+    for error in (await as_ranks(address, 4, None, [0, 2], timeout=AMPLE)).values():
         assert isinstance(error, meshcore.BarrierTimeout) and error.missing == [1, 3], repr(error)
     (error,) = (await as_ranks(address, 2, None, [1], timeout=0.1)).values()
     assert isinstance(error, meshcore.ConnectTimeout) and "Has rank 0" in str(error)

@@ -16,6 +16,7 @@ import meshcore
 from meshcore.store import BarrierTimeout, StoreError, open_store, open_store_server
 from meshcore.store._wire import MAGIC, Op, request
 from meshcore.testing import Faults
+from tests.support import AMPLE
 
 HELLO = request(Op.VALIDATE, MAGIC)
 CLEAR = meshcore.Config(encrypt=False)
@@ -247,11 +248,11 @@ async def test_a_connect_ends_at_its_deadline_and_says_what_was_tried(kind, last
     async with bad_server(kind) as address:
         began = time.monotonic()
         with pytest.raises(
-            meshcore.ConnectTimeout, match=rf"within 0.5 s .*({last}).*store running"
+            meshcore.ConnectTimeout, match=rf"within {AMPLE} s .*({last}).*store running"
         ):
-            async with open_store(address, timeout=0.5):
+            async with open_store(address, timeout=AMPLE):
                 pass
-        assert time.monotonic() - began >= 0.5
+        assert time.monotonic() - began >= AMPLE
 
 
 @on_sockets

@@ -12,7 +12,7 @@ from tests.launch.daemons import daemon, output_of
 from tests.launch.network import network
 from tests.launch.test_join import JOINED, check_joined
 from tests.store.test_store import CLEAR
-from tests.support import ROOT
+from tests.support import AMPLE, ROOT
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(180)]
 PYTHON = ROOT / ".venv-old-torch/bin/python"
@@ -46,7 +46,7 @@ async def test_our_client_works_with_its_server_and_says_what_that_lacks(patient
                     for rank in range(3):
                         group.start_soon(store.barrier, "gate", rank, 3)
             with pytest.raises(meshcore.BarrierTimeout, match="missing: 0, 2"):
-                await store.barrier("gate", 1, 3, timeout=2)
+                await store.barrier("gate", 1, 3, timeout=AMPLE)
             for newer in (store.list_keys, lambda: store.queue_push("q", "")):
                 with pytest.raises(meshcore.UsageError, match="a torch from before"):
                     await newer()

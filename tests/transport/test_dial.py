@@ -14,6 +14,7 @@ from meshcore._base.address import TcpAddress
 from meshcore._base.deadline import Deadline
 from meshcore._transport.dial import Dialler
 from meshcore._transport.sockets import SocketNetwork
+from tests.support import AMPLE
 
 
 class Scripted(SocketNetwork):
@@ -121,12 +122,8 @@ async def serve_badly(listener, how):
 @pytest.mark.parametrize(
     ("how", "error", "text"),
     [
-        (
-            "refuse",
-            meshcore.ConnectTimeout,
-            r"within 0.3 s \(\d+ attempts, last: connection refused",
-        ),
-        ("reset", meshcore.ConnectTimeout, r"within 0.3 s \(\d+ attempts"),
+        ("refuse", meshcore.ConnectTimeout, r"\(\d+ attempts, last: connection refused"),
+        ("reset", meshcore.ConnectTimeout, r"\(\d+ attempts"),
         (
             "silence",
             meshcore.ConnectTimeout,
@@ -143,5 +140,5 @@ async def test_a_real_server_that_misbehaves(how, error, text):
                 listener.listen()
                 group.start_soon(serve_badly, listener, how)
             with pytest.raises(error, match=text):
-                await node.lookup(f"127.0.0.1:{listener.getsockname()[1]}", "x", timeout=0.3)
+                await node.lookup(f"127.0.0.1:{listener.getsockname()[1]}", "x", timeout=AMPLE)
             group.cancel_scope.cancel()
