@@ -1,5 +1,7 @@
 """One rank drops out before a collective. test_with_torch.py has the same on gloo."""
 
+import time
+
 import anyio
 import pytest
 
@@ -125,6 +127,29 @@ async def test_with_on_error_they_restart_together(caller):
         assert await driving == [3] * 3
     assert failures[0].rank == 1 and isinstance(failures[0].exception, ValueError)
     assert "its handler run raised ValueError: bad batch" in failures[0].reason
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+async def test_a_restart_that_overtakes_the_error_quotes_it():
+    class Late(Exception):
+        def __reduce__(self):
+            time.sleep(vars(self).get("delay", 0))
+            self.delay = 60  # the owner is sent it first, and then the caller
+            return Exception, self.args
+
+    async def fail(_):
+        if rank() == 1:
+            raise Late("bad batch")
+        await anyio.sleep_forever()
+
+    options = {"on_failure": Restart(on_error=True), "config": meshcore.Config(grace=0.5)}
+    async with meshcore.open_procs(2, env=torch_env(), **options) as procs:
+        mesh = await procs.spawn(Worker)
+        with pytest.raises(meshcore.CallError, match="raised Late: bad batch") as caught:
+            await mesh.call("run", fail)
+        assert isinstance(caught.value.__cause__, meshcore.ActorDied)
+        assert list(await mesh.call("echo", 1)) == [1, 1]
 
 
 @pytest.mark.simulate(seeds=3)

@@ -73,7 +73,7 @@ COLLECTIVES = """
                         try:
                             print(list(await ranks.call(Rank.total, *args)))
                         except meshcore.CallError as error:
-                            print(type(error.__cause__).__name__)
+                            print(type(error.__cause__).__name__, 'bad batch' in str(error))
                     await p.restart()
                     print(list(await ranks.call(Rank.total, 5)))
 
@@ -84,5 +84,6 @@ COLLECTIVES = """
 def test_a_rank_that_raises_before_an_all_reduce_never_gives_a_wrong_sum(tmp_path):
     out, err = run_program(tmp_path, COLLECTIVES, tmp_path / "begun", timeout=200)
     lines = out.splitlines()
-    assert lines[:3] == ["ValueError", "[200, 200]", "[10, 10]"] and "not using preload" not in err
-    assert lines[3:] == ["ValueError", "DeadlockError", "[10, 10]"]
+    assert lines[0] in ("ValueError True", "ActorDied True")  # the restart may overtake the error
+    assert lines[1:3] == ["[200, 200]", "[10, 10]"] and "not using preload" not in err
+    assert lines[3:] == ["ValueError True", "DeadlockError False", "[10, 10]"]
