@@ -13,6 +13,7 @@ from typing import Any
 
 import anyio
 
+from meshcore._actors.endpoints import IN_ACTOR
 from meshcore._actors.model.context import Identity
 from meshcore._actors.model.messages import (
     Item,
@@ -155,3 +156,7 @@ class ServerCall:
 
     def _name_result(self, index: int | None) -> str:
         return f"the result of {self._owner}.{self.request.method}"
+
+
+def is_users(call: ServerCall) -> bool:
+    return call.request.method != IN_ACTOR and call.request.mode is not Mode.RESERVE

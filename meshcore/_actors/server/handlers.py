@@ -9,10 +9,8 @@ concurrent handler has a task of its own.
   them, and after `close` they must leave the mailbox alone.
 """
 
-import contextlib
 import contextvars
 import itertools
-import time
 from collections.abc import Callable, Hashable
 from typing import Protocol
 
@@ -32,12 +30,13 @@ from meshcore._actors.model.messages import MeshSpec, Mode, Ref, Request
 from meshcore._actors.model.observers import HandledEvent
 from meshcore._actors.model.states import ExitReason
 from meshcore._actors.portals.threads import ActorThread
-from meshcore._actors.server.calls import ServerCall
+from meshcore._actors.server.calls import ServerCall, is_users
 from meshcore._actors.server.invoker import Invoker
 from meshcore._actors.server.mailbox import Limiter, Mailbox
 from meshcore._actors.server.permits import SerialPermit
 from meshcore._actors.server.server import Server
 from meshcore._actors.server.slots import Slots
+from meshcore._actors.server.status import HandlerStatus
 from meshcore._agent.introspection.status_table import Slot
 from meshcore._base.errors import Undeliverable, summarize
 from meshcore._base.loop import (
@@ -54,7 +53,6 @@ from meshcore._transport.turns import Turns
 # Handlers that never wait would starve the loop, and a checkpoint after each would halve their
 # speed. So there is one after this many, or this many seconds.
 _BURST, _BURST_TIME = 64, 0.001
-_UNWATCHED = contextlib.nullcontext()
 _IN_ACTOR = Endpoint(is_async=True, streams=False, limit=UNLIMITED)
 
 
@@ -104,7 +102,6 @@ class Handlers:
         self._held = server.holds.current if spec.has_collectives else {}
         self._spec = spec
         self._identity = identity
-        self._slot = slot
         self._owner = owner
         self._endpoints = {**spec.endpoints, IN_ACTOR: _IN_ACTOR}
         self._mailbox = Mailbox()
@@ -118,7 +115,9 @@ class Handlers:
         self._next: ServerCall | DeadLetter | None = None
         self._running: dict[ServerCall | DeadLetter, None] = {}
         self._generators: dict[ServerCall, object] = {}  # the tasks of concurrent streams
-        self._shown: ServerCall | None = None  # in its slot: the serial one, or else the oldest
+        self._status = HandlerStatus(
+            server.status_table, spec, identity.name, slot, self._serial, self._running
+        )
         self._is_watched = False
         self._launched = Notifier()
         self._drained = Notifier()
@@ -144,7 +143,7 @@ class Handlers:
     @property
     def is_quiet(self) -> bool:
         """Whether no user's message is queued or running."""
-        return not (self._mailbox.queues or any(map(_is_users, self.running)))
+        return not (self._mailbox.queues or any(map(is_users, self.running)))
 
     @property
     def dead_letters(self) -> int:
@@ -299,19 +298,11 @@ class Handlers:
         if call.request.mode is Mode.STREAM:
             self._generators[call] = waits.add_holder()
         try:
-            with anyio.CancelScope() as scope, self._watched(call):
+            with anyio.CancelScope() as scope, self._status.watched(call):
                 await self._handle(call, scope)
         finally:
             if call in self._generators:
                 waits.remove_holder(self._generators.pop(call))
-
-    def _watched(self, call: ServerCall) -> contextlib.AbstractContextManager[object]:
-        """The actor's slot shows one handler, and `hung_after` must see every concurrent one."""
-        if self._spec.hung_after is None or not _is_users(call):
-            return _UNWATCHED
-        slot = self._server.status_table.add_actor(self._spec.id, None, "", self._identity.name)
-        slot.show(time.monotonic(), False, call.request.method)
-        return contextlib.closing(slot)
 
     def _launch_serial(self, call: ServerCall | DeadLetter | SerialPermit) -> None:
         if isinstance(call, SerialPermit):
@@ -333,27 +324,13 @@ class Handlers:
             self._is_watched = True
             self._context.run(start_protected, self._group, watch)
 
-    def _show(self, call: ServerCall | None) -> None:
-        self._shown = call
-        if call is None:
-            self._slot.show(0, False, "")
-        else:
-            self._slot.show(call.began, call.limiter is self._serial, call.request.method)
-
     def _note_end(self, call: ServerCall) -> None:
-        if call is self._shown:
-            self._show(self._oldest_beside(call) if len(self._running) > 1 else None)
-        if self._server.observers and self._spec.supervisor and _is_users(call):
+        self._status.note_end(call)
+        if self._server.observers and self._spec.supervisor and is_users(call):
             names = self._spec.name, self._identity.name
             event = HandledEvent(call.request, call.association.ref, *names, call.began)
             for observer in self._server.observers:
                 observer.handled(event)
-
-    def _oldest_beside(self, call: ServerCall) -> ServerCall | None:
-        others = (
-            each for each in self._running if isinstance(each, ServerCall) and each is not call
-        )
-        return next(filter(_is_users, others), None)
 
     def _is_drained(self) -> bool:
         return (
@@ -376,8 +353,7 @@ class Handlers:
         self._running[call] = None
         self.started += 1
         call.start(scope)
-        if call.limiter is self._serial or (self._shown is None and _is_users(call)):
-            self._show(call)
+        self._status.note_start(call)
         base = self._current
         actor_var.set(
             Current(base.identity, base.portal, base.cell, call.request, call.association.peer)
@@ -437,7 +413,7 @@ class Handlers:
         owner, method = self._owner, call.request.method
         if call.request.mode is not Mode.CAST:
             # The owner hears first, so that a call which it makes next waits for the restart.
-            if self._spec.fails_on_error and _is_users(call) and not self._closed:
+            if self._spec.fails_on_error and is_users(call) and not self._closed:
                 del self._running[call]  # or failing would refuse it
                 reason = f"failed: its handler {method} raised {summarize(error)}"
                 owner.fail(reason, error, is_answered=True)
@@ -476,10 +452,6 @@ class Handlers:
             call.limiter.add_places()
             if self._is_awaited:
                 self._drained.notify()
-
-
-def _is_users(call: ServerCall) -> bool:
-    return call.request.method != IN_ACTOR and call.request.mode is not Mode.RESERVE
 
 
 def _is_a_reservation(message: object) -> bool:
