@@ -138,11 +138,13 @@ class _OomKills:
         return has_happened
 
 
+_oom_kills = _OomKills()
+
+
 class _Worker(Process):
     _status_table: Path | None = None
 
-    def __init__(self, specs: socket.socket, spec: ProcessSpec, oom_kills: _OomKills) -> None:
-        self._oom_kills = oom_kills
+    def __init__(self, specs: socket.socket, spec: ProcessSpec) -> None:
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as handover:
             self.stdout = stdout = OutputPipe(stack, handover)
             self.stderr = stderr = OutputPipe(stack, handover)
@@ -167,7 +169,7 @@ class _Worker(Process):
         at_start = cgroups.count_oom_kills()
         while (status := await self.next_status()) == SUSPENDED:
             on_stop()
-        if status == -signal.SIGKILL and self._oom_kills.explain_one(since=at_start):
+        if status == -signal.SIGKILL and _oom_kills.explain_one(since=at_start):
             self.verdict = "was killed by SIGKILL, after memory had run out (OOMKilled)"
         return status
 
@@ -203,14 +205,13 @@ class _Worker(Process):
 
 
 class WorkerStarter(ProcessStarter):
-    def __init__(self, specs: socket.socket, oom_kills: _OomKills | None = None) -> None:
+    def __init__(self, specs: socket.socket) -> None:
         self._specs = specs
-        self._oom_kills = oom_kills or _OomKills()
         self._one_at_a_time = anyio.Lock()  # so that sending a spec never blocks
 
     async def start(self, boot: bytes, env: Mapping[str, str]) -> _Worker:
         async with self._one_at_a_time:
-            worker = _Worker(self._specs, ProcessSpec.here(boot, env), self._oom_kills)
+            worker = _Worker(self._specs, ProcessSpec.here(boot, env))
             try:
                 worker.pid = await worker.next_status()
                 if worker.pid < 0:
@@ -239,7 +240,7 @@ class WorkerStarter(ProcessStarter):
             async with anyio.create_task_group() as group:
                 start_protected(group, keep)
                 if (answer := await process.receive()) == PRELOADED:
-                    yield WorkerStarter(process.channel, self._oom_kills)
+                    yield WorkerStarter(process.channel)
                 group.cancel_scope.cancel()
         if answer != PRELOADED:
             raise UsageError(answer.decode(errors="replace") or deaths[0])

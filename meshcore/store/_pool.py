@@ -58,7 +58,7 @@ class ConnectionPool:
     async def knows(self, op: Op) -> bool:
         """A server closes the connection at a request that is newer, so one is spent on asking."""
         if op not in self._known:
-            await self.ask("a trial", request(Op.NUM_KEYS), lambda reader: reader.number("q"))
+            await self._check_alive()
             with contextlib.closing(await self._connect_again()) as stream:
                 answer = b""
                 with contextlib.suppress(ConnectionError):
@@ -66,7 +66,7 @@ class ConnectionPool:
                     while not answer.endswith(_ECHOED) and (more := await stream.receive()):
                         answer = answer[-len(_ECHOED) :] + more
             # In case it was not the request that it closed the connection for.
-            await self.ask("a trial", request(Op.NUM_KEYS), lambda reader: reader.number("q"))
+            await self._check_alive()
             self._known[op] = answer.endswith(_ECHOED)
         return self._known[op]
 
@@ -159,6 +159,9 @@ class ConnectionPool:
                 if self._ending is not None:
                     self.close()
                     self._check()
+
+    async def _check_alive(self) -> None:
+        await self.ask("a trial", request(Op.NUM_KEYS), lambda reader: reader.number("q"))
 
     async def _connect_again(self) -> Connection:
         try:

@@ -25,21 +25,16 @@ class Credentials:
     namespace: str
 
 
-def find_kubeconfig() -> str | None:
-    paths = os.environ.get("KUBECONFIG") or "~/.kube/config"
+def _find_kubeconfig(paths: str) -> str | None:
     files = map(os.path.expanduser, paths.split(os.pathsep))
     return os.pathsep.join(it for it in files if os.path.exists(it) and os.path.getsize(it)) or None
 
 
-def is_in_a_pod() -> bool:
-    return "KUBERNETES_SERVICE_HOST" in os.environ
-
-
 def load_credentials() -> Credentials:
     """It blocks, and may run the kubeconfig's credential plugin."""
-    kubeconfig = find_kubeconfig()
-    if not kubeconfig and not is_in_a_pod():
-        where = os.environ.get("KUBECONFIG") or "~/.kube/config"
+    where = os.environ.get("KUBECONFIG") or "~/.kube/config"
+    kubeconfig = _find_kubeconfig(where)
+    if not kubeconfig and "KUBERNETES_SERVICE_HOST" not in os.environ:
         raise UsageError(f"there is no kubeconfig at {where}, and this is not a pod")
     try:
         # The client puts a private key from the kubeconfig in a file, which threads would share.
