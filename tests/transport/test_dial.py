@@ -122,8 +122,12 @@ async def serve_badly(listener, how):
 @pytest.mark.parametrize(
     ("how", "error", "text"),
     [
-        ("refuse", meshcore.ConnectTimeout, r"\(\d+ attempts, last: connection refused"),
-        ("reset", meshcore.ConnectTimeout, r"\(\d+ attempts"),
+        (
+            "refuse",
+            meshcore.ConnectTimeout,
+            rf"within {AMPLE} s \(\d+ attempts, last: connection refused",
+        ),
+        ("reset", meshcore.ConnectTimeout, rf"within {AMPLE} s \(\d+ attempts"),
         (
             "silence",
             meshcore.ConnectTimeout,
