@@ -11,10 +11,14 @@ CONDA_FORGE = micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel 
 # Without bytecode, each of the thousands of processes that tests start would compile meshcore.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-core gpu-wheels test-gpu lint fuzz bench bench-release bench-gpu load clean
+.PHONY: demo demo-rl test test-all test-core gpu-wheels test-gpu lint fuzz bench bench-release bench-gpu load clean
 
 demo: .venv/.meshcore
 	.venv/bin/python docs/examples/word_count.py
+
+# It downloads a model of 270 MB. Give the example's own options in ARGS.
+demo-rl: .venv/.rl
+	.venv/bin/python docs/examples/grpo.py $(ARGS)
 
 test: .venv/.test
 	.venv/bin/python -m pytest $(PARALLEL) -m "not slow and not heavy and not real_gpu"
@@ -88,7 +92,7 @@ clean:
 	.venv/bin/python $(INSTALL) --editable .
 	touch $@
 
-.venv/.test .venv/.test-all: .venv/.%: pyproject.toml constraints.txt | .venv/bin/python
+.venv/.rl .venv/.test .venv/.test-all: .venv/.%: pyproject.toml constraints.txt | .venv/bin/python
 	.venv/bin/python $(INSTALL) --editable ".[$*]"
 	touch $@
 

@@ -1,8 +1,8 @@
 """All that a library may use of the actor core, besides the public names.
 
-The store, the barrier, graphs, the shuffle and pools are written against this alone, so the core
-can change under them. No type here shows a node's `Runtime`. A library may also use `_base` and
-`_memory`, which know nothing of actors.
+The store, the barrier, graphs, the shuffle, pools and weights are written against this alone, so
+the core can change under them. No type here shows a node's `Runtime`. A library may also use
+`_base` and `_memory`, which know nothing of actors.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,6 +25,7 @@ from meshcore._actors.portals.threads import Job, thread_context
 from meshcore._actors.portals.tokens import RunningLoop, loop_for
 from meshcore._actors.running import cell
 from meshcore._actors.running.callers import Caller, current_caller
+from meshcore._actors.running.services import NodeInfo, fetch
 from meshcore._actors.server.invoker import Invocation
 from meshcore._actors.server.permits import SerialPermit
 from meshcore._actors.wire.payloads import InboundPayload
@@ -32,6 +33,10 @@ from meshcore._base.config import Bulk
 from meshcore._base.errors import InvalidValue
 from meshcore._codec.extraction import LARGE
 from meshcore._codec.values import Payload
+from meshcore._delivery.bulk.messages import CUDA_IPC, LINK, SHM, UCX
+from meshcore._loans.buffers import Buffers, open_buffers
+from meshcore._loans.wrappers import is_dtensor, note_write, unwrap
+from meshcore._native.cuda import Device
 from meshcore._procs.blocks import MAX_PER_HOST, as_block
 from meshcore._procs.placement import Env
 from meshcore._procs.plans import Folder, Modules, OnNotice, Plan
@@ -71,6 +76,19 @@ __all__ = [  # noqa: RUF022
     "ByReference",
     "new_sealer",
     "Sealer",
+    # Weights
+    "NodeInfo",
+    "fetch",
+    "open_buffers",
+    "Buffers",
+    "Device",
+    "unwrap",
+    "is_dtensor",
+    "note_write",
+    "SHM",
+    "CUDA_IPC",
+    "UCX",
+    "LINK",
     # Pools
     "Plan",
     "Env",

@@ -15,6 +15,7 @@ _NAMES = {
     "meshcore.shuffle": "Shuffle",
     "meshcore.store": "Store",
     "meshcore.sync": "Barrier Batches Shard",
+    "meshcore.weights": "Weights",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 

@@ -18,6 +18,7 @@ import meshcore.graph
 import meshcore.shuffle
 import meshcore.store
 import meshcore.sync
+import meshcore.weights
 from meshcore import Block, Failure, NodeStatistics, ValueMesh
 from meshcore._actors.client.replies import T_co
 from meshcore._actors.handles.meshes import A_co, Coro, P, R, V
@@ -27,6 +28,7 @@ from meshcore._actors.policies import Policy
 from meshcore._base.shape import Index
 from meshcore.shuffle import ShuffleStatistics
 from meshcore.store._client import Value
+from meshcore.weights import WeightsStatistics
 
 __all__ = [
     "ActorMesh",
@@ -48,6 +50,7 @@ __all__ = [
     "Spawner",
     "Store",
     "Stream",
+    "Weights",
 ]
 
 class ActorMesh(Generic[A_co]):
@@ -628,3 +631,30 @@ class Stream(Generic[T]):
     ) -> bool | None: ...
     def __iter__(self) -> Self: ...
     def __next__(self) -> T: ...
+
+class Weights:
+    """The blocking form of `meshcore.weights.Weights`."""
+    @property
+    def aio(self) -> meshcore.weights.Weights: ...
+    @property
+    def blocking(self) -> Self: ...
+    @property
+    def publishers(self) -> int: ...
+    def latest(self) -> int | None:
+        """The newest version. There is none before the first, or once a publisher has died."""
+    def publish(
+        self,
+        arrays: Mapping[Any, Any],
+        *,
+        version: int,
+        rank: int | None = None,
+        dtype: Any = None,
+        timeout: float | None = 60,
+    ) -> None:
+        """Take a snapshot of this rank's part of a version."""
+    def pull_into(
+        self, arrays: Mapping[Any, Any], *, version: int | None = None, timeout: float | None = 60
+    ) -> int:
+        """Fill `arrays` from one version, by default the newest, and give its number."""
+    def statistics(self) -> WeightsStatistics:
+        """What this process has received, served and holds, while the block is open."""

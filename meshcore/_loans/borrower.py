@@ -60,6 +60,7 @@ class Borrow:
         self._target = runtime.client.target(ref, "the loan")
         self._peer = runtime.remoting.peer(ref.home)
         by_ucx = [leaf.index for leaf in leaves if self._suits_ucx(leaf, mine.get(leaf.index))]
+        self.may_skip_messages = bool(by_ucx) or self._bulk_transport.resources.is_near(self._peer)
         wishes = list(self.leaves), by_ucx, use is Use.WRITE_FROM
         self._send = StreamCall(self._target, "hold", wishes, {})
         self._mappings: dict[SegmentName, Mapping | None] = {}

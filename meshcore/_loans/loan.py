@@ -156,6 +156,10 @@ class Loan(Handle["blocking.Loan"]):
         return UsageError(f"the loan is read-only, and {what}; lend with writable=True")
 
 
+def borrow_of(loan: Loan, use: Use) -> Borrow:
+    return loan._borrow(use, {})
+
+
 def _arrive(ref: Ref, skeleton: Any, writable: bool) -> Loan:
     if runtime := arriving_runtime():
         runtime.arrivals.homes.add(ref.home.id)

@@ -26,7 +26,7 @@ def unwrap(value: Any) -> tuple[Any, Wrap | None]:
     Raises `BufferError` for what looks like an array, and has no one block of memory.
     """
     if kind_of(value) is None:
-        if _is_dtensor(value):
+        if is_dtensor(value):
             return _local_shard(value), None
         if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
             return _unwrap_subclass(value)
@@ -40,7 +40,7 @@ def unwrap(value: Any) -> tuple[Any, Wrap | None]:
 
 def shard_of(value: Any) -> str | None:
     """For a `DTensor`, words that are the same for those whose shards hold the same items."""
-    if not _is_dtensor(value):
+    if not is_dtensor(value):
         return None
     mesh = value.device_mesh
     splits = [
@@ -55,11 +55,11 @@ def shard_of(value: Any) -> str | None:
 
 def note_write(value: Any) -> None:
     """A `DTensor` counts its writes apart from its shard's."""
-    if _is_dtensor(value):
+    if is_dtensor(value):
         TORCH.note_write(value)
 
 
-def _is_dtensor(value: object) -> bool:
+def is_dtensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 

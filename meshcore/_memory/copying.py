@@ -76,7 +76,7 @@ async def _copy(
         return await job.copy([(job.follow(to_kind, to), dense)])
     copy, region = job.new_like(to_kind, to)
     await job.copy([(region, dense)])
-    await job.assign(to_kind, to, copy)
+    await job.assign(to_kind, [(to, copy)])
 
 
 async def _dense(copier: Copier, job: GpuJob, kind: Kind, array: Any) -> Region:

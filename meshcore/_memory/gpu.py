@@ -115,19 +115,26 @@ class GpuJob:
         if kind.is_dense(array):
             return self.follow(kind, array)
         copy, region = self.new_like(kind, array)
-        await self.assign(kind, copy, array)
+        await self.assign(kind, [(copy, array)])
         return region
 
-    async def assign(self, kind: GpuKind, to: Any, source: Any) -> None:
-        """`to[...] = source` by the library, which is how strides are dealt with."""
-        self.follow(kind, source)
-        device = self.follow(kind, to).device
-        assert device is not None
+    async def assign(self, kind: GpuKind, pairs: Sequence[tuple[Any, Any]]) -> None:
+        """Each `to[...] = source` by the library, which is how strides and casts are dealt with."""
+        by_device: dict[Device, list[tuple[Any, Any]]] = {}
+        for to, source in pairs:
+            self.follow(kind, source)
+            device = self.follow(kind, to).device
+            assert device is not None
+            by_device.setdefault(device, []).append((to, source))
         await self.settle()
-        with _working_on(kind, device):
-            kind.assign(to, source)
-        self._mark(kind, device)
-        await self.settle(to_the_end=True)
+        for device, some in by_device.items():
+            try:
+                with _working_on(kind, device):
+                    for to, source in some:
+                        kind.assign(to, source)
+            finally:  # G11
+                self._mark(kind, device)
+                await self.settle(to_the_end=True)
 
     def snapshot(self, kind: GpuKind, device: Device, arrays: Sequence[tuple[Region, Any]]) -> None:
         """Copy each to its region, after the work queued so far and before what is queued later.

@@ -14,6 +14,7 @@ import meshcore.graph
 import meshcore.shuffle
 import meshcore.store
 import meshcore.sync
+import meshcore.weights
 from meshcore._base.blocking import PlainWith, methods_of
 from tests.support import ROOT
 
@@ -33,6 +34,7 @@ import meshcore.graph
 import meshcore.shuffle
 import meshcore.store
 import meshcore.sync
+import meshcore.weights
 from meshcore import Block, Failure, NodeStatistics, ValueMesh
 from meshcore._actors.client.replies import T_co
 from meshcore._actors.handles.meshes import A_co, Coro, P, R, V
@@ -42,6 +44,7 @@ from meshcore._actors.policies import Policy
 from meshcore._base.shape import Index
 from meshcore.shuffle import ShuffleStatistics
 from meshcore.store._client import Value
+from meshcore.weights import WeightsStatistics
 """
 WITH = """\
 def __enter__(self) -> Self: ...
@@ -95,6 +98,7 @@ def members(cls):
 
 def declare_class(name):
     modules = [meshcore, meshcore.graph, meshcore.shuffle, meshcore.store, meshcore.sync]
+    modules.append(meshcore.weights)
     module = next(each for each in modules if hasattr(each, name))
     cls = getattr(module, name)
     variables = ", ".join(each.__name__ for each in cls.__parameters__)

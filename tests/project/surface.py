@@ -12,7 +12,7 @@ from meshcore._base.blocking import Handle
 from tests.support import ROOT
 
 PAGE = ROOT / "docs/reference.md"
-MODULES = ["", ".store", ".sync", ".graph", ".shuffle", ".launch", ".testing", ".abc"]
+MODULES = ["", ".store", ".sync", ".graph", ".shuffle", ".weights", ".launch", ".testing", ".abc"]
 GIVEN = {  # classes of which users get instances, and make none
     *("ActorMesh", "ProcMesh", "ValueMesh", "Node", "Loan", "ReceivePort", "SendPort", "Store"),
     *("StoreServer", "Barrier", "Batches", "Shard", "Plan", "Value", "Shuffle", "Simulation"),

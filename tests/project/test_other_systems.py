@@ -36,6 +36,7 @@ from meshcore import *
 from meshcore.graph import *
 from meshcore.launch import *
 from meshcore.shuffle import *
+from meshcore.weights import *
 from meshcore.store import *
 from meshcore.sync import *
 from meshcore.testing import *

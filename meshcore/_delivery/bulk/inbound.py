@@ -29,6 +29,7 @@ class InboundBuffers:
     """
 
     is_ready = True
+    path = SHM  # by which its last block has come
     on_ready: Callable[[], object] | None = None
     _failure: str | None = None  # not the error, whose frames would hold memory
 
@@ -172,6 +173,9 @@ class ArrivingBuffers(InboundBuffers):
                 mine = [at for at, place in enumerate(places) if inbounds[place.offer] is inbound]
                 await self._begin_for_gpu(inbound, unloading.device_of(mine))
             blocks = [await self._wait_for(inbound) for inbound in inbounds]
+            for inbound in inbounds:
+                offered = inbound.offer.path(is_near=self._receiver.is_near)
+                self.path = LINK if inbound.is_by_link else offered
             regions = [blocks[place.offer].part(place.start, place.size) for place in places]
             buffers = await unloading.finish(regions)
             if self._scope is None or not self._scope.cancel_called:

@@ -116,6 +116,7 @@ class BulkReceiver:
 
     def expect(self, inbound: InboundTransfer) -> None:
         """Its chunks will come by the link."""
+        inbound.is_by_link = True
         try:
             inbound.region = self._resources.pool.private(inbound.offer.size).region
             self._expected[inbound.offer.id] = inbound

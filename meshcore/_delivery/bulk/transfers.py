@@ -58,13 +58,14 @@ class OutboundTransfer:
 class InboundTransfer:
     """The receiver's. It ends with all of `region`, or with a `failure`."""
 
-    __slots__ = ("changed", "failure", "missing", "offer", "region")
+    __slots__ = ("changed", "failure", "is_by_link", "missing", "offer", "region")
 
     def __init__(self, offer: Offer, changed: Notifier) -> None:
         self.offer = offer
         self.changed = changed
         self.region: Region | None = None
         self.missing = offer.size
+        self.is_by_link = False  # whatever was offered
         self.failure = ""
 
     @property

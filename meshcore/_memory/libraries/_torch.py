@@ -96,7 +96,8 @@ class _TorchOnHost(_Torch, HostKind):
         return flat.as_strided(shape, [stride // dtype.itemsize for stride in strides]).data
 
     def assign(self, to: Any, source: Any) -> None:
-        if to.is_contiguous() and source.is_contiguous():  # torch would wake its thread pool
+        is_plain = to.dtype is source.dtype and to.is_contiguous() and source.is_contiguous()
+        if is_plain:  # torch would wake its thread pool
             into, out = (Region(each.data_ptr(), to.nbytes, each) for each in (to, source))
             into.view()[:] = out.view()
         else:

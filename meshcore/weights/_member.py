@@ -1,0 +1,158 @@
+"""One process's part in the weights: a system actor that has its snapshots and serves its reads.
+
+It starts when the process first publishes or pulls. It ends, and frees all that it has, when the
+coordinator does (G1).
+"""
+
+import contextlib
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from typing import Any, Self
+
+import anyio
+
+from meshcore import Actor, ActorDied, ActorMesh, MeshError, TransferError, current_actor, endpoint
+from meshcore._lowlevel import CUDA_IPC, LINK, SHM, UCX, MeshInfo, NodeInfo
+from meshcore.weights._boxes import Box
+from meshcore.weights._copying import Copying
+from meshcore.weights._errors import WeightsError
+from meshcore.weights._layouts import Layout
+from meshcore.weights._messages import RELAYS_KEPT, Address, Retain
+from meshcore.weights._relay import Relay
+from meshcore.weights._snapshots import Packing, Snapshot
+
+_members: weakref.WeakValueDictionary[Hashable, "Member"] = weakref.WeakValueDictionary()
+
+
+def no_bytes() -> Counter[str]:
+    return Counter(dict.fromkeys([SHM, CUDA_IPC, UCX, LINK], 0))
+
+
+def find_member(coordinator: ActorMesh[Any]) -> "Member | None":
+    """This process's. Any thread may ask."""
+    return _members.get(_key(coordinator))
+
+
+def _key(coordinator: ActorMesh[Any]) -> Hashable:
+    return NodeInfo(coordinator).ref.id, MeshInfo(coordinator).key()
+
+
+class Member(Actor):
+    def __init__(self, coordinator: ActorMesh[Any]) -> None:
+        self.coordinator = coordinator
+        self.node = NodeInfo(coordinator)
+        self.bytes_by_path = no_bytes()
+        self.bytes_served = 0
+        self.layouts: dict[bytes, Layout] = {}  # of the last pull's sources
+        self.snapshots: list[Snapshot] = []
+        self.has_ended = anyio.Event()
+        self._has_joined = anyio.Event()
+        self._death: MeshError | None = None
+        self._relays: dict[int, Relay] = {}
+        self._next_id = itertools.count(1).__next__
+        self._mesh, self._stop = self.node.start_service("the weights", self)
+        _members[_key(coordinator)] = self
+
+    async def __aenter__(self) -> Self:
+        self._nursery = current_actor().nursery
+        self._nursery.start_soon(self._follow)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._has_joined.set()
+        self.has_ended.set()
+
+    async def wait_until_joined(self) -> None:
+        await self._has_joined.wait()
+        if self._death is not None:
+            raise ActorDied(str(self._death))
+
+    async def claim(self, retain: Retain, packing: Packing) -> Snapshot:
+        """A snapshot that nobody reads, for the version that is being published."""
+        spare = self._unused(retain)
+        snapshot = next(
+            (it for it in spare if list(it.sizes.items()) == list(packing.sizes.items())), None
+        )
+        self._close([each for each in spare if each is not snapshot])
+        if snapshot is None:
+            del spare
+            snapshot = Snapshot(retain.rank, packing.sizes)
+            arrays = await snapshot.allocate(self.node.copier)
+            await self.wait_until_joined()
+            self.snapshots.append(snapshot)
+            self._nursery.start_soon(snapshot.lend, arrays)
+        snapshot.id, snapshot.layout = retain.last, packing.layout
+        await snapshot.wait_until_lent()
+        await self.wait_until_joined()
+        if snapshot.failure:
+            self._close([snapshot])
+            raise TransferError(f"its snapshot could not be lent: {snapshot.failure}")
+        return snapshot
+
+    @contextlib.contextmanager
+    def relaying(self, relay: Relay) -> Iterator[int]:
+        """For the length of a pull, and after it if that ends well. It gives the pull's id."""
+        self._relays[id := self._next_id()] = relay
+        try:
+            yield id
+        except BaseException:
+            relay.end(is_whole=False)
+            self._relays.pop(id, None)
+            raise
+        relay.end(is_whole=True)
+        done = [at for at, each in self._relays.items() if not each.is_pulling and at != id]
+        for age, at in enumerate(reversed(done), 1):
+            if age >= RELAYS_KEPT or self._relays[at].layout.digest == relay.layout.digest:
+                del self._relays[at]
+
+    @endpoint(concurrent=True)
+    async def read_snapshot(self, id: int, pieces: list[tuple[int, Box]]) -> list[Any]:
+        snapshot = next((each for each in self.snapshots if each.id == id), None)
+        if snapshot is None:
+            raise WeightsError("its snapshot has been dropped")
+        copying, shards = Copying(self.node.copier, {}), snapshot.layout.shards
+        return self._served(
+            [
+                await copying.items_in(snapshot.memory_of(shards[at]), shards[at], box)
+                for at, box in pieces
+            ]
+        )
+
+    @endpoint(concurrent=True)
+    async def read_relay(self, id: int, pieces: list[tuple[int, Box]]) -> list[Any] | None:
+        if id not in self._relays:
+            raise WeightsError("its pull has failed, or been followed by another")
+        items = await self._relays[id].read(pieces)
+        return items and self._served(items)
+
+    def _served(self, items: list[Any]) -> list[Any]:
+        self.bytes_served += sum(each.nbytes for each in items if each is not None)
+        return items
+
+    async def _follow(self) -> None:
+        ref = self.node.ref
+        address = Address(ref.id, ref.host, ref.place, self._mesh)
+        try:
+            async with self.coordinator.stream_one("join", address) as orders:
+                async for retain in orders:
+                    self._has_joined.set()
+                    self._close(self._unused(retain) if retain else [])
+        except MeshError as error:
+            self._death = error.with_traceback(None)
+        finally:
+            self._death = self._death or ActorDied("it has been closed")
+            self._close(self.snapshots)
+            self._relays.clear()
+            self.layouts = {}
+            self._stop()
+
+    def _unused(self, retain: Retain) -> list[Snapshot]:
+        ours = (each for each in self.snapshots if each.rank == retain.rank)
+        return [each for each in ours if each.id <= retain.last and each.id not in retain.ids]
+
+    def _close(self, snapshots: list[Snapshot]) -> None:
+        self.snapshots = [each for each in self.snapshots if each not in snapshots]
+        for snapshot in snapshots:
+            snapshot.close()
