@@ -1,7 +1,7 @@
 """Generate programs and faults from seeds, run them in the simulator, and check the guarantees.
 
 Each seed gives a program of sends, one around a barrier or a split, a graph, a shuffle, a pool,
-a job that loses hosts, and a pipeline that is left while it is busy.
+a job that loses hosts, a pipeline that is left while it is busy, and weights that are pulled.
 
 python -m fuzz.sweep --seeds 300        seeds 0 to 299
 python -m fuzz.sweep --seconds 60       random seeds, for a minute
@@ -22,7 +22,7 @@ import sys
 import time
 import traceback
 
-from fuzz import epochs, exits, graphs, hosts, invariants, pools, programs, shuffles
+from fuzz import epochs, exits, graphs, hosts, invariants, pools, programs, shuffles, weights
 from meshcore.testing import simulate
 
 
@@ -45,6 +45,7 @@ PROGRAMS = {
     "hosts": hosts.run_seed,
     "pools": pools.run_seed,
     "shuffles": shuffles.run_seed,
+    "weights": weights.run_seed,
 }
 
 

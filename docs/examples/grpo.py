@@ -23,7 +23,7 @@ from pathlib import Path
 import torch
 from torch.distributed import checkpoint, fsdp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, logging
 
 import meshcore
 from meshcore.launch import SSH, Local, Slurm, torch_env
@@ -109,6 +109,7 @@ class Trainer(meshcore.Actor):
         self.device, self.dtype = choose_device(args)
         torch.distributed.init_process_group("nccl" if args.gpus else "gloo")
         self.args, self.weights, self.rank = args, weights.blocking, meshcore.current_actor().rank
+        logging.disable_progress_bar()
         self.model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
         mesh = torch.distributed.init_device_mesh(self.device, (args.trainers,))
         policy = fsdp.MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32)

@@ -7,8 +7,8 @@
    pull proves that all of it was of one version.
 3. A rank has at most `keep` + 1 snapshots. To make room, the oldest version that nobody reads goes
    early. If there is none, the rank waits.
-4. A draft loses a rank's part when the actor that gave it ends, so that a successor which has gone
-   back to a checkpoint is never joined with it.
+4. When a publisher ends, the drafts lose its parts, and those of whoever made the last version with
+   it. They may all go back to a checkpoint, and must not be joined with what came before.
 5. A pull is sent only to earlier pulls, so relays never wait in a cycle.
 """
 
@@ -20,7 +20,7 @@ from meshcore import Loan
 from meshcore._base.errors import InvalidValue
 from meshcore._base.waits import name_ranks
 from meshcore.weights._layouts import Layout, find_flaw
-from meshcore.weights._messages import RELAYS_KEPT, Address, Retain, Source
+from meshcore.weights._messages import RELAYS_KEPT, Address, Retain, Source, Turn
 
 _MOST_RELAYS = 32  # that one pull is told of
 
@@ -73,6 +73,7 @@ class Catalog:
         self._tell = tell
         self._retired: list[Version] = []
         self._homes: dict[int, str] = {}  # the node from which each rank last published
+        self._authors: set[Hashable] = set()  # of the last version that was completed
         self._last_id = 0
         self._checked: list[bytes] = []  # the layouts that were last found to be whole
 
@@ -81,9 +82,9 @@ class Catalog:
     def prepare(self, rank: int, number: int, author: Hashable) -> None:
         """Give up the drafts which this shows will never be completed."""
         for version in self.kept[-1:]:
-            if version.number >= number and version.parts[rank].author == author:
+            if version.number > number and version.parts[rank].author == author:
                 raise InvalidValue(
-                    f"version {number} is not above {version.number}, which rank {rank} has "
+                    f"version {number} is below {version.number}, which rank {rank} has "
                     "published; if your steps can go back, count the versions apart from them"
                 )
         for draft in list(self.drafts.values()):
@@ -107,17 +108,22 @@ class Catalog:
 
     def begin(
         self, rank: int, number: int, address: Address, author: Hashable, layout: Layout
-    ) -> tuple[Version, Retain]:
-        """The last rank to do so shows whether the version is whole. Its id is `Retain.last`."""
+    ) -> tuple[Version | None, Turn]:
+        """The last rank to do so shows whether the version is whole."""
+        home, self._homes[rank] = self._homes.get(rank), address.node
+        if home is not None and home != address.node:
+            self._tell(home, self._retain(rank, home))
         self._last_id += 1
-        self._homes[rank] = address.node
         retain = self._retain(rank, address.node)
+        for version in self.kept[-1:]:
+            if version.number == number and version.parts[rank].author == author:
+                return None, Turn(retain, repeats=version.parts[rank].id)
         draft = self.drafts.setdefault(number, Version(number))
         draft.parts[rank] = Part(self._last_id, address, author, layout)
         if len(draft.parts) == self.size and (flaw := self._find_flaw(draft)):
             draft.flaw = self.trouble = f"version {number} was refused: {flaw}"
             del self.drafts[number]
-        return draft, retain
+        return draft, Turn(retain)
 
     def commit(self, draft: Version, rank: int, loan: Loan) -> None:
         if self.drafts.get(draft.number) is not draft or rank not in draft.parts:
@@ -130,6 +136,7 @@ class Catalog:
             for version in [version for version in self.kept if version not in staying]:
                 self._retire(version)
             self.kept, self.latest, self.trouble = staying, draft.number, ""
+            self._authors = {part.author for part in draft.parts.values()}
 
     def withdraw(self, draft: Version, rank: int) -> None:
         if self.drafts.get(draft.number) is draft:
@@ -199,13 +206,16 @@ class Catalog:
 
     def lose_author(self, author: Hashable, how: str) -> None:
         """Its snapshots are its process's, so the versions that are whole stay."""
+        stale: set[Hashable] = {author}
+        if author in self._authors:
+            stale, self._authors = self._authors, set()
         for version in list(self._versions()):
             for rank, part in list(version.parts.items()):
-                if part.author == author:
+                if part.author in stale and self.drafts.get(version.number) is version:
+                    self.trouble = f"version {version.number} was given up, since {author} {how}"
+                    self.withdraw(version, rank)
+                elif part.author == author:
                     part.author = None
-                    if self.drafts.get(version.number) is version:
-                        self.trouble = f"rank {rank}, {author}, {how}"
-                        self.withdraw(version, rank)
 
     def lose_node(self, node: str, how: str) -> None:
         for version in list(self._versions()):

@@ -21,7 +21,7 @@ from meshcore._lowlevel import Caller, current_caller
 from meshcore.weights._catalog import Catalog, Pull, Version
 from meshcore.weights._errors import WeightsError, WeightsTimeout
 from meshcore.weights._layouts import Layout
-from meshcore.weights._messages import Address, Lease, Retain
+from meshcore.weights._messages import Address, Lease, Retain, Turn
 
 CLOSED = "the block of open_weights has ended"
 
@@ -69,7 +69,7 @@ class WeightsCoordinator(Actor):
     @endpoint(concurrent=True)
     async def reserve(
         self, node: str, rank: int, number: int, layout: Layout, seconds: float
-    ) -> AsyncIterator[Retain]:
+    ) -> AsyncIterator[Turn]:
         """A rank's turn to take a snapshot, which it then commits."""
         catalog, caller, at = self._catalog, current_caller(), anyio.current_time() + seconds
 
@@ -90,11 +90,11 @@ class WeightsCoordinator(Actor):
             self._freed.notify()
             await self._wait(lambda: catalog.make_room(rank, node), self._freed, at, for_room)
             address = self._address_of(node)
-            draft, retain = catalog.begin(rank, number, address, caller, self._intern(layout))
+            draft, turn = catalog.begin(rank, number, address, caller, self._intern(layout))
             self._turns[rank] = draft
-            if draft.flaw:
+            if draft is not None and draft.flaw:
                 raise InvalidValue(draft.flaw)
-            yield retain
+            yield turn
             await anyio.sleep_forever()
         finally:
             if (begun := self._turns.pop(rank)) is not None:

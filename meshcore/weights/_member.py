@@ -69,6 +69,12 @@ class Member(Actor):
         if self._death is not None:
             raise ActorDied(str(self._death))
 
+    def snapshot(self, id: int) -> Snapshot:
+        for each in self.snapshots:
+            if each.id == id:
+                return each
+        raise WeightsError("the snapshot has been dropped")
+
     async def claim(self, retain: Retain, packing: Packing) -> Snapshot:
         """A snapshot that nobody reads, for the version that is being published."""
         spare = self._unused(retain)
@@ -109,9 +115,7 @@ class Member(Actor):
 
     @endpoint(concurrent=True)
     async def read_snapshot(self, id: int, pieces: list[tuple[int, Box]]) -> list[Any]:
-        snapshot = next((each for each in self.snapshots if each.id == id), None)
-        if snapshot is None:
-            raise WeightsError("its snapshot has been dropped")
+        snapshot = self.snapshot(id)
         copying, shards = Copying(self.node.copier, {}), snapshot.layout.shards
         return self._served(
             [

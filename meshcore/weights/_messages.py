@@ -27,6 +27,16 @@ class Retain(msgspec.Struct, frozen=True):
     ids: frozenset[int]
 
 
+class Turn(msgspec.Struct, frozen=True):
+    """A rank may take a snapshot, whose id is `retain.last`.
+
+    If it has given its part of that version already, `repeats` is the id of that one.
+    """
+
+    retain: Retain
+    repeats: int | None = None
+
+
 class Source(msgspec.Struct, frozen=True):
     """A publisher's snapshot, which has a rank and a loan, or else another process's pull."""
 

@@ -65,12 +65,12 @@ class Planner:
     def from_publishers(self, piece: Piece) -> Iterator[Piece]:
         return self._cover(piece.local, piece.box, self._publishers)
 
-    def split(self, pieces: Iterable[Piece], most: int) -> list[Piece]:
+    def split(self, pieces: Iterable[Piece], most: int | None = None) -> list[Piece]:
         """Into those of at most so many bytes, in the order in which every puller takes them."""
         small = [
             Piece(piece.local, box, piece.source, piece.shard)
             for piece in pieces
-            for box in piece.box.split(most // self.shard_of(piece).itemsize)
+            for box in piece.box.split((most or BATCH) // self.shard_of(piece).itemsize)
         ]
         return sorted(small, key=lambda piece: (piece.local, piece.box.start))
 

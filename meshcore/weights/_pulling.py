@@ -22,10 +22,11 @@ from meshcore._memory.gpu import region_of
 from meshcore._memory.regions import Region as Memory
 from meshcore.weights import _relay
 from meshcore.weights._copying import Copy, Copying, can_view
+from meshcore.weights._errors import WeightsError
 from meshcore.weights._layouts import Layout
 from meshcore.weights._member import Member
 from meshcore.weights._messages import Lease, Source
-from meshcore.weights._plans import BATCH, Piece, Planner
+from meshcore.weights._plans import Piece, Planner
 from meshcore.weights._relay import Relay
 from meshcore.weights._values import Local, Values
 
@@ -116,14 +117,15 @@ class Pulling:
                 on_host |= dict.fromkeys(planner.split([piece], _MAPPED_PIECE), memory)
             else:
                 on_gpus[piece] = memory
-        return on_host, on_gpus, planner.split(rest, BATCH)
+        return on_host, on_gpus, planner.split(rest)
 
     async def _copy_mapped(
         self, on_host: dict[Piece, Memory], on_gpus: dict[Piece, Memory]
     ) -> None:
         await self._load(on_gpus.items(), CUDA_IPC, is_whole_shard=True)
         for source in {piece.source for piece in on_gpus}:
-            self._buffers[source].check_lender_lives()
+            with self._asking(source):
+                self._buffers[source].check_lender_lives()
         self._relay.land((piece.local, piece.box) for piece in on_gpus)
         for piece, memory in on_host.items():
             await self._load([(piece, memory)], SHM, is_whole_shard=True)
@@ -137,7 +139,7 @@ class Pulling:
                 await self._from_publisher(batch)
             elif lacking := await self._from_relay(batch):
                 again = [new for piece in lacking for new in planner.from_publishers(piece)]
-                for other in planner.batch(planner.split(again, BATCH)):
+                for other in planner.batch(planner.split(again)):
                     await self._from_publisher(other)
             self._relay.land((piece.local, piece.box) for piece in batch)
 
@@ -195,7 +197,10 @@ class Pulling:
     def _asking(self, source: int) -> Iterator[None]:
         """If the wait is cut short it stays on record, for the error."""
         self._asked[source] += 1
-        yield
+        try:
+            yield
+        except MeshError as error:
+            raise WeightsError(f"{self._sources[source]} did not give its part: {error}") from error
         self._asked[source] -= 1
 
     async def _load(

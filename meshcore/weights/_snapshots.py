@@ -14,7 +14,7 @@ import msgspec
 from meshcore import Loan, MeshError, lend, shared_empty
 from meshcore._base.errors import InvalidValue
 from meshcore._lowlevel import Device
-from meshcore._memory.copier import Copier, Disposal
+from meshcore._memory.copier import SLICE, Copier, Disposal
 from meshcore._memory.copying import failing
 from meshcore._memory.gpu import region_of
 from meshcore._memory.libraries import RawArray
@@ -116,6 +116,20 @@ class Snapshot:
                 for local, shard in packing.to_copy
             ]
         )
+
+    async def equals(self, other: "Snapshot", copying: Copying) -> bool:
+        if self.layout.digest != other.layout.digest:
+            return False
+        for shard in self.layout.shards:
+            for box in shard.box.split(SLICE // shard.itemsize) if shard.nbytes else ():
+                await anyio.lowlevel.checkpoint()
+                ours, theirs = [
+                    await copying.items_in(each.memory_of(shard), shard, box)
+                    for each in (self, other)
+                ]
+                if (ours != theirs).any():
+                    return False
+        return True
 
     def memory_of(self, shard: Shard) -> Memory:
         return self._buffers[shard.buffer].part(shard.start, shard.nbytes)

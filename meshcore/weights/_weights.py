@@ -23,6 +23,7 @@ from meshcore.weights._snapshots import Packing
 from meshcore.weights._values import Values
 
 MAX_PUBLISHERS, MAX_KEEP, MAX_VERSION = 1 << 20, 1000, (1 << 63) - 1
+_GONE = f"{CLOSED}, or its process has"
 
 
 @attrs.frozen
@@ -66,7 +67,7 @@ class Weights(Handle["blocking.Weights"]):
 
         Args:
             arrays: Each is an array, a number, a `DTensor`, a `Region` or a list of those.
-            version: Above the last one that this actor has published.
+            version: Above this actor's last. Giving that again does nothing, if it is unchanged.
             rank: From 0 to `publishers` - 1. It may be left out if there is only one.
             dtype: A floating type, to which the floating arrays are cast.
 
@@ -87,10 +88,17 @@ class Weights(Handle["blocking.Weights"]):
         ):
             await member.wait_until_joined()
             asked = member.node.ref.id, rank, version, packing.layout, _left(deadline)
-            async with coordinator.stream_one("reserve", *asked) as turn:
-                snapshot = await member.claim(await anext(turn), packing)
+            async with coordinator.stream_one("reserve", *asked) as turns:
+                turn = await anext(turns)
+                earlier = member.snapshot(turn.repeats) if turn.repeats else None
+                snapshot = await member.claim(turn.retain, packing)
                 await snapshot.fill(packing, copying)
-                await coordinator.call_one("commit", rank, snapshot.id, snapshot.loan)
+                if earlier is None:
+                    await coordinator.call_one("commit", rank, snapshot.id, snapshot.loan)
+                elif not await snapshot.equals(earlier, copying):
+                    raise InvalidValue(
+                        f"rank {rank} has published other values as version {version}"
+                    )
 
     async def pull_into(
         self, arrays: Mapping[Any, Any], *, version: int | None = None, timeout: float | None = 60
@@ -126,7 +134,7 @@ class Weights(Handle["blocking.Weights"]):
         try:
             number: int | None = await self._coordinator.call_one("latest")
         except ActorDied as error:
-            raise WeightsError(f"{CLOSED}, or its process has: {error}") from error
+            raise WeightsError(f"{_GONE} ({error})") from error
         return number
 
     def statistics(self) -> WeightsStatistics:
@@ -152,16 +160,18 @@ def _bounded(deadline: Deadline, describe: Callable[[], tuple[str, str, bool]]) 
             yield
     except (MeshError, TimeoutError) as error:
         what, awaited, mixed = describe()
-        if isinstance(error, UsageError) and not awaited and not mixed:
+        if isinstance(error, UsageError) and not mixed:
             raise
         cls, why = WeightsError, str(error)
         if isinstance(error, TimeoutError):
             cls, what = WeightsTimeout, f"{what} within {deadline.timeout:g} s"
             late = awaited or "the coordinator"
             why = why or f"it was waiting for {late}, which may be busy, stopped or far"
+        elif isinstance(error, ActorDied):
+            why = f"{_GONE} ({error})"
         state = ". The arrays are now a mix of versions; pull again" if mixed else ""
-        cause = None if isinstance(error, WeightsError | TimeoutError) else error
-        raise cls(f"{what}: {why}{state}", mixed) from cause
+        cause = error.__cause__ if isinstance(error, WeightsError) else error
+        raise cls(f"{what}: {why}{state}", mixed) from (None if cls is WeightsTimeout else cause)
 
 
 def open_weights(

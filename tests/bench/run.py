@@ -46,6 +46,10 @@ CONTENDERS = {
     "meshcore/shuffle": ["shuffle.py", "meshcore"],
     "dask/shuffle": ["shuffle.py", "dask"],
     "ray/shuffle": ["shuffle.py", "ray"],
+    "meshcore/weights": ["weights.py", "meshcore"],
+    "torchstore": ["weights.py", "torchstore"],
+    "gloo": ["weights.py", "gloo"],
+    "checkpoint": ["weights.py", "dcp"],
 }
 PEERS = {"xoscar": "xoscar", "monarch": "torchmonarch", "ray": "ray"}
 JOBS = {  # the unit, and how many times better than the best peer meshcore is meant to be
@@ -112,6 +116,9 @@ JOBS = {  # the unit, and how many times better than the best peer meshcore is m
     "check 100,000 operations": ("ms", None),
     "shuffle 205 MiB": ("s", None),
     "shuffle 2 GiB": ("s", None),
+    "weights": ("ms", None),
+    "weights, the first": ("ms", None),
+    "weights received": ("% of a rank's own", None),
 }
 SHARES = [  # for a job, the share of another's speed that a contender is meant to reach
     ("one call", "meshcore", "floor", 1 / 1.5),
@@ -146,6 +153,7 @@ SHARES = [  # for a job, the share of another's speed that a contender is meant 
     ),
     ("shuffle 2 GiB", "meshcore/shuffle", "dask/shuffle", 2),
     ("shuffle 2 GiB", "meshcore/shuffle", "ray/shuffle", 2),
+    *(("weights", "meshcore/weights", peer, 2) for peer in ("torchstore", "gloo", "checkpoint")),
 ]
 AGAINST_ITSELF = [  # the share of its own speed at another job that a contender is meant to reach
     ("blocking call", "meshcore/sizes", "awaited call", 1 / 2.5),

@@ -206,6 +206,9 @@ class Array:
         return Array(self._ghost().transpose(axes), self.device, self._owner)
 
     def __setitem__(self, index, source):
+        if source.dtype != self.dtype:  # by way of the host, having no kernels
+            cast, to = np.array(source.numpy(), self.dtype), self[index]
+            return to._copy(to.address, to.strides, cast.ctypes.data, cast.strides, wait=True)
         self[index]._copy(self[index].address, self[index].strides, source.address, source.strides)
 
     def fill(self, byte):

@@ -11,7 +11,7 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fuzz import epochs, exits, graphs, hosts, pools, shuffles, targets
+from fuzz import epochs, exits, graphs, hosts, pools, shuffles, targets, weights
 from fuzz.sweep import run_seed
 from meshcore._actors.client.responses import Responses
 from meshcore._actors.client.sending import ClientCall
@@ -66,7 +66,7 @@ def test_the_sweep_of_barriers_and_splits(seeds):  # G5, G6
 
 @pytest.mark.parametrize("seeds", batches(10, 100))
 @pytest.mark.parametrize(
-    "library", [exits, graphs, hosts, pools, shuffles], ids=lambda it: it.__name__
+    "library", [exits, graphs, hosts, pools, shuffles, weights], ids=lambda it: it.__name__
 )
 def test_the_sweep_of_a_library(library, seeds):  # G2, G3, G5, G6
     tallies = [library.run_seed(seed) for seed in seeds]

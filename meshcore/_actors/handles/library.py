@@ -67,13 +67,19 @@ class MeshInfo:
         return [one for one, target in targets if target.routes[target.ranks[0]] in routes]
 
 
-class _InActor(Call):
-    LOAD = 0  # it is idle for most of a long life
+class TerseCall(Call):
+    """The text of its `ActorDied` is just who died, and how."""
 
     __slots__ = ()
 
     def missed(self, subcall: SubCall, reason: str, *, maybe_ran: bool) -> None:
         self.raised(subcall, ActorDied(f"{subcall.who} {reason}"))
+
+
+class _InActor(TerseCall):
+    LOAD = 0  # it is idle for most of a long life
+
+    __slots__ = ()
 
 
 async def run_in_actor(

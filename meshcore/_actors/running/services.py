@@ -8,9 +8,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from meshcore._actors.client.calls import Call
 from meshcore._actors.client.subcalls import SubCall
 from meshcore._actors.endpoints import Actor
+from meshcore._actors.handles.library import TerseCall
 from meshcore._actors.handles.meshes import ActorMesh, view_of
 from meshcore._actors.model.context import contexts_var, node_var, priority_var
 from meshcore._actors.model.messages import NODE_SERVICE
@@ -49,7 +49,7 @@ class NodeInfo:
         return cell.mesh, functools.partial(cell.stop, reason, drain=False)
 
 
-class _Fetch(Call):
+class _Fetch(TerseCall):
     __slots__ = ("path",)
 
     def answered(self, subcall: SubCall, inbound: InboundPayload) -> None:
@@ -59,7 +59,7 @@ class _Fetch(Call):
 
 
 async def fetch(one: ActorMesh[Any], method: str, *args: object) -> tuple[Any, str]:
-    """As `call_one`, and the path by which the result's arrays came."""
+    """As `call_one`, with terse errors. It also gives the path by which the arrays came."""
     call = _Fetch(view_of(one).target, method, args, {})
     await call.run()
     return call.only_result(), call.path
