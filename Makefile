@@ -47,6 +47,7 @@ test-gpu: .venv-gpu/.test
 
 bench-gpu: .venv-gpu/.test
 	.venv-gpu/bin/python -m tests.bench.gpu
+	.venv-gpu/bin/python -m tests.bench.gpu_weights
 
 lint: .venv/.test
 	.venv/bin/ruff check .
@@ -64,8 +65,10 @@ fuzz: .venv/.test-all
 # meshcore is installed as a user would have it, compiled like its peers, not from the checkout.
 bench: bench-release
 	.venv-bench/bin/python $(INSTALL) ".[bench]"
+	.venv-bench/bin/python $(INSTALL) --no-deps pygtrie torchstore  # which pins a torch for CUDA
 	.venv-bench/bin/python tests/bench/run.py --save .venv-bench/results.json
 	.venv-bench/bin/python tests/bench/encryption.py
+	unshare -rm sh -c 'mount -t tmpfs run /run && exec .venv-bench/bin/python -m tests.bench.replicas'
 
 bench-release: .venv-bench/bin/python
 	.venv-bench/bin/python $(INSTALL) .

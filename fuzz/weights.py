@@ -146,7 +146,7 @@ def run_seed(seed):
     ledger = Ledger.current = Ledger(seed)
     faults = Faults(delay=0.5, reset=ledger.chance.choice([0, 0.002]))
     with (
-        mock.patch.object(_plans, "BATCH", 1024),  # so that a pull has many steps
+        mock.patch.object(_plans, "_LARGEST", 1024),  # so that a pull has many steps
         mock.patch.object(_relay, "_BLOCK", 512),
         contextlib.redirect_stderr(io.StringIO()) as output,
     ):

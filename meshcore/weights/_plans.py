@@ -1,6 +1,7 @@
 """Which source gives which box of a puller's arrays."""
 
 import difflib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import msgspec
@@ -12,7 +13,8 @@ from meshcore.weights._layouts import Layout, Shard
 from meshcore.weights._messages import Source
 from meshcore.weights._values import Local
 
-BATCH = 1 << 20  # bytes: small, since each relay in a chain is one behind the last
+# Each relay of a chain is a few batches behind the last, so a batch is a small share of its pull.
+_BATCHES, _SMALLEST, _LARGEST = 128, 256 << 10, 1 << 20
 
 
 class Piece(msgspec.Struct, frozen=True):
@@ -32,6 +34,8 @@ class Planner:
         self._sources = sources
         self._layouts = [layouts[source.digest] for source in sources]
         self._publishers = [at for at, source in enumerate(sources) if source.rank is not None]
+        share = sum(local.shard.nbytes for local in locals) // _BATCHES
+        self._batch = min(max(share, _SMALLEST), _LARGEST)  # bytes
         self._published: dict[str, Shard] = {}
         for layout in {self._layouts[at] for at in self._publishers}:
             self._published |= {key: layout.shards[some[0]] for key, some in layout.by_key.items()}
@@ -70,22 +74,27 @@ class Planner:
         small = [
             Piece(piece.local, box, piece.source, piece.shard)
             for piece in pieces
-            for box in piece.box.split((most or BATCH) // self.shard_of(piece).itemsize)
+            for box in piece.box.split((most or self._batch) // self.shard_of(piece).itemsize)
         ]
         return sorted(small, key=lambda piece: (piece.local, piece.box.start))
 
     def batch(self, pieces: Iterable[Piece]) -> list[list[Piece]]:
-        """Each is one request to one source."""
+        """Each is one request to one source.
+
+        A relay answers once all of a batch has landed, so its pieces must be close in the order.
+        """
         batches: list[list[Piece]] = []
-        last: dict[int, tuple[list[Piece], int]] = {}  # by source, and how full it is
+        last: dict[int, tuple[list[Piece], int]] = {}  # by source, and where that began
+        in_all, by_source = 0, Counter[int]()  # bytes so far
         for piece in pieces:
             size = piece.box.size * self.shard_of(piece).itemsize
-            batch, total = last.get(piece.source, ([], BATCH))
-            if total + size > BATCH:
-                batches.append(batch := [])
-                total = 0
-            batch.append(piece)
-            last[piece.source] = batch, total + size
+            at = in_all if self._sources[piece.source].rank is None else by_source[piece.source]
+            if piece.source not in last or at + size > last[piece.source][1] + self._batch:
+                batches.append([])
+                last[piece.source] = batches[-1], at
+            last[piece.source][0].append(piece)
+            in_all += size
+            by_source[piece.source] += size
         return batches
 
     def _cover(self, index: int, box: Box, sources: Iterable[int]) -> Iterator[Piece]:

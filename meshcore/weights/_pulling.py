@@ -8,7 +8,7 @@ A relay that fails, or is silent for too long, is given up for the publishers (G
 """
 
 import contextlib
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
@@ -30,7 +30,9 @@ from meshcore.weights._plans import Piece, Planner
 from meshcore.weights._relay import Relay
 from meshcore.weights._values import Local, Values
 
-_IN_FLIGHT = 8  # batches
+# Batches. More from one source would wait for room on its link, and leave that in any order, which
+# puts each relay of a chain a whole window behind the last.
+_IN_FLIGHT, _FROM_ONE = 8, 4
 _MAPPED_PIECE = 16 << 20  # so that a relay's readers do not wait for the whole of a large array
 
 
@@ -54,6 +56,7 @@ class Pulling:
         self._silent: list[str] = []
         self._batches: deque[list[Piece]] = deque()
         self._asked = Counter[int]()
+        self._windows = defaultdict[int, anyio.Semaphore](lambda: anyio.Semaphore(_FROM_ONE))
 
     @property
     def awaited(self) -> str:
@@ -157,12 +160,14 @@ class Pulling:
             else:
                 await self._load([(piece, memory)], UCX)
         if rest:
-            items, path = await self._ask("read_snapshot", rest)
+            async with self._windows[rest[0].source]:
+                items, path = await self._ask("read_snapshot", rest)
             await self._load(zip(rest, map(Memory.of, items), strict=True), path)
 
     async def _from_relay(self, batch: list[Piece]) -> list[Piece]:
         """It gives those that the relay did not."""
-        items, path = await self._ask_relay(batch)
+        async with self._windows[batch[0].source]:
+            items, path = await self._ask_relay(batch)
         got = {
             it: Memory.of(each) for it, each in zip(batch, items, strict=False) if each is not None
         }

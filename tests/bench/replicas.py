@@ -15,15 +15,13 @@ from meshcore.weights import open_weights
 from tests.bench import transformer
 from tests.launch.network import network
 
-REPLICAS, ROUNDS, TARGET = 8, 3, 1.5
+REPLICAS, TARGET = 8, 1.5
 MEGABITS = 200  # so that the links are the limit, and not two cores that play nine hosts
-SIZES = {"layers": 4, "vocabulary": 8192}
 
 
 class Rank(meshcore.Actor):
-    def __init__(self, is_trainer):
+    def __init__(self, **options):
         self.rank = meshcore.current_actor().rank % 2
-        options = {"is_trainer": is_trainer, **SIZES}
         self.state = transformer.regions(self.rank, lambda shape: np.ones(shape, "u2"), **options)
 
     @meshcore.endpoint
@@ -34,7 +32,7 @@ class Rank(meshcore.Actor):
 
     @meshcore.endpoint
     async def pull(self, weights):
-        await weights.pull_into(self.state)
+        await weights.pull_into(self.state, timeout=300)
 
     @meshcore.endpoint
     async def check(self, version):
@@ -54,15 +52,16 @@ def throttle(hosts):
         subprocess.run(["tc", "qdisc", "add", "dev", f"to{at}", *limit], check=True)
 
 
-def main(hosts):
+def compare(hosts, rounds, **model):
     launcher = Command("ip netns exec {host}", hosts)
     with (
         meshcore.open_procs(2 * len(hosts), launcher=launcher) as procs,
         open_weights(2) as weights,
     ):
-        trainers, generators = procs[:2].spawn(Rank, True), procs[2:].spawn(Rank, False)
+        trainers = procs[:2].spawn(Rank, is_trainer=True, **model)
+        generators = procs[2:].spawn(Rank, is_trainer=False, **model)
         times, shares = {1: [], REPLICAS: []}, []
-        for version, count in enumerate([*times] * ROUNDS, 2):
+        for version, count in enumerate([*times] * rounds, 2):
             some = generators[: 2 * count]
             before, start = some.call(Rank.bytes_received), time.perf_counter()
             trainers.call(Rank.publish, weights, version)
@@ -74,13 +73,13 @@ def main(hosts):
     for count, some in times.items():
         print(f"  {count}: {statistics.median(some):.2f} s ({min(some):.2f} to {max(some):.2f})")
     ratio = statistics.median(times[REPLICAS]) / statistics.median(times[1])
-    print(
-        f"  {ratio:.2f}x the time; the target of {TARGET}x is {'met' if ratio <= TARGET else 'MISSED'}"
-    )
+    verdict = "met" if ratio <= TARGET else "MISSED"
+    print(f"  {ratio:.2f}x the time; the target of {TARGET}x is {verdict}")
     print(f"  a rank's links brought it at most {max(shares):.1%} of its own shards' bytes")
 
 
 if __name__ == "__main__":
     with network(1 + REPLICAS) as hosts:
         throttle(hosts)
-        main(list(hosts))
+        compare(list(hosts), rounds=1)
+        compare(list(hosts), rounds=3, layers=4, vocabulary=8192)

@@ -20,9 +20,10 @@ def parameters(layers=LAYERS, vocabulary=VOCABULARY):
     yield "norm", (HIDDEN,), None
 
 
-def shards(rank, *, is_trainer, **sizes):
+def shards(rank, *, is_trainer, shrink=1, **sizes):
     """For one of two ranks: each key, the whole's shape, the axis, and its own offset and shape."""
     for key, whole, axis in parameters(**sizes):
+        whole = tuple(max(length // shrink, 2) for length in whole)
         axis, offset, shape = 0 if is_trainer else axis, [0] * len(whole), list(whole)
         if axis is not None:
             shape[axis] //= 2

@@ -6,6 +6,7 @@ An update runs from when the trainers are told until both generators have it all
 import asyncio
 import contextlib
 import functools
+import inspect
 import os
 import shutil
 import statistics
@@ -71,7 +72,7 @@ class Model:
                 )
 
     def save(self, folder):
-        writer = checkpoint.FileSystemWriter(folder, sync_files=False)
+        writer = checkpoint.FileSystemWriter(folder, sync_files=False, overwrite=True)
         checkpoint.save(self.state, storage_writer=writer, process_group=self.group)
 
     def load(self, folder):
@@ -129,12 +130,30 @@ async def in_meshcores_actors(way, folder):
         return await measure(trainers, generators, update) | extras
 
 
+def mend_torchstore():
+    """The Monarch that it pins needs CUDA's driver. Later ones refuse a mix of sync and async."""
+    import torchstore
+
+    def as_async(method):
+        @functools.wraps(method)
+        async def wrapper(*args, **kwargs):
+            return method(*args, **kwargs)
+
+        return wrapper
+
+    for each in vars(torchstore.controller.Controller).values():
+        if hasattr(each, "_method") and not inspect.iscoroutinefunction(each._method):
+            each._method = as_async(each._method)
+
+
 async def with_torchstore(folder):
     import torchstore
     from monarch.actor import Actor, current_rank, endpoint, this_host
+    from weights import Model, mend_torchstore  # by name, since Monarch cannot pickle this script's
 
     class Rank(Actor):
         def __init__(self, first):
+            mend_torchstore()
             os.environ["LOCAL_RANK"] = os.environ["RANK"] = str(current_rank().rank)
             self.model = Model(first + current_rank().rank, f"{folder}/rendezvous")
 
@@ -154,6 +173,7 @@ async def with_torchstore(folder):
         await trainers.put.call()
         await generators.get.call()
 
+    mend_torchstore()
     procs = [this_host().spawn_procs(per_host={"gpus": 2}) for _ in range(2)]
     await torchstore.initialize(2, torchstore.LocalRankStrategy(), mesh=procs[0])
     trainers, generators = (procs[at].spawn(f"side{at}", Rank, 2 * at) for at in range(2))

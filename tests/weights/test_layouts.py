@@ -99,7 +99,7 @@ def test_any_sharding_fills_any_other(job):
                 await readers[1::2].call(Worker.run, fill, weights)
 
     with pytest.MonkeyPatch.context() as patch:  # so that small arrays go in many pieces
-        patch.setattr("meshcore.weights._plans.BATCH", 48)
+        patch.setattr("meshcore.weights._plans._LARGEST", 48)
         patch.setattr("meshcore.weights._relay._BLOCK", 24)
         patch.setattr("meshcore.weights._copying._SCRATCH", 64)
         simulate(main, seed=seed)

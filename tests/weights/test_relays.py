@@ -12,7 +12,7 @@ from meshcore.launch import Local
 from meshcore.testing import current_simulation
 from meshcore.weights import Region, open_weights
 from tests.support import Worker, rank
-from tests.weights.support import MB, items, publish_rows, pull, received, statistics
+from tests.weights.support import MB, grid, half, items, publish_rows, pull, received, statistics
 
 pytestmark = pytest.mark.simulate(seeds=3)
 
@@ -42,6 +42,27 @@ async def test_replicas_that_pull_at_once_form_a_chain():
         assert sorted(await served(pullers, weights)) == [0] * 2 + [2] * 8
 
 
+async def test_small_arrays_that_every_rank_has_do_not_hold_up_a_chain():
+    def model(fill):
+        whole = {f"{layer}.norm": np.full(8, fill, "f4") for layer in range(24)}
+        return whole | {f"{layer}.w": half(grid(2, fill), 1, rank() % 2) for layer in range(24)}
+
+    async def publish(_, version):  # from one rank, since a simulated link has a speed of its own
+        whole = {key: np.ones(value.shape, "f4") for key, value in model(0).items()}
+        await weights.publish({} if rank() else whole, version=version, rank=rank())
+
+    async def seconds(mesh, version):
+        began = trio.current_time()
+        await trainers.call(Worker.run, publish, version)
+        await mesh.call(Worker.run, lambda _: weights.pull_into(model(0), timeout=None))
+        return trio.current_time() - began
+
+    async with published(4) as (weights, trainers, pullers):
+        for mesh in (trainers, pullers):
+            current_simulation().delay(mesh, 0.002)
+        assert await seconds(pullers, 2) < 1.3 * await seconds(pullers[:2], 3)
+
+
 @pytest.mark.parametrize("at_once", [True, False])
 async def test_a_box_crosses_to_a_host_once_whatever_the_layouts(at_once):
     async with published(1) as (weights, trainers, pullers):
@@ -65,7 +86,7 @@ async def test_what_the_user_has_since_changed_is_never_served():
         await pullers[0].call(Worker.run, pull, weights)
         await pullers[0].call(Worker.run, lambda it: it.log[0].__setitem__((300, 7), 1.5))
         assert await pullers[2].call_one(Worker.run, pull, weights) == (1, {1})
-        assert sum(await served(trainers, weights)) == 4 + 1
+        assert sum(await served(trainers, weights)) == 4 + 1 / 4  # one batch
 
 
 async def test_a_relay_does_not_keep_the_users_arrays():
