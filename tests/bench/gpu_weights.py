@@ -2,6 +2,7 @@
 
 The floor is what an update cannot do without: one copy of all the weights, and then another. The
 peer hands each shard over by `torch.multiprocessing`'s queue, and a generator copies its part.
+That takes no snapshot, so the trainers would have to wait for it.
 """
 
 import statistics
@@ -22,27 +23,27 @@ WARM_UP, UPDATES = 4, 7
 class Model:
     """One of two ranks. Each byte of a version is that version's number."""
 
-    def __init__(self, library, rank, is_trainer):
-        self.library, self.rank, self.is_real = library, rank, isinstance(library, Torch)
-        sizes = {} if self.is_real else {"layers": 1, "vocabulary": 8, "shrink": 16}
+    def __init__(self, library, rank, is_trainer, needs_torch=False):
+        is_real = isinstance(library, Torch)
+        self.library, self.rank = library, rank
+        self.device = "cuda" if is_real else "cpu" if needs_torch else None  # or the tests' arrays
+        sizes = {} if is_real else {"layers": 1, "vocabulary": 8, "shrink": 16}
         self.state = transformer.regions(rank, self.make, is_trainer=is_trainer, **sizes)
 
     def make(self, shape):
-        if self.is_real:
-            return torch.zeros(shape, dtype=torch.int16, device="cuda")
+        if self.device:
+            return torch.zeros(shape, dtype=torch.int16, device=self.device)
         return arrays.empty(shape, "i2").fill(0)
 
     def train(self, version):
         for region in self.state.values():
-            region.array.fill_(257 * version) if self.is_real else region.array.fill(version)
+            region.array.fill_(257 * version) if self.device else region.array.fill(version)
         self.library.synchronize()
 
     def check(self, version):
         for key, region in self.state.items():
-            if not (
-                (region.array if self.is_real else region.array.numpy()) == 257 * version
-            ).all():
-                raise AssertionError(f"{key} is not of version {version}")
+            items = region.array if self.device else region.array.numpy()
+            assert (items == 257 * version).all(), f"{key} is not of version {version}"
 
     def copy_from(self, shards):
         for key, theirs in shards.items():
@@ -119,7 +120,7 @@ def by_plain_copies(library):
 
 
 def generate(library, rank, orders, answers):
-    model = Model(library, rank, False)
+    model = Model(library, rank, False, needs_torch=True)
     while order := orders.get():
         getattr(model, order[0])(order[1])
         del order
@@ -141,7 +142,7 @@ def by_torchs_queue(library):
     ]
     for peer in peers:
         peer.start()
-    trainers = [Model(library, rank, True) for rank in range(2)]
+    trainers = [Model(library, rank, True, needs_torch=True) for rank in range(2)]
     result = milliseconds(
         lambda version: [trainer.train(version) for trainer in trainers],
         lambda _: [tell("copy_from", trainer.state) for trainer in trainers],
@@ -158,10 +159,9 @@ if __name__ == "__main__":
     print(f"{library.describe()}\nweights from two ranks to two, ms, the median of {UPDATES}")
     ours = by_meshcore(library)
     print(f"  meshcore {ours:,.1f}")
-    peers = {"two plain copies": by_plain_copies}
-    if isinstance(library, Torch):  # the queue cannot carry the stand-in's arrays
-        peers["torch's queue"] = by_torchs_queue
-    for name, measure in peers.items():
-        print(
-            f"  {name} {(theirs := measure(library)):,.1f}: meshcore has {theirs / ours:.2f}x its speed"
-        )
+    for name, measure in [
+        ("two plain copies", by_plain_copies),
+        ("torch's queue", by_torchs_queue),
+    ]:
+        theirs = measure(library)
+        print(f"  {name} {theirs:,.1f}: meshcore has {theirs / ours:.2f}x its speed")

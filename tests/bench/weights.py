@@ -181,7 +181,7 @@ async def with_torchstore(folder):
 
 
 if __name__ == "__main__":
-    os.environ.update(KEEP_PAGES, GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(KEEP_PAGES, GLOO_SOCKET_IFNAME="lo", TORCHSTORE_RDMA_ENABLED="0")
     way, folder = sys.argv[1], tempfile.mkdtemp(dir="/dev/shm")
     with contextlib.ExitStack() as stack:
         stack.callback(shutil.rmtree, folder)
