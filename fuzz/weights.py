@@ -111,7 +111,7 @@ async def cause_faults(trainers, generators):
         if fault != "kill_host" or (spares := spares - 1) >= 0:
             seconds = [chance.random() * 12] if fault in ("pause", "partition") else []
             getattr(simulation, fault)(victim, *seconds)
-    await trio.sleep(15)
+    await trio.sleep(chance.choice([1, 1, 10]))
 
 
 async def main():
@@ -134,6 +134,7 @@ async def main():
                 nursery.start_soon(keep_calling, generator.try_call, Generator.pull)
             await cause_faults(trainers, generators)
             nursery.cancel_scope.cancel()
+        await trio.sleep(15)  # for the pauses to end
         await training.restart()
         with trio.fail_after(60):  # a lease that was left would stop these
             for _ in range(ledger.keep + 2):

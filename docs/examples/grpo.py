@@ -10,6 +10,7 @@ the job goes on. The folder must be where every host can read it. Give it again 
 """
 
 import argparse
+import itertools
 import json
 import math
 import os
@@ -65,15 +66,15 @@ class Generator(meshcore.Actor):
         self.tokenizer = AutoTokenizer.from_pretrained(args.model)
         config = AutoConfig.from_pretrained(args.model)  # its weights all come from the trainers
         self.model = AutoModelForCausalLM.from_config(config, dtype=dtype).to(self.device).eval()
-        self.weights, self.version = weights.blocking, None
+        self.weights, self.version, self.attempt = weights.blocking, None, None
         print("generating in process", os.getpid())
 
     @meshcore.endpoint
-    def sample(self, seed: int) -> list[Sample]:
-        """A group of answers to one problem."""
-        if self.version is None or self.weights.latest() != self.version:
-            self.version = None  # in case the pull fails half way
-            self.version = self.weights.pull_into(self.model.state_dict())
+    def sample(self, seed: int, attempt: int) -> list[Sample]:
+        """A group of answers to one problem. A new attempt uses old versions' numbers again."""
+        if (attempt, self.weights.latest()) != (self.attempt, self.version):
+            self.attempt = None  # in case the pull fails half way
+            self.version, self.attempt = self.weights.pull_into(self.model.state_dict()), attempt
         torch.manual_seed(seed)
         prompt, answer = make_problem(random.Random(seed))
         start, end = self.tokenizer.encode(prompt), self.tokenizer.eos_token_id
@@ -175,12 +176,12 @@ class Trainer(meshcore.Actor):
                 shutil.rmtree(each)
 
 
-def train(args: argparse.Namespace, trainers, generators) -> None:
+def train(args: argparse.Namespace, trainers, generators, attempt: int) -> None:
     """From the step that the trainers are at, which after a restart is their checkpoint's."""
 
     def ask(step: int) -> list:
         seeds = random.Random(f"{args.seed} {step}").sample(range(1 << 30), args.prompts)
-        return [generators.start_one(Generator.sample, seed) for seed in seeds]
+        return [generators.start_one(Generator.sample, seed, attempt) for seed in seeds]
 
     first, replies = trainers.call(Trainer.progress)[0] + 1, []
     try:
@@ -227,7 +228,6 @@ def main(args: argparse.Namespace) -> None:
     if args.slurm:
         each = math.ceil(args.trainers / args.slurm) + math.ceil(args.generators / args.slurm)
         launcher = Slurm(args.slurm, gpus=math.ceil(each * args.gpus) or None)
-    (args.folder / "samples").mkdir(parents=True, exist_ok=True)
     with (
         meshcore.open_hosts(launcher, preload=PRELOAD) as hosts,
         open_weights(publishers=args.trainers) as weights,
@@ -242,9 +242,9 @@ def main(args: argparse.Namespace) -> None:
         ):
             trainers = procs.spawn(Trainer, args, weights)
             generators = pool.spawn(Generator, args, weights).options(retries=3)
-            while True:
+            for attempt in itertools.count():
                 try:
-                    train(args, trainers, generators)
+                    train(args, trainers, generators, attempt)
                     break
                 except (meshcore.CallError, WeightsError) as error:  # the next call waits for them
                     print("going back to the checkpoint:", error)
@@ -258,19 +258,32 @@ def count(text: str) -> int:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--folder", type=Path, default=time.strftime("runs/%Y%m%d-%H%M%S"))
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rate", type=float, default=1e-5, help="of learning")
-    counts = {"steps": 30, "prompts": 4, "save-every": 10, "trainers": 2, "generators": 2}
-    for name, default in counts.items():
-        parser.add_argument(f"--{name}", type=count, default=default, help=f"default: {default}")
-    parser.add_argument("--gpus", type=float, default=0, help="for each process")
-    parser.add_argument("--slurm", type=count, metavar="NODES")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    for name, kind, default, text in [
+        ("model", str, "HuggingFaceTB/SmolLM2-135M-Instruct", "its name or folder"),
+        ("folder", Path, time.strftime("runs/%Y%m%d-%H%M%S"), "for all that the run makes"),
+        ("seed", int, 0, "of the problems and the samples"),
+        ("rate", float, 1e-5, "the learning rate"),
+        ("steps", count, 30, "in all"),
+        ("prompts", count, 4, f"in a step, each with {GROUP} samples"),
+        ("save-every", count, 10, "steps between checkpoints"),
+        ("trainers", count, 2, "processes"),
+        ("generators", count, 2, "processes"),
+        ("gpus", float, 0, "for each process"),
+        ("slurm", count, None, "nodes to ask Slurm for"),
+    ]:
+        parser.add_argument(f"--{name}", type=kind, default=default, help=f"{text} ({default})")
     parser.add_argument("--ssh", nargs="+", metavar="HOST")
     args = parser.parse_args()
     if args.prompts * GROUP < args.trainers:
         parser.error(f"each prompt gives {GROUP} samples, and each trainer needs one")
     args.folder = args.folder.expanduser().absolute()
+    note = args.folder / "model.txt"
+    if note.exists() and (earlier := note.read_text().strip()) != args.model:
+        parser.error(f"that folder has a run of --model {earlier}")
+    AutoConfig.from_pretrained(args.model)  # which says here, once, if there is no such model
+    (args.folder / "samples").mkdir(parents=True, exist_ok=True)
+    note.write_text(args.model)
     main(args)

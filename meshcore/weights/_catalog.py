@@ -20,7 +20,7 @@ from meshcore import Loan
 from meshcore._base.errors import InvalidValue
 from meshcore._base.waits import name_ranks
 from meshcore.weights._layouts import Layout, find_flaw
-from meshcore.weights._messages import RELAYS_KEPT, Address, Retain, Source, Turn
+from meshcore.weights._messages import RELAYS_KEPT, Address, Retain, Source
 
 _MOST_RELAYS = 32  # that one pull is told of
 
@@ -65,7 +65,6 @@ class Catalog:
     def __init__(self, size: int, keep: int, tell: Callable[[str, Retain], object]) -> None:
         """`tell` has a node free what it will not be reusing."""
         self.size = size
-        self.latest: int | None = None
         self.drafts: dict[int, Version] = {}
         self.kept: list[Version] = []  # the newest last
         self.trouble = ""  # what has gone wrong since a version was last completed
@@ -74,25 +73,38 @@ class Catalog:
         self._retired: list[Version] = []
         self._homes: dict[int, str] = {}  # the node from which each rank last published
         self._authors: set[Hashable] = set()  # of the last version that was completed
+        self._outgoing: int | None = None  # the newest, if it has gone to make room for a draft
         self._last_id = 0
         self._checked: list[bytes] = []  # the layouts that were last found to be whole
 
+    @property
+    def latest(self) -> int | None:
+        if self._outgoing is not None and self.drafts:
+            return self._outgoing
+        return self.kept[-1].number if self.kept else None
+
     # Publishing
 
-    def prepare(self, rank: int, number: int, author: Hashable) -> None:
-        """Give up the drafts which this shows will never be completed."""
-        for version in self.kept[-1:]:
-            if version.number > number and version.parts[rank].author == author:
+    def prepare(self, rank: int, number: int, author: Hashable) -> int | None:
+        """Give up the drafts which this shows will never be whole.
+
+        If `author` has given its part of that very version, this is the id of its snapshot.
+        """
+        if self.kept and (part := self.kept[-1].parts[rank]).author == author:
+            if number == (newest := self.kept[-1].number):
+                return part.id
+            if number < newest:
                 raise InvalidValue(
-                    f"version {number} is below {version.number}, which rank {rank} has "
-                    "published; if your steps can go back, count the versions apart from them"
+                    f"version {number} is below {newest}, which rank {rank} has published; if "
+                    "your steps can go back, count the versions apart from them"
                 )
+        ahead = {rank, *(self.drafts[number].parts if number in self.drafts else ())}
         for draft in list(self.drafts.values()):
             if draft.number >= number:
                 self.withdraw(draft, rank)
-            elif rank not in draft.parts:
-                self.trouble = f"rank {rank} went on to {number} without version {draft.number}"
-                del self.drafts[draft.number]
+            elif skipped := ahead - draft.parts.keys():
+                self._give_up(draft, f"{name_ranks(skipped)} skipped version {draft.number}")
+        return None
 
     def make_room(self, rank: int, node: str) -> bool:
         """Whether there is now room for one more snapshot."""
@@ -102,28 +114,27 @@ class Catalog:
         is_ahead = any(version in held for version in self.drafts.values())
         for version in self.kept[:-1] if is_ahead else self.kept:
             if version in held and not version.leases:
+                if version.number == self.latest:
+                    self._outgoing = version.number
                 self._retire(version)
                 return True
         return False
 
     def begin(
         self, rank: int, number: int, address: Address, author: Hashable, layout: Layout
-    ) -> tuple[Version | None, Turn]:
+    ) -> tuple[Version, Retain]:
         """The last rank to do so shows whether the version is whole."""
         home, self._homes[rank] = self._homes.get(rank), address.node
         if home is not None and home != address.node:
             self._tell(home, self._retain(rank, home))
         self._last_id += 1
         retain = self._retain(rank, address.node)
-        for version in self.kept[-1:]:
-            if version.number == number and version.parts[rank].author == author:
-                return None, Turn(retain, repeats=version.parts[rank].id)
         draft = self.drafts.setdefault(number, Version(number))
         draft.parts[rank] = Part(self._last_id, address, author, layout)
         if len(draft.parts) == self.size and (flaw := self._find_flaw(draft)):
-            draft.flaw = self.trouble = f"version {number} was refused: {flaw}"
-            del self.drafts[number]
-        return draft, Turn(retain)
+            draft.flaw = f"version {number} was refused: {flaw}"
+            self._give_up(draft, draft.flaw)
+        return draft, retain
 
     def commit(self, draft: Version, rank: int, loan: Loan) -> None:
         if self.drafts.get(draft.number) is not draft or rank not in draft.parts:
@@ -135,14 +146,18 @@ class Catalog:
             staying = [*earlier, draft][-self._keep :]
             for version in [version for version in self.kept if version not in staying]:
                 self._retire(version)
-            self.kept, self.latest, self.trouble = staying, draft.number, ""
+            self.kept, self._outgoing, self.trouble = staying, None, ""
             self._authors = {part.author for part in draft.parts.values()}
 
     def withdraw(self, draft: Version, rank: int) -> None:
-        if self.drafts.get(draft.number) is draft:
-            draft.parts.pop(rank, None)
-            if not draft.parts:
-                del self.drafts[draft.number]
+        if self.drafts.get(draft.number) is not draft or rank not in draft.parts:
+            return
+        node = draft.parts.pop(rank).address.node
+        if not draft.parts:
+            del self.drafts[draft.number]
+            self._outgoing = self._outgoing if self.drafts else None
+        if self._homes[rank] != node:
+            self._tell(node, self._retain(rank, node))
 
     def missing(self, draft: Version) -> list[int]:
         done = {rank for rank, part in draft.parts.items() if part.loan is not None}
@@ -178,9 +193,9 @@ class Catalog:
         sources += [
             Source(it.address, it.id, it.layout.digest, rank, it.loan) for rank, it in parts
         ]
-        sources.sort(
-            key=lambda it: (False, it.rank is None) if it.address.host == host else (True,)
-        )
+        near = [it for it in sources if it.address.host == host]
+        near.sort(key=lambda it: it.rank is None)  # a publisher here comes before any relay
+        sources = near + [it for it in sources if it.address.host != host]
         version.leases[node, pull.id] = pull
         if is_relay:
             version.relays[node] = [*version.relays.get(node, []), pull][-RELAYS_KEPT:]
@@ -205,7 +220,7 @@ class Catalog:
     # Deaths
 
     def lose_author(self, author: Hashable, how: str) -> None:
-        """Its snapshots are its process's, so the versions that are whole stay."""
+        """It has ended, or been replaced. The versions that are whole stay, with its process."""
         stale: set[Hashable] = {author}
         if author in self._authors:
             stale, self._authors = self._authors, set()
@@ -230,7 +245,7 @@ class Catalog:
         if lost := [version for version in self.kept if version.is_lost]:
             for version in lost:
                 self._retire(version)
-            self.latest = self.kept[-1].number if self.kept else None
+            self._outgoing = None
 
     # In words
 
@@ -258,6 +273,11 @@ class Catalog:
     def _versions(self) -> Iterator[Version]:
         return itertools.chain(self.drafts.values(), self.kept, self._retired)
 
+    def _give_up(self, draft: Version, why: str) -> None:
+        self.trouble = why
+        for rank in list(draft.parts):
+            self.withdraw(draft, rank)
+
     def _find_flaw(self, draft: Version) -> str | None:
         digests = [draft.parts[rank].layout.digest for rank in range(self.size)]
         if digests != self._checked:
@@ -270,8 +290,8 @@ class Catalog:
         """For each layout, the least read on this host and on another. Equal ones form a chain."""
         best: dict[tuple[bool, bool, bytes], Pull] = {}
         for other in itertools.chain.from_iterable(version.relays.values()):
-            digest = other.layout.digest
-            key = other.address.host != pull.address.host, digest != pull.layout.digest, digest
+            is_far, digest = other.address.host != pull.address.host, other.layout.digest
+            key = is_far, digest != pull.layout.digest, digest  # which sorts the best first
             readers = version.readers[other.link_to(pull)]
             if key not in best or readers < version.readers[best[key].link_to(pull)]:
                 best[key] = other

@@ -21,7 +21,7 @@ from meshcore._lowlevel import Caller, current_caller
 from meshcore.weights._catalog import Catalog, Pull, Version
 from meshcore.weights._errors import WeightsError, WeightsTimeout
 from meshcore.weights._layouts import Layout
-from meshcore.weights._messages import Address, Lease, Retain, Turn
+from meshcore.weights._messages import Address, Lease, Repeat, Retain
 
 CLOSED = "the block of open_weights has ended"
 
@@ -39,11 +39,12 @@ class WeightsCoordinator(Actor):
         self._members: dict[str, _Outbox] = {}
         self._publishers: dict[int, Caller] = {}  # who last did, by rank
         self._watched: set[Caller] = set()
-        self._turns: dict[int, Version | None] = {}  # of the ranks that are publishing
+        self._turns: set[int] = set()  # the ranks that are publishing
+        self._uncommitted: dict[int, Version] = {}  # by rank
         self._layouts = weakref.WeakValueDictionary[bytes, Layout]()
         self._leases: dict[Pull, Caller] = {}
         self._is_closing = self._is_closed = False
-        self._published = Notifier()
+        self._versions_changed = Notifier()
         self._freed = Notifier()
 
     @endpoint(concurrent=True)
@@ -60,7 +61,7 @@ class WeightsCoordinator(Actor):
         finally:
             del self._members[address.node]
             self._catalog.lose_node(address.node, caller.death or "has ended")
-            self._freed.notify()
+            self._changed()
 
     @endpoint(concurrent=True)
     async def latest(self) -> int | None:
@@ -69,7 +70,7 @@ class WeightsCoordinator(Actor):
     @endpoint(concurrent=True)
     async def reserve(
         self, node: str, rank: int, number: int, layout: Layout, seconds: float
-    ) -> AsyncIterator[Turn]:
+    ) -> AsyncIterator[Retain | Repeat]:
         """A rank's turn to take a snapshot, which it then commits."""
         catalog, caller, at = self._catalog, current_caller(), anyio.current_time() + seconds
 
@@ -83,34 +84,36 @@ class WeightsCoordinator(Actor):
 
         self._check_rank(rank, caller)
         await self._wait(lambda: rank not in self._turns, self._freed, at, for_the_turn)
-        self._turns[rank] = None
+        self._turns.add(rank)
         try:
             self._enrol(rank, caller)
-            catalog.prepare(rank, number, caller)
-            self._freed.notify()
-            await self._wait(lambda: catalog.make_room(rank, node), self._freed, at, for_room)
-            address = self._address_of(node)
-            draft, turn = catalog.begin(rank, number, address, caller, self._intern(layout))
-            self._turns[rank] = draft
-            if draft is not None and draft.flaw:
-                raise InvalidValue(draft.flaw)
-            yield turn
+            earlier = catalog.prepare(rank, number, caller)
+            self._changed()
+            if earlier is not None:
+                yield Repeat(earlier)
+            else:
+                await self._wait(lambda: catalog.make_room(rank, node), self._freed, at, for_room)
+                address = self._address_of(node)
+                draft, retain = catalog.begin(rank, number, address, caller, self._intern(layout))
+                self._uncommitted[rank] = draft
+                if draft.flaw:
+                    raise InvalidValue(draft.flaw)
+                yield retain
             await anyio.sleep_forever()
         finally:
-            if (begun := self._turns.pop(rank)) is not None:
-                catalog.withdraw(begun, rank)
-            self._freed.notify()
+            self._turns.remove(rank)
+            if rank in self._uncommitted:
+                catalog.withdraw(self._uncommitted.pop(rank), rank)
+            self._changed()
 
     @endpoint(concurrent=True)
     async def commit(self, rank: int, id: int, loan: Loan) -> None:
-        draft = self._turns.get(rank)
+        draft = self._uncommitted.get(rank)
         if draft is not None and draft.flaw:
             raise InvalidValue(draft.flaw)
         if draft is not None and rank in draft.parts and draft.parts[rank].id == id:
-            self._turns[rank] = None
-            self._catalog.commit(draft, rank, loan)
-            self._published.notify()
-            self._freed.notify()
+            self._catalog.commit(self._uncommitted.pop(rank), rank, loan)
+            self._changed()
 
     @endpoint(concurrent=True)
     async def lease(
@@ -133,7 +136,7 @@ class WeightsCoordinator(Actor):
             text = f"waits for {which} of the weights: {catalog.describe_wait(number)}"
             return Waiting(text, self._absent(), True)
 
-        await self._wait(is_decided, self._published, at, for_the_version)
+        await self._wait(is_decided, self._versions_changed, at, for_the_version)
         if (version := catalog.find(number)) is None:
             kept = ", ".join(str(each.number) for each in catalog.kept) or "none"
             raise WeightsError(f"version {number} has been dropped or skipped; those kept: {kept}")
@@ -158,8 +161,7 @@ class WeightsCoordinator(Actor):
     async def close(self, waits: bool) -> None:
         """Refuse new pulls, and if it `waits`, see those out that have begun."""
         self._is_closing = True
-        self._published.notify()
-        self._freed.notify()
+        self._changed()
         while waits and self._leases:
             readers = list(self._leases.values())
             text = f"waits to end the weights, which {readers[0]} is pulling"
@@ -179,6 +181,11 @@ class WeightsCoordinator(Actor):
                 await Labelled(why).wait(changed.wait())
             raise WeightsError(CLOSED)
         raise WeightsTimeout(f"it {why().text.replace('waits', 'was waiting', 1)}")
+
+    def _changed(self) -> None:
+        """For all but the end of a lease, which is no news to the pulls that are waiting."""
+        self._versions_changed.notify()
+        self._freed.notify()
 
     def _absent(self) -> list[Awaited]:
         """The publishers that some draft lacks, or all of them if there is none."""
@@ -205,6 +212,8 @@ class WeightsCoordinator(Actor):
             )
 
     def _enrol(self, rank: int, caller: Caller) -> None:
+        if (before := self._publishers.get(rank, caller)) != caller:
+            self._catalog.lose_author(before, f"was replaced as rank {rank} by {caller}")
         self._publishers[rank] = caller
         if caller not in self._watched:
             self._watched.add(caller)
@@ -215,7 +224,7 @@ class WeightsCoordinator(Actor):
         self._watched.remove(caller)
         self._publishers = {rank: it for rank, it in self._publishers.items() if it != caller}
         self._catalog.lose_author(caller, how)
-        self._freed.notify()
+        self._changed()
 
     def _tell(self, node: str, retain: Retain) -> None:
         with contextlib.suppress(KeyError):

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
+import anyio
 import msgspec
 
 from meshcore._memory.copier import Copier
@@ -23,7 +24,7 @@ from meshcore.weights._dtypes import itemsize_in
 from meshcore.weights._layouts import Shard
 from meshcore.weights._values import Local
 
-_SCRATCH = 4 << 20
+_SCRATCH, _SCRATCH_ITEMS = 4 << 20, 256 << 10
 
 
 class Copy(msgspec.Struct, frozen=True):
@@ -69,7 +70,7 @@ class Copying:
                 ):
                     await assign(self._copier, kind, copy.array, _host_view(kind, copy))
                 else:
-                    for box in copy.box.split(_SCRATCH // 8):
+                    for box in copy.box.split(_SCRATCH_ITEMS):
                         await self._load_by_way_of_a_copy(msgspec.structs.replace(copy, box=box))
             await self._on_gpus(on_gpus, lambda array, other: (array, other))
 
@@ -83,6 +84,18 @@ class Copying:
                 else:
                     on_gpus.append(copy)
             await self._on_gpus(on_gpus, lambda array, other: (other, array))
+
+    async def compare(self, copy: Copy) -> bool:
+        """Whether storing it would change no bit."""
+        local, kind = copy.local, _host_kind(copy.local)
+        for box in copy.box.split(_SCRATCH_ITEMS):
+            ours = memoryview(await self.items_of(local, box))
+            if copy.is_cast:
+                with failing("the weights could not be cast"):
+                    _, ours = _cast(kind, kind.view(ours, local.shard.dtype, box.shape), copy.shard)
+            if ours.tobytes() != (await self.items_in(copy.memory, copy.shard, box)).tobytes():
+                return False
+        return True
 
     async def items_of(self, local: Local, box: Box) -> Any:
         """A copy of that box of the array, as bytes in host memory."""
@@ -113,16 +126,13 @@ class Copying:
 
     async def _load_by_way_of_a_copy(self, copy: Copy) -> None:
         """From host memory, to a GPU or to NumPy from a type that it lacks."""
-        local = copy.local
-        kind = TORCH if local.kind is TORCH_CUDA else NUMPY
-        if copy.is_cast and not can_view(local, copy.shard):  # bfloat16 is a float32's upper half
-            source = (_host_view(NUMPY, copy, "uint16").astype("uint32") << 16).view("float32")
-        else:
+        kind = _host_kind(copy.local)
+        if can_view(copy.local, copy.shard):
             source = _host_view(kind, copy)
+        else:  # bfloat16 is the upper half of a float32
+            source = (_host_view(NUMPY, copy, "uint16").astype("uint32") << 16).view("float32")
         if copy.is_cast:
-            memory = memoryview(bytearray(copy.box.size * local.shard.itemsize))
-            kind.assign(cast := kind.view(memory, local.shard.dtype, copy.box.shape), source)
-            source = cast
+            source, _ = _cast(kind, source, copy.local.shard)
         await copy_arrays(self._copier, self._job(), [(copy.array, source)])
 
     async def _on_gpus(
@@ -154,10 +164,24 @@ async def gather(read: Callable[[int, int], Awaitable[Any]], shard: Shard, box: 
     items = numpy.empty((*box.shape, itemsize), "u1")
     strides = [math.prod(outer.shape[at + 1 :]) * itemsize for at in range(len(outer.shape))]
     for part in box.split(_SCRATCH // itemsize, outer):
+        await anyio.lowlevel.checkpoint()
         span = part.span(outer)
         run = await read(span.start * itemsize, len(span) * itemsize)
         items[part.index(box)] = NUMPY.view(run, "u1", (*part.shape, itemsize), 0, [*strides, 1])
     return items
+
+
+def _host_kind(local: Local) -> HostKind:
+    """The library that has its types in host memory."""
+    return TORCH if local.kind in (TORCH, TORCH_CUDA) else NUMPY
+
+
+def _cast(kind: HostKind, source: Any, like: Shard) -> tuple[Any, memoryview]:
+    """A new array, and its bytes."""
+    shape = tuple(source.shape)
+    memory = memoryview(bytearray(math.prod(shape) * like.itemsize))
+    kind.assign(cast := kind.view(memory, like.dtype, shape), source)
+    return cast, memory
 
 
 def _host_view(kind: Kind, copy: Copy, dtype: str | None = None) -> Any:

@@ -5,10 +5,11 @@ coordinator does (G1).
 """
 
 import contextlib
+import contextvars
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import AsyncIterator, Hashable, Iterator
 from typing import Any, Self
 
 import anyio
@@ -49,7 +50,8 @@ class Member(Actor):
         self.snapshots: list[Snapshot] = []
         self.has_ended = anyio.Event()
         self._has_joined = anyio.Event()
-        self._death: MeshError | None = None
+        self._death: str | None = None  # the coordinator's
+        self._claims: dict[Snapshot, list[Retain]] = {}  # and the orders that wait for each
         self._relays: dict[int, Relay] = {}
         self._next_id = itertools.count(1).__next__
         self._mesh, self._stop = self.node.start_service("the weights", self)
@@ -57,6 +59,7 @@ class Member(Actor):
 
     async def __aenter__(self) -> Self:
         self._nursery = current_actor().nursery
+        self._context = contextvars.copy_context()  # a publisher's may have another node, or none
         self._nursery.start_soon(self._follow)
         return self
 
@@ -67,7 +70,7 @@ class Member(Actor):
     async def wait_until_joined(self) -> None:
         await self._has_joined.wait()
         if self._death is not None:
-            raise ActorDied(str(self._death))
+            raise ActorDied(self._death)
 
     def snapshot(self, id: int) -> Snapshot:
         for each in self.snapshots:
@@ -75,27 +78,22 @@ class Member(Actor):
                 return each
         raise WeightsError("the snapshot has been dropped")
 
-    async def claim(self, retain: Retain, packing: Packing) -> Snapshot:
+    @contextlib.asynccontextmanager
+    async def claim(self, retain: Retain, packing: Packing) -> AsyncIterator[Snapshot]:
         """A snapshot that nobody reads, for the version that is being published."""
-        spare = self._unused(retain)
-        snapshot = next(
-            (it for it in spare if list(it.sizes.items()) == list(packing.sizes.items())), None
-        )
-        self._close([each for each in spare if each is not snapshot])
-        if snapshot is None:
-            del spare
-            snapshot = Snapshot(retain.rank, packing.sizes)
-            arrays = await snapshot.allocate(self.node.copier)
-            await self.wait_until_joined()
-            self.snapshots.append(snapshot)
-            self._nursery.start_soon(snapshot.lend, arrays)
+        snapshot = self._reuse(retain, packing) or await self._make(retain.rank, packing)
         snapshot.id, snapshot.layout = retain.last, packing.layout
-        await snapshot.wait_until_lent()
-        await self.wait_until_joined()
-        if snapshot.failure:
-            self._close([snapshot])
-            raise TransferError(f"its snapshot could not be lent: {snapshot.failure}")
-        return snapshot
+        self._claims[snapshot] = []
+        try:
+            await snapshot.wait_until_lent()
+            await self.wait_until_joined()
+            if snapshot.failure:
+                self._close([snapshot])
+                raise TransferError(f"its snapshot could not be lent: {snapshot.failure}")
+            yield snapshot
+        finally:
+            for order in self._claims.pop(snapshot):
+                self._obey(order)
 
     @contextlib.contextmanager
     def relaying(self, relay: Relay) -> Iterator[int]:
@@ -129,7 +127,7 @@ class Member(Actor):
         if id not in self._relays:
             raise WeightsError("its pull has failed, or been followed by another")
         items = await self._relays[id].read(pieces)
-        return items and self._served(items)
+        return None if items is None else self._served(items)
 
     def _served(self, items: list[Any]) -> list[Any]:
         self.bytes_served += sum(each.nbytes for each in items if each is not None)
@@ -142,15 +140,38 @@ class Member(Actor):
             async with self.coordinator.stream_one("join", address) as orders:
                 async for retain in orders:
                     self._has_joined.set()
-                    self._close(self._unused(retain) if retain else [])
+                    if retain is not None:
+                        self._obey(retain)
         except MeshError as error:
-            self._death = error.with_traceback(None)
+            self._death = str(error)
         finally:
-            self._death = self._death or ActorDied("it has been closed")
+            self._death = self._death or "it has been closed"
             self._close(self.snapshots)
             self._relays.clear()
             self.layouts = {}
             self._stop()
+
+    def _obey(self, retain: Retain) -> None:
+        unused = self._unused(retain)
+        self._close([each for each in unused if each not in self._claims])
+        for each in self._claims.keys() & unused:
+            self._claims[each].append(retain)
+
+    def _reuse(self, retain: Retain, packing: Packing) -> Snapshot | None:
+        """Any others are freed first, so that there are never too many."""
+        unused, sizes = self._unused(retain), list(packing.sizes.items())
+        found = next((each for each in unused if list(each.sizes.items()) == sizes), None)
+        self._close([each for each in unused if each is not found])
+        return found
+
+    async def _make(self, rank: int, packing: Packing) -> Snapshot:
+        snapshot = Snapshot(rank, packing.sizes)
+        arrays = await snapshot.allocate(self.node.copier)
+        if self._death is None:
+            self.snapshots.append(snapshot)
+            self._context.run(self._nursery.start_soon, snapshot.lend, arrays)
+            return snapshot
+        raise ActorDied(self._death)
 
     def _unused(self, retain: Retain) -> list[Snapshot]:
         ours = (each for each in self.snapshots if each.rank == retain.rank)

@@ -20,21 +20,20 @@ class Address(msgspec.Struct, frozen=True):
 
 
 class Retain(msgspec.Struct, frozen=True):
-    """Of a rank's snapshots with ids up to `last`, only those in `ids` may still be read."""
+    """Of a rank's snapshots with ids up to `last`, only those in `ids` may still be read.
+
+    As the answer to a rank that is to publish, it also says that the new one's id is `last`.
+    """
 
     rank: int
     last: int
     ids: frozenset[int]
 
 
-class Turn(msgspec.Struct, frozen=True):
-    """A rank may take a snapshot, whose id is `retain.last`.
+class Repeat(msgspec.Struct, frozen=True):
+    """A rank has given its part of that version already, as this snapshot."""
 
-    If it has given its part of that version already, `repeats` is the id of that one.
-    """
-
-    retain: Retain
-    repeats: int | None = None
+    id: int
 
 
 class Source(msgspec.Struct, frozen=True):

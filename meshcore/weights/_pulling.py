@@ -9,7 +9,7 @@ A relay that fails, or is silent for too long, is given up for the publishers (G
 
 import contextlib
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import anyio
@@ -17,7 +17,17 @@ import msgspec
 
 from meshcore import MeshError
 from meshcore._base.errors import leaves
-from meshcore._lowlevel import CUDA_IPC, SHM, UCX, Buffers, fetch, note_write, open_buffers
+from meshcore._base.waits import Waiting
+from meshcore._lowlevel import (
+    CUDA_IPC,
+    SHM,
+    UCX,
+    Buffers,
+    MeshInfo,
+    fetch,
+    note_write,
+    open_buffers,
+)
 from meshcore._memory.gpu import region_of
 from meshcore._memory.regions import Region as Memory
 from meshcore.weights import _relay
@@ -61,15 +71,23 @@ class Pulling:
     @property
     def awaited(self) -> str:
         """Whom it was last waiting for."""
-        return ", ".join(str(self._sources[at]) for at in +self._asked if at not in self._given_up)
+        return ", ".join(map(str, self._awaited()))
 
-    async def run(self, number: int | None, seconds: Callable[[], float]) -> int:
+    def _awaited(self) -> list[Source]:
+        return [self._sources[at] for at in +self._asked if at not in self._given_up]
+
+    def _describe_wait(self) -> Waiting | None:
+        if not (sources := self._awaited()):
+            return None
+        on = [MeshInfo(it.address.member).awaited_at(it.address.node) for it in sources]
+        return Waiting(f"waits for version {self.version} of the weights from {self.awaited}", on)
+
+    async def run(self, number: int | None, seconds: float) -> int:
         """It gives the version. A bare `TimeoutError` means that its lease ran out."""
         member, known = self._member, self._member.layouts
         node, coordinator = member.node.ref.id, member.coordinator
-        await member.wait_until_joined()
         with member.relaying(self._relay) as id:
-            asked = node, id, number, self._relay.layout, set(known), seconds()
+            asked = node, id, number, self._relay.layout, set(known), seconds
             async with coordinator.stream_one("lease", *asked) as leases:
                 lease: Lease = await anext(leases)
                 known = known | {layout.digest: layout for layout in lease.layouts}
@@ -113,7 +131,8 @@ class Pulling:
             device = region_of(local.kind, local.array).device if can_view(local, shard) else None
             if (key := (piece.source, shard.buffer, device)) not in mapped:
                 buffers = self._buffers.get(piece.source)
-                mapped[key] = await buffers.map(shard.buffer, device) if buffers else None
+                with self._asking(piece.source):
+                    mapped[key] = await buffers.map(shard.buffer, device) if buffers else None
             if (buffer := mapped[key]) is None:
                 rest.append(piece)
             elif (memory := buffer.part(shard.start, shard.nbytes)).device is None:
@@ -239,5 +258,7 @@ async def _all_of(calls: Iterable[tuple[Any, ...]]) -> None:
             for call in calls:
                 group.start_soon(*call)
     except ExceptionGroup as errors:
-        first = leaves(errors)[0]
-        raise first from first.__cause__
+        found = leaves(errors)[:1]
+    else:
+        return
+    raise found.pop()  # so that this frame, which is in its traceback, does not hold it

@@ -28,9 +28,9 @@ from meshcore.weights._copying import Copying, gather
 from meshcore.weights._layouts import Layout
 from meshcore.weights._values import Local
 
-PATIENCE = (
-    2.0  # with a relay that says nothing. One that is only waiting says so four times as soon.
-)
+# With a relay that says nothing. One that is only waiting says so four times as soon.
+PATIENCE = 2.0
+_MOST_OVERREAD = 32  # afterwards, a box is read with all that lies between its rows
 _BLOCK = 128 << 10
 
 # GMAC, as a checksum of 128 bits: with the processor's help it is ten times as fast as SHA-256.
@@ -87,6 +87,8 @@ class Relay:
         self._locals: list[Local] | None = locals
         self._copying = copying
         self._landings: list[_Landing] = []
+        self._overlapping: set[int] = set()
+        self._is_whole = False
         self._changed = Notifier()
 
     @property
@@ -96,6 +98,7 @@ class Relay:
     def begin(self, pieces: Iterable[tuple[int, Box]]) -> None:
         """With all that is to land."""
         self._landings = [_Landing(local) for local in self._locals or ()]
+        self._overlapping = _overlapping(self._locals or [])
         for index, box in pieces:
             for block in self._landings[index].blocks(box):
                 self._landings[index].pending[block] += 1
@@ -113,9 +116,7 @@ class Relay:
         self._changed.notify()
 
     def end(self, *, is_whole: bool) -> None:
-        self._locals = None
-        if not is_whole:
-            self._landings = []
+        self._locals, self._is_whole = None, is_whole
         self._changed.notify()
 
     async def read(self, pieces: list[tuple[int, Box]]) -> list[Any] | None:
@@ -135,12 +136,32 @@ class Relay:
         return not any(self._landings[index].pending[blocks.start : blocks.stop])
 
     async def _read(self, index: int, box: Box) -> Any:
+        if not self._landings or index in self._overlapping:
+            return None
+        landing = self._landings[index]
         with contextlib.suppress(OSError, TransferError):
             if self._locals is not None:
                 items = await self._copying.items_of(self._locals[index], box)
                 if self.is_pulling:  # or else the user may have written meanwhile
                     return items
-            for landing in self._landings[index : index + 1]:
-                if landing.owner and landing.owner() is not None:
-                    return await gather(landing.read_checked, landing.shard, box)
+            is_compact = len(box.span(landing.shard.box)) <= _MOST_OVERREAD * box.size
+            if self._is_whole and is_compact and landing.owner and landing.owner() is not None:
+                return await gather(landing.read_checked, landing.shard, box)
         return None
+
+
+def _overlapping(locals: list[Local]) -> set[int]:
+    """Those that may share memory with another, which could then overwrite what has landed."""
+    extents = []
+    for index, local in enumerate(locals):
+        kind, array = local.kind, local.array
+        reaches = [(n - 1) * step for n, step in zip(array.shape, kind.strides(array), strict=True)]
+        start = kind.address(array) + sum(reach for reach in reaches if reach < 0)
+        extents.append((start, start + sum(map(abs, reaches)) + array.itemsize, index))
+    found, end, furthest = set(), 0, 0
+    for start, stop, index in sorted(extents):
+        if start < end:
+            found |= {index, furthest}
+        if stop > end:
+            end, furthest = stop, index
+    return found

@@ -14,7 +14,7 @@ import msgspec
 from meshcore import Loan, MeshError, lend, shared_empty
 from meshcore._base.errors import InvalidValue
 from meshcore._lowlevel import Device
-from meshcore._memory.copier import SLICE, Copier, Disposal
+from meshcore._memory.copier import Copier, Disposal
 from meshcore._memory.copying import failing
 from meshcore._memory.gpu import region_of
 from meshcore._memory.libraries import RawArray
@@ -51,11 +51,14 @@ class Packing:
 
 def _cast(local: Local, dtype: str | None) -> Shard:
     shard = local.shard
-    if dtype in (None, shard.dtype) or not is_floating(shard.dtype):
+    if dtype in (None, shard.dtype) or not is_floating(shard.dtype) or local.is_number:
         return shard
     assert dtype is not None
     if (itemsize := cast_size(local.kind, local.array, dtype)) is None:
-        raise InvalidValue(f"{shard.key!r:.200} is of a library that cannot cast it to {dtype}")
+        raise InvalidValue(
+            f"{shard.key!r:.200} is of a library that cannot cast it to {dtype}; cast it yourself, "
+            "or make it a torch tensor"
+        )
     return msgspec.structs.replace(shard, dtype=dtype, itemsize=itemsize)
 
 
@@ -110,26 +113,20 @@ class Snapshot:
         await self._is_lent.wait()
 
     async def fill(self, packing: Packing, copying: Copying) -> None:
-        await copying.store(
-            [
-                Copy(local, shard.box, shard, self.memory_of(shard))
-                for local, shard in packing.to_copy
-            ]
-        )
+        await copying.store(self._copies(packing))
 
-    async def equals(self, other: "Snapshot", copying: Copying) -> bool:
-        if self.layout.digest != other.layout.digest:
+    async def matches(self, packing: Packing, copying: Copying) -> bool:
+        """Whether filling it would change nothing."""
+        if self.layout.digest != packing.layout.digest:
             return False
-        for shard in self.layout.shards:
-            for box in shard.box.split(SLICE // shard.itemsize) if shard.nbytes else ():
-                await anyio.lowlevel.checkpoint()
-                ours, theirs = [
-                    await copying.items_in(each.memory_of(shard), shard, box)
-                    for each in (self, other)
-                ]
-                if (ours != theirs).any():
-                    return False
+        for copy in self._copies(packing):
+            if not await copying.compare(copy):
+                return False
         return True
+
+    def _copies(self, packing: Packing) -> list[Copy]:
+        pairs = packing.to_copy
+        return [Copy(local, shard.box, shard, self.memory_of(shard)) for local, shard in pairs]
 
     def memory_of(self, shard: Shard) -> Memory:
         return self._buffers[shard.buffer].part(shard.start, shard.nbytes)

@@ -57,6 +57,7 @@ class Local(msgspec.Struct, frozen=True):
     kind: Kind
     array: Any
     origin: Any  # the user's value that it is a view of
+    is_number: bool = False  # a setting, such as a learning rate, which `dtype=` leaves alone
 
     @property
     def identity(self) -> Hashable:
@@ -97,10 +98,10 @@ class Values:
             if (key := ".".join((*path, str(name)))) in self._keys:
                 raise InvalidValue(f"two values have the key {key!r:.200}")
             self._keys.add(key)
-            if _is_a_number(value):
+            if is_setting := _is_a_number(value):
                 value = self._array_for(mapping, name, key)
             try:
-                self.locals += self._locals_of(key, value)
+                self.locals += self._locals_of(key, value, is_setting)
             except BufferError as error:
                 raise InvalidType(f"{key!r:.200} cannot be weights: {error}") from None
 
@@ -114,7 +115,7 @@ class Values:
             raise InvalidValue(f"the number at {key!r:.200} is in a read-only mapping")
         return array
 
-    def _locals_of(self, key: str, value: Any) -> Iterator[Local]:
+    def _locals_of(self, key: str, value: Any, is_setting: bool) -> Iterator[Local]:
         is_several = isinstance(value, list | tuple) and {*map(type, value)} == {Region}
         for each in value if is_several else [value]:
             origin = each.array if isinstance(each, Region) else each
@@ -127,10 +128,13 @@ class Values:
                 places = [(Box.at(each.offset, own.stop) if each is not origin else own, own)]
             for box, local in places:
                 shard = Shard(key, str(kind.dtype(array)), array.itemsize, shape, box)
-                yield Local(shard, kind, array if local == own else array[local.index(own)], origin)
+                part = array if local == own else array[local.index(own)]
+                yield Local(shard, kind, part, origin, is_setting)
 
     def _plain(self, value: Any) -> tuple[Kind, Any]:
         array, _ = unwrap(value)
+        if getattr(array, "is_meta", False):
+            raise BufferError("it is on the meta device; give the model memory with to_empty")
         if (kind := kind_of(array)) is None or kind is BYTES:
             facts = [getattr(value, name, None) for name in ("dtype", "layout", "device")]
             what = ", ".join(str(each) for each in facts if each is not None)
@@ -141,7 +145,7 @@ class Values:
         if not is_number(str(kind.dtype(array))):
             raise BufferError(f"its dtype is {array.dtype}, and not a native one for numbers")
         if self._to_write and not kind.is_writable(array):
-            raise BufferError("it is read-only, and a pull writes to it")
+            raise BufferError("it is read-only, expanded or JAX's, and a pull writes to it")
         return kind, kind.undress(array)[0]
 
 

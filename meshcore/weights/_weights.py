@@ -14,10 +14,10 @@ from meshcore._base.deadline import LAST_WORD, Deadline
 from meshcore._base.errors import InvalidValue
 from meshcore._lowlevel import check_node, loop_for, resolve_node
 from meshcore.weights._coordinator import CLOSED, WeightsCoordinator
-from meshcore.weights._copying import Copying
 from meshcore.weights._dtypes import floating_name
 from meshcore.weights._errors import WeightsError, WeightsTimeout
 from meshcore.weights._member import Member, find_member, no_bytes
+from meshcore.weights._publishing import publish
 from meshcore.weights._pulling import Pulling
 from meshcore.weights._snapshots import Packing
 from meshcore.weights._values import Values
@@ -78,27 +78,16 @@ class Weights(Handle["blocking.Weights"]):
         deadline, version = Deadline.after(timeout), as_whole("version", version, 0, MAX_VERSION)
         if rank is None and self.publishers > 1:
             raise InvalidValue(f"publish needs rank=, since there are {self.publishers} publishers")
-        rank = as_whole("rank", 0 if rank is None else rank, 0, self.publishers - 1)
+        if (rank := as_whole("rank", 0 if rank is None else rank, 0)) >= self.publishers:
+            raise InvalidValue(
+                f"there is no rank {rank} in open_weights(publishers={self.publishers})"
+            )
         values = Values(arrays, to_write=False)
         packing = Packing(values.locals, None if dtype is None else floating_name(dtype))
-        member, coordinator = self._member(), self._coordinator
-        copying = Copying(member.node.copier, member.node.contexts)
-        with _bounded(
-            deadline, lambda: (f"rank {rank} of version {version} was not published", "", False)
-        ):
+        member, what = self._member(), f"rank {rank} of version {version} was not published"
+        with _bounded(deadline, lambda: (what, "", False)):
             await member.wait_until_joined()
-            asked = member.node.ref.id, rank, version, packing.layout, _left(deadline)
-            async with coordinator.stream_one("reserve", *asked) as turns:
-                turn = await anext(turns)
-                earlier = member.snapshot(turn.repeats) if turn.repeats else None
-                snapshot = await member.claim(turn.retain, packing)
-                await snapshot.fill(packing, copying)
-                if earlier is None:
-                    await coordinator.call_one("commit", rank, snapshot.id, snapshot.loan)
-                elif not await snapshot.equals(earlier, copying):
-                    raise InvalidValue(
-                        f"rank {rank} has published other values as version {version}"
-                    )
+            await publish(member, packing, rank, version, _left(deadline))
 
     async def pull_into(
         self, arrays: Mapping[Any, Any], *, version: int | None = None, timeout: float | None = 60
@@ -119,7 +108,8 @@ class Weights(Handle["blocking.Weights"]):
         """
         deadline = Deadline.after(timeout)
         version = None if version is None else as_whole("version", version, 0, MAX_VERSION)
-        pulling = Pulling(Values(arrays, to_write=True), self._member())
+        values, member = Values(arrays, to_write=True), self._member()
+        pulling = Pulling(values, member)
 
         def describe() -> tuple[str, str, bool]:
             number = version if pulling.version is None else pulling.version
@@ -127,7 +117,8 @@ class Weights(Handle["blocking.Weights"]):
             return f"{which} pulled", pulling.awaited, pulling.has_written
 
         with _bounded(deadline, describe):
-            return await pulling.run(version, lambda: _left(deadline))
+            await member.wait_until_joined()
+            return await pulling.run(version, _left(deadline))
 
     async def latest(self) -> int | None:
         """The newest version. There is none before the first, or once a publisher has died."""
@@ -170,8 +161,10 @@ def _bounded(deadline: Deadline, describe: Callable[[], tuple[str, str, bool]]) 
         elif isinstance(error, ActorDied):
             why = f"{_GONE} ({error})"
         state = ". The arrays are now a mix of versions; pull again" if mixed else ""
-        cause = error.__cause__ if isinstance(error, WeightsError) else error
-        raise cls(f"{what}: {why}{state}", mixed) from (None if cls is WeightsTimeout else cause)
+        # No variable is to hold the cause, whose traceback has this frame, and the user's arrays.
+        raise cls(f"{what}: {why}{state}", mixed) from (
+            error.__cause__ if isinstance(error, WeightsError | TimeoutError) else error
+        )
 
 
 def open_weights(

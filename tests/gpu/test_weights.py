@@ -52,6 +52,9 @@ async def test_rows_on_gpus_become_columns_in_any_floating_type(route):
             await trainers.call(
                 Worker.run, publish_rows, weights, version, dtype=np.dtype(published)
             )
+            await trainers.call(
+                Worker.run, publish_rows, weights, version, dtype=np.dtype(published)
+            )
             results = await pullers.call(Worker.run, pull_columns, weights, pulled, where)
             assert [it[0] for it in results] == [version] * 2
             wanted = (WHOLE + version).astype(published).astype(pulled)
@@ -83,9 +86,9 @@ async def test_a_snapshot_follows_queued_work_and_a_pull_is_ready_on_any_stream(
 
 async def test_a_gpu_relays_during_its_pull_and_is_never_read_afterwards():
     async def pull(worker):
-        _relay.PATIENCE, worker.mine = 60, arrays.empty(WHOLE.shape, "f4")
+        _relay.PATIENCE, worker.mine = 60, arrays.empty(whole.shape, "f4")
         await weights.pull_into({"w": worker.mine})
-        return np.array_equal(worker.mine.numpy(), WHOLE)
+        return np.array_equal(worker.mine.numpy(), whole)
 
     async def served():
         return list(await mesh.call(Worker.run, lambda _: weights.statistics().bytes_served))
@@ -94,9 +97,10 @@ async def test_a_gpu_relays_during_its_pull_and_is_never_read_afterwards():
         member = find_member(weights._coordinator)
         return member and any(each._landings for each in member._relays.values())
 
+    whole = np.tile(WHOLE, (10, 1))
     async with meshcore.open_procs(4, launcher=Local(4)) as procs, open_weights() as weights:
         mesh = await procs.spawn(Worker)
-        await mesh[0].call(Worker.run, lambda _: weights.publish({"w": WHOLE}, version=0))
+        await mesh[0].call(Worker.run, lambda _: weights.publish({"w": whole}, version=0))
         os.kill(pid := await mesh[0].call_one(Worker.pid), signal.SIGSTOP)
         try:
             reply = await mesh[1:3].start(Worker.run, pull)
@@ -105,9 +109,9 @@ async def test_a_gpu_relays_during_its_pull_and_is_never_read_afterwards():
         finally:
             os.kill(pid, signal.SIGCONT)
         assert all(await reply.result())
-        assert sum(before := await served()) == 2 * WHOLE.nbytes
+        assert (before := await served())[0] < 2 * whole.nbytes
         assert await mesh[3].call_one(Worker.run, pull)
-        assert await served() == [before[0] + WHOLE.nbytes, *before[1:]]
+        assert await served() == [before[0] + whole.nbytes, *before[1:]]
 
 
 @pytest.mark.standin

@@ -263,6 +263,15 @@ def test_the_sweep_catches_broken_hosts(monkeypatch, owner, name, sabotage, find
             hosts.run_seed(seed)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_the_sweep_catches_a_relay_that_serves_what_has_changed(monkeypatch):
+    monkeypatch.setattr("meshcore.weights._relay._checksum", lambda items: b"")
+    with pytest.raises(AssertionError, match="a mix, as"):
+        for seed in range(100):
+            weights.run_seed(seed)
+
+
 @given(st.binary(max_size=200), st.integers(0, 60))
 def test_the_fuzz_targets_hold_on_damaged_input(junk, keep):
     frame = Frame(ACTORS, 1, b"head", b"body")

@@ -74,7 +74,7 @@ async def test_a_pull_that_does_not_fit_writes_nothing_and_holds_nothing(odd, wo
         ({"a.b": ROW, "a": {"b": ROW}}, {}, "two values have the key 'a.b'"),
         (LOOP, {}, "nested over 32 deep, or hold themselves"),
         ({}, {"rank": None}, "publish needs rank=, since there are 2 publishers"),
-        ({}, {"rank": 2}, "rank must be from 0 to 1"),
+        ({}, {"rank": 2}, r"no rank 2 in open_weights\(publishers=2\)"),
         ({}, {"version": -1}, "version must be from 0"),
         ({}, {"version": "3"}, "version must be a whole number"),
         ({}, {"dtype": "int8"}, "dtype must be a floating type"),

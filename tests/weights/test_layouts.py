@@ -1,5 +1,6 @@
 """Any layout to any other, bit for bit."""
 
+import concurrent.futures
 import itertools
 import math
 import types
@@ -183,13 +184,13 @@ async def test_tied_destinations_are_written_once_and_the_last_key_wins():
 
 
 @pytest.mark.simulate(seeds=1)
-async def test_dtype_casts_only_what_is_floating():
+async def test_dtype_casts_only_floating_arrays():
     values, counts = np.array([1 + 2**-20, -3.25, np.inf]), np.array([2**40 + 1])
     async with meshcore.open_node(), open_weights() as weights:
-        await weights.publish({"w": values, "n": counts}, version=0, dtype=np.float16)
-        await weights.pull_into(mine := {"w": values * 0.5, "n": counts * 0})
+        await weights.publish({"w": values, "n": counts, "rate": 1e-8}, version=0, dtype=np.float16)
+        await weights.pull_into(mine := {"w": values * 0.5, "n": counts * 0, "rate": 0.0})
         assert (mine["w"].tolist(), mine["n"].tolist()) == ([1, -3.25, np.inf], counts.tolist())
-        assert received(None, weights) == {"shm": 3 * 2 + 8}
+        assert received(None, weights) == {"shm": 3 * 2 + 8 + 8} and mine["rate"] == 1e-8
 
 
 @pytest.mark.simulate(seeds=1)
@@ -219,3 +220,17 @@ def test_blocking_code_needs_no_torch(tmp_path):
     print("torch" in sys.modules)
     """
     assert run_program(tmp_path, source) == ("(4, [0.0, 1.0], False) 4\nFalse\n", "")
+
+
+def test_a_snapshot_belongs_to_the_handles_node_whoever_publishes():
+    with meshcore.open_procs(1) as procs, open_weights() as weights:
+        with concurrent.futures.ThreadPoolExecutor(1) as threads:
+            threads.submit(weights.publish, {"w": grid(4, 1)}, version=1).result()
+        with meshcore.open_node():
+            weights.publish({"w": grid(4, 2)}, version=2)
+        puller = procs.spawn(Worker)
+        for version in (1, 2):
+            assert puller.call_one(Worker.run, pull, weights, version=version) == (
+                version,
+                {version},
+            )

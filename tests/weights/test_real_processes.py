@@ -174,3 +174,28 @@ def test_why_follows_a_pull_to_the_rank_that_has_not_published(tmp_path):
     with job(tmp_path, STUCK, "trio"):
         out = why("waits for version 2 of the weights: version 2 lacks rank 1", "# jams")
     assert "Trainer[1]" in out and "the weights waits" not in out
+
+
+STOPPED = """
+import os, signal
+from meshcore.weights import open_weights
+
+class Trainer(Actor):
+    @endpoint
+    async def step(self, weights):
+        await weights.publish({"n": 1}, version=7)
+        return os.getpid()
+
+async def main():
+    async with meshcore.open_procs(1) as procs, open_weights() as weights:
+        os.kill(await (await procs.spawn(Trainer)).call_one(Trainer.step, weights), signal.SIGSTOP)
+        print("ready")
+        await weights.pull_into({"n": 0}, timeout=None)
+"""
+
+
+@pytest.mark.slow
+def test_why_names_the_publisher_that_a_transfer_waits_for(tmp_path):
+    with job(tmp_path, STOPPED, "trio"):
+        out = why("waits for version 7 of the weights from rank 0 on")
+    assert "its process has been stopped by a signal" in out

@@ -149,3 +149,17 @@ async def test_a_strided_destination_is_served_during_its_pull():
         current_simulation().delay(trainers, 0.001)
         assert list(await pullers[::2].call(Worker.run, fill)) == [({1}, {0})] * 2
         assert sum(await served(trainers, weights)) == 2
+
+
+async def test_one_pullers_overlapping_arrays_never_reach_another():
+    async def fill(worker, is_tangled):
+        worker.log = a, b = np.zeros((4, 4)), np.zeros((4, 4))
+        await weights.pull_into({"a": a, "b": a[::-1] if is_tangled else b})
+        return set(a.ravel()), set(b.ravel())
+
+    values = {"a": np.ones((4, 4)), "b": np.full((4, 4), 2.0)}
+    async with meshcore.open_procs(3, launcher=Local(3)) as procs, open_weights() as weights:
+        mesh = await procs.spawn(Worker)
+        await mesh[0].call(Worker.run, lambda _: weights.publish(values, version=0))
+        await mesh[1].call(Worker.run, fill, True)
+        assert await mesh[2].call_one(Worker.run, fill, False) == ({1}, {2})

@@ -60,8 +60,12 @@ class Rank(meshcore.Actor):
 
     @meshcore.endpoint
     def publish(self, weights, layout, version, dtype):
+        import torch
+
         state = sharded(make_model(version), layout).state_dict()
         weights.blocking.publish(state, version=version, rank=rank(), dtype=dtype)
+        torch.distributed.barrier()
+        weights.blocking.publish(state, version=version, rank=rank(), dtype=dtype)  # a repeat
 
     @meshcore.endpoint
     def check(self, weights, layout, published, dtype):
@@ -126,20 +130,23 @@ async def test_fused_parameters_other_libraries_and_autograd():
 
     q, k = torch.randn(4, 3).bfloat16(), torch.randn(2, 3).to(torch.float8_e4m3fn)
     async with meshcore.open_procs(1) as procs, open_weights() as weights:
-        await weights.publish({"q": q.T.contiguous().T, "k": k, "n": np.arange(3.0)}, version=1)
+        await weights.publish(
+            {"q": q.T.contiguous().T, "k": k, "n": np.arange(3.0), "none": np.ones((0, 2))},
+            version=1,
+        )
         fused = torch.nn.Parameter(torch.zeros(3, 3))  # the second half of each
         loss = fused.square().sum()
         with torch.inference_mode():
             frozen = torch.zeros(3, dtype=torch.float16)
         parts = {"q": Region(fused[:2], (2, 0), (4, 3)), "k": Region(fused[2:], (1, 0), (2, 3))}
-        await weights.pull_into({**parts, "n": frozen})
+        await weights.pull_into({**parts, "n": frozen, "none": torch.from_numpy(np.ones((0, 2)))})
         assert torch.equal(fused, torch.cat([q[2:].float(), k[1:].float()]))
         assert frozen.tolist() == [0, 1, 2]
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
         widened, has_torch = await (await procs.spawn(Worker)).call_one(Worker.run, without_torch)
         assert np.array_equal(widened, q.double()) and not has_torch
-        for odd, words in [(q.to("meta"), "meta"), (q.to_sparse(), "sparse_coo")]:
+        for odd, words in [(q.to("meta"), "to_empty"), (q.to_sparse(), "sparse_coo")]:
             with pytest.raises(meshcore.UsageError, match=f"'q' cannot be weights: .*{words}"):
                 await weights.pull_into({"q": odd})
 
@@ -148,9 +155,9 @@ async def test_a_relay_serves_a_model_until_its_memory_is_freed():
     async def pull(worker):
         import torch
 
-        worker.model = torch.nn.Linear(512, 512, bias=False)
+        worker.model = torch.nn.Linear(4096, 2560, bias=False)  # which malloc unmaps
         await weights.pull_into(worker.model.state_dict())
-        return worker.model.weight.unique().tolist()
+        return [each.item() for each in worker.model.weight.aminmax()]
 
     def offload(worker):
         worker.model.weight.untyped_storage().resize_(0)
@@ -162,12 +169,12 @@ async def test_a_relay_serves_a_model_until_its_memory_is_freed():
         meshcore.open_procs(4, launcher=Local(4), preload=["torch"]) as procs,
         open_weights() as weights,
     ):
-        mesh, arrays = await procs.spawn(Worker), {"weight": np.ones((512, 512), "f4")}
+        mesh, arrays = await procs.spawn(Worker), {"weight": np.ones((2560, 4096), "f4")}
         await mesh.call(Worker.run, lambda _: setattr(_relay, "PATIENCE", 60))
         await mesh[0].call(Worker.run, lambda _: weights.publish(arrays, version=0))
         for puller in mesh[1:3]:
-            assert await puller.call_one(Worker.run, pull) == [1]
-        assert await served() == [1, 1, 0, 0]
+            assert await puller.call_one(Worker.run, pull) == [1, 1]
+        assert await served() == [40, 40, 0, 0]
         await mesh[1:3].call(Worker.run, offload)
-        assert await mesh[3].call_one(Worker.run, pull) == [1]
-        assert await served() == [2, 1, 0, 0]
+        assert await mesh[3].call_one(Worker.run, pull) == [1, 1]
+        assert await served() == [80, 40, 0, 0]

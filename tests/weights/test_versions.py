@@ -1,5 +1,9 @@
 """Which versions stay, who waits for whom, and what a death does. All on the virtual clock."""
 
+import contextlib
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import trio
@@ -8,8 +12,9 @@ import meshcore
 from meshcore.launch import Local
 from meshcore.testing import current_simulation
 from meshcore.weights import WeightsError, WeightsTimeout, open_weights
+from meshcore.weights._snapshots import Snapshot
 from tests.support import Worker, segments, until
-from tests.weights.support import MB, items, publish_rows, pull, statistics
+from tests.weights.support import MB, grid, items, publish_rows, pull, statistics
 
 pytestmark = pytest.mark.simulate(seeds=5)
 
@@ -226,3 +231,85 @@ async def test_leaving_waits_for_pulls_fails_those_that_wait_and_frees_everythin
         ):
             with pytest.raises(WeightsError, match="the block of open_weights has ended"):
                 await late
+
+
+async def test_a_repeat_needs_no_room_and_a_failed_publish_leaves_latest_true():
+    async with open_far() as procs, open_weights(2, keep=1) as weights:
+        trainers, puller = await procs[:2].spawn(Worker), await procs[2].spawn(Worker)
+        await trainers.call(Worker.run, publish_rows, weights, 1, dtype="float16")
+        reply = await start_slow_pull(puller, weights)
+        current_simulation().pause(puller, 10)
+        for mesh in (trainers, trainers[0]):
+            await mesh.call(Worker.run, publish_rows, weights, 2, dtype="float16")
+        assert await trainers[1].call_one(Worker.run, pull, weights, timeout=1) == (2, {2})
+        await trainers[0].call(Worker.run, publish_rows, weights, 3)  # for which 2 has to go
+        assert await weights.latest() == 2
+        with pytest.raises(meshcore.UsageError, match="version 3 was refused"):
+            await trainers[1].call_one(Worker.run, publish_rows, weights, 3, 1)
+        assert await weights.latest() is None
+        assert await reply.result() == (1, {1})
+
+
+async def test_a_rank_is_not_held_up_by_a_version_that_another_has_skipped():
+    async with meshcore.open_procs(2) as procs, open_weights(2, keep=1) as weights:
+        trainers = await procs.spawn(Worker)
+        for at, version in [(0, 1), (1, 1), (0, 3), (1, 2), (1, 3)]:
+            await trainers[at].call(Worker.run, publish_rows, weights, version)
+        assert await weights.latest() == 3
+
+
+async def test_a_mesh_that_takes_over_is_not_joined_with_the_old_ones_draft():
+    async with meshcore.open_procs(4) as procs, open_weights(2) as weights:
+        old, new = await procs[:2].spawn(Worker), await procs[2:].spawn(Worker)
+        await old.call(Worker.run, publish_rows, weights, 1)
+        await old[0].call(Worker.run, publish_rows, weights, 2)
+        await new[1].call(Worker.run, publish_rows, weights, 2)
+        assert await weights.latest() == 1
+        for version in (2, 3):
+            await new.call(Worker.run, publish_rows, weights, version)
+        await trio.sleep(1)
+        assert [it.bytes_held for it in await old.call(Worker.run, statistics, weights)] == [0, 0]
+
+
+async def test_a_snapshot_that_is_being_taken_as_its_version_is_lost_goes_afterwards(monkeypatch):
+    async def slowly(snapshot, arrays):
+        await trio.sleep(5)
+        await lend(snapshot, arrays)
+
+    lend = Snapshot.lend
+    async with open_far() as procs, open_weights(2) as weights:
+        trainers = await procs[:2].spawn(Worker)
+        await trainers.call(Worker.run, publish_rows, weights, 1)
+        monkeypatch.setattr(Snapshot, "lend", slowly)
+        reply = await trainers[0].start(Worker.run, publish_rows, weights, 2)
+        await trio.sleep(1)
+        current_simulation().kill(trainers[1])
+        await reply.result()
+        assert await weights.latest() is None
+
+
+@pytest.mark.parametrize("how", ["timeout", "death", "cancellation"])
+async def test_a_pull_that_fails_keeps_no_reference_to_its_arrays(how):
+    async def fail_it(scope):
+        await trio.sleep(0.5)
+        if how == "death":
+            current_simulation().kill(trainers[1])
+        elif how == "cancellation":
+            scope.cancel()
+
+    async with open_far(3) as procs, open_weights(2) as weights:
+        trainers, arrays = await procs[4:].spawn(Worker), {"w": grid(4)}
+        await trainers.call(Worker.run, publish_rows, weights, 1)
+        current_simulation().delay(trainers, 0.05)
+        gone = weakref.ref(arrays["w"])
+        gc.disable()
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(fail_it, scope := trio.CancelScope())
+                with scope, contextlib.suppress(WeightsError):
+                    await weights.pull_into(arrays, timeout=0.6 if how == "timeout" else 60)
+            assert not arrays.pop("w").all()
+            await trio.sleep(1)
+            assert gone() is None
+        finally:
+            gc.enable()

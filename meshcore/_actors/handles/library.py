@@ -56,6 +56,10 @@ class MeshInfo:
         spec, selection = self._view.spec, self._view.selection
         return [Awaited(spec.id, rank=selection.ranks[rank]) for rank in ranks]
 
+    def awaited_at(self, node: str) -> Awaited:
+        """The same for a system actor, which has no rank."""
+        return Awaited(self._view.spec.id, node)
+
     @staticmethod
     def with_unstarted_casts(actors: Sequence[ActorMesh[Any]]) -> list[ActorMesh[Any]]:
         """Those that may not yet have started all that the current sender has cast to them."""

@@ -27,7 +27,8 @@ class NodeInfo:
     def __init__(self, mesh: ActorMesh[Any]) -> None:
         self._runtime = runtime = view_of(mesh).runtime
         self.ref = runtime.remoting.ref
-        self.copier = runtime.payloads.bulk_transport.resources.copier
+        bulk_transport = runtime.payloads.bulk_transport
+        self.copier = bulk_transport.resources.copier
 
     @property
     def contexts(self) -> Contexts:

@@ -53,7 +53,7 @@ class _Torch(Kind):
             to.copy_(source)
 
     def is_writable(self, value: Any) -> bool:
-        is_expanded = any(
+        is_expanded = value.numel() and any(
             n > 1 and not step for n, step in zip(value.shape, value.stride(), strict=True)
         )
         return not (value.is_conj() or value.is_neg() or is_expanded)
