@@ -154,4 +154,4 @@ def run_seed(seed):
         simulate(main, seed=seed, faults=faults)
     assert "Traceback" not in output.getvalue(), f"G9: a process crashed:\n{output.getvalue()}"
     assert not ledger.faults, ledger.faults
-    return dict(ledger.tally)
+    return ledger.tally
