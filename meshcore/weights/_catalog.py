@@ -9,20 +9,17 @@
    early. If there is none, the rank waits.
 4. When a publisher ends, the drafts lose its parts, and those of whoever made the last version with
    it. They may all go back to a checkpoint, and must not be joined with what came before.
-5. A pull is sent only to earlier pulls, so relays never wait in a cycle.
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 
 from meshcore import Loan
 from meshcore._base.errors import InvalidValue
 from meshcore._base.waits import name_ranks
+from meshcore.weights._chains import Chains, Pull
 from meshcore.weights._layouts import Layout, find_flaw
-from meshcore.weights._messages import RELAYS_KEPT, Address, Retain, Source
-
-_MOST_RELAYS = 32  # that one pull is told of
+from meshcore.weights._messages import Address, Retain, Source
 
 
 class Part:
@@ -36,27 +33,12 @@ class Part:
         self.loan: Loan | None = None
 
 
-class Pull:
-    def __init__(self, id: int, address: Address, author: Hashable, layout: Layout) -> None:
-        self.id = id  # in its own process
-        self.address = address
-        self.author = author
-        self.layout = layout
-        self.upstream: Pull | None = None  # the one of its own layout that it reads from
-
-    def link_to(self, reader: "Pull") -> Hashable:
-        """What all who read as `reader` would have to share: a process, or a host's network."""
-        is_near = reader.address.host == self.address.host
-        return (self.address.node if is_near else self.address.host), self.layout.digest
-
-
 class Version:
     def __init__(self, number: int) -> None:
         self.number = number
         self.parts: dict[int, Part] = {}
         self.leases: dict[tuple[str, int], Pull] = {}  # by node and id
-        self.relays: dict[str, list[Pull]] = {}  # by node
-        self.readers = Counter[Hashable]()  # of each link
+        self.chains = Chains()
         self.flaw: str | None = None
         self.is_lost = False
 
@@ -183,9 +165,9 @@ class Catalog:
         """Its sources, the best first; their layouts; and whether it will be a relay itself."""
         node, host = pull.address.node, pull.address.host
         for other in self.kept:  # that was probably into the same arrays
-            self._drop_relays(other, node, lambda it: it.layout.digest == pull.layout.digest)
+            other.chains.drop(node, lambda it: it.layout.digest == pull.layout.digest)
         is_relay = any(part.address.host != host for part in version.parts.values())
-        relays = self._choose_relays(version, pull) if is_relay else []
+        relays = version.chains.join(pull) if is_relay else []
         # Each starts at a different rank, to spread the reads of what several ranks have.
         ranks = sorted(version.parts, key=lambda rank: (rank - len(version.leases)) % self.size)
         parts = [(rank, version.parts[rank]) for rank in ranks]
@@ -197,8 +179,6 @@ class Catalog:
         near.sort(key=lambda it: it.rank is None)  # a publisher here comes before any relay
         sources = near + [it for it in sources if it.address.host != host]
         version.leases[node, pull.id] = pull
-        if is_relay:
-            version.relays[node] = [*version.relays.get(node, []), pull][-RELAYS_KEPT:]
         return sources, [it.layout for it in relays] + [it.layout for _, it in parts], is_relay
 
     def confirm(self, node: str, id: int, silent: list[str]) -> bool:
@@ -206,7 +186,7 @@ class Catalog:
         for version in self._versions():
             if pull := version.leases.get((node, id)):
                 for other in silent:
-                    version.relays.pop(other, None)
+                    version.chains.drop(other)
                 self._end_lease(version, pull)
                 return True
         return False
@@ -214,7 +194,7 @@ class Catalog:
     def abandon(self, version: Version, pull: Pull) -> None:
         """Unless it has been confirmed."""
         if (pull.address.node, pull.id) in version.leases:
-            self._drop_relays(version, pull.address.node, lambda it: it is pull)
+            version.chains.drop(pull.address.node, lambda it: it is pull)
             self._end_lease(version, pull)
 
     # Deaths
@@ -234,7 +214,7 @@ class Catalog:
 
     def lose_node(self, node: str, how: str) -> None:
         for version in list(self._versions()):
-            version.relays.pop(node, None)
+            version.chains.drop(node)
             for rank, part in list(version.parts.items()):
                 if part.address.node != node:
                     continue
@@ -286,30 +266,9 @@ class Catalog:
             self._checked = digests
         return None
 
-    def _choose_relays(self, version: Version, pull: Pull) -> list[Pull]:
-        """For each layout, the least read on this host and on another. Equal ones form a chain."""
-        best: dict[tuple[bool, bool, bytes], Pull] = {}
-        for other in itertools.chain.from_iterable(version.relays.values()):
-            is_far, digest = other.address.host != pull.address.host, other.layout.digest
-            key = is_far, digest != pull.layout.digest, digest  # which sorts the best first
-            readers = version.readers[other.link_to(pull)]
-            if key not in best or readers < version.readers[best[key].link_to(pull)]:
-                best[key] = other
-        relays = [best[key] for key in sorted(best)][:_MOST_RELAYS]
-        pull.upstream = next((it for it in relays if it.layout.digest == pull.layout.digest), None)
-        if pull.upstream is not None:
-            version.readers[pull.upstream.link_to(pull)] += 1
-        return relays
-
-    def _drop_relays(self, version: Version, node: str, which: Callable[[Pull], bool]) -> None:
-        if node in version.relays:
-            version.relays[node] = [each for each in version.relays[node] if not which(each)]
-
     def _end_lease(self, version: Version, pull: Pull) -> None:
         del version.leases[pull.address.node, pull.id]
-        if pull.upstream is not None:
-            version.readers[pull.upstream.link_to(pull)] -= 1
-            pull.upstream = None
+        version.chains.finish(pull)
         self._sweep()
 
     def _retire(self, version: Version) -> None:

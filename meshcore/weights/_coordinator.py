@@ -18,7 +18,8 @@ from meshcore._base.errors import InvalidValue
 from meshcore._base.loop import Notifier
 from meshcore._base.waits import Awaited, Labelled, Waiting
 from meshcore._lowlevel import Caller, current_caller
-from meshcore.weights._catalog import Catalog, Pull, Version
+from meshcore.weights._catalog import Catalog, Version
+from meshcore.weights._chains import Pull
 from meshcore.weights._errors import WeightsError, WeightsTimeout
 from meshcore.weights._layouts import Layout
 from meshcore.weights._messages import Address, Lease, Repeat, Retain
