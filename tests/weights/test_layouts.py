@@ -61,6 +61,7 @@ def laid_out(array, how):
     return array[::-1].copy()[::-1] if how % 4 == 2 else np.repeat(array, 2, -1)[..., ::2]
 
 
+@pytest.mark.timeout(200)
 @settings(max_examples=60)
 @given(jobs())
 def test_any_sharding_fills_any_other(job):

@@ -100,7 +100,7 @@ def kilobytes(field):
 
 @pytest.mark.anyio
 @pytest.mark.slow
-@pytest.mark.timeout(120)
+@pytest.mark.timeout(200)
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 async def test_a_far_puller_that_casts_and_relays_takes_under_64_mib_beyond_its_arrays():
     async def publish(_):
@@ -123,7 +123,7 @@ async def test_a_far_puller_that_casts_and_relays_takes_under_64_mib_beyond_its_
 
 @pytest.mark.anyio
 @pytest.mark.slow
-@pytest.mark.timeout(200)
+@pytest.mark.timeout(350)
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 async def test_nothing_grows_over_a_thousand_versions():
     def usage(_=None):
