@@ -33,7 +33,8 @@ from meshcore._base.config import Bulk
 from meshcore._base.errors import InvalidValue
 from meshcore._codec.extraction import LARGE
 from meshcore._codec.values import Payload
-from meshcore._delivery.bulk.messages import CUDA_IPC, LINK, SHM, UCX
+from meshcore._delivery.bulk.messages import CUDA_IPC, SHM, UCX
+from meshcore._delivery.bulk.resources import no_bytes
 from meshcore._loans.buffers import Buffers, open_buffers
 from meshcore._loans.wrappers import is_dtensor, note_write, unwrap
 from meshcore._native.cuda import Device
@@ -88,7 +89,7 @@ __all__ = [  # noqa: RUF022
     "SHM",
     "CUDA_IPC",
     "UCX",
-    "LINK",
+    "no_bytes",
     # Pools
     "Plan",
     "Env",

@@ -115,11 +115,10 @@ def _chosen(change: Change) -> Any:
 
 
 def _field_of(kind: HostKind, array: Any, change: Change) -> Any:
-    shape, strides = tuple(array.shape), kind.strides(array)
-    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-    back = -sum(reach for reach in reaches if reach < 0)
-    memory = Region(kind.address(array) - back, sum(map(abs, reaches)) + array.itemsize, array)
-    return NUMPY.view(memory.view(), change.values.dtype, shape, back + change.offset, strides)
+    extent = kind.extent(array)
+    memory = Region(extent.start, len(extent), array).view()
+    start = kind.address(array) - extent.start + change.offset
+    return NUMPY.view(memory, change.values.dtype, tuple(array.shape), start, kind.strides(array))
 
 
 def _runs(

@@ -72,6 +72,12 @@ class Kind(ABC):
         """For libraries in which `protect` can only find out afterwards."""
         return False
 
+    def extent(self, array: Any) -> range:
+        """The addresses from its lowest byte to its highest. It must not be empty."""
+        reaches = [(n - 1) * step for n, step in zip(array.shape, self.strides(array), strict=True)]
+        start = self.address(array) + sum(reach for reach in reaches if reach < 0)
+        return range(start, start + sum(map(abs, reaches)) + array.itemsize)
+
     def is_dense(self, array: Any) -> bool:
         """Whether it is in C order, with no gaps."""
         step = array.itemsize

@@ -8,14 +8,13 @@ import contextlib
 import contextvars
 import itertools
 import weakref
-from collections import Counter
 from collections.abc import AsyncIterator, Hashable, Iterator
 from typing import Any, Self
 
 import anyio
 
 from meshcore import Actor, ActorDied, ActorMesh, MeshError, TransferError, current_actor, endpoint
-from meshcore._lowlevel import CUDA_IPC, LINK, SHM, UCX, MeshInfo, NodeInfo
+from meshcore._lowlevel import MeshInfo, NodeInfo, no_bytes
 from meshcore.weights._boxes import Box
 from meshcore.weights._copying import Copying
 from meshcore.weights._errors import WeightsError
@@ -25,10 +24,6 @@ from meshcore.weights._relay import Relay
 from meshcore.weights._snapshots import Packing, Snapshot
 
 _members: weakref.WeakValueDictionary[Hashable, "Member"] = weakref.WeakValueDictionary()
-
-
-def no_bytes() -> Counter[str]:
-    return Counter(dict.fromkeys([SHM, CUDA_IPC, UCX, LINK], 0))
 
 
 def find_member(coordinator: ActorMesh[Any]) -> "Member | None":

@@ -152,16 +152,11 @@ class Relay:
 
 def _overlapping(locals: list[Local]) -> set[int]:
     """Those that may share memory with another, which could then overwrite what has landed."""
-    extents = []
-    for index, local in enumerate(locals):
-        kind, array = local.kind, local.array
-        reaches = [(n - 1) * step for n, step in zip(array.shape, kind.strides(array), strict=True)]
-        start = kind.address(array) + sum(reach for reach in reaches if reach < 0)
-        extents.append((start, start + sum(map(abs, reaches)) + array.itemsize, index))
+    extents = [local.kind.extent(local.array) for local in locals]
     found, end, furthest = set(), 0, 0
-    for start, stop, index in sorted(extents):
-        if start < end:
+    for index, extent in sorted(enumerate(extents), key=lambda it: it[1].start):
+        if extent.start < end:
             found |= {index, furthest}
-        if stop > end:
-            end, furthest = stop, index
+        if extent.stop > end:
+            end, furthest = extent.stop, index
     return found

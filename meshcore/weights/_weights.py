@@ -12,11 +12,11 @@ from meshcore._base.blocking import Block, Handle, LoopToken, loop_of
 from meshcore._base.config import as_whole
 from meshcore._base.deadline import LAST_WORD, Deadline
 from meshcore._base.errors import InvalidValue
-from meshcore._lowlevel import check_node, loop_for, resolve_node
+from meshcore._lowlevel import check_node, loop_for, no_bytes, resolve_node
 from meshcore.weights._coordinator import CLOSED, WeightsCoordinator
 from meshcore.weights._dtypes import floating_name
 from meshcore.weights._errors import WeightsError, WeightsTimeout
-from meshcore.weights._member import Member, find_member, no_bytes
+from meshcore.weights._member import Member, find_member
 from meshcore.weights._publishing import publish
 from meshcore.weights._pulling import Pulling
 from meshcore.weights._snapshots import Packing

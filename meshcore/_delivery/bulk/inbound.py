@@ -29,7 +29,6 @@ class InboundBuffers:
     """
 
     is_ready = True
-    path = SHM  # by which its last block has come
     on_ready: Callable[[], object] | None = None
     _failure: str | None = None  # not the error, whose frames would hold memory
 
@@ -40,6 +39,11 @@ class InboundBuffers:
     @property
     def needs_sender(self) -> bool:
         return False
+
+    @property
+    def path(self) -> str:
+        """By which its last block has come."""
+        return SHM
 
     def take(self) -> list[Any]:
         """The buffers, once it is ready. Raises `TransferError`."""
@@ -108,6 +112,11 @@ class ArrivingBuffers(InboundBuffers):
             for inbound in self._inbounds
         )
 
+    @property
+    def path(self) -> str:
+        last = self._inbounds[-1]
+        return LINK if last.is_by_link else last.offer.path(is_near=self._receiver.is_near)
+
     def cancel(self) -> None:
         if self._scope is not None:
             self._scope.cancel()
@@ -173,9 +182,6 @@ class ArrivingBuffers(InboundBuffers):
                 mine = [at for at, place in enumerate(places) if inbounds[place.offer] is inbound]
                 await self._begin_for_gpu(inbound, unloading.device_of(mine))
             blocks = [await self._wait_for(inbound) for inbound in inbounds]
-            for inbound in inbounds:
-                offered = inbound.offer.path(is_near=self._receiver.is_near)
-                self.path = LINK if inbound.is_by_link else offered
             regions = [blocks[place.offer].part(place.start, place.size) for place in places]
             buffers = await unloading.finish(regions)
             if self._scope is None or not self._scope.cancel_called:

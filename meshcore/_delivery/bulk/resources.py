@@ -20,6 +20,11 @@ from meshcore._memory.ucx_worker import UcxWorker
 _WINDOW = 32 << 20  # each takes a thread
 
 
+def no_bytes() -> Counter[str]:
+    """A count for each path."""
+    return Counter(dict.fromkeys([SHM, CUDA_IPC, UCX, LINK], 0))
+
+
 class BulkResources:
     def __init__(
         self, remoting: Remoting, call_soon: Callable[[Callable[[], object]], None]
@@ -34,7 +39,7 @@ class BulkResources:
         self.ucx_worker: UcxWorker | None = None
         self._gpu_ucx_worker: UcxWorker | None = None
         self._has_tried_cuda = False
-        self.bytes_by_path = Counter(dict.fromkeys([SHM, CUDA_IPC, UCX, LINK], 0))
+        self.bytes_by_path = no_bytes()
 
     @property
     def host(self) -> str:
