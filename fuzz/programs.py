@@ -38,7 +38,7 @@ class Plan:
         mishaps = ["reset", "pause", "partition"]
         if deadly:
             mishaps += ["kill", "kill_host", "cut off", "crash", "aclose", "restart"]
-        return cls(
+        plan = cls(
             seed=chance.getrandbits(32),
             size=size,
             hosts=chance.randint(1, min(size, 4)),
@@ -62,6 +62,9 @@ class Plan:
             mishaps=tuple(each for each in mishaps if chance.random() < 0.4),
             ending=chance.choice(["normal"] * 6 + ["error", "cancel"]),
         )
+        if chance.random() < 0.15:  # deep enough for relays to merge, and for groups
+            return attrs.evolve(plan, size=chance.randint(7, 10), hosts=chance.randint(4, 7))
+        return plan
 
     @property
     def is_deadly(self):

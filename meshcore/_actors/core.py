@@ -151,6 +151,7 @@ async def _live(node: NodeCore, block: OwnerScope[NodeCore]) -> None:
     with _in_view(node), node.tracing.trace(config.trace, name, plan.owner):
         await node.supervisor.run(ready)
     await node.bulk_transport.shutdown(0 if block.is_aborted else config.grace)
+    await node.runtime.payloads.relays.shutdown()
     # A worker's agent speaks for it, and can say how it ended.
     await remoting.shutdown(announce=plan.ref.leader is None)
 

@@ -35,7 +35,7 @@ P = ParamSpec("P")
 
 @attrs.frozen
 class NodeStatistics:
-    """What `Node.statistics` gives. `bytes_sent` and `bytes_received` are of this node's links.
+    """What `Node.statistics` gives. The bytes and the messages are all those on this node's links.
 
     `bytes_by_path` has the large data that it sent and received, under "shm", "cuda_ipc", "ucx"
     and "link".
@@ -47,6 +47,8 @@ class NodeStatistics:
     bytes_received: int
     casts_dropped: int  # they came back when their sender was stopping or gone
     bytes_by_path: dict[str, int]
+    messages_sent: int = 0
+    messages_received: int = 0
 
 
 class Node(Handle["blocking.Node"]):
@@ -101,6 +103,8 @@ class Node(Handle["blocking.Node"]):
             bytes_received=remoting.reactor.bytes_received,
             casts_dropped=client.counters.casts_dropped,
             bytes_by_path=dict(core.bulk_transport.resources.bytes_by_path),
+            messages_sent=remoting.reactor.frames_sent,
+            messages_received=remoting.reactor.frames_received,
         )
 
     @property

@@ -26,11 +26,12 @@ from meshcore._agent.workers import Workers
 from meshcore._base.address import NodeRef, TcpAddress
 from meshcore._base.errors import UsageError
 from meshcore._base.loop import Notifier, start_protected
-from meshcore._delivery import relay
+from meshcore._base.ranks import RankSet
 from meshcore._delivery.membership import Memberships
 from meshcore._delivery.peer import Peer
+from meshcore._delivery.relays.relay import Relay
 from meshcore._delivery.remoting import Remoting, open_remoting
-from meshcore._protocol.frames import AGENT, BYE, RELAY, Bytes
+from meshcore._protocol.frames import AGENT, BYE, Bytes
 from meshcore._transport.platform import Platform
 
 ANNOUNCEMENT = b"meshcore agent at "
@@ -75,6 +76,8 @@ class _Agent:
         self._memberships = Memberships(remoting)
         self._liveness = Liveness(remoting, self._memberships, self._on_cut_off)
         self._workers = Workers(remoting, boot)
+        self._relay = Relay(remoting, self._workers.peer_at)
+        self._workers.on_death = self._relay.flush  # its last answers have a head start on the news
         self._registered: messages.Register | None = None
         open_guest = functools.partial(_open_agent, remoting.platform, host, self)
         self._guests: Guests[_Agent] = Guests(boot, remoting.group, open_guest)
@@ -117,6 +120,7 @@ class _Agent:
 
     def _say_goodbye(self) -> None:
         """The agents on other machines would otherwise wait out `host_timeout` (G1)."""
+        self._memberships.publisher.flush()
         for peer in list(self._remoting.peers.values()):
             peer.signal(BYE, self._end.encode())
 
@@ -131,8 +135,9 @@ class _Agent:
         match message := messages.decode(body):
             case messages.Register():
                 self._register(message)
-            case messages.Start():
-                self._workers.start(message)
+            case messages.Start(workers):
+                for worker in workers:
+                    self._workers.start(worker)
             case messages.Kill(rank):
                 self._workers.kill(rank)
             case messages.Release(rank):
@@ -154,22 +159,21 @@ class _Agent:
             case messages.Ask():
                 start_protected(self._remoting.group, self._answer, message)
             case messages.Flush():
+                self._memberships.publisher.flush()
                 tell(peer, message)
             case messages.Heartbeat():
-                self._liveness.heard_from(peer)
+                self._liveness.on_heartbeat(peer)
+            case messages.Alive(hosts):
+                self._liveness.on_alive(RankSet(hosts))
 
     def _register(self, message: messages.Register) -> None:
         is_first = self._registered is None
         self._registered = self._workers.registered = message
-        self._remoting.handlers[RELAY] = self._forward
+        if message.position is not None:
+            self._relay.take_position(message.leader.id, message.position)
         self._liveness.follow(message)
         for number in self._notices if is_first else ():
             self._give_notice(number)
-
-    def _forward(self, sender: Peer, head: bytes, body: Bytes) -> None:
-        assert self._registered is not None and self._registered.host is not None
-        layout, host = self._registered.layout, self._registered.host
-        relay.forward(self._remoting, layout, host, self._workers.peer_at, head, body)
 
     # Notices
 
@@ -182,7 +186,7 @@ class _Agent:
             agent._on_signal(number, age)
 
     def _give_notice(self, number: int) -> None:
-        if self._registered is not None and self._registered.host is not None and not self._end:
+        if self._registered and self._registered.position and not self._end:
             tell(self._owner, messages.Signalled(number))
             if number == signal.SIGTERM:
                 self._workers.host_has_had_sigterm = True
@@ -267,8 +271,7 @@ class _Agent:
     async def _collect(self, request: ReportRequest) -> list[HostReport]:
         """A leader answers for every host, and any other agent for its own, guests included."""
         assert self._registered is not None
-        is_leader = self._registered.leader.id == self.ref.id
-        agents = self._registered.layout.agents if is_leader else [self.ref]
+        agents = self._registered.layout.agents if self._registered.layout else [self.ref]
         collect = functools.partial(self._collect_from, request)
         return [host for hosts in await gather(collect, agents) for host in hosts]
 

@@ -9,7 +9,7 @@ from meshcore._agent.interpreter import Script
 from meshcore._base.address import NodeRef
 from meshcore._base.config import Config
 from meshcore._delivery.peer import Peer
-from meshcore._protocol.castplan import Layout
+from meshcore._protocol.castplan import Layout, Position
 from meshcore._protocol.frames import AGENT
 from meshcore._transport.keys import Keyring
 from meshcore._transport.platform import Platform
@@ -46,23 +46,25 @@ class _Message(msgspec.Struct, array_like=True, tag=True):
 
 
 class Register(_Message):
-    """From the owner, first of all, and again whenever a host has been replaced.
-
-    `host` is `None` for a leader that runs no workers.
-    """
+    """From the owner, first of all, and again when a host that it has to know of is replaced."""
 
     leader: NodeRef
-    layout: Layout
-    host: int | None
+    hosts: int
+    position: Position | None  # unless it is a leader that runs no workers
+    layout: Layout | None  # for the leader alone, since it is as long as there are hosts
 
 
-class Start(_Message):
+class NewWorker(msgspec.Struct, array_like=True):
     rank: int
     incarnation: int
     env: dict[bytes, bytes]
     neighbours: int  # how many of the block's workers share its machine, itself included
     label: str
     hung_after: float | None  # for as long as it has no actor with a limit of its own
+
+
+class Start(_Message):
+    workers: list[NewWorker]
 
 
 class Kill(_Message):
@@ -202,7 +204,13 @@ class Hello(_Message):
 
 
 class Heartbeat(_Message):
-    pass
+    """From the leader, or passed on from it."""
+
+
+class Alive(_Message):
+    """The answer to that."""
+
+    hosts: list[int]  # the bounds of a `RankSet`
 
 
 Message = (
@@ -224,6 +232,7 @@ Message = (
     | Suspended
     | Hello
     | Heartbeat
+    | Alive
 )
 
 encode = msgspec.msgpack.encode

@@ -6,7 +6,7 @@
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import anyio
 import msgspec
@@ -30,6 +30,7 @@ from meshcore._base.loop import Notifier, start_protected
 from meshcore._delivery.membership import Member, Update, publish
 from meshcore._delivery.peer import DownReason, Peer
 from meshcore._delivery.remoting import Remoting
+from meshcore._protocol.multicast import ANY_INCARNATION
 from meshcore.abc import Process
 
 _SAME_SWEEP = 0.5  # how long a scheduler may take to get from a worker to its agent
@@ -64,6 +65,7 @@ class Workers:
     def __init__(self, remoting: Remoting, boot: Boot) -> None:
         self.starter = remoting.platform.starter
         self.host_has_had_sigterm = False
+        self.on_death: Callable[[], object] = lambda: None
         self._remoting = remoting
         self._boot = boot
         self._patience = time_to_stop(boot.config)
@@ -75,7 +77,7 @@ class Workers:
         self._ended = Notifier()
         self._is_stopping = False
 
-    def start(self, order: messages.Start) -> None:
+    def start(self, order: messages.NewWorker) -> None:
         if self._is_stopping:
             return
         leader = self.registered.leader
@@ -111,7 +113,8 @@ class Workers:
 
     def peer_at(self, rank: int, incarnation: int) -> Peer | None:
         worker = self._workers.get(rank)
-        return worker.peer if worker and worker.incarnation == incarnation else None
+        is_meant = worker and incarnation in (worker.incarnation, ANY_INCARNATION)
+        return worker.peer if worker and is_meant else None
 
     async def stop_all(self, reason: str) -> None:
         """In good order, as far as there is time."""
@@ -177,7 +180,10 @@ class Workers:
         self._dead[worker.rank] = ProcessReport(
             worker.ref, ProcessState.DEAD, worker.label, down_reason.reason
         )
+        if worker.peer is not None:
+            worker.peer.catch_up()
         self._remoting.mark_down(worker.ref.id, down_reason)
+        self.on_death()
         self._report(worker, down_reason)
         self._ended.notify()
 
@@ -233,6 +239,6 @@ class Workers:
         tell(self._owner, output)
 
     async def _wait_for_room(self, is_stderr: bool) -> None:
-        window = messages.output_window(len(self.registered.layout.agents))
+        window = messages.output_window(self.registered.hosts)
         while self._unprinted[is_stderr] > window:
             await self._printed.wait()

@@ -9,7 +9,7 @@ import msgspec
 
 from meshcore._base.errors import InvalidIndex, InvalidType, InvalidValue
 
-MAX_SIZE = 1 << 16
+MAX_SIZE = 1 << 20
 
 Index: TypeAlias = SupportsIndex | slice
 

@@ -12,9 +12,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+import anyio
 import msgspec
+from anyio.abc import TaskGroup
 
 from meshcore._base.address import NodeRef
+from meshcore._base.loop import start_protected
 from meshcore._delivery.peer import DownReason, Peer
 from meshcore._delivery.remoting import Remoting
 from meshcore._protocol.castplan import Layout
@@ -58,14 +61,21 @@ class Update(msgspec.Struct, array_like=True):
 
 
 _SUBSCRIBE, _PUBLISH, _NEWS = b"s", b"p", b"n"
+_GATHERING = 0.01
 _encode = msgspec.msgpack.encode
 _decode = msgspec.msgpack.Decoder(Update).decode
 
 
 class MembershipPublisher:
-    """Passes each update on to every subscriber, and gives a new one the story so far."""
+    """Passes each update on to every subscriber, and gives a new one the story so far.
 
-    def __init__(self) -> None:
+    Where there are more hosts than the fan-out, news of processes is gathered for a moment. Or a
+    start or an end would cost each subscriber a message for each rank.
+    """
+
+    def __init__(self, group: TaskGroup) -> None:
+        self._group = group
+        self._gathered: list[Member] = []
         self._members: dict[str, Member] = {}
         self._statuses: dict[tuple[int, int], ActorStatus] = {}
         self._lost_hosts: dict[str, tuple[NodeRef, str]] = {}
@@ -73,6 +83,7 @@ class MembershipPublisher:
         self._subscribers: dict[Peer, None] = {}
 
     def subscribe(self, peer: Peer) -> None:
+        self.flush()
         self._subscribers[peer] = None
         peer.on_death.append(self._subscribers.pop)
         so_far = Update(
@@ -89,7 +100,25 @@ class MembershipPublisher:
         self._statuses.update(((each.actor, each.rank), each) for each in update.statuses)
         for agent, how in update.lost_hosts:
             self._lost_hosts.setdefault(agent.id, (agent, how))
-        self._layout = update.layout or self._layout
+        self._layout = layout = update.layout or self._layout
+        is_urgent = update.statuses or update.lost_hosts or update.layout
+        if is_urgent or layout is None or len(layout.agents) <= layout.fanout:
+            self.flush()
+            return self._tell(encoded)
+        if not self._gathered:
+            start_protected(self._group, self._flush_soon)
+        self._gathered += update.members
+
+    def flush(self) -> None:
+        if self._gathered:
+            self._tell(_encode(Update(self._gathered)))
+            self._gathered = []
+
+    async def _flush_soon(self) -> None:
+        await anyio.sleep(_GATHERING)
+        self.flush()
+
+    def _tell(self, encoded: Bytes) -> None:
         for peer in self._subscribers:
             peer.send(MEMBERSHIP, _NEWS, encoded)
 
@@ -117,7 +146,7 @@ class Membership:
         self.version = 0  # the highest serial so far
         self.next_serial = itertools.count(1).__next__  # for the owner, whose blocks may share this
         self.followers: weakref.WeakKeyDictionary[Follower, None] = weakref.WeakKeyDictionary()
-        self.on_host_lost: Callable[[], None] = lambda: None
+        self.on_hosts_changed: Callable[[], None] = lambda: None
         self._remoting = remoting
 
     @classmethod
@@ -172,12 +201,12 @@ class Membership:
             (it.ref, self.lost_hosts[it.agent]) for it in members if it.agent in self.lost_hosts
         ]
 
+        if update.lost_hosts or update.layout:
+            self.on_hosts_changed()
         # Followers come first: a supervisor must hear of a death before the calls that it fails.
         self._tell(changed)
         for ref, down_reason in dead:
             self._remoting.mark_down(ref.id, down_reason)
-        if update.lost_hosts:
-            self.on_host_lost()
 
     def end(self) -> None:
         assert self.ending is not None
@@ -197,7 +226,7 @@ class Memberships:
 
     def __init__(self, remoting: Remoting) -> None:
         self._remoting = remoting
-        self._publisher = MembershipPublisher()
+        self.publisher = MembershipPublisher(remoting.group)
         self._following: dict[str, Membership] = {}
         remoting.handlers[MEMBERSHIP] = self._on_message
 
@@ -223,8 +252,8 @@ class Memberships:
 
     def _on_message(self, peer: Peer, head: bytes, body: Bytes) -> None:
         if head == _SUBSCRIBE:
-            self._publisher.subscribe(peer)
+            self.publisher.subscribe(peer)
         elif head == _PUBLISH:
-            self._publisher.publish(body)
+            self.publisher.publish(body)
         elif membership := self._following.get(peer.ref.id):
             membership.apply(_decode(body))

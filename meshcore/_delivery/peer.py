@@ -17,8 +17,9 @@ from meshcore._base.address import Address, NodeRef, UnixAddress
 from meshcore._base.deadline import Deadline
 from meshcore._base.errors import MeshError, ProtocolError
 from meshcore._base.loop import Notifier, sleep_awake, start_protected
-from meshcore._protocol.frames import ACK, BYE, MAX_BODY, PING, Bytes, Frame
+from meshcore._protocol.frames import ACK, BYE, FENCE, MAX_BODY, PING, Bytes, Frame
 from meshcore._protocol.handshake import WrongNode
+from meshcore._protocol.multicast import Interleaver, Run
 from meshcore._protocol.session import Session, split
 from meshcore._transport.dial import Dialler
 from meshcore._transport.handshaker import Handshaker, Proved
@@ -75,9 +76,12 @@ class Peer:
         self.watched = False
         self.down_reason: DownReason | None = None
         self.on_death: list[Callable[[Peer], object]] = []
+        self.before_next_send: Callable[[Peer], object] | None = None  # to keep order with relays
+        self.multicast_number = 0  # of the message that is being delivered, if it was multicast
         self.session = Session()
         self.links: list[Link] = []
         self._wiring = wiring
+        self._interleaver: Interleaver | None = None  # once it has multicast to this node
         self._link: Link | None = None  # the newest, on which we write
         self._dialling: anyio.CancelScope | None = None
         self._dialler: Dialler[Proved] | None = None
@@ -85,6 +89,8 @@ class Peer:
 
     def send(self, protocol_id: int, head: bytes, body: Bytes = b"") -> None:
         """Never waits and never raises. A message to a dead peer goes nowhere."""
+        if self.before_next_send is not None:
+            self.prepare_to_send()
         if len(body) > MAX_BODY:
             for part in split(protocol_id, head, body):
                 self.send(*part)
@@ -93,6 +99,11 @@ class Peer:
         elif self.down_reason is None:
             self.session.number(protocol_id, head, body)
             self.connect()
+
+    def prepare_to_send(self) -> None:
+        prepare, self.before_next_send = self.before_next_send, None
+        if prepare is not None:
+            prepare(self)
 
     @property
     def is_written(self) -> bool:
@@ -131,20 +142,15 @@ class Peer:
         if self._link is not None:
             self._link.write(Frame(protocol_id, 0, head, b""), self.session.take_ack())
 
-    def receive_relayed(self, frame: Frame) -> None:
+    def receive_multicast(self, run: Run, frame: Frame) -> None:
         if self.down_reason is None:
-            self._on_frames([frame], 0)
-            self._wiring.reactor.soon(self._acknowledge)  # or the sender will suspect the relays
+            self._on_frames([], run.ack)
+            self._interleaver = self._interleaver or Interleaver(self.session.received)
+            self._interleaver.put_multicast(run, frame)
+            self._deliver_interleaved(self._interleaver)
 
-    def bypass_relays(self) -> None:
-        """Send directly whatever the relays have not been seen to deliver."""
-        for frame in self.session.unacked:
-            if frame.relayed:
-                frame.relayed = False
-                if self._link is not None:
-                    self._link.write(frame, self.session.take_ack())
-        self.signal(PING)
-        self.connect()
+    def acknowledge_soon(self) -> None:
+        self._wiring.reactor.soon(self._acknowledge)
 
     def connect(self) -> None:
         """Have a link from now on, without waiting for it."""
@@ -188,8 +194,7 @@ class Peer:
     def _use(self, link: Link) -> None:
         self._link = link
         for frame in self.session.unacked:
-            if not frame.relayed:
-                link.write(frame, self.session.take_ack())
+            link.write(frame, self.session.take_ack())
         self.signal(PING if self.session.unacked else ACK)
         self._changed.notify()
 
@@ -213,7 +218,12 @@ class Peer:
         for frame in frames:
             if frame.number:
                 for message in session.receive(frame):
-                    self._deliver(message.protocol_id, message.head, message.body)
+                    if self._interleaver is None and message.protocol_id != FENCE:
+                        self._deliver(message.protocol_id, message.head, message.body)
+                    else:
+                        self._interleaver = self._interleaver or Interleaver(message.number - 1)
+                        self._interleaver.put_direct(message)
+                        self._deliver_interleaved(self._interleaver)
             elif frame.protocol_id == PING and frame.head:
                 for link in self.links:
                     link.write(Frame(ACK, 0, frame.head, b""), session.take_ack())
@@ -224,6 +234,13 @@ class Peer:
                 self.mark_down(DownReason(reason or "has closed its node", clean=not reason))
         if session.ack_is_due:
             self._wiring.reactor.soon(self._acknowledge_if_due)  # an answer may carry it first
+
+    def _deliver_interleaved(self, interleaver: Interleaver) -> None:
+        while found := interleaver.pop():
+            message, is_multicast = found
+            self.multicast_number = message.number if is_multicast else 0
+            self._deliver(message.protocol_id, message.head, message.body)
+        self.multicast_number = 0
 
     def _deliver(self, protocol_id: int, head: bytes, body: Bytes) -> None:
         if self.down_reason is not None:
@@ -238,7 +255,6 @@ class Peer:
     def _acknowledge(self) -> None:
         if self.session.owes_ack:
             self.signal(ACK)
-            self.connect()
 
     def _acknowledge_if_due(self) -> None:
         if self.session.ack_is_due:

@@ -7,7 +7,7 @@ A host is a number, which stands for the same ranks whichever machine has them.
 import contextlib
 import functools
 import signal
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import anyio
@@ -238,12 +238,14 @@ class Agents:
         if late := [self._name(agent) for agent in agents if not agent.is_announced]:
             raise ConnectTimeout(f"not running at the launcher's timeout: {', '.join(late[:16])}")
 
-    def _register(self, hosts: Sequence[RemoteAgent], new: Iterable[RemoteAgent]) -> None:
+    def _register(self, hosts: Sequence[RemoteAgent], new: Sequence[RemoteAgent]) -> None:
         refs = tuple(agent.peer.ref for agent in hosts)
         self.layout = Layout(refs, self._size, self._config.fanout)
         publish(self.leader, Update(layout=self.layout))  # before we subscribe, so we get it first
-        for agent in dict.fromkeys([self.leading, *hosts]):
-            tell(agent.peer, messages.Register(self.leader.ref, self.layout, agent.host))
+        for agent in dict.fromkeys([self.leading, *(hosts[at] for at in self._hosts_around(new))]):
+            position = None if agent.host is None else self.layout.position_of(agent.host)
+            layout = self.layout if agent is self.leading else None
+            tell(agent.peer, messages.Register(self.leader.ref, len(hosts), position, layout))
         for agent in new:
             if agent.host is not None:
                 self.source.on_registered(agent.host)
@@ -251,6 +253,14 @@ class Agents:
             agent.peer.on_death.append(functools.partial(self._on_death, agent))
             if not agent.is_up:
                 self._on_death(agent, agent.peer)
+
+    def _hosts_around(self, agents: Sequence[RemoteAgent]) -> list[int]:
+        """Their hosts, and those just above and below them in the tree."""
+        hosts = {agent.host for agent in agents if agent.host is not None}
+        for host in list(hosts) if len(hosts) < len(self.hosts) else ():
+            path = self.layout.path_to(host)
+            hosts |= {it.start for it in (*path[-2:], *self.layout.branches(path[-1][1:]))}
+        return sorted(hosts)
 
     async def _preload(self, agents: Sequence[RemoteAgent]) -> None:
         if self._plan.preload:

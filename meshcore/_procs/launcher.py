@@ -7,7 +7,7 @@ import attrs
 from meshcore._base.config import Config, check_number
 from meshcore.abc import Hosts, Launcher, Process, ProcessStarter
 
-MAX_HOSTS = 1024
+MAX_HOSTS = 1 << 17
 
 
 class _ThisMachine(Hosts):

@@ -22,6 +22,12 @@ from meshcore._procs.remote_agent import Health, RemoteAgent
 _KILL_PATIENCE = 1.0
 
 
+class _Farewell(Call):
+    """Its answer is the process's exit, which would otherwise wait to repeat what it had said."""
+
+    WANTS_ANSWERS = False
+
+
 class ProcPool:
     can_replace = True
 
@@ -182,6 +188,7 @@ class ProcPool:
         hung_after = policy.hung_after if isinstance(policy, Restart) else None
         chosen = {rank: agents.at(rank) for rank in procs}  # as those that the GPUs are asked of
         environments = await self._environments.work_out(procs, is_whole=not self._running)
+        orders: dict[RemoteAgent, list[messages.NewWorker]] = {}
         for rank, env in environments.items():
             self._incarnations[rank] = self._incarnations.get(rank, -1) + 1
             self._running.add(rank)
@@ -190,8 +197,10 @@ class ProcPool:
             if self._plan.setup is not None:
                 self._not_set_up.add(rank)
             who = agents.neighbours(rank), self._plan.worker(agents.labels[rank])
-            start = messages.Start(rank, self._incarnations[rank], env, *who, hung_after)
-            messages.tell(chosen[rank].peer, start)
+            worker = messages.NewWorker(rank, self._incarnations[rank], env, *who, hung_after)
+            orders.setdefault(chosen[rank], []).append(worker)
+        for agent, workers in orders.items():
+            messages.tell(agent.peer, messages.Start(workers))
 
     async def _set_up(self, rank: int, settings: Settings | None) -> None:
         service = Target(self._runtime.client, self._services, (rank,))
@@ -242,7 +251,7 @@ class ProcPool:
         for rank in unborn:
             self._agents.tell_host_of(rank, messages.Kill(rank))
         if started := tuple(rank for rank in running if not self._is_starting(rank)):
-            call = Call(
+            call = _Farewell(
                 Target(self._runtime.client, self._services, started),
                 "terminate_children",
                 (drain, to_restart),

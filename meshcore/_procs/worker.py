@@ -36,11 +36,12 @@ async def run_worker(
         boot.owner,
     )
     async with run_node(plan) as node:
-        sharing = node.runtime.payloads.sharing
-        sharing.owner = boot.owner.id
+        payloads, agent = node.runtime.payloads, node.remoting.peer(boot.agent)
+        payloads.sharing.owner = payloads.relays.owner = boot.owner.id
+        payloads.relays.agent = agent
         if platform.is_real:
             node.service.follow = _follower(node.runtime, boot)
-        _meet_agent(node, node.remoting.peer(boot.agent))
+        _meet_agent(node, agent)
         on_open(node)
         await node.service.terminated.wait()
 

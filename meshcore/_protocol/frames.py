@@ -26,6 +26,8 @@ AGENT: Final = 6
 ACTORS: Final = 7
 BULK: Final = 8
 INTROSPECTION: Final = 9
+ANSWERS: Final = 10  # the relays' way back
+FENCE: Final = 11
 
 MAX_HEAD: Final = 4 << 20
 MAX_BODY: Final = 1 << 20
@@ -41,7 +43,6 @@ class Frame(msgspec.Struct, gc=False):
     number: int
     head: bytes
     body: Bytes
-    relayed: bool = False  # not on the wire: the sender has left this one to the relays
 
 
 def encode_front(frame: Frame, ack: int) -> bytes:
@@ -91,7 +92,7 @@ class FrameDecoder:
             end = head_at = start + HEADER.size
             if end <= size:
                 protocol_id, head_size, body_size, number, ack = HEADER.unpack_from(data, start)
-                if protocol_id > INTROSPECTION or (number == 0) != (protocol_id < PART):
+                if protocol_id > FENCE or (number == 0) != (protocol_id < PART):
                     raise ProtocolError(f"no frame has protocol {protocol_id} and number {number}")
                 if head_size > MAX_HEAD or body_size > MAX_BODY:
                     raise ProtocolError(

@@ -29,8 +29,29 @@ def split(protocol_id: int, head: bytes, body: Bytes) -> Iterator[tuple[int, byt
     yield protocol_id, head, body
 
 
+class Assembler:
+    """It undoes `split`."""
+
+    __slots__ = ("parts",)
+
+    def __init__(self) -> None:
+        self.parts = bytearray()
+
+    def add(self, frame: Frame) -> Frame | None:
+        """The message that `frame` completes, which has the number of that frame."""
+        if frame.protocol_id != PART and not self.parts:
+            return frame
+        self.parts += frame.body
+        if len(self.parts) > MAX_MESSAGE_SIZE:
+            raise ProtocolError(f"a message is past the limit of {MAX_MESSAGE_SIZE} bytes")
+        if frame.protocol_id == PART:
+            return None
+        body, self.parts = self.parts, bytearray()
+        return Frame(frame.protocol_id, frame.number, frame.head, body)
+
+
 class Session:
-    __slots__ = ("_early", "_owed", "_parts", "acked", "backlog", "received", "sent", "unacked")
+    __slots__ = ("_assembler", "_early", "_owed", "acked", "backlog", "received", "sent", "unacked")
 
     def __init__(self) -> None:
         self.sent = 0
@@ -39,7 +60,7 @@ class Session:
         self.backlog = 0  # the cost of `unacked`, in bytes
         self.received = 0
         self._early: dict[int, Frame] = {}
-        self._parts = bytearray()
+        self._assembler = Assembler()
         self._owed = 0
 
     def number(self, protocol_id: int, head: bytes, body: Bytes) -> Frame:
@@ -68,15 +89,8 @@ class Session:
         while True:
             self.received += 1
             self._owed += _FRAME_COST + len(frame.body)
-            if frame.protocol_id == PART or self._parts:
-                self._parts += frame.body
-                if len(self._parts) > MAX_MESSAGE_SIZE:
-                    raise ProtocolError(f"a message is past the limit of {MAX_MESSAGE_SIZE} bytes")
-                if frame.protocol_id != PART:
-                    ready.append(Frame(frame.protocol_id, frame.number, frame.head, self._parts))
-                    self._parts = bytearray()
-            else:
-                ready.append(frame)
+            if message := self._assembler.add(frame):
+                ready.append(message)
             if self.received + 1 not in self._early:
                 return ready
             frame = self._early.pop(self.received + 1)

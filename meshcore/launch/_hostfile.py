@@ -18,7 +18,7 @@ from meshcore.launch._remote import words
 
 _MAX_FILE = 16 << 20
 _MOST_SLOTS = 1024
-_MOST_REPEATS = 256 * MAX_HOSTS  # PBS has a line for each core
+_MOST_REPEATS = 1 << 20  # PBS has a line for each core
 _LOGIN = re.compile(
     r"(?:(?P<user>\w[\w.@$\\-]*)@)?"
     r"(?:\[(?P<bracketed>[\w:.%]+)\]|(?P<ipv6>[\w.%]*:[\w.%]*:[\w:.%]*)|(?P<name>\w[\w.+-]*))"

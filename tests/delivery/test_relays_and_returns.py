@@ -173,6 +173,7 @@ async def test_ranks_below_a_failed_relay_get_each_message_once_and_in_order(
             else:
                 await mesh.cast(Worker.run, take_note, number, bytes(300_000 * (number == 12)))
         assert list(await mesh[2:].call(Worker.read_log)) == [list(range(30))] * 2
+        await trio.sleep(20)  # only its agent can say that a worker has exited
 
 
 @simulated

@@ -225,7 +225,7 @@ def test_so_may_a_hostfile_and_one_that_makes_no_sense_is_refused_at_once(tmp_pa
     for text, error in [
         ("n[4-1]", "line 1: '4-1' .* is no range"),
         ("n[1-", "line 1: .* is not a host"),
-        ("n[1-999999999]x[1-999999999]", "limit of 1024 hosts"),
+        ("n[1-999999999]x[1-999999999]", "limit of 131072 hosts"),
     ]:
         hostfile.write_text(text)
         with pytest.raises(UsageError, match=error):

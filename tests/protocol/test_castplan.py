@@ -1,31 +1,53 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from meshcore._base.ranks import RankSet
 from meshcore._protocol import castplan
-from meshcore._protocol.castplan import Layout, Stop
+from meshcore._protocol.castplan import Layout
+
+layouts = st.builds(
+    lambda hosts, extra, fanout: Layout(tuple(range(hosts)), hosts + extra, fanout),
+    st.integers(1, 30),
+    st.integers(0, 40),
+    st.integers(1, 4),
+)
 
 
-@given(st.integers(1, 20), st.integers(0, 40), st.integers(1, 4), st.data())
-def test_every_rank_is_reached_once_by_the_path_that_the_sender_expects(hosts, extra, fanout, data):
-    layout = Layout((None,) * hosts, hosts + extra, fanout)
-    ranks = data.draw(st.lists(st.integers(0, layout.size - 1), unique=True))
-    stops = [Stop(rank, rank % 2, data.draw(st.integers(1, 2))) for rank in ranks]
-    reached = []
-
-    def send(stops, path):
-        branches = list(castplan.branch(layout, stops))
-        assert len(branches) <= fanout
-        for host, runs in branches:
-            stops = list(castplan.unpack(runs))
-            here = [stop for stop in stops if stop.rank in layout.ranks_of(host)]
-            reached.extend(here)
-            for stop in here:
-                assert castplan.path_to(layout, ranks, stop.rank) == [*path, host]
-            send([stop for stop in stops if stop not in here], [*path, host])
-
-    send(stops, [])
-    assert sorted(reached) == sorted(stops)
+def follow(layout, host, ranks):
+    """Each rank that is reached from that agent, with the hosts on its way."""
+    position = layout.position_of(host)
+    assert len(position.children) <= layout.fanout
+    yield from ((rank, [host]) for rank in ranks.within(position.start, position.stop))
+    for child in position.children:
+        assert layout.position_of(child.agent).parent == host
+        for rank, path in follow(layout, child.agent, ranks.within(child.start, child.stop)):
+            yield rank, [host, *path]
 
 
-def test_ranks_with_the_same_history_pack_into_one_run():
-    assert len(castplan.pack(Stop(rank, 0, 9) for rank in range(1, 4096, 2))) == 1
+@given(layouts, st.data())
+def test_every_rank_is_reached_once_and_by_no_host_that_is_avoided(layout, data):
+    ranks = data.draw(st.sets(st.integers(0, layout.size - 1)))
+    avoided = data.draw(st.sets(st.sampled_from(layout.agents), max_size=3))
+    plan = castplan.plan(layout, RankSet.of(ranks), avoided)
+    reached = [each for host, some in plan.entries.items() for each in follow(layout, host, some)]
+    assert sorted([*plan.direct, *(rank for rank, _ in reached)]) == sorted(ranks)
+    assert {layout.host_of(rank) for rank in plan.direct} <= avoided
+    assert all(avoided.isdisjoint(path) for _, path in reached)
+    assert len(plan.entries) <= layout.fanout * (1 + len(avoided))
+
+
+def test_a_few_hosts_are_reached_without_those_above_them():
+    layout = Layout(tuple(range(16_384)), 131_072, 8)
+    plan = castplan.plan(layout, RankSet.of(range(800, 816)), ())
+    assert sorted(plan.entries) == [100, 101]
+
+
+@given(layouts, st.data())
+def test_the_topmost_of_some_ranks_have_none_of_the_others_above_them(layout, data):
+    ranks = data.draw(st.sets(st.integers(0, layout.size - 1)))
+    hosts = {layout.host_of(rank) for rank in ranks}
+
+    def is_topmost(rank):
+        return hosts.isdisjoint(it.start for it in layout.path_to(layout.host_of(rank))[:-1])
+
+    assert set(castplan.topmost(layout, RankSet.of(ranks))) == set(filter(is_topmost, ranks))

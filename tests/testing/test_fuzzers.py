@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from fuzz import epochs, exits, graphs, hosts, pools, shuffles, targets, weights
 from fuzz.sweep import run_seed
+from meshcore._actors.client.groups import Group
 from meshcore._actors.client.responses import Responses
 from meshcore._actors.client.sending import ClientCall
 from meshcore._actors.running.cell import ActorCell
@@ -27,6 +28,7 @@ from meshcore._memory.pipes import PipeWriter
 from meshcore._pools.mapping import _Map
 from meshcore._procs.allocation import Allocation
 from meshcore._procs.replicas import Replica
+from meshcore._protocol import multicast
 from meshcore._protocol.frames import ACTORS, Frame, encode_front
 from meshcore._protocol.session import Session
 from meshcore._protocol.window import Window
@@ -174,17 +176,12 @@ def _forgiving_acks():
     return on_acks
 
 
-def let_early_frames_overtake(monkeypatch):
-    def receive(session, frame):
-        early = session.__class__.overtakers.setdefault(session, set())
-        if frame.number > session.received + 1 and frame.number not in early and is_a_cast(frame):
-            early.add(frame.number)
-            return [frame, *real(session, frame)]
-        return [each for each in real(session, frame) if each.number not in early]
+def ignore_fences(monkeypatch):
+    monkeypatch.setattr(multicast, "fence", lambda number: b"")
 
-    real = Session.receive
-    monkeypatch.setattr(Session, "overtakers", {}, raising=False)
-    monkeypatch.setattr(Session, "receive", receive)
+
+def let_groups_ignore_single_ranks(monkeypatch):
+    monkeypatch.setattr(Group, "_list", lambda *_: None)
 
 
 def return_to_a_bystander(monkeypatch):
@@ -229,7 +226,8 @@ def copy_after_a_checkpoint(monkeypatch):
     ("sabotage", "finding"),
     [
         (keep_duplicates, "G2: handled twice"),
-        (let_early_frames_overtake, "G3"),
+        (ignore_fences, "G3"),
+        (let_groups_ignore_single_ranks, "G7"),
         (return_to_a_bystander, "G4"),
         (ignore_the_window, "G7"),
         (release_segments_on_arrival, "G11"),

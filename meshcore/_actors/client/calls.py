@@ -3,8 +3,10 @@
 - It is over when every rank has answered, or at the first error unless it is patient.
 - However its caller leaves, the ranks that have not answered are cancelled, and the caller does
   not wait for that (G5). Their late results are dropped unopened.
+- Only a group waits a moment first, for as long as more errors keep coming, so as to list them.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import anyio
@@ -14,17 +16,22 @@ from meshcore._actors.client.sending import NOTHING, ClientCall
 from meshcore._actors.client.subcalls import SubCall
 from meshcore._actors.model.messages import Mode
 from meshcore._actors.wire.payloads import InboundPayload
+from meshcore._base.errors import SerializationError
+
+_IMMUTABLE = (type(None), bool, int, float, str, bytes)  # so that many ranks can share one
+_STRAGGLING = 0.1  # between the errors of a group
 
 
 class Call(ClientCall):
     MODE = Mode.CALL
+    MAY_GROUP = True
 
     __slots__ = ("_missing", "_patient", "errors", "results")
 
     def start(self, *, patient: bool = False) -> None:
         """A `patient` call waits for every rank. Any other is over at its first error."""
         self._patient = patient
-        self._missing = len(self.windows)
+        self._missing = len(self.target.ranks)
         self.results: list[Any] = [None] * self._missing
         self.errors: dict[int, Exception] = {}
         super().start()
@@ -49,6 +56,8 @@ class Call(ClientCall):
                 if self.interruption:
                     raise self.interruption
                 await self.changed.wait()
+            if self.span and self._missing:
+                await self._gather_errors()
         finally:
             if wait:
                 waits.unwatch(wait)
@@ -62,7 +71,8 @@ class Call(ClientCall):
         """Cancel whatever has not answered."""
         if self._missing:
             self._missing = 0
-            self.withdraw()
+            if not self.is_withdrawn:
+                self.withdraw()
             self.changed.notify()
         self.subcalls = []  # they refer to this, and a cycle would keep the results
 
@@ -75,11 +85,27 @@ class Call(ClientCall):
         return not self._missing or (bool(self.errors) and not self._patient)
 
     def answered(self, subcall: SubCall, inbound: InboundPayload) -> None:
-        if self._missing and (value := self.open(subcall, inbound)) is not NOTHING:
+        is_wanted = self._missing and not self.is_withdrawn
+        if is_wanted and (value := self.open(subcall, inbound)) is not NOTHING:
             self.results[subcall.index] = value
             self._missing -= 1
             if not self._missing:
                 self.changed.notify()
+
+    def answered_alike(self, indexes: Sequence[range], body: bytes) -> bool:
+        if self.is_withdrawn:
+            return True
+        try:
+            values = self._unpickle(body, sum(map(len, indexes)))
+        except SerializationError:  # which each rank's subcall will put in its own words
+            return False
+        self._missing -= len(values)
+        for some in reversed(indexes):
+            self.results[some.start : some.stop] = values[-len(some) :]
+            del values[-len(some) :]
+        if not self._missing:
+            self.changed.notify()
+        return True
 
     def raised(self, subcall: SubCall, error: Exception) -> None:
         if self._missing:
@@ -96,6 +122,21 @@ class Call(ClientCall):
             raise self.errors.pop(0)
         finally:
             self.results.clear()
+
+    def _unpickle(self, body: bytes, count: int) -> list[Any]:
+        unpickle = self.client.payloads.open
+        if type((values := unpickle(body, 1, ""))[0]) in _IMMUTABLE:
+            return values * count
+        return values + [unpickle(body, 1, "")[0] for _ in range(count - 1)]
+
+    async def _gather_errors(self) -> None:
+        self.withdraw()
+        count = 0
+        while self.merged and count < len(self.errors):
+            count = len(self.errors)
+            with anyio.move_on_after(_STRAGGLING):
+                while self.merged:
+                    await self.changed.wait()
 
 
 async def ask(target: Target, method: str, *args: object) -> Any:

@@ -6,13 +6,13 @@
 - Once committed it cannot be withdrawn.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import anyio
 
 from meshcore._actors.client.client import Target
 from meshcore._actors.client.sending import ClientCall
-from meshcore._actors.client.subcalls import SubCall, describe_subcalls, edges_of
+from meshcore._actors.client.subcalls import Part, SubCall, describe_subcalls, edges_of
 from meshcore._actors.model.messages import Mode
 from meshcore._actors.model.waits import Edge, WaitKind
 from meshcore._base.waits import Waiting
@@ -20,7 +20,7 @@ from meshcore._base.waits import Waiting
 
 class Cast(ClientCall):
     MODE = Mode.CAST
-    MAY_COME_BACK = True
+    MAY_COME_BACK = MAY_GROUP = True
 
     __slots__ = ()
 
@@ -33,9 +33,9 @@ class Cast(ClientCall):
         if self.began:
             self.tell_observers()
 
-    def committed(self, subcalls: list[SubCall]) -> None:
+    def committed(self, parts: Sequence[Part]) -> None:
         self.subcalls = []
-        self.sender.note_casts(subcalls)
+        self.sender.note_casts(parts)
         self.changed.notify()
 
     def finished(self, subcall: SubCall) -> None:
@@ -58,13 +58,15 @@ class Flush:
         self._client = target.client
         self._sender = sender = target.client.current_sender()
         self._interruption: Exception | None = None
-        ranks = set(target.ranks)
+        self._procs = target.procs()
+        if before_closing and sender.id == target.spec.id and sender.rank is not None:
+            self._procs.discard(target.spec.procs[sender.rank])
         self._casts = [
             cast
             for cast in sender.casts
-            if cast.route.routes is target.routes
-            and cast.route.rank in ranks
-            and (not sender.is_at(cast.route) if before_closing else isinstance(cast.call, Cast))
+            if cast.routes is target.routes
+            and (before_closing or isinstance(cast.call, Cast))
+            and self._is_awaited(cast)
         ]
 
     async def run(self) -> None:
@@ -73,7 +75,7 @@ class Flush:
         wait = client.waits.watch(sender, self)
         try:
             for cast in self._casts:
-                while cast in sender.casts:
+                while self._is_awaited(cast):
                     await sender.changed.wait()
                     if self._interruption:
                         raise self._interruption
@@ -82,12 +84,15 @@ class Flush:
         if sender is client.program:  # an actor's dead letters wait their turn in its mailbox
             await client.dead_letters.wait_until_handled()
 
+    def _is_awaited(self, cast: Part) -> bool:
+        return cast in self._sender.casts and bool(cast.awaited() & self._procs)
+
     def edges(self) -> Iterator[Edge]:
-        return edges_of(self._casts, "handle")
+        return edges_of(self._casts, "handle", self._procs)
 
     def interrupt(self, error: Exception) -> None:
         self._interruption = error
         self._sender.changed.notify()
 
     def _describe_wait(self) -> Waiting:
-        return describe_subcalls(self._casts) or Waiting("waits for on_undeliverable")
+        return describe_subcalls(self._casts, self._procs) or Waiting("waits for on_undeliverable")

@@ -6,11 +6,13 @@
 """
 
 import itertools
+import operator
 from collections.abc import Hashable, MutableMapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
 from meshcore._actors.client.dead_letters import DeadLetters
+from meshcore._actors.client.groups import Span
 from meshcore._actors.client.responses import Responses
 from meshcore._actors.client.routes import Routes, SendQueue, SendWindow
 from meshcore._actors.client.sender import Counters, OnReturn, Sender
@@ -23,6 +25,7 @@ from meshcore._actors.wire.guard import LoopGuard
 from meshcore._actors.wire.payloads import Payloads
 from meshcore._base.address import NodeRef
 from meshcore._base.loop import native
+from meshcore._base.ranks import RankSet
 from meshcore._delivery.membership import Membership, Memberships
 from meshcore._delivery.remoting import Remoting
 
@@ -48,7 +51,8 @@ class Client:
         self.dead_letters = DeadLetters()
         self.counters = Counters()
         self.program = self.new_sender(PROGRAM, "the program", self.dead_letters.take)
-        self.pending = Responses(dispatcher, payloads).pending
+        self.responses = Responses(dispatcher, payloads)
+        self.pending = self.responses.pending
         self.all_routes: MutableMapping[tuple[Hashable, int], Routes] = WeakValueDictionary()
         self.balancers: MutableMapping[int, Any] = WeakValueDictionary()  # by their pools' ids
         self.association = dispatcher.association
@@ -92,7 +96,7 @@ class Client:
 class Target:
     """Some ranks of a mesh, as one node reaches them."""
 
-    __slots__ = ("_queue", "_windows", "client", "ranks", "routes")
+    __slots__ = ("_is_surveyed", "_queue", "_span", "_windows", "client", "ranks", "routes")
 
     def __init__(self, client: Client, routes: Routes, ranks: Sequence[int]) -> None:
         self.client = client
@@ -100,10 +104,36 @@ class Target:
         self.ranks = ranks
         self._queue: SendQueue | None = None  # a handle nearly always has one sender
         self._windows: list[SendWindow] = []
+        self._is_surveyed = False
+        self._span: Span | None = None
 
     @property
     def spec(self) -> MeshSpec:
         return self.routes.spec
+
+    @property
+    def is_relayed(self) -> bool:
+        """Whether any of its mesh is on another host, and has agents."""
+        if (layout := self.routes.membership.layout) is None:
+            return False
+        return len(layout.agents) > 1 or layout.agents[0].host != self.client.remoting.ref.host
+
+    def procs(self) -> RankSet:
+        return self._span.procs.copy() if self._span else RankSet.of(self._list_procs())
+
+    def span(self) -> Span | None:
+        """If it is worth a group. There would be too many of smaller ones to look through."""
+        layout = self.routes.membership.layout
+        is_large = layout and len(self.ranks) > layout.fanout**2 and self.is_relayed
+        if is_large and not self._is_surveyed:
+            self._is_surveyed, procs = True, self._list_procs()
+            if procs == range(procs[0], procs[-1] + 1) or all(map(operator.lt, procs, procs[1:])):
+                self._span = Span(self.ranks, procs)
+        return self._span
+
+    def _list_procs(self) -> Sequence[int]:
+        procs, ranks = self.spec.procs, self.ranks
+        return procs if ranks == range(len(procs)) else [procs[rank] for rank in ranks]
 
     def windows(self, queue: SendQueue) -> list[SendWindow]:
         if queue is not self._queue:

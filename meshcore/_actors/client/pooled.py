@@ -27,7 +27,7 @@ from meshcore._base.errors import ActorDied
 from meshcore._base.loop import Notifier
 from meshcore._base.waits import Awaited, Waiting
 from meshcore._codec.values import Payload
-from meshcore._delivery.relay import Dispatch
+from meshcore._delivery.relays.node import Dispatch
 
 Driver = Callable[..., Awaitable[object]]
 
@@ -80,7 +80,7 @@ class Pooled(ClientCall):
     def commit(self) -> None:
         self.id, self.dispatch = self.client.next_id(), _UNSENT
         # This stands for it while it is at no replica. It holds room until it is first sent.
-        self._ticket = ticket = SubCall(self, 0, self.windows[0], None)
+        self._ticket = ticket = SubCall(self, 0, self.own_windows[0], None)
         ticket.window.take(self.size)
         ticket.holds_room = True
         self.subcalls.append(ticket)
@@ -94,6 +94,7 @@ class Pooled(ClientCall):
         assert association is not None and self._ticket and self._payload
         self.actor, self.version = route.spec.id, route.routes.membership.version
         self._slots, self._generation = slots, route.generation
+        route.single_out()
         route.load += self.LOAD
         window.take(self.size)
         subcall = client.pending[association][self.id] = SubCall(self, 0, window, association)

@@ -7,7 +7,7 @@ It is sent as a cast is, and answered as a call is. No task attends to it meanwh
 - It is let go when its `Reply` is dropped, its mesh's block ends, or its sender stops.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -15,7 +15,7 @@ import anyio
 
 from meshcore import blocking  # noqa: F401 - a base class names it
 from meshcore._actors.client.calls import Call
-from meshcore._actors.client.subcalls import SubCall
+from meshcore._actors.client.subcalls import Part, SubCall
 from meshcore._actors.model.messages import MeshSpec
 from meshcore._actors.wire.guard import LoopGuard
 from meshcore._actors.wire.payloads import InboundPayload
@@ -83,14 +83,19 @@ class DeferredCall(Call):
         self._is_let_go = True
         self._report_if_unseen()
 
-    def committed(self, subcalls: list[SubCall]) -> None:
-        self.sender.note_casts(subcalls)
+    def committed(self, parts: Sequence[Part]) -> None:
+        self.sender.note_casts(parts)
         self.sender.deferred[self] = None
         self.changed.notify()
 
     def answered(self, subcall: SubCall, inbound: InboundPayload) -> None:
         super().answered(subcall, inbound)
         self._note_outcome(subcall)
+
+    def answered_alike(self, indexes: Sequence[range], body: bytes) -> bool:
+        is_taken = super().answered_alike(indexes, body)
+        self._conclude_if_over()
+        return is_taken
 
     def raised(self, subcall: SubCall, error: Exception) -> None:
         super().raised(subcall, error)
@@ -104,13 +109,16 @@ class DeferredCall(Call):
     def _note_outcome(self, subcall: SubCall) -> None:
         self.sender.casts.pop(subcall, None)
         self.sender.changed.notify()
+        self._conclude_if_over()
+
+    def _conclude_if_over(self) -> None:
         if self.is_over() and not self.is_concluded:
             self._conclude()
 
     def _conclude(self) -> None:
         self.is_concluded = True
-        for subcall in self.subcalls:
-            self.sender.casts.pop(subcall, None)
+        for part in self.parts:
+            self.sender.casts.pop(part, None)
         self.sender.changed.notify()
         self.abandon()
         if self.errors or self.is_cancelled:
@@ -127,9 +135,8 @@ class DeferredCall(Call):
             del self.sender.deferred[self]  # first, since a block that this fails lets go of all
             ((index, error),) = self.errors.items()
             reason = str(error) if type(error) is ActorDied else summarize(error)
-            self.give_back(
-                self.windows[index].route, reason, maybe_ran=self._maybe_ran, error=error
-            )
+            route = self.target.routes[self.target.ranks[index]]
+            self.give_back(route, reason, maybe_ran=self._maybe_ran, error=error)
             self.payloads = []
 
     def _forget(self) -> None:

@@ -2,13 +2,17 @@
 
 - A subcall is in the table from its commit until its outcome is passed on, or its peer dies.
   Cancelling does not take it out: the peer still owes an outcome, which gives the room back.
+- A grouped rank has none there until something comes that is about it alone.
 - A response's ports and large data are taken as it arrives, though it may have to wait its turn.
 """
 
 import functools
+import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from meshcore._actors.client.groups import GroupCall
+from meshcore._actors.client.routes import Routes
 from meshcore._actors.client.subcalls import SubCall
 from meshcore._actors.model.messages import Acks, Item, Raised, Refused, Result
 from meshcore._actors.wire.association import Association
@@ -21,6 +25,9 @@ from meshcore._protocol.frames import Bytes
 class Responses:
     def __init__(self, dispatcher: Dispatcher, payloads: Payloads) -> None:
         self.pending: defaultdict[Association, dict[int, SubCall]] = defaultdict(dict)  # by id
+        self.group_calls: dict[int, GroupCall] = {}  # by id
+        self.grouping = weakref.WeakKeyDictionary[Routes, None]()  # those that have had groups
+        self.handle = dispatcher.handle
         self._payloads = payloads
         dispatcher.on(Result, self._on_result)
         dispatcher.on(Item, self._on_item)
@@ -29,8 +36,20 @@ class Responses:
         dispatcher.on(Acks, self._on_acks)
         dispatcher.on_peer_down(self._on_peer_down)
 
+    def subcalls_at(self, association: Association) -> Iterable[SubCall]:
+        for routes in list(self.grouping) if self.grouping else ():
+            if route := routes.by_association.get(association):
+                route.single_out()
+        return self.pending.get(association, {}).values()
+
+    def _find(self, association: Association, id: int) -> SubCall:
+        if id not in (pending := self.pending[association]):
+            call = self.group_calls[id]
+            call.split(call.routes.by_association[association])
+        return pending[id]
+
     def _on_result(self, association: Association, result: Result, body: Bytes) -> None:
-        subcall = self.pending[association][result.id]
+        subcall = self.pending[association].get(result.id) or self._find(association, result.id)
         inbound = self._receive(subcall, result, body) if result.bulk or result.attached else body
         if result.bulk and (buffers := pending_buffers(inbound)):
             answer = functools.partial(subcall.call.answered, subcall, inbound)
@@ -60,13 +79,13 @@ class Responses:
         def report() -> None:
             subcall.call.raised(subcall, self._payloads.open_error(inbound))
 
-        subcall = self.pending[association][raised.id]
+        subcall = self._find(association, raised.id)
         subcall.has_failed = True
         inbound = self._payloads.receive(association, raised, body, {})
         subcall.in_order(functools.partial(self._end, subcall, report))
 
     def _on_refused(self, association: Association, refused: Refused, body: Bytes) -> None:
-        subcall = self.pending[association][refused.id]
+        subcall = self._find(association, refused.id)
         subcall.has_failed = True
         call, route = subcall.call, subcall.route
         if call.actor == route.spec.id:  # or the route leads to another mesh of that name by now
@@ -77,9 +96,9 @@ class Responses:
     def _on_acks(self, association: Association, acks: Acks, body: Bytes) -> None:
         pending = self.pending[association]
         for id in acks.started:
-            pending[id].release_room()
+            self._find(association, id).release_room()
         for id in acks.done:
-            subcall = pending[id]
+            subcall = pending.get(id) or self._find(association, id)
             if subcall.arriving:
                 finish = functools.partial(subcall.call.finished, subcall)
                 subcall.in_order(functools.partial(self._end, subcall, finish))
@@ -98,7 +117,8 @@ class Responses:
         subcall.close()
 
     def _on_peer_down(self, association: Association, reason: DownReason) -> None:
-        subcalls = self.pending.pop(association, {}).values()
+        subcalls = self.subcalls_at(association)
+        self.pending.pop(association, None)
         for subcall in subcalls:
             subcall.is_pending = False
         # Routes come first, or the room that these give back would let sends commit to the dead.

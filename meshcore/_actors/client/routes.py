@@ -6,12 +6,15 @@ the answer out afresh from all that is known.
   that `on_restart` can call in.
 - A refusal from an earlier incarnation never counts against a later one.
 - All of a route's windows are updated before any sender is woken, so none acts on half a change.
+- An open route to another host may be *grouped*, as `groups` explains. Whatever is about that one
+  rank must first `single_out` its route.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol
 
 import msgspec
 
@@ -19,6 +22,7 @@ from meshcore._actors.model.messages import MeshSpec
 from meshcore._actors.model.states import Retryability
 from meshcore._actors.wire.association import Association
 from meshcore._base.address import NodeRef
+from meshcore._base.ranks import RankSet
 from meshcore._delivery.membership import Member, Membership, Phase
 from meshcore._protocol.window import Admission, Window
 
@@ -39,6 +43,7 @@ class Route:
         "generation",
         "held",
         "is_drained",
+        "is_grouped",
         "last_chosen",
         "load",
         "proc",
@@ -53,11 +58,11 @@ class Route:
         self.proc = routes.spec.procs[rank]
         self.association: Association | None = None
         self.down_reason: str | None = None
-        self.held = self.is_drained = False
+        self.held = self.is_drained = self.is_grouped = False
         self.generation = 0
         self.load = 0  # this node's messages that are waiting for it, queued or running
         self.last_chosen = 0
-        self.windows: weakref.WeakKeyDictionary[SendQueue, SendWindow] = weakref.WeakKeyDictionary()
+        self.windows: weakref.WeakKeyDictionary[SendQueue, SendWindow] | None = None
         self._refusal: _Refusal | None = None
         self.refresh()
 
@@ -81,6 +86,7 @@ class Route:
 
     def burden(self) -> tuple[bool, bool, int, int]:
         """`choose` takes the least."""
+        self.single_out()
         if self.association is not None and self.association.peer.down_reason is not None:
             self.refresh()
         return (
@@ -91,10 +97,30 @@ class Route:
         )
 
     def window(self, queue: SendQueue) -> SendWindow:
+        if self.windows is None:  # most ranks of a large mesh never need one
+            self.windows = weakref.WeakKeyDictionary()
         window = self.windows.get(queue)
         if window is None:
             window = self.windows[queue] = SendWindow(self, queue.priority)
         return window
+
+    def join_groups(self, here: str) -> None:
+        """If there is nothing to set it apart."""
+        association, windows = self.association, self.windows.values() if self.windows else ()
+        if association is None or association.peer.down_reason or association.ref.host == here:
+            return
+        if not (self.held or any(window.count for window in windows)):
+            self.is_grouped, self.routes.by_association[association] = True, self
+            self.routes.grouped.add(self.proc)
+
+    def single_out(self) -> None:
+        if self.is_grouped:
+            assert self.association is not None
+            self.is_grouped = False
+            del self.routes.by_association[self.association]
+            self.routes.grouped.discard(self.proc)
+            for group in self.routes.groups.values():
+                group.single_out(self)
 
     def refused(self, reason: str, retryability: Retryability, version: int) -> None:
         known = self._refusal
@@ -108,6 +134,7 @@ class Route:
         self.proc, self._refusal = self.routes.spec.procs[self.rank], None
 
     def refresh(self) -> None:
+        self.single_out()
         spec, membership = self.routes.spec, self.routes.membership
         status = membership.statuses.get((spec.id, self.proc))
         phase = status.phase if status else Phase.OPEN
@@ -136,7 +163,7 @@ class Route:
             else:
                 self.down_reason = association.peer.down_reason.reason
 
-        windows = list(self.windows.values())
+        windows = list(self.windows.values()) if self.windows else []
         for window in windows:
             window.refresh()
         for window in windows:
@@ -172,6 +199,11 @@ class SendWindow(Window):
         )
 
 
+class RouteGroup(Protocol):
+    def single_out(self, route: Route) -> None:
+        """It must wake no sender."""
+
+
 class Routes:
     """Shared by all of a node's handles on one mesh."""
 
@@ -187,6 +219,9 @@ class Routes:
         self.is_suspended = False
         self.down_reason: str | None = None  # that of every route, whatever the membership says
         self.on_change: Callable[[], object] = lambda: None
+        self.groups: dict[Hashable, RouteGroup] = {}  # those that are in use
+        self.grouped = RankSet()  # these two have the routes that are; this one by process
+        self.by_association: dict[Association, Route] = {}
         self._by_proc: dict[int, Route] = {}
         membership.followers[self] = None
 
@@ -213,6 +248,8 @@ class Routes:
         self.membership_changed(list(self._by_proc))
 
     def membership_changed(self, ranks: Sequence[int]) -> None:
-        for proc in ranks:
-            if route := self._by_proc.get(proc):
-                route.refresh()
+        routes = list(filter(None, map(self._by_proc.get, ranks)))
+        for route in routes:  # first, since refreshing one may let a send commit to the others
+            route.single_out()
+        for route in routes:
+            route.refresh()

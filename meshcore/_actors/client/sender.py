@@ -7,13 +7,13 @@ Order and room are kept for each sender, whichever of its tasks sends (G3, G7).
 - A deferred call counts among its casts until it is over, so whatever sees casts out waits for it.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol, TypeAlias
 
 import msgspec
 
 from meshcore._actors.client.routes import Route, SendQueue
-from meshcore._actors.client.subcalls import SubCall
+from meshcore._actors.client.subcalls import Part
 from meshcore._actors.model.context import Identity
 from meshcore._actors.model.messages import MeshSpec
 from meshcore._base.errors import Undeliverable
@@ -50,7 +50,7 @@ class Sender(Identity):
         self.rank: int | None = None  # an actor's
         self.ordinary = SendQueue(priority=False)
         self.priority = SendQueue(priority=True)
-        self.casts: dict[SubCall, None] = {}  # those not yet handled or returned, oldest first
+        self.casts: dict[Part, None] = {}  # those not yet handled or returned, oldest first
         self.deferred: dict[Deferred, None] = {}
         self.casts_sent = 0
         self.casts_dropped = 0
@@ -60,10 +60,10 @@ class Sender(Identity):
         self._counters = counters
         self._on_return = on_return
 
-    def note_casts(self, subcalls: list[SubCall]) -> None:
+    def note_casts(self, parts: Sequence[Part]) -> None:
         self.casts_sent += 1
-        for subcall in subcalls:
-            self.casts[subcall] = None
+        for part in parts:
+            self.casts[part] = None
 
     def let_go(self, is_meant: Callable[[MeshSpec], bool] = lambda spec: True) -> None:
         """Have its deferred calls to those meshes come back if they fail, or have failed."""
@@ -88,7 +88,7 @@ class Sender(Identity):
         if self.casts_dropped > 1:
             logger.warning("%d casts from %s were not handled", self.casts_dropped, self.name)
 
-    async def wait_for(self, casts: list[SubCall]) -> None:
+    async def wait_for(self, casts: Sequence[Part]) -> None:
         for cast in casts:
             while cast in self.casts:
                 await self.changed.wait()

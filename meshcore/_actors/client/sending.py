@@ -6,7 +6,8 @@
     commit     is called by the queue, once there is room at every rank (G7)
 
 - `commit` has no checkpoint, so all ranks are sent it or none. Withdrawn before, nothing was sent.
-- After it, each rank has a `SubCall`, which ends in exactly one way (G2).
+- After it, each rank has a `SubCall`, which ends in exactly one way (G2). Or else it is one of many
+  for which a `GroupCall` stands, if the subclass `MAY_GROUP`.
 
 A subclass, such as `Call`, `Cast` or `StreamCall`, decides three things:
 - What each outcome means. `CallListener` lists them. They come from the reactor, so they only take
@@ -21,15 +22,16 @@ from collections.abc import Awaitable, Hashable, Iterable, Iterator, Mapping, Se
 from typing import Any, ClassVar
 
 import anyio
-import msgspec
 
 from meshcore._actors.client.client import Target
-from meshcore._actors.client.routes import Route
-from meshcore._actors.client.subcalls import SubCall, describe_subcalls, edges_of
+from meshcore._actors.client.groups import Group, GroupCall
+from meshcore._actors.client.holding import Collective
+from meshcore._actors.client.merging import Merged
+from meshcore._actors.client.routes import Route, SendWindow
+from meshcore._actors.client.subcalls import Part, SubCall, describe_subcalls, edges_of
 from meshcore._actors.endpoints import IN_ACTOR
 from meshcore._actors.model.context import contexts_var, priority_var
 from meshcore._actors.model.messages import (
-    AllEnded,
     Awaits,
     Cancel,
     Mode,
@@ -38,8 +40,8 @@ from meshcore._actors.model.messages import (
 )
 from meshcore._actors.model.observers import SentEvent
 from meshcore._actors.model.waits import Edge, WaitKind
-from meshcore._actors.wire.association import Association
-from meshcore._actors.wire.payloads import InboundPayload
+from meshcore._actors.wire.payloads import InboundPayload, is_bare
+from meshcore._base.alike import describe_failures
 from meshcore._base.errors import (
     ActorDied,
     CallError,
@@ -49,23 +51,22 @@ from meshcore._base.errors import (
     summarize,
 )
 from meshcore._base.loop import Notifier
+from meshcore._base.ranks import RankSet
 from meshcore._base.waits import Awaited, Waiting
-from meshcore._delivery.relay import Dispatch
+from meshcore._delivery.relays.node import Dispatch
 from meshcore._memory.parts import Staged, share_a_block
+from meshcore._protocol.window import Window
 
 NOTHING = object()
 MAX_KEYWORDS = 100_000  # characters: they go in a message's head, which has to fit in one frame
-
-
-class _Collective(msgspec.Struct):
-    running: int  # how many ranks' parts have yet to end
-    held: list[Association]  # those whose parts may have been cut short
 
 
 class ClientCall:
     MODE: ClassVar[Mode]
     LOAD: ClassVar[int] = 1
     MAY_COME_BACK: ClassVar[bool] = False  # to its sender, with its arguments (G4)
+    MAY_GROUP: ClassVar[bool] = False  # it makes nothing of one rank's plain outcome by itself
+    WANTS_ANSWERS: ClassVar[bool] = True  # from relays
 
     __slots__ = (
         "actor",
@@ -76,17 +77,21 @@ class ClientCall:
         "collective",
         "contexts",
         "dispatch",
+        "group",
         "id",
         "interruption",
         "is_ready",
         "is_withdrawn",
         "keywords",
         "may_write",
+        "merged",
         "method",
+        "own_windows",
         "payloads",
         "queue",
         "sender",
         "size",
+        "span",
         "subcalls",
         "target",
         "version",
@@ -131,10 +136,15 @@ class ClientCall:
             self.is_ready = not any(payload.parts for payload in self.payloads)
         right = priority_var.get()
         self.queue = sender.priority if right and right.is_valid else sender.ordinary
-        self.windows = target.windows(self.queue)
+        is_multicast = len(target.ranks) > 1 and firsts is None
+        self.span = target.span() if is_multicast and self.MAY_GROUP else None
+        self.own_windows: Sequence[SendWindow] = () if self.span else target.windows(self.queue)
+        self.windows: Sequence[Window] = self.own_windows  # those that it waits for
+        self.group: Group | None = None  # until it commits
+        self.merged: Merged | None = None  # from then until it is over, if it may be relayed
         self.id = 0  # until it commits
         self.subcalls: list[SubCall] = []
-        self.collective: _Collective | None = None
+        self.collective: Collective | None = None
         self.changed = Notifier()
         self.interruption: Exception | None = None
 
@@ -146,7 +156,7 @@ class ClientCall:
         """For a request that serves all of the node's senders, and must wait behind none."""
         self.sender = self.client.program
         self.queue = self.sender.priority
-        self.windows = self.target.windows(self.queue)
+        self.windows = self.own_windows = self.target.windows(self.queue)
 
     def checkpoint(self) -> Awaitable[None]:
         """Before `start`. No other task runs while there are arrays that it could change."""
@@ -155,8 +165,15 @@ class ClientCall:
 
     def start(self) -> None:
         """Commit now, or as soon as there is room."""
-        for window in self.windows:
+        if self.span is not None:
+            here = self.client.remoting.ref.host
+            self.group = Group.entered(self.target.routes, self.queue, self.span, here)
+            self.windows = self.group.windows
+            self.client.responses.grouping[self.target.routes] = None
+        for window in self.own_windows:
             window.route.load += self.LOAD
+            if window.route.is_grouped:
+                window.route.single_out()
         self.queue.enter(self)
 
     async def hand_over(self) -> None:
@@ -188,7 +205,12 @@ class ClientCall:
         self.id = id = self.client.next_id()
         self.actor, self.version = routes.spec.id, routes.membership.version
         live, dead = [], []
-        for index, window in enumerate(self.windows):
+        group, self.group = self.group, None
+        for index, window in group.single_windows() if group else enumerate(self.own_windows):
+            if group:
+                window.route.load += self.LOAD
+            elif window.route.is_grouped:
+                window.route.single_out()
             association = window.route.association
             # A death is known a moment before the routes have been told of it.
             if association is not None and association.peer.down_reason is not None:
@@ -202,9 +224,10 @@ class ClientCall:
                 pending[association][id] = subcall
                 live.append(subcall)
         if routes.spec.has_collectives and self._is_collective():
-            self.collective = _Collective(len(self.subcalls), [])
-        self.dispatch = self._transmit(live)
-        self.committed(live)
+            self.collective = Collective(self.target, id)
+        together = self._merge_group(group, live) if group else None
+        self.dispatch = self._transmit(live, together)
+        self.committed([together] if together else live)
         for subcall in dead:
             route = subcall.route
             death = route.association and route.association.peer.down_reason
@@ -218,12 +241,21 @@ class ClientCall:
         if not self.id:
             self.queue.leave(self)
             self.payloads = []
-            for window in self.windows:
+            for window in self.own_windows:
                 window.route.load -= self.LOAD
-        exit_reason = self.sender.exit_reason
-        for subcall in self.subcalls:
-            if subcall.association is not None and subcall.is_pending:
-                subcall.association.send(Cancel(self.id, exit_reason.text if exit_reason else None))
+            if self.group is not None:
+                self.group.leave()
+            return
+        merged, exit_reason = self.merged, self.sender.exit_reason
+        subcalls = list(merged.subcalls.values()) if merged else self.subcalls
+        to = {it.route.proc: it.association for it in subcalls if it.association and it.is_pending}
+        self.client.payloads.tell(
+            self.target.routes.membership if merged else None,
+            to,
+            Cancel(self.id, exit_reason.text if exit_reason else None),
+            others=merged.together if isinstance(merged, GroupCall) else None,
+        )
+        for subcall in subcalls:
             subcall.deliver_what_is_ready()
 
     def tell_observers(self) -> None:
@@ -254,7 +286,7 @@ class ClientCall:
     def _is_collective(self) -> bool:
         """As `server.holds` has it. A driver keeps its ranks in step by itself."""
         is_users = self.method != IN_ACTOR and not self.has_driver
-        return is_users and len(self.windows) > 1 and self.MODE in (Mode.CALL, Mode.STREAM)
+        return is_users and len(self.target.ranks) > 1 and self.MODE in (Mode.CALL, Mode.STREAM)
 
     def _name(self, index: int | None) -> str:
         endpoint = f"{self.target.spec.name}.{self.method}"
@@ -280,12 +312,28 @@ class ClientCall:
             self.collective is not None,
         )
 
-    def _transmit(self, subcalls: list[SubCall]) -> Dispatch:
+    def _merge_group(self, group: Group, subcalls: list[SubCall]) -> GroupCall:
+        client, responses = self.client, self.client.responses
+        parts = client.pending, client.reactor, responses.handle
+        together = GroupCall(self, group, subcalls, *parts, wants_answers=self.WANTS_ANSWERS)
+        self.merged = responses.group_calls[self.id] = together
+        group.leave()
+        return together
+
+    def _transmit(self, subcalls: list[SubCall], together: GroupCall | None) -> Dispatch:
         payloads, routes = self.client.payloads, self.target.routes
         request, bulk = self._request(), routes.spec.bulk
-        if len(self.payloads) == 1 and len(subcalls) > 1:
+        if together or (len(self.payloads) == 1 and len(subcalls) > 1):
             to = {each.route.proc: each.association for each in subcalls if each.association}
-            dispatch = payloads.multicast(routes.membership, to, request, self.payloads[0], bulk)
+            payload, others = self.payloads[0], together.together if together else None
+            if together is None and self.MODE is not Mode.STREAM and self.target.is_relayed:
+                handle = self.client.responses.handle
+                self.merged = Merged(handle, subcalls, wants_answers=self.WANTS_ANSWERS)
+            elif together and not is_bare(payload):
+                to, others = to | together.associations(), None
+            dispatch = payloads.multicast(
+                routes.membership, to, request, payload, bulk, self.merged, others
+            )
         else:
             dispatch = Dispatch([])
             for subcall in subcalls:
@@ -302,12 +350,15 @@ class ClientCall:
 
     # Outcomes
 
-    def committed(self, subcalls: list[SubCall]) -> None:
-        """It has been sent, and `subcalls` are those of the ranks that were alive."""
+    def committed(self, parts: Sequence[Part]) -> None:
+        """It has been sent, and `parts` stand for the ranks that were alive."""
         self.payloads = []
 
     def answered(self, subcall: SubCall, inbound: InboundPayload) -> None:
         pass
+
+    def answered_alike(self, indexes: Sequence[range], body: bytes) -> bool:
+        return False
 
     def raised(self, subcall: SubCall, error: Exception) -> None:
         pass
@@ -321,13 +372,29 @@ class ClientCall:
         self.raised(subcall, error)
 
     def closed(self, subcall: SubCall) -> None:
-        if (collective := self.collective) is None:
-            return
-        collective.running -= 1
-        if subcall.association is not None and (subcall.has_failed or self.is_withdrawn):
-            collective.held.append(subcall.association)
-        for association in () if collective.running else collective.held:
-            association.send(AllEnded(self.id))
+        if self.collective is not None:
+            self.collective.ended(subcall, is_cut_short=subcall.has_failed or self.is_withdrawn)
+        if self.merged is not None:
+            self.merged.remove(subcall)
+            self._note_progress(self.merged)
+
+    def closed_alike(self, procs: RankSet) -> None:
+        assert self.merged is not None
+        if self.collective is not None:
+            self.collective.ended_alike(procs, is_cut_short=self.is_withdrawn)
+        self._note_progress(self.merged)
+
+    def _note_progress(self, merged: Merged) -> None:
+        if merged.is_over:
+            self.merged = None
+            self.dispatch.close_question()
+        if isinstance(merged, GroupCall):
+            if merged.is_over:
+                del self.client.responses.group_calls[self.id]
+                self.sender.casts.pop(merged, None)
+                self.changed.notify()
+            if self.MAY_COME_BACK:
+                self.sender.changed.notify()
 
     def open(self, subcall: SubCall, inbound: InboundPayload) -> Any:
         """The value of an answer. If it has none, `raised` is told why and this gives `NOTHING`."""
@@ -342,10 +409,10 @@ class ClientCall:
             await self.sender.before_raising(self.target.spec)
 
     def call_error(self, errors: dict[int, Exception]) -> CallError:
-        first, error = next(iter(errors.items()))
-        others = f" and {len(errors) - 1} more" if len(errors) > 1 else ""
-        where = self.windows[first].route.label
-        return CallError(f"{self.method} failed on {where}{others}: {summarize(error)}", errors)
+        ranks = self.target.ranks
+        by_rank = {ranks[index]: summarize(error) for index, error in errors.items()}
+        text = describe_failures(by_rank, lambda rank: f"on {self.target.spec.label(rank)}")
+        return CallError(f"{self.method} failed {text}", errors)
 
     def give_back(
         self, route: Route, reason: str, *, maybe_ran: bool, error: Exception | None = None
@@ -366,7 +433,7 @@ class ClientCall:
             args=tuple(values[self.has_driver : self.arity]),
             kwargs=dict(zip(self.keywords, values[self.arity :], strict=False)),
             reason=reason,
-            via=self.dispatch.via(route.routes.membership.layout, route.proc),
+            via=self.dispatch.via(route.proc),
             maybe_ran=maybe_ran,
             exception=error,
         )
@@ -378,13 +445,16 @@ class ClientCall:
     def wait_kind(self) -> WaitKind:
         return WaitKind.ALL_OF
 
+    @property
+    def parts(self) -> Sequence[Part]:
+        return [self.merged] if isinstance(self.merged, GroupCall) else self.subcalls
+
     def edges(self) -> Iterator[Edge]:
         if self.id:
-            yield from edges_of(self.subcalls, "answer")
+            yield from edges_of(self.parts, "answer")
             return
         spec = self.target.spec
-        for window in self.windows[self.queue.position_of(self) :]:
-            route = window.route
+        for route, window in self._windows_ahead():
             if window.shut and route.held and spec.supervisor:
                 sentence = f"waits for the restart of {route.label}, to send it {self.method}"
                 yield Edge(spec.supervisor.home, Awaits.RESTART, spec.id, 0, route.proc, sentence)
@@ -394,16 +464,23 @@ class ClientCall:
                     route.association.ref, Awaits.HANDLER, spec.id, 0, window.count, sentence
                 )
 
+    def _windows_ahead(self) -> Iterator[tuple[Route, Window]]:
+        for window in self.windows[self.queue.position_of(self) :]:
+            if isinstance(window, SendWindow):
+                yield window.route, window
+            elif self.group is not None:
+                yield from ((route, window) for route in self.group.laggards())
+
     def interrupt(self, error: Exception) -> None:
         self.interruption = error
         self.changed.notify()
 
     def _describe_wait(self) -> Waiting | None:
         if self.id:
-            return describe_subcalls(self.subcalls)
-        if not self.is_ready:
+            return describe_subcalls(self.parts)
+        if not (ahead := self.is_ready and next(self._windows_ahead(), None)):
             return None
-        route = self.windows[self.queue.position_of(self)].route
+        route, _ = ahead
         what = "room at" if route.association and not route.held else "the start of"
         on = [Awaited(route.spec.id, route.association.ref.id)] if route.association else []
         return Waiting(f"waits for {what} {route.label}, to send it {self.method}", on)

@@ -7,7 +7,7 @@ many are unread, and that is the only bound on what waits here (G7).
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar, cast
 
@@ -15,7 +15,7 @@ import anyio
 
 from meshcore import blocking  # noqa: F401 - a base class names it
 from meshcore._actors.client.sending import NOTHING, ClientCall
-from meshcore._actors.client.subcalls import SubCall, edges_of
+from meshcore._actors.client.subcalls import Part, SubCall, edges_of
 from meshcore._actors.model.messages import Mode
 from meshcore._actors.model.waits import Edge, WaitKind
 from meshcore._actors.wire.payloads import InboundPayload
@@ -35,12 +35,12 @@ class StreamCall(ClientCall):
     def start(self) -> None:
         self.items: deque[tuple[SubCall, Any]] = deque()
         self.errors: dict[int, Exception] = {}
-        self.running = len(self.windows)
+        self.running = len(self.target.ranks)
         self.reader: object = None  # the task that has read it, if only one has
         super().start()
 
-    def committed(self, subcalls: list[SubCall]) -> None:
-        super().committed(subcalls)
+    def committed(self, parts: Sequence[Part]) -> None:
+        super().committed(parts)
         self.changed.notify()
 
     def close(self) -> None:

@@ -7,17 +7,18 @@ A subcall reports to its `CallListener`, which gives the outcomes their meaning.
   its way holds back those after it.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar, Protocol
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import ClassVar, NamedTuple, Protocol
 
-from meshcore._actors.client.routes import SendWindow
+from meshcore._actors.client.routes import Route, Routes, SendWindow
 from meshcore._actors.endpoints import IN_ACTOR
 from meshcore._actors.model.context import Identity
 from meshcore._actors.model.messages import Awaits
 from meshcore._actors.model.waits import Edge
 from meshcore._actors.wire.association import Association
 from meshcore._actors.wire.payloads import InboundPayload
+from meshcore._base.ranks import RankSet
 from meshcore._base.waits import Awaited, Waiting, name_ranks
 from meshcore._delivery.bulk.inbound import InboundBuffers
 from meshcore._memory.streams import Contexts
@@ -51,6 +52,35 @@ class CallListener(Protocol):
         """This follows whichever of those was the last."""
 
 
+class Outstanding(NamedTuple):
+    """One rank that has yet to finish with a request."""
+
+    call: CallListener
+    route: Route
+    association: Association | None
+    is_queued: bool
+
+    @property
+    def who(self) -> str:
+        return self.route.describe(self.association.ref if self.association else None)
+
+
+class Part(Protocol):
+    """A subcall, or what stands for those of a group."""
+
+    @property
+    def call(self) -> CallListener: ...
+
+    @property
+    def routes(self) -> Routes: ...
+
+    def awaited(self) -> RankSet:
+        """By process."""
+
+    def outstanding(self, procs: RankSet) -> Iterator[Outstanding]:
+        """Those of `awaited` that are asked for. Any thread may ask."""
+
+
 class SubCall:
     __slots__ = (
         "arriving",
@@ -81,6 +111,18 @@ class SubCall:
     @property
     def who(self) -> str:
         return self.route.describe(self.association.ref if self.association else None)
+
+    @property
+    def routes(self) -> Routes:
+        return self.route.routes
+
+    def awaited(self) -> RankSet:
+        return RankSet(() if self.is_closed else (self.route.proc, self.route.proc + 1))
+
+    def outstanding(self, procs: RankSet) -> Iterator[Outstanding]:
+        if self.route.proc in procs:
+            association = self.association if self.is_pending else None
+            yield Outstanding(self.call, self.route, association, self.holds_room)
 
     def name_result(self, index: int | None) -> str:
         return f"the result of {self.call.method}, from {self.who},"
@@ -134,27 +176,36 @@ class SubCall:
         self.call.closed(self)
 
 
-def describe_subcalls(subcalls: Sequence[SubCall]) -> Waiting | None:
-    """For `meshcore why`. A route's oldest stands for them all."""
-    oldest = {each.route: each for each in reversed(subcalls) if each.is_pending}
-    if not oldest:
+def first_at_each_rank(
+    parts: Iterable[Part], among: RankSet | None = None
+) -> Iterator[Outstanding]:
+    seen = defaultdict[Routes, RankSet](RankSet)
+    for part in parts:
+        procs = part.awaited() if among is None else part.awaited() & among
+        procs -= seen[part.routes] & procs
+        seen[part.routes] |= procs
+        yield from part.outstanding(procs)
+
+
+def describe_subcalls(parts: Sequence[Part], among: RankSet | None = None) -> Waiting | None:
+    """For `meshcore why`. A rank's oldest stands for them all."""
+    if not (oldest := [each for each in first_at_each_rank(parts, among) if each.association]):
         return None
-    route, subcall = next(reversed(oldest.items()))
-    spec, ranks = route.spec, [route.rank for route in oldest]
+    route, method = oldest[0].route, oldest[0].call.method
+    spec, ranks = route.spec, [each.route.rank for each in oldest]
     who = route.label if len(oldest) == 1 else f"{spec.full_name} {name_ranks(ranks)}"
     on = [
         Awaited(spec.id, each.association.ref.id, request=each.call.id)
-        for each in reversed(oldest.values())
+        for each in oldest
         if each.association
     ]
-    what = "what it was sent" if subcall.call.method == IN_ACTOR else subcall.call.method
+    what = "what it was sent" if method == IN_ACTOR else method
     return Waiting(f"waits for {who} to finish {what}", on)
 
 
-def edges_of(subcalls: Sequence[SubCall], verb: str) -> Iterator[Edge]:
-    """For the deadlock detector. A route's newest stands for them all, since it will end last."""
-    for route, subcall in {each.route: each for each in subcalls}.items():
-        if subcall.association is not None and subcall.is_pending:
-            call, node = subcall.call, subcall.association.ref
+def edges_of(parts: Sequence[Part], verb: str, among: RankSet | None = None) -> Iterator[Edge]:
+    """For the deadlock detector. A rank's newest stands for them all, since it will end last."""
+    for call, route, association, _ in first_at_each_rank(reversed(parts), among):
+        if association is not None:
             sentence = f"waits for {route.label} to {verb} {call.method}"
-            yield Edge(node, Awaits.HANDLER, call.actor, call.id, 0, sentence)
+            yield Edge(association.ref, Awaits.HANDLER, call.actor, call.id, 0, sentence)

@@ -77,6 +77,11 @@ class Inspector:
                 if subcall.call.method != IN_ACTOR:
                     unanswered[association.ref.id, subcall.route.spec.id] += 1
                 yield None
+        for call in list(runtime.client.responses.group_calls.values()):
+            for each in call.outstanding(call.together.copy()):
+                if each.association is not None:
+                    unanswered[each.association.ref.id, call.routes.spec.id] += 1
+                yield None
         yield ProcessReport(
             runtime.remoting.ref,
             ProcessState.BUSY if is_blocked else ProcessState.RUNNING,

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from meshcore._actors.client.calls import Call
 from meshcore._actors.client.client import Target
-from meshcore._actors.client.subcalls import SubCall
+from meshcore._actors.client.subcalls import SubCall, first_at_each_rank
 from meshcore._actors.endpoints import IN_ACTOR
 from meshcore._actors.handles.meshes import ActorMesh, view_of
 from meshcore._actors.handles.views import Method
@@ -66,7 +66,7 @@ class MeshInfo:
         casts = view_of(actors[0]).runtime.client.current_sender().casts
         if not casts:
             return []
-        routes = {cast.route for cast in casts if cast.holds_room}
+        routes = {each.route for each in first_at_each_rank(reversed(casts)) if each.is_queued}
         targets = ((one, view_of(one).target) for one in actors)
         return [one for one, target in targets if target.routes[target.ranks[0]] in routes]
 

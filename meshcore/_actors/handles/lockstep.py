@@ -17,7 +17,7 @@ import anyio
 
 from meshcore._actors.client.balancing import excuse
 from meshcore._actors.client.calls import Call
-from meshcore._actors.client.subcalls import SubCall
+from meshcore._actors.client.subcalls import Part, SubCall
 from meshcore._actors.handles.meshes import view_of
 from meshcore._actors.model.context import enclosing_actor
 from meshcore._actors.model.messages import Mode
@@ -54,6 +54,7 @@ class _Followers(Call):
     """The call to the other ranks."""
 
     has_driver = True
+    MAY_GROUP = False
 
     def __init__(
         self, invocation: Invocation, args: Sequence[object], kwargs: Mapping[str, object]
@@ -86,8 +87,8 @@ class _Followers(Call):
     def start(self, *, patient: bool = True) -> None:
         super().start(patient=patient)
 
-    def committed(self, subcalls: list[SubCall]) -> None:
-        super().committed(subcalls)
+    def committed(self, parts: Sequence[Part]) -> None:
+        super().committed(parts)
         self.changed.notify()
 
     def raised(self, subcall: SubCall, error: Exception) -> None:
@@ -110,7 +111,7 @@ class _Followers(Call):
             await self.changed.wait()
         await anyio.sleep(grace := self.target.spec.grace)
         self._invocation.call.raise_(error, self._cell.description)
-        excuse(self.client, self.target.spec, self.windows[0].route.generation)
+        excuse(self.client, self.target.spec, self.own_windows[0].route.generation)
         reason = (
             f"failed: one rank of its replica raised {summarize(error)} in {self.method}, and "
             f"another had not finished {grace:g} s later (Config.grace)"
@@ -155,9 +156,9 @@ class _StreamFollowers(_Followers):
             self._patience = 0  # they do not yield as rank 0 does, so all run on to the end
         self._go_past(self._passed + 1)
 
-    def committed(self, subcalls: list[SubCall]) -> None:
-        super().committed(subcalls)
-        self._yielded = dict.fromkeys(subcalls, 0)
+    def committed(self, parts: Sequence[Part]) -> None:
+        super().committed(parts)
+        self._yielded = {subcall: 0 for subcall in self.subcalls if subcall.is_pending}
 
     def answered(self, subcall: SubCall, inbound: InboundPayload) -> None:
         self._yielded[subcall] += 1
@@ -169,6 +170,7 @@ class _StreamFollowers(_Followers):
         self._missing = max(0, self._missing - 1)
 
     def closed(self, subcall: SubCall) -> None:
+        super().closed(subcall)
         self._yielded.pop(subcall, None)
         self._paused.pop(subcall, None)
         self.changed.notify()

@@ -111,6 +111,9 @@ class _NamedTarget(Target):
         self.routes.check(self.ranks)
         return super().windows(queue)
 
+    def span(self) -> None:
+        """Each send has to `check` its ranks, and they may become another mesh's."""
+
 
 class _NamedView(MeshView):
     __slots__ = ("_query",)

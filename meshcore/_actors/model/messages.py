@@ -150,7 +150,7 @@ class Forget(_Message, tag=13):
 
 
 class Forgotten(_Message, tag=14):
-    pass
+    id: int
 
 
 class Apply(_Message, tag=15):

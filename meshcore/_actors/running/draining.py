@@ -12,7 +12,7 @@ import anyio
 import msgspec
 
 from meshcore._actors.client.sender import Sender
-from meshcore._actors.client.subcalls import SubCall
+from meshcore._actors.client.subcalls import Part, first_at_each_rank
 from meshcore._actors.handles.arrivals import Arrivals
 from meshcore._actors.running.cell import ActorCell
 
@@ -39,7 +39,7 @@ class Drain:
         self._supervisor = supervisor
         self._round = -1
         self._senders: dict[Sender, None] = {}  # of actors that have stopped, too
-        self._sent: dict[SubCall, Sender] = {}
+        self._sent: dict[Part, Sender] = {}
         self._names = {cell.spec.id: cell.identity.name for cell in cells}
         self._received = [call for cell in cells for call in cell.handlers.casts]
 
@@ -64,14 +64,15 @@ class Drain:
             held=[*self._arrivals.meshes, *self._arrivals.homes],
         )
 
-    def _casts(self) -> dict[SubCall, Sender]:
+    def _casts(self) -> dict[Part, Sender]:
         return {cast: sender for sender in self._senders for cast in sender.casts}
 
-    def _example(self, casts: dict[SubCall, Sender]) -> str | None:
+    def _example(self, casts: dict[Part, Sender]) -> str | None:
         for cast, sender in casts.items():
-            supervisor = cast.route.spec.supervisor
+            supervisor = cast.routes.spec.supervisor
             if supervisor and supervisor.id == self._supervisor:  # any other outlives the block
-                return f"{cast.call.method} from {sender.name} to {cast.who}"
+                for each in first_at_each_rank([cast]):
+                    return f"{cast.call.method} from {sender.name} to {each.who}"
         for call in self._received:
             request = call.request
             return f"{request.method} from {request.sender_name} to {self._names[request.actor]}"

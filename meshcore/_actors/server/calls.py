@@ -29,6 +29,7 @@ from meshcore._actors.server.mailbox import Limiter
 from meshcore._actors.server.streams import StreamWindow
 from meshcore._actors.wire.association import Association
 from meshcore._actors.wire.payloads import InboundPayload, Payloads, discard, pending_buffers
+from meshcore._actors.wire.return_paths import ReturnPath
 from meshcore._codec.values import Payload
 
 
@@ -36,6 +37,7 @@ class ServerCall:
     __slots__ = (
         "_inbound",
         "_owner",
+        "_path",
         "_payloads",
         "_table",
         "association",
@@ -77,8 +79,11 @@ class ServerCall:
         self._table = table
         self._inbound = inbound
         self._owner = owner
+        self._path: ReturnPath | None = None
         if request.mode is Mode.STREAM:
             self.window = StreamWindow(request, association.ref)
+        elif number := association.peer.multicast_number:
+            self._path = ReturnPath(payloads.relays.answers[association.peer], number)
         table[request.id] = self
 
     @property
@@ -89,7 +94,7 @@ class ServerCall:
 
     def start(self, scope: anyio.CancelScope) -> None:
         self.scope, self.began = scope, time.monotonic()
-        self.association.note_started(self.request.id)
+        (self._path or self.association).note_started(self.request.id)
 
     def open(self) -> tuple[list[Any], dict[str, Any]]:
         """The arguments. Raises `SerializationError` or `TransferError`."""
@@ -118,22 +123,29 @@ class ServerCall:
     def reply(self, payload: Payload) -> None:
         if self._settle():
             self.association.before_outcome(id := self.request.id)
-            self._payloads.send(self.association, Result(id), payload)
+            if self._path is None:
+                self._payloads.send(self.association, Result(id), payload)
+            else:
+                self._payloads.answer(self.association, self._path, Result(id), payload)
 
     def raise_(self, error: BaseException, where: str) -> None:
         if self._settle():
             payload = self._payloads.pack_error(error, where)
             self.association.before_outcome(id := self.request.id)
-            self._payloads.send(self.association, Raised(id), payload)
+            if self._path is None:
+                self._payloads.send(self.association, Raised(id), payload)
+            else:
+                self._payloads.answer(self.association, self._path, Raised(id), payload)
 
     def refuse(self, reason: str, retryability: Retryability, *, maybe_ran: bool = False) -> None:
         if self._settle():
             self.association.before_outcome(id := self.request.id)
-            self.association.send(Refused(id, reason, retryability, maybe_ran))
+            send = self.association.send if self._path is None else self._path.end
+            send(Refused(id, reason, retryability, maybe_ran))
 
     def done(self, *, more_to_come: bool = False) -> None:
         if self._settle():
-            self.association.note_done(self.request.id, more_to_come=more_to_come)
+            (self._path or self.association).note_done(self.request.id, more_to_come=more_to_come)
 
     def _settle(self) -> bool:
         """Whether this is the first to."""

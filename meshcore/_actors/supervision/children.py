@@ -240,7 +240,7 @@ class Children:
     def has_only_cancelled_calls(self, proc: int) -> bool:
         """Whether it is still in a handler, and this node has given up on all that it sent."""
         association = self.services[proc].association
-        subcalls = self._client.pending.get(association, {}).values() if association else ()
+        subcalls = self._client.responses.subcalls_at(association) if association else ()
         calls = [subcall.call for subcall in subcalls if subcall.call.actor != NODE_SERVICE]
         return bool(calls) and all(call.is_withdrawn for call in calls)
 

@@ -18,7 +18,7 @@ import anyio
 from meshcore._actors.client.calls import Call, ask
 from meshcore._actors.client.client import Client
 from meshcore._actors.client.sender import Sender
-from meshcore._actors.client.subcalls import SubCall
+from meshcore._actors.client.subcalls import Part
 from meshcore._actors.model.states import BLOCK_ENDED
 from meshcore._actors.policies import Restart
 from meshcore._actors.running.draining import Backlog
@@ -63,18 +63,19 @@ class Shutdown:
 
         Those outlive this block, so it gives up, and says nothing, if they make no progress.
         """
-        by_association: dict[Association, list[SubCall]] = {}
-        for subcall in sender.casts if self._children.groups else ():
-            if subcall.association is not None:
-                by_association.setdefault(subcall.association, []).append(subcall)
-        for association, subcalls in by_association.items():
+        by_association: dict[Association, list[Part]] = {}
+        for cast in sender.casts if self._children.groups else ():
+            for each in cast.outstanding(cast.awaited()):
+                if each.association is not None:
+                    by_association.setdefault(each.association, []).append(cast)
+        for association, casts in by_association.items():
             service = self._client.node_service(association.ref)
-            for subcall in subcalls:
+            for cast in casts:
                 with anyio.move_on_after(2 * self._grace), contextlib.suppress(ActorDied):
-                    if subcall not in sender.casts:
+                    if cast not in sender.casts:
                         continue
                     if await ask(service, "holds_any", list(self._children.groups)):
-                        await sender.wait_for([subcall])
+                        await sender.wait_for([cast])
                         continue
                 break
 

@@ -152,11 +152,11 @@ class SupervisorStrategy:
             if child.failures and child.last_failed in self._excused:
                 child.failures.pop()
             child.last_failed = child.generation
-        if case.members:
+        if case.members and self._excused:
             self._excused &= {
                 child.last_failed for child in self._children.in_procs(self._children.procs)
             }
-        else:
+        elif not case.members:
             forget_older(self._idle_failures[case.proc], policy.within)
         now, records = anyio.current_time(), self._records(case)
         for times in records:

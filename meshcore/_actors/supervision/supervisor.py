@@ -16,7 +16,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from meshcore._actors.client.dead_letters import DeadLetterQueue
-from meshcore._actors.client.subcalls import SubCall, describe_subcalls
+from meshcore._actors.client.subcalls import Part, describe_subcalls
 from meshcore._actors.endpoints import Actor, endpoint
 from meshcore._actors.handles.meshes import ActorMesh
 from meshcore._actors.handles.runtime import Runtime
@@ -33,6 +33,7 @@ from meshcore._actors.supervision.children import Child, ChildGroup, Children, C
 from meshcore._actors.supervision.shutdown import Meet, Shutdown
 from meshcore._actors.supervision.strategy import SupervisorStrategy
 from meshcore._actors.wire.association import Association
+from meshcore._base.alike import FailedAlike, describe_failures
 from meshcore._base.config import Config
 from meshcore._base.errors import (
     ActorDied,
@@ -96,6 +97,7 @@ class Supervisor:
         self._sender = runtime.client.current_sender()
         self._context = contextvars.copy_context()
         self.meet: Meet | None = None  # if it is a replica's
+        self._alike = FailedAlike()
         self._tasks = 0
         self._task_ended = Notifier()
 
@@ -125,6 +127,7 @@ class Supervisor:
                 self._task_group.cancel_scope.cancel()
         finally:
             self._close()
+            self._alike.reword(block.failure)
             sharing.on_send.remove(self.children.keep_in_agreement)
             del strategies[self.id], queues[self.id]
             for group in self.children.groups.values():
@@ -270,9 +273,9 @@ class Supervisor:
             call = self.children.order(spec.procs, *step)
             await call.run()
             if call.errors:
-                rank, error = next(iter(call.errors.items()))
-                label = group.members[spec.procs[rank]].label
-                raise CallError(f"{label} could not be made: {summarize(error)}", call.errors)
+                texts = {rank: summarize(error) for rank, error in call.errors.items()}
+                text = describe_failures(texts, lambda it: f"{spec.label(it)} could not be made")
+                raise CallError(text, call.errors)
         for child in group.members.values():
             if child.state is ChildState.STARTING:
                 child.state = ChildState.RUNNING
@@ -338,8 +341,8 @@ class Supervisor:
             return self._fail(error)
         await self._wait_for_tasks()
 
-    def _own_casts(self) -> list[SubCall]:
-        return [subcall for subcall in self._sender.casts if self._is_ours(subcall.route.spec)]
+    def _own_casts(self) -> list[Part]:
+        return [cast for cast in self._sender.casts if self._is_ours(cast.routes.spec)]
 
     def _is_ours(self, spec: MeshSpec) -> bool:
         """A node's own block answers for every cast that leaves the node's code."""
@@ -358,7 +361,8 @@ class Supervisor:
         self._sender.let_go(self._is_ours)
 
     def _fail(self, error: BaseException) -> None:
-        self._block.fail(error)
+        if not self._alike.adds_to(self._block.failure, error):
+            self._block.fail(error)
         self._close()
 
     def _start_task(self, fn: Callable[[], Coroutine[Any, Any, None]]) -> None:

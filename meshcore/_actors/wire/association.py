@@ -5,8 +5,6 @@ Most news about a request is a single number, so it is gathered, and sent as one
 - An outcome never overtakes the acks of earlier casts, so a reply proves that those were handled.
 """
 
-from collections import deque
-
 from meshcore._actors.model.messages import Acks, Message, encode
 from meshcore._codec.script.definitions import Definition
 from meshcore._delivery.peer import Peer
@@ -23,11 +21,14 @@ class SharedDefinitions:
     def __init__(self) -> None:
         self.sent: dict[int, bytes] = {}
         self.received: dict[int, bytes] = {}
-        self.forgetting: deque[tuple[int, bytes]] = deque()
+        self.forgetting: list[tuple[int, bytes]] = []
         self.kept: dict[int, Definition] = {}
 
     def lacks(self, definition: Definition) -> bool:
         return definition.id not in self.sent and definition.id not in self.received
+
+    def note_forgotten(self, id: int) -> None:
+        del self.forgetting[[each for each, _ in self.forgetting].index(id)]
 
     def data_of(self, id: int) -> bytes:
         return self.received.get(id) or self.sent.get(id) or dict(self.forgetting)[id]

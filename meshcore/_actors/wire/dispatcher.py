@@ -41,6 +41,10 @@ class Dispatcher:
     def on_peer_down(self, callback: Callable[[Association, DownReason], None]) -> None:
         self._on_peer_down.append(callback)
 
+    def handle(self, association: Association, message: Message, body: Bytes) -> None:
+        """One that has come by way of the relays."""
+        self._handlers[type(message)](association, message, body)
+
     @property
     def associations(self) -> list[Association]:
         return list(self._associations.values())

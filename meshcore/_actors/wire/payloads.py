@@ -17,7 +17,7 @@
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
@@ -28,9 +28,11 @@ from meshcore._actors.wire.association import Association
 from meshcore._actors.wire.dispatcher import Dispatcher
 from meshcore._actors.wire.guard import LoopGuard
 from meshcore._actors.wire.port_refs import PortRef, PortRefs
+from meshcore._actors.wire.return_paths import ReturnPath
 from meshcore._actors.wire.sharing import Sharing
 from meshcore._base.config import Bulk
 from meshcore._base.errors import SerializationError, TransferError
+from meshcore._base.ranks import RankSet
 from meshcore._codec.exceptions import pack_exception, unpack_exception
 from meshcore._codec.script.definitions import Definitions
 from meshcore._codec.values import BadValue, Codec, Payload
@@ -38,7 +40,9 @@ from meshcore._delivery.bulk.inbound import InboundBuffers
 from meshcore._delivery.bulk.transfers import OutboundTransfer
 from meshcore._delivery.bulk.transport import BulkTransport
 from meshcore._delivery.membership import Membership
-from meshcore._delivery.relay import Dispatch, Relays
+from meshcore._delivery.relays.answers import MAX_ANSWER
+from meshcore._delivery.relays.multicaster import Question
+from meshcore._delivery.relays.node import Dispatch, Relays
 from meshcore._delivery.remoting import Remoting
 from meshcore._memory.streams import Contexts, catch_up
 from meshcore._protocol.frames import ACTORS, Bytes
@@ -67,6 +71,11 @@ def pending_buffers(inbound: InboundPayload) -> InboundBuffers | None:
     return None
 
 
+def is_bare(payload: Payload) -> bool:
+    """Whether nothing has to be done for each receiver."""
+    return not (payload.parts or payload.definitions or payload.attachments)
+
+
 def discard(inbound: InboundPayload) -> None:
     """Cancel the transfer of its large data. Its ports go with the last reference to it."""
     if type(inbound) is Bundle and inbound.buffers:
@@ -78,13 +87,15 @@ class Payloads:
 
     def __init__(self, remoting: Remoting, guard: LoopGuard, dispatcher: Dispatcher) -> None:
         self.codec = Codec(Definitions(remoting.ref.id))
-        self.sharing = Sharing(self.codec, guard, dispatcher, forgets=remoting.platform.is_real)
+        self.relays = Relays(remoting)
+        self.sharing = Sharing(
+            self.codec, guard, dispatcher, self.relays, forgets=remoting.platform.is_real
+        )
         self.port_refs = PortRefs(remoting, guard, dispatcher)
         self.bulk_transport = BulkTransport(remoting, guard.call_soon)
         self._bulk_sender = self.bulk_transport.bulk_sender
         self._config = remoting.config
         self._place = remoting.ref.place
-        self._relays = Relays(remoting)
 
     # Going out
 
@@ -159,38 +170,66 @@ class Payloads:
         to.peer.send(ACTORS, encode(head), manifest)
         return self._bulk_sender.begin(offers, [to.peer])
 
+    def answer(
+        self, to: Association, path: ReturnPath, head: WithPayload, payload: Payload
+    ) -> None:
+        """As `send`, for the outcome of a request that was multicast."""
+        if payload.parts or len(payload.body) > MAX_ANSWER:
+            self.send(to, head, payload)
+            return path.end()
+        head.attached = self._send_ahead(to, payload)
+        path.end(head, payload.body)
+
     def multicast(
         self,
         membership: Membership,
-        to: dict[int, Association],
+        to: Mapping[int, Association],
         head: WithPayload,
         payload: Payload,
         bulk: Bulk,
+        question: Question | None,
+        others: RankSet | None = None,
     ) -> Dispatch:
-        """As `send`, to the processes at several ranks, by relay where that helps."""
+        """As `send`, to the processes at several ranks, by relay where that helps.
 
-        def relay(some: Iterable[Association], message: Message, body: Bytes) -> Dispatch:
+        Only a payload that `is_bare` can go to `others`, whose associations are not looked at.
+        """
+
+        def define(some: Iterable[Association], message: Message, body: Bytes) -> None:
             chosen = set(some)
-            peers = {rank: each.peer for rank, each in to.items() if each in chosen}
-            return self._relays.send(membership, peers, ACTORS, encode(message), body)
+            self.tell(membership, {at: it for at, it in to.items() if it in chosen}, message, body)
 
         for definition in payload.definitions:
-            self.sharing.define(definition, to.values(), relay)
+            self.sharing.define(definition, to.values(), define)
         if payload.definitions or payload.attachments:
             for association in to.values():
                 head.attached = self._send_ahead(association, payload)
-        peers = {rank: each.peer for rank, each in to.items()}
+        peers, body = {rank: each.peer for rank, each in to.items()}, payload.body
         head.bulk = bool(payload.parts)
-        if not head.bulk:
-            return self._relays.send(membership, peers, ACTORS, encode(head), payload.body)
-        manifest, offers = self._bulk_sender.describe(
-            payload.body, payload.parts, self.bulk_or_default(bulk), may_write=False
+        if head.bulk:
+            body, offers = self._bulk_sender.describe(
+                body, payload.parts, self.bulk_or_default(bulk), may_write=False
+            )
+        dispatch = self.relays.send(
+            membership, peers, ACTORS, encode(head), body, others=others, question=question
         )
-        dispatch = self._relays.send(membership, peers, ACTORS, encode(head), manifest)
-        ranks = {peer: rank for rank, peer in peers.items()}
-        by_relay = self._relays.multicast(membership, ranks)
-        dispatch.transfers = self._bulk_sender.begin(offers, list(ranks), by_relay)
+        if head.bulk:
+            ranks = {peer: rank for rank, peer in peers.items()}
+            by_relay = self.relays.multicast(membership, ranks)
+            dispatch.transfers = self._bulk_sender.begin(offers, list(ranks), by_relay)
         return dispatch
+
+    def tell(
+        self,
+        membership: Membership | None,
+        to: Mapping[int, Association],
+        message: Message,
+        body: Bytes = b"",
+        others: RankSet | None = None,
+    ) -> None:
+        """As `multicast`, for a message with no values and no answer."""
+        peers = {rank: each.peer for rank, each in to.items()}
+        self.relays.send(membership, peers, ACTORS, encode(message), body, others=others)
 
     def bulk_or_default(self, bulk: Bulk) -> Bulk:
         """A mesh's setting overrides the node's own, unless it is "auto"."""

@@ -19,14 +19,39 @@ from meshcore._actors.model import messages
 from meshcore._actors.wire.association import Association, SharedDefinitions
 from meshcore._actors.wire.dispatcher import Dispatcher
 from meshcore._actors.wire.guard import LoopGuard
+from meshcore._actors.wire.return_paths import ReturnPath
 from meshcore._base.loop import logger
+from meshcore._base.ranks import RankSet
 from meshcore._codec.script.definitions import Definition
 from meshcore._codec.values import BadValue, Codec, Loaded
-from meshcore._delivery.peer import DownReason
-from meshcore._protocol.frames import Bytes
+from meshcore._delivery.peer import DownReason, Peer
+from meshcore._delivery.relays.node import Dispatch, Relays
+from meshcore._protocol.frames import ACTORS, Bytes
 
 # A class is always in a cycle, and the collector counts objects, not the bytes that they hold.
 _COLLECT_AFTER = 16 << 20
+
+
+class _Forgetting:
+    """Takes the answers to a `Forget` that went by the relays."""
+
+    wants_answers = True
+    dispatch: Dispatch
+
+    def __init__(self, id: int, to: dict[int, Association]) -> None:
+        self._id = id
+        self._to = to
+
+    def awaited(self) -> RankSet:
+        self._to = {rank: each for rank, each in self._to.items() if not each.peer.down_reason}
+        return RankSet.of(self._to)
+
+    def answered(self, ranks: RankSet, head: bytes, body: bytes) -> None:
+        for rank in ranks:
+            if (association := self._to.pop(rank, None)) and not association.peer.down_reason:
+                association.shared.note_forgotten(self._id)
+        if not self._to:
+            self.dispatch.close_question()
 
 
 class Sharing:
@@ -35,6 +60,7 @@ class Sharing:
         codec: Codec,
         guard: LoopGuard,
         dispatcher: Dispatcher,
+        relays: Relays,
         *,
         forgets: bool,
     ) -> None:
@@ -44,6 +70,7 @@ class Sharing:
         self._codec = codec
         self._table = codec.definitions
         self._dispatcher = dispatcher
+        self._relays = relays
         self._call_soon = guard.call_soon
         self._garbage = 0
         self._all: list[Definition] = []
@@ -61,16 +88,13 @@ class Sharing:
         associations: Iterable[Association],
         send: Callable[[list[Association], messages.Define, bytes], object] | None = None,
     ) -> None:
-        """See that they have it. `send` is for reaching several at once."""
+        """See that they have it. `send` is for whoever knows their ranks."""
         if not (lacking := [each for each in associations if each.shared.lacks(definition)]):
             return
         message = messages.Define(definition.id)
         for association in lacking:
             association.shared.sent[definition.id] = definition.data
-            if send is None:
-                association.send(message, definition.data)
-        if send is not None:
-            send(lacking, message, definition.data)
+        (send or self._tell)(lacking, message, definition.data)
         for callback in self.on_send:
             callback(definition, lacking)
 
@@ -79,10 +103,8 @@ class Sharing:
         payload = self._codec.pack_whole([Loaded(definition)])
         for each in payload.definitions:
             self.define(each, associations)
-        for association in associations:
-            association.send(
-                messages.Apply([each.id for each in payload.definitions]), payload.body
-            )
+        apply = messages.Apply([each.id for each in payload.definitions])
+        self._tell(associations, apply, payload.body)
 
     def take(self, association: Association, id: int) -> Definition:
         """One that an arriving message names."""
@@ -101,14 +123,26 @@ class Sharing:
 
     def _on_forget(self, association: Association, forget: messages.Forget, body: Bytes) -> None:
         size = len(association.shared.received.pop(forget.id))
-        association.send(messages.Forgotten())
+        peer, forgotten = association.peer, messages.Forgotten(forget.id)
+        if not peer.multicast_number:
+            association.send(forgotten)
+        else:
+            if (answers := self._relays.answers[peer]).has_any():  # which may name it
+                peer.prepare_to_send()
+            ReturnPath(answers, peer.multicast_number).end(forgotten)
         if definition := association.shared.kept.pop(forget.id, None):
             had_classes = any(isinstance(each, type) for each in definition.kept or ())
             definition.kept = None
             self._may_have_garbage(size if had_classes else 0)
 
-    def _on_forgotten(self, association: Association, _: messages.Forgotten, body: Bytes) -> None:
-        association.shared.forgetting.popleft()
+    def _on_forgotten(
+        self, association: Association, forgotten: messages.Forgotten, body: Bytes
+    ) -> None:
+        association.shared.note_forgotten(forgotten.id)
+
+    def _tell(self, to: Sequence[Association], message: messages.Message, body: Bytes) -> None:
+        for membership, peers in self._relays.by_mesh(each.peer for each in to).items():
+            self._relays.send(membership, peers, ACTORS, messages.encode(message), body)
 
     def _on_apply(self, association: Association, apply: messages.Apply, body: Bytes) -> None:
         try:
@@ -138,10 +172,17 @@ class Sharing:
     def _forget(self, id: int) -> None:
         if id in self._table.alive:  # a message has named it meanwhile
             return
+        told: dict[Peer, Association] = {}
         for association in self._dispatcher.associations:
             if data := association.shared.sent.pop(id, None):
                 association.shared.forgetting.append((id, data))
-                association.send(messages.Forget(id))
+                told[association.peer] = association
+        head = messages.encode(messages.Forget(id))
+        for membership, peers in self._relays.by_mesh(told).items():
+            question = _Forgetting(id, {rank: told[peer] for rank, peer in peers.items()})
+            question.dispatch = self._relays.send(
+                membership, peers, ACTORS, head, b"", question=question
+            )
 
     def _may_have_garbage(self, size: int) -> None:
         self._garbage += size

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from meshcore._base.config import Bulk
 from meshcore._base.loop import Notifier, start_protected
-from meshcore._delivery.bulk.chunking import each_directly, send_chunks
+from meshcore._delivery.bulk.chunking import send_chunks
 from meshcore._delivery.bulk.messages import (
     CUDA_IPC,
     LINK,
@@ -24,7 +24,7 @@ from meshcore._delivery.bulk.messages import (
 from meshcore._delivery.bulk.resources import BulkResources
 from meshcore._delivery.bulk.transfers import OutboundTransfer
 from meshcore._delivery.peer import Peer
-from meshcore._delivery.relay import Multicast
+from meshcore._delivery.relays.node import Multicast, each_directly
 from meshcore._memory.ipc import Export
 from meshcore._memory.parts import Staged
 from meshcore._memory.pins import keep_until_exit
