@@ -3,12 +3,13 @@
 import collections
 import math
 import random
+from unittest import mock
 
 import trio
 
 import meshcore
 from meshcore.launch import Local
-from meshcore.sync import BarrierBroken, BarrierTimeout, open_barrier, open_split
+from meshcore.sync import BarrierBroken, BarrierTimeout, _roll_call, open_barrier, open_split
 from meshcore.testing import Faults, current_simulation, simulate
 
 
@@ -109,7 +110,8 @@ async def main(chance):
             if victim is not None:
                 nursery.start_soon(kill, victim, chance.random() * 2)
 
-    async with meshcore.open_procs(size, launcher=launcher, on_failure=lambda _: None) as procs:
+    options = {"config": meshcore.Config(fanout=chance.choice([1, 2, 8])), "launcher": launcher}
+    async with meshcore.open_procs(size, on_failure=lambda _: None, **options) as procs:
         mesh = await procs.spawn(Party)
         async with (
             open_split(make_source, size, equal=record.equal, prefetch=record.prefetch)
@@ -156,7 +158,8 @@ def run_seed(seed):
     chance = random.Random(seed)
     record = Record.current = Record(chance)
     faults = Faults(delay=chance.random() / 2, split_read=0.2, reset=chance.choice([0, 0.01]))
-    simulate(main, chance, seed=seed, faults=faults)
+    with mock.patch.object(_roll_call, "FEWEST_PARTIES", chance.choice([1, 65])):
+        simulate(main, chance, seed=seed, faults=faults)
     check(record)
     passed = sum(len(ranks) == record.size for ranks in record.passed.values())
     return {"epochs passed": passed, "epochs broken": len(set(map(str, record.errors)))}

@@ -24,7 +24,7 @@ from meshcore._actors.portals.base import Cancelled
 from meshcore._actors.portals.threads import Job, thread_context
 from meshcore._actors.portals.tokens import RunningLoop, loop_for
 from meshcore._actors.running import cell
-from meshcore._actors.running.callers import Caller, current_caller
+from meshcore._actors.running.callers import Caller, RollCall, current_caller
 from meshcore._actors.running.services import NodeInfo, fetch
 from meshcore._actors.server.invoker import Invocation
 from meshcore._actors.server.permits import SerialPermit
@@ -57,6 +57,7 @@ __all__ = [  # noqa: RUF022
     "MeshInfo",
     "run_in_actor",
     "StartedCall",
+    "RollCall",
     "check_node",
     "resolve_node",
     "current_platform",

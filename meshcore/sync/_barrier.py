@@ -1,19 +1,30 @@
 """The epoch barrier."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Hashable
 from typing import Any
 
+import anyio
 import attrs
+import msgspec
 
-from meshcore import ActorMesh, Node, ProcMesh, blocking, endpoint
+from meshcore import ActorMesh, Node, ProcMesh, blocking, current_actor, endpoint
 from meshcore._base.blocking import Block, Handle, LoopToken, loop_of
 from meshcore._base.config import as_whole, check_number
 from meshcore._base.deadline import Deadline
 from meshcore._base.errors import InvalidType
-from meshcore._lowlevel import loop_for
+from meshcore._lowlevel import MeshInfo, current_caller, loop_for
 from meshcore.sync._coordinator import MAX_PARTIES, Coordinator, check_place, meet, open_coordinator
 from meshcore.sync._epoch_barrier import Abort, EpochBarrier, call_users
+from meshcore.sync._roll_call import Party, Roll
+
+
+class Late(msgspec.Struct, frozen=True):
+    """From a party that has waited for a roll call first."""
+
+    mesh: Hashable
+    waited: float
+    counted_in: int | None
 
 
 class BarrierCoordinator(Coordinator):
@@ -22,12 +33,41 @@ class BarrierCoordinator(Coordinator):
         self._epoch_barrier = EpochBarrier(
             parties, None if action is None else lambda epoch, _: call_users(action, epoch)
         )
+        self._roll = Roll(self._epoch_barrier)
+        self._mixed_epoch = -1  # the latest whose parties were not all the ranks of one mesh
 
     @endpoint(concurrent=True)
-    async def wait(self, rank: int, timeout: float) -> int | Abort:
-        epoch_barrier, deadline = self.epoch_barrier, Deadline.after(timeout)
-        too_late = await epoch_barrier.outlast_predecessor(rank, deadline)
-        return too_late or await epoch_barrier.wait(rank, deadline)
+    async def wait(self, rank: int, timeout: float, late: Late | None) -> tuple[int, bool] | Abort:
+        """With the epoch, it says whether the next will be by roll call."""
+        epoch_barrier, roll = self.epoch_barrier, self._roll
+        deadline = Deadline(timeout, anyio.current_time() + timeout - (late.waited if late else 0))
+        if round := roll.completed(late.counted_in if late else None):
+            outcome = await epoch_barrier.wait_for(round, rank, deadline)
+        else:
+            roll.dissolve()
+            if too_late := await epoch_barrier.outlast_predecessor(rank, deadline):
+                return too_late
+            if not (late and roll.mesh and late.mesh == MeshInfo(roll.mesh).key()):
+                self._mixed_epoch = epoch_barrier.epoch
+            outcome = await epoch_barrier.wait(rank, deadline)
+        if isinstance(outcome, Abort):
+            return outcome
+        return outcome, outcome != self._mixed_epoch and roll.begin()
+
+    @endpoint(concurrent=True)
+    async def invite(self, mesh: ActorMesh[Any]) -> None:
+        if self._epoch_barrier is not None and self._roll.mesh is None:
+            self._roll.mesh = mesh
+            if not self._epoch_barrier.epoch:
+                self._roll.begin()
+
+    @endpoint(concurrent=True)
+    async def give_up(self, rank: int, counted_in: int | None) -> None:
+        """A party's wait for the roll call has been cancelled."""
+        epoch_barrier, round = self.epoch_barrier, self._roll.completed(counted_in)
+        if round is None or round.outcome is None:
+            self._roll.dissolve()
+            epoch_barrier.give_up(rank, current_caller())
 
 
 @attrs.frozen
@@ -53,7 +93,17 @@ class Barrier(Handle["blocking.Barrier"]):
             UsageError: There is no such rank, or it is waiting already.
         """
         rank = as_whole("rank", rank, 0, self.parties - 1)
-        return int(await meet(self._coordinator, rank, timeout))
+        coordinator, deadline, late = self._coordinator, Deadline.after(timeout), None
+        if party := Party.of(coordinator, self.parties, rank, deadline.timeout):
+            began = anyio.current_time()
+            if (passed := await party.wait(coordinator, rank, deadline)) is not None:
+                return passed
+            mesh = MeshInfo(current_actor().mesh).key()
+            late = Late(mesh, anyio.current_time() - began, party.counted_in)
+        epoch, is_next_by_roll_call = await meet(coordinator, rank, deadline, late)
+        if party:
+            party.expects_roll_call = is_next_by_roll_call
+        return int(epoch)
 
 
 def open_barrier(

@@ -77,9 +77,8 @@ def needing_the_coordinator() -> Iterator[None]:
         raise SerializationError(f"an item of the source could not be sent: {error}") from error
 
 
-async def meet(coordinator: ActorMesh[Any], rank: int, timeout: float | None, *args: object) -> Any:
+async def meet(coordinator: ActorMesh[Any], rank: int, deadline: Deadline, *args: object) -> Any:
     """The coordinator keeps the time, since only it can say who is missing (G5)."""
-    deadline = Deadline.after(timeout)
     with anyio.CancelScope(deadline=deadline.at + LAST_WORD), needing_the_coordinator():
         outcome = await coordinator.call_one("wait", rank, deadline.timeout, *args)
         if isinstance(outcome, Abort):

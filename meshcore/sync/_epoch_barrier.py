@@ -9,8 +9,9 @@
 4. A party that has just caused a break, as it will on its way out, causes no second one by going.
 """
 
+import functools
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 import anyio
@@ -54,7 +55,7 @@ class Abort(msgspec.Struct, frozen=True):
         return error
 
 
-class _Round:
+class Round:
     def __init__(self) -> None:
         self.arrived: dict[int, object] = {}  # each rank's ticket
         self.tasks: dict[int, anyio.TaskInfo] = {}
@@ -86,7 +87,7 @@ class EpochBarrier:
         self._owed: dict[int, Abort] = {}
         self._lost = Notifier()
         self._told: set[int] = set()  # since an epoch last passed
-        self._round = _Round()
+        self._round = Round()
         self._parties: dict[int, tuple[Caller, anyio.CancelScope]] = {}
         self._gone: dict[int, str] = {}
         self._has_broken: set[int] = set()  # since they last arrived
@@ -127,10 +128,40 @@ class EpochBarrier:
             return owed
         round.arrived[rank], round.tasks[rank] = ticket, anyio.get_current_task()
         if len(round.arrived) == self.size:
-            if self._action is None:
-                self._decide(self.epoch)
-            else:
-                self._nursery.start_soon(self._act, round)
+            self._complete(round)
+        return await self.wait_for(round, rank, deadline)
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether nobody is waiting, and nothing has broken since an epoch last passed."""
+        return not (self._round.arrived or self._owed or self._told or self._gone)
+
+    def let_all_in(self) -> Round:
+        """Every rank has arrived, by some other way than `wait`. It must have been clear."""
+        round = self._round
+        round.arrived = self._everyone
+        self._has_broken.clear()
+        self._complete(round)
+        return round
+
+    def adopt(self, parties: Iterable[tuple[int, Caller]], gone: Mapping[int, str]) -> None:
+        """Those have been meeting by that other way, and some have ended, as `gone` says."""
+        new = {
+            rank: it for rank, it in parties if not (rank in self._parties or rank in self._gone)
+        }
+        for rank, caller in new.items():
+            self._enrol(rank, caller)
+        for rank in sorted(gone.keys() & new.keys()):
+            self._lose(new[rank], gone[rank])
+
+    def give_up(self, rank: int, caller: Caller) -> None:
+        """Its wait has been cancelled."""
+        how = caller.exit_reason or "was cancelled"
+        self.announce(Abort.caused(self.epoch, f"rank {rank}, {caller}, {how}"), rank)
+
+    async def wait_for(self, round: Round, rank: int, deadline: Deadline) -> int | Abort:
+        """For a rank that has arrived at that round."""
+        caller = current_caller()
         try:
             with anyio.CancelScope(deadline=deadline.at):
                 await round.decided.wait()
@@ -138,8 +169,7 @@ class EpochBarrier:
             if caller.death is not None:
                 self._lose(caller, caller.death)
             elif round.outcome is None:
-                how = caller.exit_reason or "was cancelled"
-                self.announce(Abort.caused(self.epoch, f"rank {rank}, {caller}, {how}"), rank)
+                self.give_up(rank, caller)
             raise
         if round.outcome is None:
             self.announce(self._timed_out(deadline.timeout))
@@ -176,8 +206,18 @@ class EpochBarrier:
         self._owed.pop(rank, None)
         self._told.add(rank)
 
+    @functools.cached_property
+    def _everyone(self) -> dict[int, object]:
+        return dict.fromkeys(range(self.size))
+
+    def _complete(self, round: Round) -> None:
+        if self._action is None:
+            self._decide(self.epoch)
+        else:
+            self._nursery.start_soon(self._act, round)
+
     def _decide(self, outcome: int | Abort) -> None:
-        round, self._round = self._round, _Round()
+        round, self._round = self._round, Round()
         round.outcome = outcome
         round.decided.set()
         round.action.cancel()
@@ -186,7 +226,7 @@ class EpochBarrier:
         if not isinstance(outcome, Abort):
             self._told.clear()
 
-    async def _act(self, round: _Round) -> None:
+    async def _act(self, round: Round) -> None:
         assert self._action is not None
         with round.action:
             async with self._acting:  # one that was broken off may still be running

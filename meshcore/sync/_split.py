@@ -13,6 +13,7 @@ import attrs
 from meshcore import ActorMesh, BarrierBroken, Node, ProcMesh, UsageError, blocking
 from meshcore._base.blocking import Block, Handle, LoopToken, PlainWith, loop_of
 from meshcore._base.config import check_number
+from meshcore._base.deadline import Deadline
 from meshcore._base.errors import InvalidType, summarize
 from meshcore._lowlevel import StartedCall, current_exit_reason, loop_for, pack_error
 from meshcore.sync._coordinator import (
@@ -95,7 +96,7 @@ class Batches(Handle["blocking.Batches[T]"], PlainWith["blocking.Batches[T]"], G
         shard, self._ticket = self._shard, os.urandom(12)
         try:
             self.epoch, first = await meet(
-                shard._coordinator, shard.rank, self._timeout, self._ticket
+                shard._coordinator, shard.rank, Deadline.after(self._timeout), self._ticket
             )
         except BaseException as error:
             if not isinstance(error, UsageError):

@@ -4,7 +4,6 @@
 """
 
 import statistics
-import subprocess
 import time
 
 import numpy as np
@@ -13,7 +12,7 @@ import meshcore
 from meshcore.launch import Command
 from meshcore.weights import open_weights
 from tests.bench import transformer
-from tests.launch.network import network
+from tests.launch.network import network, throttle
 
 REPLICAS, TARGET = 8, 1.5
 MEGABITS = 200  # so that the links are the limit, and not two cores that play nine hosts
@@ -44,14 +43,6 @@ class Rank(meshcore.Actor):
         return meshcore.current_actor().node.statistics().bytes_received
 
 
-def throttle(hosts):
-    """Each link, in both directions."""
-    limit = ["root", "tbf", "rate", f"{MEGABITS}mbit", "burst", "256kb", "latency", "50ms"]
-    for at, host in enumerate(hosts):
-        subprocess.run(["tc", "-n", host, "qdisc", "add", "dev", "eth0", *limit], check=True)
-        subprocess.run(["tc", "qdisc", "add", "dev", f"to{at}", *limit], check=True)
-
-
 def compare(hosts, rounds, **model):
     launcher = Command("ip netns exec {host}", hosts)
     with (
@@ -80,6 +71,6 @@ def compare(hosts, rounds, **model):
 
 if __name__ == "__main__":
     with network(1 + REPLICAS) as hosts:
-        throttle(hosts)
+        throttle(hosts, MEGABITS)
         compare(list(hosts), rounds=1)
         compare(list(hosts), rounds=3, layers=4, vocabulary=8192)

@@ -60,3 +60,12 @@ def cut_off(host):
         yield
     finally:
         subprocess.run([*nft, "delete table inet cut"], check=True)
+
+
+def throttle(hosts, megabits):
+    """Each host's link in both directions, and what the caller sends."""
+    limit = ["root", "tbf", "rate", f"{megabits}mbit", "burst", "256kb", "latency", "50ms"]
+    subprocess.run(["tc", "qdisc", "add", "dev", "hub", *limit], check=True)
+    for at, host in enumerate(hosts):
+        subprocess.run(["tc", "-n", host, "qdisc", "add", "dev", "eth0", *limit], check=True)
+        subprocess.run(["tc", "qdisc", "add", "dev", f"to{at}", *limit], check=True)

@@ -5,12 +5,15 @@ keeps a call of its own open at that party's node, and hears of an exit or a dea
 does (G6).
 """
 
-from collections.abc import Hashable
+from collections.abc import Awaitable, Callable, Hashable, Iterator
+from typing import Any
 
-from meshcore._actors.client.calls import ask
+from meshcore._actors.client.calls import Call, ask
+from meshcore._actors.client.subcalls import SubCall
+from meshcore._actors.endpoints import IN_ACTOR
+from meshcore._actors.handles.meshes import ActorMesh, view_of
 from meshcore._actors.handles.runtime import Runtime
 from meshcore._actors.model.context import actor_var
-from meshcore._actors.model.messages import Request
 from meshcore._base.errors import ActorDied
 from meshcore._base.waits import Awaited
 from meshcore._delivery.peer import Peer
@@ -21,12 +24,12 @@ class Caller:
 
     __slots__ = ("_request", "_runtime", "id", "name", "peer")
 
-    def __init__(self, runtime: Runtime, peer: Peer, request: Request) -> None:
+    def __init__(self, runtime: Runtime, peer: Peer, id: int, name: str, request: int = 0) -> None:
         self.peer = peer
-        self.id = request.sender
-        self.name = request.sender_name
+        self.id = id
+        self.name = name
         self._runtime = runtime
-        self._request = request.id
+        self._request = request
 
     def __str__(self) -> str:
         return f"{self.name} {self.peer.ref.place}"
@@ -76,4 +79,32 @@ def current_caller() -> Caller:
     """The sender of the message that is being handled."""
     current = actor_var.get()
     assert current is not None and current.peer is not None and current.request is not None
-    return Caller(current.cell.runtime, current.peer, current.request)
+    sender = current.request.sender, current.request.sender_name
+    return Caller(current.cell.runtime, current.peer, *sender, current.request.id)
+
+
+class RollCall(Call):
+    """Runs a library's function in every actor of a mesh. It goes on whether or not anyone waits.
+
+    It is over at the first error, whose text reads on from that actor's name.
+    """
+
+    LOAD = 0
+
+    def __init__(
+        self, mesh: ActorMesh[Any], fn: Callable[..., Awaitable[None]], *args: object
+    ) -> None:
+        super().__init__(view_of(mesh).target, IN_ACTOR, (fn, *args), {})
+        self._runtime = view_of(mesh).runtime
+        self.start()
+
+    def missed(self, subcall: SubCall, reason: str, *, maybe_ran: bool) -> None:
+        self.raised(subcall, ActorDied(reason))
+
+    def callers(self) -> Iterator[tuple[int, Caller]]:
+        """Each rank whose process is known, as it would be if it called."""
+        spec, members = self.target.spec, self.target.routes.membership.members
+        for rank in self.target.ranks:
+            if member := members.get(spec.procs[rank]):
+                peer = self._runtime.remoting.peer(member.ref)
+                yield rank, Caller(self._runtime, peer, spec.id, spec.label(rank))
