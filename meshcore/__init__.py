@@ -22,6 +22,7 @@ try:
     from meshcore._actors.portals.deadlines import blocking_deadline
     from meshcore._actors.portals.standalone import Portal
     from meshcore._actors.supervision.spawning import Spawner
+    from meshcore._actors.telemetry.statistics import CallStatistics, ProcStatistics
     from meshcore._base.blocking import Block
     from meshcore._base.config import TLS, Config
     from meshcore._base.errors import (
@@ -70,6 +71,7 @@ __all__ = [
     "BarrierTimeout",
     "Block",
     "CallError",
+    "CallStatistics",
     "Config",
     "ConnectTimeout",
     "DeadlockError",
@@ -86,6 +88,7 @@ __all__ = [
     "PortPair",
     "Portal",
     "ProcMesh",
+    "ProcStatistics",
     "ProtocolError",
     "ReceivePort",
     "RemoteError",

@@ -19,7 +19,7 @@ import meshcore.shuffle
 import meshcore.store
 import meshcore.sync
 import meshcore.weights
-from meshcore import Block, Failure, NodeStatistics, ValueMesh
+from meshcore import Block, Failure, NodeStatistics, ProcStatistics, ValueMesh
 from meshcore._actors.client.replies import T_co
 from meshcore._actors.handles.meshes import A_co, Coro, P, R, V
 from meshcore._actors.handles.ports import T
@@ -440,6 +440,8 @@ class Pool:
         """Put fresh processes and actors in each replica in turn, once it has finished its work."""
     def spawn(self, cls: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs) -> ActorPool[A]:
         """Make one actor in each process of every replica, now and later."""
+    def statistics(self) -> ProcStatistics:
+        """Those of all its replicas, past and present."""
 
 class ProcMesh:
     """The blocking form of `meshcore.ProcMesh`."""
@@ -474,6 +476,8 @@ class ProcMesh:
         """Make one actor in each process, and return once every constructor has."""
     def split(self, /, dim: str = "rank", **sizes: int) -> Self:
         """The same ranks, with several dimensions in place of `dim`. The last varies fastest."""
+    def statistics(self) -> ProcStatistics:
+        """Those of the whole block, which can be read after it has ended too."""
     def __iter__(self) -> Iterator[Self]: ...
 
 class ReceivePort(Generic[T]):

@@ -24,6 +24,7 @@ from meshcore._actors.handles.arrivals import Arrivals
 from meshcore._actors.handles.inboxes import Inboxes
 from meshcore._actors.handles.runtime import Runtime
 from meshcore._actors.model.context import actor_var, asyncio_blocks, node_var
+from meshcore._actors.model.counts import Counts
 from meshcore._actors.model.messages import NODE_SERVICE
 from meshcore._actors.model.observers import Observer
 from meshcore._actors.model.waits import Waits
@@ -33,6 +34,8 @@ from meshcore._actors.running.node_service import NameRegistry, NodeService
 from meshcore._actors.server.server import Server
 from meshcore._actors.supervision.children import FixedPool
 from meshcore._actors.supervision.supervisor import Supervisor, Supervisors
+from meshcore._actors.telemetry.node import Telemetry
+from meshcore._actors.telemetry.spans import NodeSpans
 from meshcore._actors.wire.dispatcher import Dispatcher
 from meshcore._actors.wire.guard import LoopGuard
 from meshcore._actors.wire.payloads import Payloads
@@ -76,8 +79,10 @@ class NodeCore:
         waits, observers = Waits(), list[Observer]()
         guard, dispatcher = LoopGuard(remoting.reactor), Dispatcher(remoting)
         payloads = Payloads(remoting, guard, dispatcher)
-        client = Client(remoting, guard, dispatcher, payloads, waits, observers)
-        server = Server(remoting, dispatcher, payloads, waits, observers)
+        counts = Counts(passes_on=plan.owner is not None)
+        spans = NodeSpans(remoting, guard, dispatcher, plan.owner)
+        client = Client(remoting, guard, dispatcher, payloads, waits, observers, counts, spans)
+        server = Server(remoting, dispatcher, payloads, waits, observers, counts, spans)
         inboxes = Inboxes(remoting, guard, dispatcher, payloads)
         self.runtime = runtime = Runtime(
             remoting, guard, dispatcher, payloads, client, server, inboxes, Arrivals()
@@ -89,6 +94,7 @@ class NodeCore:
         self.supervisors = Supervisors(runtime, registry)
         Detector(runtime, waits)  # it registers itself
         self.tracing = Tracing(runtime, observers)
+        self.telemetry = Telemetry(client, spans, observers)
         self.inspector = Inspector(runtime, registry)
         self.collector = ReportCollector(remoting)
 
@@ -105,6 +111,7 @@ class NodeCore:
     def close(self) -> None:
         self.runtime.guard.close()
         self.runtime.dispatcher.close()
+        self.telemetry.close()
 
 
 class _OwnProcess(FixedPool):
@@ -151,6 +158,7 @@ async def _live(node: NodeCore, block: OwnerScope[NodeCore]) -> None:
     with _in_view(node), node.tracing.trace(config.trace, name, plan.owner):
         await node.supervisor.run(ready)
     await node.bulk_transport.shutdown(0 if block.is_aborted else config.grace)
+    node.telemetry.flush()
     await node.runtime.payloads.relays.shutdown()
     # A worker's agent speaks for it, and can say how it ended.
     await remoting.shutdown(announce=plan.ref.leader is None)

@@ -28,13 +28,14 @@ from meshcore._base.blocking import Block, Handle, LoopToken, aio_form
 from meshcore._base.config import Config, check_number, config_or
 from meshcore._base.errors import InvalidType, Undeliverable
 from meshcore._base.shape import Selection
+from meshcore._base.stored import Stored
 
 A = TypeVar("A", bound=Actor)
 P = ParamSpec("P")
 
 
-@attrs.frozen
-class NodeStatistics:
+@attrs.frozen(getstate_setstate=False)
+class NodeStatistics(Stored):
     """What `Node.statistics` gives. The bytes and the messages are all those on this node's links.
 
     `bytes_by_path` has the large data that it sent and received, under "shm", "cuda_ipc", "ucx"

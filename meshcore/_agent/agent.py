@@ -16,6 +16,7 @@ import attrs
 import msgspec
 
 from meshcore._agent import messages
+from meshcore._agent.counting import Counting
 from meshcore._agent.guests import Guests
 from meshcore._agent.host import Host
 from meshcore._agent.introspection.collector import ReportCollector, gather
@@ -95,6 +96,7 @@ class _Agent:
             self._workers.starter = above._workers.starter
             self._notices = {it: -math.inf for it in above._notices if it == signal.SIGTERM}
         self._owner = remoting.peer(boot.owner)
+        self._counting = Counting(remoting, self._owner)
         self._owner.on_death.append(self._on_owners_death)
 
     async def run(self) -> str:
@@ -158,7 +160,10 @@ class _Agent:
                 start_protected(self._remoting.group, self._answer, message)
             case messages.Ask():
                 start_protected(self._remoting.group, self._answer, message)
+            case messages.Counted():
+                self._counting.add(message)
             case messages.Flush():
+                self._counting.flush(is_last=True)
                 self._memberships.publisher.flush()
                 tell(peer, message)
             case messages.Heartbeat():
@@ -171,6 +176,8 @@ class _Agent:
         self._registered = self._workers.registered = message
         if message.position is not None:
             self._relay.take_position(message.leader.id, message.position)
+            parent = message.position.parent
+            self._counting.parent = self._remoting.peer(parent) if parent else None
         self._liveness.follow(message)
         for number in self._notices if is_first else ():
             self._give_notice(number)

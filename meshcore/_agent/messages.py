@@ -195,6 +195,12 @@ class Handled(_Message):
     number: int
 
 
+class Counted(_Message):
+    """Statistics, on their way to the owner. Those with one key are to be added up."""
+
+    rows: dict[tuple[str, tuple[str, str, int]], float]
+
+
 class Suspended(_Message):
     rank: int
 
@@ -229,6 +235,7 @@ Message = (
     | Printed
     | Logged
     | Handled
+    | Counted
     | Suspended
     | Hello
     | Heartbeat

@@ -40,6 +40,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce_swapped(obj)
         if (arrow := sys.modules.get("pyarrow")) and issubclass(kind, getattr(arrow, "Array", ())):
             return reduce_arrow(obj)
+        if kind is getattr(sys.modules.get("opentelemetry.sdk.trace"), "Tracer", None):
+            # Like a logger, it stands for the one of that name wherever it arrives.
+            return sys.modules["opentelemetry.trace"].get_tracer, (obj.instrumentation_info.name,)
         return NotImplemented
 
     def reduce_function(self, fn: types.FunctionType) -> Any:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-from meshcore import Actor, Block, Config, Node, Restart, Undeliverable, blocking
+from meshcore import Actor, Block, Config, Node, ProcStatistics, Restart, Undeliverable, blocking
 from meshcore._base.blocking import Handle, loop_of
 from meshcore._base.config import as_whole
 from meshcore._base.errors import Failure, InvalidValue
@@ -78,6 +78,10 @@ class Pool(Handle["blocking.Pool"]):
         No request fails for that. Once called, it goes on if this is cancelled.
         """
         await self._controller.restart()
+
+    def statistics(self) -> ProcStatistics:
+        """Those of all its replicas, past and present."""
+        return self._controller.hosts.statistics()
 
     def __len__(self) -> int:
         return len(self._controller.listed)

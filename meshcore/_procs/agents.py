@@ -13,6 +13,7 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
+from meshcore._actors.model.counts import Rows
 from meshcore._agent import messages
 from meshcore._agent.interpreter import Script
 from meshcore._agent.messages import Boot, tell
@@ -64,6 +65,7 @@ class Agents:
         self.source = source
         self.on_notice: Callable[[int, int], object] = lambda host, number: None
         self.on_loss: Callable[[int], object] = lambda host: None
+        self.on_counts: Callable[[Rows], object] = lambda rows: None
         self.has_collectives = False  # its workers have been told where torch's ranks meet
         self.incarnations: dict[int, int] = {}  # the latest at each rank, whichever replica had it
         self.gpus_had: dict[int, tuple[RemoteAgent, list[int]]] = {}  # by rank: where, and which
@@ -351,6 +353,8 @@ class Agents:
             case messages.Output(rank, is_stderr, lines):
                 printed = functools.partial(self._on_printed, agent, is_stderr, message.cost)
                 self.output.from_worker(rank, self.labels.get(rank, ""), is_stderr, lines, printed)
+            case messages.Counted(rows):
+                self.on_counts(rows)
             case messages.Suspended(rank):
                 logger.warning(
                     "%s on %s was stopped by a signal; messages to it wait until it goes on",

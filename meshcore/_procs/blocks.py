@@ -109,6 +109,7 @@ async def _serve(
             with anyio.CancelScope(shield=True):
                 async with anyio.create_task_group() as group:
                     agents = Agents(node.remoting, hosts, plan, size, config, group, block.fail)
+                    agents.on_counts = node.runtime.client.counts.merge
                     notices = Notices(agents, plan.on_notice, config, block, group)
                     await _run(Running(plan, node, config, agents, notices, block), supervise)
                     group.cancel_scope.cancel()

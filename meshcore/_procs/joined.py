@@ -152,7 +152,8 @@ class Joiner(FixedPool):
 
     async def _make_mesh(self) -> ProcMesh:
         supervisor = self._supervisor
-        ownership = Ownership(self._node, supervisor, self._block, self._rank)
+        statistics = self._node.telemetry.statistics_of(supervisor.children.pool.seed_node.id)
+        ownership = Ownership(self._node, supervisor, self._block, statistics, self._rank)
         whole = Selection.whole(self.shape)
         return ProcMesh(self._runtime, supervisor.ref, self.seed_node.id, whole, ownership)
 

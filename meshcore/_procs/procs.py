@@ -25,6 +25,7 @@ from meshcore._actors.policies import Policy, check_scope
 from meshcore._actors.supervision.children import Death
 from meshcore._actors.supervision.spawning import Spawner
 from meshcore._actors.supervision.supervisor import Supervisor
+from meshcore._actors.telemetry.statistics import ProcStatistics
 from meshcore._base.blocking import Block, Handle, LoopToken, aio_form
 from meshcore._base.config import Config
 from meshcore._base.errors import (
@@ -51,6 +52,7 @@ class Ownership(msgspec.Struct, frozen=True):
     node: NodeCore
     supervisor: Supervisor
     block: OwnerScope[Any]
+    statistics: Callable[[], ProcStatistics]
     rank: int | None = None  # in a joined mesh
 
 
@@ -118,6 +120,10 @@ class ProcMesh(HandleGrid, Handle["blocking.ProcMesh"]):
         """
         self._bound.guard.check_usable()
         await ask(self._bound.client.supervisor(self._supervisor), "restart", self._selection.ranks)
+
+    def statistics(self) -> ProcStatistics:
+        """Those of the whole block, which can be read after it has ended too."""
+        return self._owned("statistics").statistics()
 
     def __repr__(self) -> str:
         return f"<ProcMesh of shape {self.shape!r}>"
@@ -248,6 +254,7 @@ async def _supervise(whole: Selection, running: Running) -> None:
     supervisor = Supervisor(
         node.supervisors, pool, block, running.config, plan.on_failure, plan.on_undeliverable
     )
+    statistics = node.telemetry.statistics_of(pool.seed_node.id)
     running.notices.ranks_on = lambda host: tuple(agents.layout.ranks_of(host))
 
     def died_at_birth(rank: int, death: Death) -> None:
@@ -259,7 +266,7 @@ async def _supervise(whole: Selection, running: Running) -> None:
         pool.on_death = died_at_birth
         await pool.replace(whole.ranks, "")
         pool.on_death = supervisor.strategy.process_died
-        ownership = Ownership(node, supervisor, block)
+        ownership = Ownership(node, supervisor, block, statistics)
         return ProcMesh(node.runtime, supervisor.ref, pool.seed_node.id, whole, ownership)
 
     await supervisor.run(start)

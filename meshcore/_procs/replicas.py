@@ -188,6 +188,7 @@ class ReplicaHosts:
         self.check_usable = runtime.guard.check_usable
         self.see_started_calls_out = supervisor.see_casts_out
         self.notices = running.notices
+        self.statistics = running.node.telemetry.statistics_of(running.agents.leader.ref.id)
         self._running = running
         self._output = running.agents.output
         self._room: list[float] = []  # on each host, for how many more processes

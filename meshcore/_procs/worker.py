@@ -8,7 +8,7 @@ import attrs
 from meshcore._actors.core import NodeCore, NodePlan, run_node
 from meshcore._actors.handles.runtime import Runtime
 from meshcore._actors.running.settings import Settings
-from meshcore._agent.messages import Boot, Hello, Message, Terminate, Watch, listen, tell
+from meshcore._agent.messages import Boot, Counted, Hello, Message, Terminate, Watch, listen, tell
 from meshcore._base.address import TcpAddress
 from meshcore._base.loop import start_protected
 from meshcore._delivery.peer import Peer
@@ -52,6 +52,7 @@ def _meet_agent(node: NodeCore, agent: Peer) -> None:
             start_protected(node.remoting.group, node.service.terminate_early, message.reason)
 
     node.service.watch_for_hangs = lambda actor, seconds: tell(agent, Watch(actor, seconds))
+    node.telemetry.reporter.send = lambda rows: tell(agent, Counted(dict(rows)))
     listen(agent, on_message)
     tell(agent, Hello())
 

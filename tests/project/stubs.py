@@ -35,7 +35,7 @@ import meshcore.shuffle
 import meshcore.store
 import meshcore.sync
 import meshcore.weights
-from meshcore import Block, Failure, NodeStatistics, ValueMesh
+from meshcore import Block, Failure, NodeStatistics, ProcStatistics, ValueMesh
 from meshcore._actors.client.replies import T_co
 from meshcore._actors.handles.meshes import A_co, Coro, P, R, V
 from meshcore._actors.handles.ports import T

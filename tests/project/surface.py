@@ -17,6 +17,7 @@ GIVEN = {  # classes of which users get instances, and make none
     *("ActorMesh", "ProcMesh", "ValueMesh", "Node", "Loan", "ReceivePort", "SendPort", "Store"),
     *("StoreServer", "Barrier", "Batches", "Shard", "Plan", "Value", "Shuffle", "Simulation"),
     *("Run", "ShuffleStatistics", "ActorContext", "Spawner", "NodeStatistics"),
+    *("CallStatistics", "ProcStatistics"),
     *("ActorPortal", "PortPair", "Stream", "Reply", "Block", "Runner"),
 }
 HEAD = """\

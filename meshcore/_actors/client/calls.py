@@ -24,7 +24,7 @@ _STRAGGLING = 0.1  # between the errors of a group
 
 class Call(ClientCall):
     MODE = Mode.CALL
-    MAY_GROUP = True
+    MAY_GROUP = IS_REPORTED = True
 
     __slots__ = ("_missing", "_patient", "errors", "results")
 
@@ -56,14 +56,13 @@ class Call(ClientCall):
                 if self.interruption:
                     raise self.interruption
                 await self.changed.wait()
-            if self.span and self._missing:
+            if self.extent and self._missing:
                 await self._gather_errors()
         finally:
             if wait:
                 waits.unwatch(wait)
             self.abandon()
-            if self.began:
-                self.tell_observers()
+            self.report(self.errors)
         if self.errors and not self._patient:
             await self.before_raising(self.errors)
 

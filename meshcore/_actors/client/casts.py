@@ -20,7 +20,7 @@ from meshcore._base.waits import Waiting
 
 class Cast(ClientCall):
     MODE = Mode.CAST
-    MAY_COME_BACK = MAY_GROUP = True
+    MAY_COME_BACK = MAY_GROUP = IS_REPORTED = True
 
     __slots__ = ()
 
@@ -29,9 +29,10 @@ class Cast(ClientCall):
             await self.client.checkpoint_if_cancelled()
         else:
             await self.checkpoint()
-        await self.hand_over()
-        if self.began:
-            self.tell_observers()
+        try:
+            await self.hand_over()
+        finally:
+            self.report()
 
     def committed(self, parts: Sequence[Part]) -> None:
         self.subcalls = []

@@ -12,13 +12,15 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from meshcore._actors.client.dead_letters import DeadLetters
-from meshcore._actors.client.groups import Span
+from meshcore._actors.client.groups import Extent
 from meshcore._actors.client.responses import Responses
 from meshcore._actors.client.routes import Routes, SendQueue, SendWindow
 from meshcore._actors.client.sender import Counters, OnReturn, Sender
 from meshcore._actors.model.context import PROGRAM, actor_var
+from meshcore._actors.model.counts import Counts
 from meshcore._actors.model.messages import NODE_SERVICE, MeshSpec, Ref, spec_of_one
 from meshcore._actors.model.observers import Observer
+from meshcore._actors.model.spans import Spans
 from meshcore._actors.model.waits import Waits
 from meshcore._actors.wire.dispatcher import Dispatcher
 from meshcore._actors.wire.guard import LoopGuard
@@ -39,6 +41,8 @@ class Client:
         payloads: Payloads,
         waits: Waits,
         observers: Sequence[Observer],
+        counts: Counts,
+        spans: Spans,
     ) -> None:
         self.remoting = remoting
         self.reactor = remoting.reactor
@@ -47,6 +51,8 @@ class Client:
         self.payloads = payloads
         self.waits = waits
         self.observers = observers
+        self.counts = counts
+        self.spans = spans
         self.memberships = Memberships(remoting)
         self.dead_letters = DeadLetters()
         self.counters = Counters()
@@ -54,7 +60,7 @@ class Client:
         self.responses = Responses(dispatcher, payloads)
         self.pending = self.responses.pending
         self.all_routes: MutableMapping[tuple[Hashable, int], Routes] = WeakValueDictionary()
-        self.balancers: MutableMapping[int, Any] = WeakValueDictionary()  # by their pools' ids
+        self.balancers = WeakValueDictionary[int, Any]()  # by their pools' ids
         self.association = dispatcher.association
         self.next_id = itertools.count(1).__next__
         self.checkpoint_if_cancelled = native().checkpoint_if_cancelled
@@ -96,7 +102,7 @@ class Client:
 class Target:
     """Some ranks of a mesh, as one node reaches them."""
 
-    __slots__ = ("_is_surveyed", "_queue", "_span", "_windows", "client", "ranks", "routes")
+    __slots__ = ("_extent", "_is_surveyed", "_queue", "_windows", "client", "ranks", "routes")
 
     def __init__(self, client: Client, routes: Routes, ranks: Sequence[int]) -> None:
         self.client = client
@@ -105,7 +111,7 @@ class Target:
         self._queue: SendQueue | None = None  # a handle nearly always has one sender
         self._windows: list[SendWindow] = []
         self._is_surveyed = False
-        self._span: Span | None = None
+        self._extent: Extent | None = None
 
     @property
     def spec(self) -> MeshSpec:
@@ -119,17 +125,17 @@ class Target:
         return len(layout.agents) > 1 or layout.agents[0].host != self.client.remoting.ref.host
 
     def procs(self) -> RankSet:
-        return self._span.procs.copy() if self._span else RankSet.of(self._list_procs())
+        return self._extent.procs.copy() if self._extent else RankSet.of(self._list_procs())
 
-    def span(self) -> Span | None:
+    def extent(self) -> Extent | None:
         """If it is worth a group. There would be too many of smaller ones to look through."""
         layout = self.routes.membership.layout
         is_large = layout and len(self.ranks) > layout.fanout**2 and self.is_relayed
         if is_large and not self._is_surveyed:
             self._is_surveyed, procs = True, self._list_procs()
             if procs == range(procs[0], procs[-1] + 1) or all(map(operator.lt, procs, procs[1:])):
-                self._span = Span(self.ranks, procs)
-        return self._span
+                self._extent = Extent(self.ranks, procs)
+        return self._extent
 
     def _list_procs(self) -> Sequence[int]:
         procs, ranks = self.spec.procs, self.ranks

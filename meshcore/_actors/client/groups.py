@@ -26,7 +26,7 @@ from meshcore._protocol.window import Window
 from meshcore._transport.reactor import Reactor
 
 
-class Span:
+class Extent:
     """The ranks of a target whose processes are in rising order."""
 
     def __init__(self, ranks: Sequence[int], procs: Sequence[int]) -> None:
@@ -48,12 +48,12 @@ class GroupListener(CallListener, Protocol):
 
 
 class Group:
-    """One queue's sends to one span, while any is waiting or under way."""
+    """One queue's sends to one extent, while any is waiting or under way."""
 
-    def __init__(self, routes: Routes, queue: SendQueue, span: Span, here: str) -> None:
+    def __init__(self, routes: Routes, queue: SendQueue, extent: Extent, here: str) -> None:
         self.routes = routes
         self.queue = queue
-        self.span = span
+        self.extent = extent
         self.window = Window(routes.spec.window, routes.spec.window_bytes)
         self.windows = [self.window]  # with those of the single ranks. It only grows while in use.
         self.calls: dict[GroupCall, None] = {}
@@ -62,11 +62,11 @@ class Group:
         self._here = here
 
     @classmethod
-    def entered(cls, routes: Routes, queue: SendQueue, span: Span, here: str) -> "Group":
+    def entered(cls, routes: Routes, queue: SendQueue, extent: Extent, here: str) -> "Group":
         """For a send that is about to wait for its `windows`, and will then `leave`."""
-        group = routes.groups.get((queue, span.key))
+        group = routes.groups.get((queue, extent.key))
         if not isinstance(group, Group):
-            group = routes.groups[queue, span.key] = cls(routes, queue, span, here)
+            group = routes.groups[queue, extent.key] = cls(routes, queue, extent, here)
         if not group._waiting:
             group._regroup()
         group._waiting += 1
@@ -78,16 +78,16 @@ class Group:
 
     def end_if_unused(self) -> None:
         if not (self._waiting or self.calls):
-            del self.routes.groups[self.queue, self.span.key]
+            del self.routes.groups[self.queue, self.extent.key]
 
     def route_of(self, proc: int) -> Route:
-        return self.routes[self.span.ranks[self.span.index_of(proc)]]
+        return self.routes[self.extent.ranks[self.extent.index_of(proc)]]
 
     def single_windows(self) -> list[tuple[int, SendWindow]]:
         """Each with the index of its rank."""
         self._single_out_overlaps()
         routes = map(self.route_of, self._singles())
-        return [(self.span.index_of(route.proc), route.window(self.queue)) for route in routes]
+        return [(self.extent.index_of(route.proc), route.window(self.queue)) for route in routes]
 
     def laggards(self) -> Iterator[Route]:
         """Those that have started none of what is in `window`."""
@@ -96,7 +96,7 @@ class Group:
         )
 
     def single_out(self, route: Route) -> None:
-        if route.proc in self.span.procs:
+        if route.proc in self.extent.procs:
             for call in self.calls:
                 call.split(route)
             if self._waiting:
@@ -111,7 +111,7 @@ class Group:
             self._list(window.route)
 
     def _singles(self) -> RankSet:
-        procs = self.span.procs.copy()
+        procs = self.extent.procs.copy()
         procs -= self.routes.grouped & procs
         return procs
 
@@ -123,7 +123,7 @@ class Group:
     def _single_out_overlaps(self) -> None:
         for other in self.routes.groups.values():
             if isinstance(other, Group) and other is not self and other.queue is self.queue:
-                both = other.span.procs & self.span.procs
+                both = other.extent.procs & self.extent.procs
                 for call in other.calls if both else ():
                     for proc in call.queued & both:
                         self.route_of(proc).single_out()
@@ -146,7 +146,7 @@ class GroupCall(Merged):
         super().__init__(handle, subcalls, wants_answers=wants_answers)
         self.call = call
         self.routes = group.routes
-        self.together = group.span.procs & group.routes.grouped  # and yet to finish
+        self.together = group.extent.procs & group.routes.grouped  # and yet to finish
         self.queued = self.together.copy()  # and yet to start
         self._group = group
         self._pending = pending
@@ -187,7 +187,7 @@ class GroupCall(Merged):
         if (proc := route.proc) not in self.together:
             return
         assert route.association is not None
-        index, window = self._group.span.index_of(proc), route.window(self._group.queue)
+        index, window = self._group.extent.index_of(proc), route.window(self._group.queue)
         subcall = SubCall(self.call, index, window, route.association)
         subcall.holds_room = proc in self.queued
         if subcall.holds_room:
@@ -202,7 +202,7 @@ class GroupCall(Merged):
 
     def _take_alike(self, procs: RankSet, message: Message, body: bytes) -> bool:
         if isinstance(message, Result) and not message.attached:
-            index_of = self._group.span.index_of
+            index_of = self._group.extent.index_of
             indexes = [range(index_of(start), index_of(stop)) for start, stop in procs.runs()]
             if not self.call.answered_alike(indexes, body):
                 return False

@@ -127,6 +127,9 @@ class Pooled(ClientCall):
         self._lane.balancer.note_death(subcall.route, self._generation)
         self.deaths += 1
         self._is_to_resend = self.deaths <= self.retries
+        if self._is_to_resend and self.span is not None:
+            why = f"{subcall.who} {reason}"
+            self.span.add_event("retry", {"meshcore.attempt": self.deaths, "meshcore.reason": why})
         if self.deaths == self.retries:
             self.make_last_try()
         if not self._is_to_resend:
@@ -233,9 +236,15 @@ class WatchedCall(PooledCall):
     def answered(self, subcall: SubCall, inbound: InboundPayload) -> None:
         super().answered(subcall, inbound)
         if not (self.is_withdrawn or self.errors):
+            self.report()
             self.on_end(self)
 
     def raised(self, subcall: SubCall, error: Exception) -> None:
         super().raised(subcall, error)
         if not self.is_withdrawn:
+            self.report(self.errors)
             self.on_end(self)
+
+    def abandon(self) -> None:
+        super().abandon()
+        self.report(self.errors)

@@ -52,6 +52,7 @@ class DeferredCall(Call):
         except BaseException:
             if self.id:  # its caller gets no reply to ask, or to cancel
                 self.cancel()
+            self.report()
             raise
 
     async def wait(self) -> None:
@@ -126,8 +127,7 @@ class DeferredCall(Call):
             self._report_if_unseen()
         else:
             self._forget()
-        if self.began:
-            self.tell_observers()
+        self.report(self.errors)
 
     def _report_if_unseen(self) -> None:
         is_unseen = self in self.sender.deferred and not (self._waiters or self.is_unwanted)

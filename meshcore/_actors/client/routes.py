@@ -18,6 +18,7 @@ from typing import Protocol
 
 import msgspec
 
+from meshcore._actors.model.counts import Tally
 from meshcore._actors.model.messages import MeshSpec
 from meshcore._actors.model.states import Retryability
 from meshcore._actors.wire.association import Association
@@ -222,6 +223,7 @@ class Routes:
         self.groups: dict[Hashable, RouteGroup] = {}  # those that are in use
         self.grouped = RankSet()  # these two have the routes that are; this one by process
         self.by_association: dict[Association, Route] = {}
+        self.tallies: dict[str, Tally | None] = {}  # by method, and only for users'
         self._by_proc: dict[int, Route] = {}
         membership.followers[self] = None
 

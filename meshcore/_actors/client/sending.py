@@ -31,14 +31,17 @@ from meshcore._actors.client.routes import Route, SendWindow
 from meshcore._actors.client.subcalls import Part, SubCall, describe_subcalls, edges_of
 from meshcore._actors.endpoints import IN_ACTOR
 from meshcore._actors.model.context import contexts_var, priority_var
+from meshcore._actors.model.counts import CLIENT, RETURNS, Tally
 from meshcore._actors.model.messages import (
     Awaits,
     Cancel,
     Mode,
     Request,
+    Trace,
     name_of_argument,
 )
 from meshcore._actors.model.observers import SentEvent
+from meshcore._actors.model.spans import Span
 from meshcore._actors.model.waits import Edge, WaitKind
 from meshcore._actors.wire.payloads import InboundPayload, is_bare
 from meshcore._base.alike import describe_failures
@@ -66,6 +69,7 @@ class ClientCall:
     LOAD: ClassVar[int] = 1
     MAY_COME_BACK: ClassVar[bool] = False  # to its sender, with its arguments (G4)
     MAY_GROUP: ClassVar[bool] = False  # it makes nothing of one rank's plain outcome by itself
+    IS_REPORTED: ClassVar[bool] = False  # it calls `report`, however it ends
     WANTS_ANSWERS: ClassVar[bool] = True  # from relays
 
     __slots__ = (
@@ -77,6 +81,7 @@ class ClientCall:
         "collective",
         "contexts",
         "dispatch",
+        "extent",
         "group",
         "id",
         "interruption",
@@ -94,6 +99,7 @@ class ClientCall:
         "span",
         "subcalls",
         "target",
+        "trace",
         "version",
         "windows",
     )
@@ -113,7 +119,9 @@ class ClientCall:
         """With `firsts`, each rank gets its own one of those before the other arguments."""
         self.target = target
         self.client = client = target.client
-        self.began = time.monotonic() if client.observers else 0.0
+        self.began = time.monotonic()  # until it has been reported
+        self.span: Span | None = None
+        self.trace: Trace | None = None
         self.method = method
         self.sender = sender = client.current_sender()
         self.contexts = contexts_var.get()  # if it is made for a thread, whose GPU is then current
@@ -137,8 +145,8 @@ class ClientCall:
         right = priority_var.get()
         self.queue = sender.priority if right and right.is_valid else sender.ordinary
         is_multicast = len(target.ranks) > 1 and firsts is None
-        self.span = target.span() if is_multicast and self.MAY_GROUP else None
-        self.own_windows: Sequence[SendWindow] = () if self.span else target.windows(self.queue)
+        self.extent = target.extent() if is_multicast and self.MAY_GROUP else None
+        self.own_windows: Sequence[SendWindow] = () if self.extent else target.windows(self.queue)
         self.windows: Sequence[Window] = self.own_windows  # those that it waits for
         self.group: Group | None = None  # until it commits
         self.merged: Merged | None = None  # from then until it is over, if it may be relayed
@@ -165,9 +173,11 @@ class ClientCall:
 
     def start(self) -> None:
         """Commit now, or as soon as there is room."""
-        if self.span is not None:
+        if self.client.spans.is_on and self._is_users and self.MODE is not Mode.RESERVE:
+            self._join_trace()
+        if self.extent is not None:
             here = self.client.remoting.ref.host
-            self.group = Group.entered(self.target.routes, self.queue, self.span, here)
+            self.group = Group.entered(self.target.routes, self.queue, self.extent, here)
             self.windows = self.group.windows
             self.client.responses.grouping[self.target.routes] = None
         for window in self.own_windows:
@@ -258,14 +268,41 @@ class ClientCall:
         for subcall in subcalls:
             subcall.deliver_what_is_ready()
 
-    def tell_observers(self) -> None:
-        """For when its caller is done with it, if there were any as it `began`."""
-        sender, spec, ranks = self.sender, self.target.spec, self.target.ranks
-        if spec.supervisor is not None and self.method != IN_ACTOR:
-            request = self.MODE, self.method, self.id
-            event = SentEvent(sender.id, sender.name, spec, ranks, *request, self.began)
+    def report(self, errors: Mapping[int, Exception] | None = None) -> None:
+        """For when its caller is done with it. Only the first time counts."""
+        began, self.began = self.began, 0.0
+        try:
+            tally = self.target.routes.tallies[self.method]
+        except KeyError:
+            tally = self.target.routes.tallies[self.method] = self._new_tally()
+        if not (began and tally):
+            return
+        tally.add(time.monotonic() - began, bool(errors))
+        if self.span or self.client.observers:
+            error = next(iter(errors.values())) if errors else None
+            if self.span is not None:
+                self.span.end(error)
+            sender, target, kind = self.sender, self.target, type(error) if error else None
+            request = self.MODE, self.method, self.id, began
+            event = SentEvent(sender.id, sender.name, target.spec, target.ranks, *request, kind)
             for observer in self.client.observers:
                 observer.sent(event)
+
+    @property
+    def _is_users(self) -> bool:
+        return self.target.spec.supervisor is not None and self.method != IN_ACTOR
+
+    def _new_tally(self) -> Tally | None:
+        spec = self.target.spec
+        name = spec.scope, CLIENT, spec.endpoint(self.method)
+        return Tally(self.client.counts, *name) if self._is_users else None
+
+    def _join_trace(self) -> None:
+        spans, endpoint = self.client.spans, self.target.spec.endpoint(self.method)
+        if self.IS_REPORTED:
+            mode, ranks = self.MODE.name.lower(), len(self.target.ranks)
+            self.span = spans.start_call(endpoint, {"meshcore.mode": mode, "meshcore.ranks": ranks})
+        self.trace = self.span.trace if self.span else spans.current()
 
     async def _wait_for_room(self) -> None:
         wait = self.client.waits.watch(self.sender, self)
@@ -310,6 +347,7 @@ class ClientCall:
             self.needs_slot,
             self.has_driver,
             self.collective is not None,
+            self.trace,
         )
 
     def _merge_group(self, group: Group, subcalls: list[SubCall]) -> GroupCall:
@@ -437,6 +475,7 @@ class ClientCall:
             maybe_ran=maybe_ran,
             exception=error,
         )
+        client.counts.count(route.spec.scope, RETURNS)
         self.sender.give_back(message, route)
 
     # What it waits for

@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 class StreamCall(ClientCall):
     MODE = Mode.STREAM
+    IS_REPORTED = True
 
     __slots__ = ("errors", "items", "reader", "running")
 
@@ -105,6 +106,7 @@ class Stream(Handle["blocking.Stream[T]"], PlainWith["blocking.Stream[T]"], Gene
             await self._wait_until(lambda: call.id)
         except BaseException:
             call.close()
+            call.report(call.errors)
             raise
         self._open = True
         self._is_unread = True
@@ -125,8 +127,7 @@ class Stream(Handle["blocking.Stream[T]"], PlainWith["blocking.Stream[T]"], Gene
         call.close()
         call.items.clear()
         call.changed.notify()
-        if call.began:
-            call.tell_observers()
+        call.report(call.errors)
 
     def __aiter__(self) -> Self:
         return self

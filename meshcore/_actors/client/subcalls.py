@@ -14,7 +14,7 @@ from typing import ClassVar, NamedTuple, Protocol
 from meshcore._actors.client.routes import Route, Routes, SendWindow
 from meshcore._actors.endpoints import IN_ACTOR
 from meshcore._actors.model.context import Identity
-from meshcore._actors.model.messages import Awaits
+from meshcore._actors.model.messages import Awaits, Mode
 from meshcore._actors.model.waits import Edge
 from meshcore._actors.wire.association import Association
 from meshcore._actors.wire.payloads import InboundPayload
@@ -25,6 +25,7 @@ from meshcore._memory.streams import Contexts
 
 
 class CallListener(Protocol):
+    MODE: ClassVar[Mode]
     LOAD: ClassVar[int]  # what it counts for in `choose`
     id: int
     actor: int

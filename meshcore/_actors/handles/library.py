@@ -96,6 +96,8 @@ async def run_in_actor(
 
 
 class _WithCallback(Call):
+    IS_REPORTED = False
+
     __slots__ = ("on_result",)
 
     def __init__(self, target: Target, method: str, args: Sequence[object]) -> None:

@@ -54,7 +54,7 @@ class _Followers(Call):
     """The call to the other ranks."""
 
     has_driver = True
-    MAY_GROUP = False
+    MAY_GROUP = IS_REPORTED = False
 
     def __init__(
         self, invocation: Invocation, args: Sequence[object], kwargs: Mapping[str, object]

@@ -111,7 +111,7 @@ class _NamedTarget(Target):
         self.routes.check(self.ranks)
         return super().windows(queue)
 
-    def span(self) -> None:
+    def extent(self) -> None:
         """Each send has to `check` its ranks, and they may become another mesh's."""
 
 

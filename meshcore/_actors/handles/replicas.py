@@ -166,6 +166,7 @@ async def _run_all(calls: list[PooledCall]) -> None:
     finally:
         for call in calls:
             call.abandon()
+            call.report(call.errors)
 
 
 def _arrive(spec: MeshSpec, ranks: int, roster: Roster) -> ReplicaSet:

@@ -62,15 +62,30 @@ class MeshSpec(msgspec.Struct, frozen=True, array_like=True, weakref=True):
     fails_on_error: bool = False  # these two are its `Restart`'s
     hung_after: float | None = None
     has_collectives: bool = False  # see `server.holds`
+    scope: str = ""  # of its counts
 
     @property
     def full_name(self) -> str:
         return in_block(self.block, self.name)
 
+    def endpoint(self, method: str) -> str:
+        """As statistics and spans name it."""
+        return f"{self.full_name}/{method}"
+
     def label(self, rank: int) -> str:
         """Such as `Trainer[dp=1, tp=0]`."""
         place = Shape(self.sizes).label(rank, self.replica) if self.sizes else ""
         return self.full_name + place
+
+
+class Trace(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A place in one of OpenTelemetry's traces, as in W3C's headers."""
+
+    id: bytes
+    span: int
+    flags: int
+    state: str = ""
+    baggage: dict[str, str] = {}
 
 
 class _Message(msgspec.Struct, array_like=True, gc=False):
@@ -91,6 +106,7 @@ class Request(_Message, tag=0):
     needs_slot: bool = False  # it is refused, and not queued, if it cannot start at once
     has_driver: bool = False  # its first argument, which is given an `Invocation` and the rest
     is_collective: bool = False  # see `server.holds`
+    trace: Trace | None = None
     attached: Attachments = ()
     bulk: bool = False
 
@@ -192,6 +208,10 @@ class Traced(_Message, tag=12):
     """The body is events for `Config.trace`."""
 
 
+class EndedSpans(_Message, tag=17):
+    """The body is spans, for the provider of the owner or of its owner."""
+
+
 class Hop(msgspec.Struct, frozen=True, array_like=True):
     """One wait on the way round a possible deadlock. The least in a cycle is the one to raise."""
 
@@ -238,6 +258,7 @@ Message = (
     | Probe
     | Push
     | Traced
+    | EndedSpans
 )
 
 WithPayload = Request | Result | Item | Raised | Failed | Push

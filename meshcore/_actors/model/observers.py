@@ -26,6 +26,7 @@ class SentEvent(msgspec.Struct, frozen=True):
     method: str
     request: int  # 0 if it was withdrawn before it had been sent
     began: float  # by `time.monotonic`
+    error: type[Exception] | None = None  # its first
 
 
 class HandledEvent(msgspec.Struct, frozen=True):

@@ -17,6 +17,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from meshcore._actors.model.context import CARRIED, Identity, contexts_var
+from meshcore._actors.model.spans import carry_trace
 from meshcore._actors.model.waits import stand_in_for
 from meshcore._actors.portals.base import ON_THE_LOOP, BasePortal, Cancelled
 from meshcore._actors.portals.threads import Job, job_var, own_thread
@@ -103,9 +104,11 @@ class ActorPortal(BasePortal):
         self._note_contexts()
         outcome, thread = self._threads.handoff(), own_thread()
         values = [var.get(self._context.get(var)) for var in CARRIED]
+        adopt_trace = carry_trace()
 
         async def task() -> None:
             stand_in_for(thread)
+            adopt_trace()
             for var, value in zip(CARRIED, values, strict=True):
                 var.set(value)
             try:

@@ -13,6 +13,7 @@ from typing import Any
 import anyio
 
 from meshcore._actors.model.context import contexts_var, node_var, priority_var
+from meshcore._actors.model.spans import carry_trace
 from meshcore._actors.model.waits import stand_in_for
 from meshcore._actors.portals.base import Cancelled
 from meshcore._base.errors import lone
@@ -61,6 +62,7 @@ class PortalTask:
         self._node, self._priority = node_var.get(), priority_var.get()
         self._async_blocks = enclosing_blocks()  # as for a thread from `to_thread`
         self._contexts = current_contexts()
+        self._adopt_trace = carry_trace()
         self._scope: anyio.CancelScope | None = None
         self._is_cancelled = False
 
@@ -78,6 +80,7 @@ class PortalTask:
         stand_in_for(threading.main_thread() if self._is_main else None)
         contexts_var.set(self._contexts)
         priority_var.set(self._priority)
+        self._adopt_trace()
         node = self._node if self._node and self._node.runtime.guard.is_on_its_loop() else None
         for held in self.around:
             held.inside[self] = None

@@ -9,9 +9,11 @@ concurrent handler has a task of its own.
   them, and after `close` they must leave the mailbox alone.
 """
 
+import contextlib
 import contextvars
 import itertools
-from collections.abc import Callable, Hashable
+import time
+from collections.abc import Callable, Hashable, Iterator
 from typing import Protocol
 
 import anyio
@@ -26,6 +28,7 @@ from meshcore._actors.endpoints import (
     UnhandledDeadLetter,
 )
 from meshcore._actors.model.context import Current, Identity, actor_var, priority
+from meshcore._actors.model.counts import SERVER, Tally
 from meshcore._actors.model.messages import MeshSpec, Mode, Ref, Request
 from meshcore._actors.model.observers import HandledEvent
 from meshcore._actors.model.states import ExitReason
@@ -104,6 +107,10 @@ class Handlers:
         self._identity = identity
         self._owner = owner
         self._endpoints = {**spec.endpoints, IN_ACTOR: _IN_ACTOR}
+        self._tallies = {
+            name: Tally(server.counts, spec.scope, SERVER, spec.endpoint(name))
+            for name in (spec.endpoints if spec.supervisor else ())
+        }
         self._mailbox = Mailbox()
         self.slots = Slots(self._mailbox)
         self._serial = Limiter(self._launch_serial)
@@ -324,9 +331,13 @@ class Handlers:
             self._is_watched = True
             self._context.run(start_protected, self._group, watch)
 
-    def _note_end(self, call: ServerCall) -> None:
+    def _note_end(self, call: ServerCall, has_failed: bool) -> None:
         self._status.note_end(call)
-        if self._server.observers and self._spec.supervisor and is_users(call):
+        tally = self._tallies.get(call.request.method)
+        if tally is None or call.request.mode is Mode.RESERVE:
+            return
+        tally.add(time.monotonic() - call.began, has_failed)
+        if self._server.observers:
             names = self._spec.name, self._identity.name
             event = HandledEvent(call.request, call.association.ref, *names, call.began)
             for observer in self._server.observers:
@@ -359,30 +370,43 @@ class Handlers:
             Current(base.identity, base.portal, base.cell, call.request, call.association.peer)
         )
         context = contextvars.copy_context()
+        has_failed = False
         try:
             if call.request.mode is Mode.RESERVE:
                 self._begin(call)
                 await self.slots.hold(call)
             elif self._held and not await self._may_start(call):
                 pass
-            elif call.request.priority:
-                with priority():
+            elif call.request.priority or call.request.trace:
+                with self._surroundings(call.request):
                     await self._invoker.invoke(call)
             else:
                 await self._invoker.invoke(call)
         except BaseException as raised:
             self._hold(call, "did not finish")
+            has_failed = isinstance(raised, Exception)
             if any(isinstance(each, Ref) for each in call.request.attached):
                 self._port_refs.collect_soon()
             if not self._absorb(call, raised, scope):
                 raise
         finally:
-            self._note_end(call)
+            self._note_end(call, has_failed)
         if call.limiter is self._serial:
             self._is_context_stale = has_changed(context)
         if not call.is_settled:
             call.done(more_to_come=call.sender in self._mailbox.queues)
         self._finish(call)
+
+    @contextlib.contextmanager
+    def _surroundings(self, request: Request) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if request.priority:
+                stack.enter_context(priority())
+            if request.trace:
+                name, who = self._spec.endpoint(request.method), self._identity.name
+                attributes = {"meshcore.mode": request.mode.name.lower(), "meshcore.actor": who}
+                stack.enter_context(self._server.spans.handling(name, attributes, request.trace))
+            yield
 
     def _hold(self, call: ServerCall, how: str) -> None:
         self._server.holds.add(call, self._owner.description, how)

@@ -11,8 +11,10 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Protocol
 
+from meshcore._actors.model.counts import Counts
 from meshcore._actors.model.messages import Acks, AllEnded, Cancel, Mode, Request
 from meshcore._actors.model.observers import Observer
+from meshcore._actors.model.spans import Spans
 from meshcore._actors.model.states import ExitKind, ExitReason
 from meshcore._actors.model.waits import Waits
 from meshcore._actors.server.calls import ServerCall
@@ -64,11 +66,15 @@ class Server:
         payloads: Payloads,
         waits: Waits,
         observers: Sequence[Observer],
+        counts: Counts,
+        spans: Spans,
     ) -> None:
         self.reactor = remoting.reactor
         self.payloads = payloads
         self.waits = waits
         self.observers = observers
+        self.counts = counts
+        self.spans = spans
         self.status_table = StatusTable()
         self.holds = Holds()
         self.recipients: dict[int, Recipient] = {}

@@ -17,6 +17,7 @@ import msgspec
 
 from meshcore._actors.client.calls import Call
 from meshcore._actors.client.client import Client, Target
+from meshcore._actors.model.counts import RESTARTS
 from meshcore._actors.model.messages import NODE_SERVICE, MeshSpec
 from meshcore._actors.policies import Policy, Restart
 from meshcore._actors.running.child_specs import ChildSpec
@@ -223,6 +224,9 @@ class Children:
     def in_procs(self, procs: Iterable[int]) -> Iterator[Child]:
         for group in self.groups.values():
             yield from (group.members[proc] for proc in procs if proc in group.members)
+
+    def count_restart(self) -> None:
+        self._client.counts.count(self.pool.seed_node.id, RESTARTS)
 
     def place(self, proc: int) -> str:
         member = self.membership.members.get(proc)

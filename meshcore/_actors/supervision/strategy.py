@@ -123,6 +123,7 @@ class SupervisorStrategy:
                     error, generation = _past_the_limit(policy, failure), case.members[0].generation
                     self._start_task(functools.partial(self._unless_excused, generation, error))
                 logger.warning("restarting: %s", failure.reason)
+                self._children.count_restart()
                 to_restart.append((policy, case))
                 continue
             self._give_up(case)

@@ -205,6 +205,7 @@ class Supervisor:
             fails_on_error=restart is not None and restart.on_error,
             hung_after=restart.hung_after if restart else None,
             has_collectives=pool.has_collectives,
+            scope=pool.seed_node.id,
         )
 
     def enrol(self, child_spec: ChildSpec) -> MeshSpec:

@@ -25,6 +25,15 @@ def no_bytes() -> Counter[str]:
     return Counter(dict.fromkeys([SHM, CUDA_IPC, UCX, LINK], 0))
 
 
+class ByteCounts(dict[str, int]):
+    on_change: Callable[[], object] | None = None
+
+    def __setitem__(self, path: str, count: int) -> None:
+        super().__setitem__(path, count)
+        if self.on_change is not None:
+            self.on_change()
+
+
 class BulkResources:
     def __init__(
         self, remoting: Remoting, call_soon: Callable[[Callable[[], object]], None]
@@ -39,7 +48,7 @@ class BulkResources:
         self.ucx_worker: UcxWorker | None = None
         self._gpu_ucx_worker: UcxWorker | None = None
         self._has_tried_cuda = False
-        self.bytes_by_path = no_bytes()
+        self.bytes_by_path = ByteCounts(no_bytes())
 
     @property
     def host(self) -> str:

@@ -1,0 +1,37 @@
+"""Adding up the workers' statistics on their way up the tree, so that the owner gets only a few."""
+
+from collections import defaultdict
+
+import anyio
+
+from meshcore._agent.messages import Counted, tell
+from meshcore._base.loop import start_protected
+from meshcore._delivery.peer import Peer
+from meshcore._delivery.remoting import Remoting
+
+_GATHERING = 0.1
+
+
+class Counting:
+    def __init__(self, remoting: Remoting, owner: Peer) -> None:
+        self.parent: Peer | None = None
+        self._group = remoting.group
+        self._owner = owner
+        self._rows = defaultdict[tuple[str, tuple[str, str, int]], float](float)
+
+    def add(self, counted: Counted) -> None:
+        if not self._rows:
+            start_protected(self._group, self._flush_soon)
+        for key, value in counted.rows.items():
+            self._rows[key] += value
+
+    def flush(self, *, is_last: bool = False) -> None:
+        """The last go straight to the owner, which is about to end the agents above."""
+        if self._rows:
+            parent = None if is_last else self.parent
+            tell(parent if parent and parent.links else self._owner, Counted(dict(self._rows)))
+            self._rows.clear()
+
+    async def _flush_soon(self) -> None:
+        await anyio.sleep(_GATHERING)
+        self.flush()
