@@ -97,6 +97,7 @@ class Node(Handle["blocking.Node"]):
     def statistics(self) -> NodeStatistics:
         core = self._core
         remoting, client = core.remoting, core.runtime.client
+        frames_sent, frames_received = remoting.count_frames()
         return NodeStatistics(
             actors=len(core.service.cells),
             links=sum(len(peer.links) for peer in list(remoting.peers.values())),
@@ -104,8 +105,8 @@ class Node(Handle["blocking.Node"]):
             bytes_received=remoting.reactor.bytes_received,
             casts_dropped=client.counters.casts_dropped,
             bytes_by_path=dict(core.bulk_transport.resources.bytes_by_path),
-            messages_sent=remoting.reactor.frames_sent,
-            messages_received=remoting.reactor.frames_received,
+            messages_sent=frames_sent,
+            messages_received=frames_received,
         )
 
     @property

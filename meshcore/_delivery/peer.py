@@ -20,7 +20,7 @@ from meshcore._base.loop import Notifier, sleep_awake, start_protected
 from meshcore._protocol.frames import ACK, BYE, FENCE, MAX_BODY, PING, Bytes, Frame
 from meshcore._protocol.handshake import WrongNode
 from meshcore._protocol.multicast import Interleaver, Run
-from meshcore._protocol.session import Session, split
+from meshcore._protocol.session import ACK_AFTER, Session, split
 from meshcore._transport.dial import Dialler
 from meshcore._transport.handshaker import Handshaker, Proved
 from meshcore._transport.link import Link
@@ -79,6 +79,7 @@ class Peer:
         self.before_next_send: Callable[[Peer], object] | None = None  # to keep order with relays
         self.multicast_number = 0  # of the message that is being delivered, if it was multicast
         self.session = Session()
+        self.signals_sent = self.signals_received = 0  # frames that have no number
         self.links: list[Link] = []
         self._wiring = wiring
         self._interleaver: Interleaver | None = None  # once it has multicast to this node
@@ -140,6 +141,7 @@ class Peer:
     def signal(self, protocol_id: int, head: bytes = b"") -> None:
         """Write a frame that has no number, if there is a link to write it on."""
         if self._link is not None:
+            self.signals_sent += 1
             self._link.write(Frame(protocol_id, 0, head, b""), self.session.take_ack())
 
     def receive_multicast(self, run: Run, frame: Frame) -> None:
@@ -216,24 +218,29 @@ class Peer:
             session.acknowledge(ack)
             self._changed.notify()
         for frame in frames:
-            if frame.number:
-                for message in session.receive(frame):
-                    if self._interleaver is None and message.protocol_id != FENCE:
-                        self._deliver(message.protocol_id, message.head, message.body)
-                    else:
-                        self._interleaver = self._interleaver or Interleaver(message.number - 1)
-                        self._interleaver.put_direct(message)
-                        self._deliver_interleaved(self._interleaver)
-            elif frame.protocol_id == PING and frame.head:
-                for link in self.links:
-                    link.write(Frame(ACK, 0, frame.head, b""), session.take_ack())
-            elif frame.protocol_id == PING:
-                self.signal(ACK)
-            elif frame.protocol_id == BYE:
-                reason = frame.head.decode(errors="replace")
-                self.mark_down(DownReason(reason or "has closed its node", clean=not reason))
-        if session.ack_is_due:
+            if not frame.number:
+                self._on_signal(frame)
+                continue
+            for message in session.receive(frame):
+                if self._interleaver is None and message.protocol_id != FENCE:
+                    self._deliver(message.protocol_id, message.head, message.body)
+                else:
+                    self._interleaver = self._interleaver or Interleaver(message.number - 1)
+                    self._interleaver.put_direct(message)
+                    self._deliver_interleaved(self._interleaver)
+        if session.owed >= ACK_AFTER:
             self._wiring.reactor.soon(self._acknowledge_if_due)  # an answer may carry it first
+
+    def _on_signal(self, frame: Frame) -> None:
+        self.signals_received += 1
+        if frame.protocol_id == PING and frame.head:
+            for link in self.links:
+                link.write(Frame(ACK, 0, frame.head, b""), self.session.take_ack())
+        elif frame.protocol_id == PING:
+            self.signal(ACK)
+        elif frame.protocol_id == BYE:
+            reason = frame.head.decode(errors="replace")
+            self.mark_down(DownReason(reason or "has closed its node", clean=not reason))
 
     def _deliver_interleaved(self, interleaver: Interleaver) -> None:
         while found := interleaver.pop():
@@ -253,11 +260,11 @@ class Peer:
             self.mark_down(DownReason(f"sent a message that could not be read: {error}"))
 
     def _acknowledge(self) -> None:
-        if self.session.owes_ack:
+        if self.session.owed:
             self.signal(ACK)
 
     def _acknowledge_if_due(self) -> None:
-        if self.session.ack_is_due:
+        if self.session.owed >= ACK_AFTER:
             self.signal(ACK)
 
     def _stop_dialling(self) -> None:

@@ -43,6 +43,7 @@ class Remoting:
         self._wiring = Wiring(platform, self.reactor, self._handshaker, group, config.host_timeout)
         self.peers: dict[str, Peer] = {ref.id: Loopback(ref, None, self._wiring, self.handlers)}
         self._deaths: dict[str, DownReason] = {}
+        self._frames_of_the_dead = (0, 0)
 
     def peer(self, ref: NodeRef) -> Peer:
         """The peer for `ref`, which may be dead. Nothing is dialled until there is a need."""
@@ -64,6 +65,15 @@ class Remoting:
             peer.mark_down(down_reason)
         else:
             self._remember(node_id, down_reason)
+
+    def count_frames(self) -> tuple[int, int]:
+        """Those sent and those received, leaving out repeats."""
+        return self._count_frames(list(self.peers.values()))
+
+    def _count_frames(self, peers: list[Peer]) -> tuple[int, int]:
+        sent, received = self._frames_of_the_dead
+        sent += sum(peer.session.sent + peer.signals_sent for peer in peers)
+        return sent, received + sum(peer.session.received + peer.signals_received for peer in peers)
 
     def listen(self, address: Address) -> Address:
         """Accept peers at `address`, which is given back with its port filled in."""
@@ -130,6 +140,7 @@ class Remoting:
     def _forget(self, peer: Peer) -> None:
         assert peer.down_reason is not None
         del self.peers[peer.ref.id]
+        self._frames_of_the_dead = self._count_frames([peer])
         self._remember(peer.ref.id, peer.down_reason)
 
     def _remember(self, node_id: str, down_reason: DownReason) -> None:

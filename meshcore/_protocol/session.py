@@ -16,7 +16,7 @@ from meshcore._protocol.frames import MAX_BODY, PART, Bytes, Frame
 
 # Acknowledgements ride on frames that go the other way. One goes by itself only when this much
 # is owed, counting each frame as its body and a fixed cost.
-_ACK_AFTER = 128 << 10
+ACK_AFTER = 128 << 10
 _FRAME_COST = 2 << 10
 
 
@@ -51,7 +51,7 @@ class Assembler:
 
 
 class Session:
-    __slots__ = ("_assembler", "_early", "_owed", "acked", "backlog", "received", "sent", "unacked")
+    __slots__ = ("_assembler", "_early", "acked", "backlog", "owed", "received", "sent", "unacked")
 
     def __init__(self) -> None:
         self.sent = 0
@@ -61,7 +61,7 @@ class Session:
         self.received = 0
         self._early: dict[int, Frame] = {}
         self._assembler = Assembler()
-        self._owed = 0
+        self.owed = 0
 
     def number(self, protocol_id: int, head: bytes, body: Bytes) -> Frame:
         self.sent += 1
@@ -88,22 +88,16 @@ class Session:
         ready = []
         while True:
             self.received += 1
-            self._owed += _FRAME_COST + len(frame.body)
-            if message := self._assembler.add(frame):
+            self.owed += _FRAME_COST + len(frame.body)
+            if frame.protocol_id != PART and not self._assembler.parts:  # spared a call
+                ready.append(frame)
+            elif message := self._assembler.add(frame):
                 ready.append(message)
             if self.received + 1 not in self._early:
                 return ready
             frame = self._early.pop(self.received + 1)
 
-    @property
-    def owes_ack(self) -> bool:
-        return self._owed > 0
-
-    @property
-    def ack_is_due(self) -> bool:
-        return self._owed >= _ACK_AFTER
-
     def take_ack(self) -> int:
         """The acknowledgement for a frame that is about to go out."""
-        self._owed = 0
+        self.owed = 0
         return self.received

@@ -54,7 +54,6 @@ class Link:
         reactor.selector.register(connection, self.read)
 
     def write(self, frame: Frame, ack: int) -> None:
-        self._reactor.frames_sent += 1
         if len(frame.body) < _COPY_LIMIT:
             self._write(encode_front(frame, ack) + frame.body)
         else:
@@ -112,7 +111,6 @@ class Link:
     def _decode(self, step: Callable[[T], list[Frame]], news: T) -> None:
         try:
             if frames := step(news):
-                self._reactor.frames_received += len(frames)
                 self._on_frames(frames, self._decoder.ack)
         except ProtocolError as error:
             logger.warning("dropped a connection: %s", error)

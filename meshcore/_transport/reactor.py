@@ -34,8 +34,6 @@ class Reactor:
         self.platform = platform
         self.bytes_sent = 0
         self.bytes_received = 0
-        self.frames_sent = 0
-        self.frames_received = 0
         self._poll = poll if selector.can_poll else 0
         self._checkpoint = native().checkpoint
         self._context = contextvars.copy_context()  # an inline poller's must not reach callbacks

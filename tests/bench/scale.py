@@ -54,10 +54,12 @@ class Meter(trio.abc.Instrument):
             self._cpu += time.thread_time() - self._began
 
     def read(self):
-        reactor = core_of(self._node).remoting.reactor
-        cpu = self._cpu + time.thread_time() - self._began
-        frames = reactor.frames_sent + reactor.frames_received
-        return frames, reactor.bytes_sent + reactor.bytes_received, cpu * 1e3
+        """The time that this takes is left out."""
+        self._cpu += time.thread_time() - self._began
+        now = self._node.statistics()
+        self._began = time.thread_time()
+        messages = now.messages_sent + now.messages_received
+        return messages, now.bytes_sent + now.bytes_received, self._cpu * 1e3
 
     def note(self, name, before):
         self.rows.setdefault(name, []).append(

@@ -70,14 +70,13 @@ async def test_queue_depth_restarts_and_returned_casts(hosts):
 @simulated
 async def test_a_pool_counts_a_request_once_however_often_it_is_tried():
     async with meshcore.open_pool(2) as pool, trio.open_nursery() as nursery:
-        workers = await pool.spawn(Worker)
+        workers = (await pool.spawn(Worker)).options(retries=1)
+        replica = await workers.call_one(Worker.beside, lambda _: meshcore.current_actor().mesh)
         for _ in range(5):
-            nursery.start_soon(
-                workers.options(retries=1).call_one, Worker.run, lambda _: trio.sleep(2)
-            )
+            nursery.start_soon(workers.call_one, Worker.run, lambda _: trio.sleep(2))
         await trio.sleep(1)
         assert pool.statistics().queue_depth == 3
-        current_simulation().kill(workers.meshes[0])
+        current_simulation().kill(replica)
     found = pool.statistics()
     assert (found.calls["Worker/run"].count, found.calls["Worker/run"].errors) == (5, 0)
     assert (found.handlers["Worker/run"].count, found.restarts) == (5, 1)

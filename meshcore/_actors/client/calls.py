@@ -84,8 +84,11 @@ class Call(ClientCall):
         return not self._missing or (bool(self.errors) and not self._patient)
 
     def answered(self, subcall: SubCall, inbound: InboundPayload) -> None:
-        is_wanted = self._missing and not self.is_withdrawn
-        if is_wanted and (value := self.open(subcall, inbound)) is not NOTHING:
+        if (
+            not self.is_withdrawn
+            and self._missing
+            and (value := self.open(subcall, inbound)) is not NOTHING
+        ):
             self.results[subcall.index] = value
             self._missing -= 1
             if not self._missing:

@@ -102,12 +102,22 @@ class Client:
 class Target:
     """Some ranks of a mesh, as one node reaches them."""
 
-    __slots__ = ("_extent", "_is_surveyed", "_queue", "_windows", "client", "ranks", "routes")
+    __slots__ = (
+        "_extent",
+        "_is_surveyed",
+        "_queue",
+        "_windows",
+        "client",
+        "is_many",
+        "ranks",
+        "routes",
+    )
 
     def __init__(self, client: Client, routes: Routes, ranks: Sequence[int]) -> None:
         self.client = client
         self.routes = routes
         self.ranks = ranks
+        self.is_many = len(ranks) > 1
         self._queue: SendQueue | None = None  # a handle nearly always has one sender
         self._windows: list[SendWindow] = []
         self._is_surveyed = False
@@ -129,10 +139,11 @@ class Target:
 
     def extent(self) -> Extent | None:
         """If it is worth a group. There would be too many of smaller ones to look through."""
-        layout = self.routes.membership.layout
-        is_large = layout and len(self.ranks) > layout.fanout**2 and self.is_relayed
-        if is_large and not self._is_surveyed:
-            self._is_surveyed, procs = True, self._list_procs()
+        if not self._is_surveyed and (layout := self.routes.membership.layout):
+            self._is_surveyed = True
+            if len(self.ranks) <= layout.fanout**2 or not self.is_relayed:
+                return None
+            procs = self._list_procs()
             if procs == range(procs[0], procs[-1] + 1) or all(map(operator.lt, procs, procs[1:])):
                 self._extent = Extent(self.ranks, procs)
         return self._extent

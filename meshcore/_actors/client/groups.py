@@ -83,11 +83,12 @@ class Group:
     def route_of(self, proc: int) -> Route:
         return self.routes[self.extent.ranks[self.extent.index_of(proc)]]
 
-    def single_windows(self) -> list[tuple[int, SendWindow]]:
-        """Each with the index of its rank."""
+    def take_singles(self, load: int) -> Iterator[tuple[int, SendWindow]]:
+        """For a send that commits: the index and the window of each rank that needs a subcall."""
         self._single_out_overlaps()
-        routes = map(self.route_of, self._singles())
-        return [(self.extent.index_of(route.proc), route.window(self.queue)) for route in routes]
+        for route in map(self.route_of, self._singles()):
+            route.load += load
+            yield self.extent.index_of(route.proc), route.window(self.queue)
 
     def laggards(self) -> Iterator[Route]:
         """Those that have started none of what is in `window`."""
@@ -107,8 +108,9 @@ class Group:
             route.join_groups(self._here)
         self._listed.clear()
         del self.windows[1:]
-        for _, window in self.single_windows():
-            self._list(window.route)
+        self._single_out_overlaps()
+        for route in map(self.route_of, self._singles()):
+            self._list(route)
 
     def _singles(self) -> RankSet:
         procs = self.extent.procs.copy()

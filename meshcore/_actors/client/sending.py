@@ -56,6 +56,7 @@ from meshcore._base.errors import (
 from meshcore._base.loop import Notifier
 from meshcore._base.ranks import RankSet
 from meshcore._base.waits import Awaited, Waiting
+from meshcore._codec.values import Payload
 from meshcore._delivery.relays.node import Dispatch
 from meshcore._memory.parts import Staged, share_a_block
 from meshcore._protocol.window import Window
@@ -144,8 +145,8 @@ class ClientCall:
             self.is_ready = not any(payload.parts for payload in self.payloads)
         right = priority_var.get()
         self.queue = sender.priority if right and right.is_valid else sender.ordinary
-        is_multicast = len(target.ranks) > 1 and firsts is None
-        self.extent = target.extent() if is_multicast and self.MAY_GROUP else None
+        may_group = target.is_many and self.MAY_GROUP and firsts is None
+        self.extent = target.extent() if may_group else None
         self.own_windows: Sequence[SendWindow] = () if self.extent else target.windows(self.queue)
         self.windows: Sequence[Window] = self.own_windows  # those that it waits for
         self.group: Group | None = None  # until it commits
@@ -211,32 +212,38 @@ class ClientCall:
         self.queue.resume(self)
 
     def commit(self) -> None:
-        routes, pending = self.target.routes, self.client.pending
-        self.id = id = self.client.next_id()
+        client, routes, group = self.client, self.target.routes, self.group
+        self.id = id = client.next_id()
         self.actor, self.version = routes.spec.id, routes.membership.version
         live, dead = [], []
-        group, self.group = self.group, None
-        for index, window in group.single_windows() if group else enumerate(self.own_windows):
-            if group:
-                window.route.load += self.LOAD
-            elif window.route.is_grouped:
-                window.route.single_out()
-            association = window.route.association
+        for index, window in (
+            group.take_singles(self.LOAD) if group else enumerate(self.own_windows)
+        ):
+            if (route := window.route).is_grouped:
+                route.single_out()
+            association = route.association
             # A death is known a moment before the routes have been told of it.
-            if association is not None and association.peer.down_reason is not None:
-                association = None
-            subcall = SubCall(self, index, window, association)
-            self.subcalls.append(subcall)
-            if association is None:
-                dead.append(subcall)
+            if association is None or association.peer.down_reason is not None:
+                dead.append(subcall := SubCall(self, index, window, None))
             else:
+                live.append(subcall := SubCall(self, index, window, association))
+                client.pending[association][id] = subcall
                 window.take(self.size)
-                pending[association][id] = subcall
-                live.append(subcall)
-        if routes.spec.has_collectives and self._is_collective():
-            self.collective = Collective(self.target, id)
-        together = self._merge_group(group, live) if group else None
+            self.subcalls.append(subcall)
+        if self.target.is_many or not live:
+            self._commit_many(live, dead)
+        else:
+            self.dispatch = self._send_to(subcall, self._request(), self.payloads[0])
+            self.payloads[0].attachments = ()  # the receiver holds its ports now
+            self.committed(live)
+
+    def _commit_many(self, live: list[SubCall], dead: list[SubCall]) -> None:
+        if self.target.spec.has_collectives and self._is_collective():
+            self.collective = Collective(self.target, self.id)
+        together = self._merge_group(self.group, live) if self.group else None
         self.dispatch = self._transmit(live, together)
+        for payload in self.payloads:
+            payload.attachments = ()
         self.committed([together] if together else live)
         for subcall in dead:
             route = subcall.route
@@ -277,7 +284,11 @@ class ClientCall:
             tally = self.target.routes.tallies[self.method] = self._new_tally()
         if not (began and tally):
             return
-        tally.add(time.monotonic() - began, bool(errors))
+        tally.seconds.append(time.monotonic() - began)
+        if errors:
+            tally.errors.append(None)
+        if not tally.is_listed:
+            self.client.counts.note_change(tally)
         if self.span or self.client.observers:
             error = next(iter(errors.values())) if errors else None
             if self.span is not None:
@@ -294,8 +305,7 @@ class ClientCall:
 
     def _new_tally(self) -> Tally | None:
         spec = self.target.spec
-        name = spec.scope, CLIENT, spec.endpoint(self.method)
-        return Tally(self.client.counts, *name) if self._is_users else None
+        return Tally(spec.scope, CLIENT, spec.endpoint(self.method)) if self._is_users else None
 
     def _join_trace(self) -> None:
         spans, endpoint = self.client.spans, self.target.spec.endpoint(self.method)
@@ -323,7 +333,7 @@ class ClientCall:
     def _is_collective(self) -> bool:
         """As `server.holds` has it. A driver keeps its ranks in step by itself."""
         is_users = self.method != IN_ACTOR and not self.has_driver
-        return is_users and len(self.target.ranks) > 1 and self.MODE in (Mode.CALL, Mode.STREAM)
+        return is_users and self.target.is_many and self.MODE in (Mode.CALL, Mode.STREAM)
 
     def _name(self, index: int | None) -> str:
         endpoint = f"{self.target.spec.name}.{self.method}"
@@ -355,36 +365,36 @@ class ClientCall:
         parts = client.pending, client.reactor, responses.handle
         together = GroupCall(self, group, subcalls, *parts, wants_answers=self.WANTS_ANSWERS)
         self.merged = responses.group_calls[self.id] = together
+        self.group = None
         group.leave()
         return together
 
     def _transmit(self, subcalls: list[SubCall], together: GroupCall | None) -> Dispatch:
-        payloads, routes = self.client.payloads, self.target.routes
-        request, bulk = self._request(), routes.spec.bulk
-        if together or (len(self.payloads) == 1 and len(subcalls) > 1):
-            to = {each.route.proc: each.association for each in subcalls if each.association}
-            payload, others = self.payloads[0], together.together if together else None
-            if together is None and self.MODE is not Mode.STREAM and self.target.is_relayed:
-                handle = self.client.responses.handle
-                self.merged = Merged(handle, subcalls, wants_answers=self.WANTS_ANSWERS)
-            elif together and not is_bare(payload):
-                to, others = to | together.associations(), None
-            dispatch = payloads.multicast(
-                routes.membership, to, request, payload, bulk, self.merged, others
-            )
-        else:
-            dispatch = Dispatch([])
-            for subcall in subcalls:
-                assert subcall.association is not None
-                payload = self.payloads[subcall.index % len(self.payloads)]
-                if sent := payloads.send(
-                    subcall.association, request, payload, bulk, self.may_write
-                ):
-                    dispatch.transfers = [*dispatch.transfers, *sent]
-                dispatch.first_hops.append(subcall.association.peer)
-        for payload in self.payloads:
-            payload.attachments = ()  # the receivers hold its ports now
-        return dispatch
+        routes, request = self.target.routes, self._request()
+        if together is None and (len(self.payloads) > 1 or len(subcalls) < 2):
+            each = [
+                self._send_to(subcall, request, self.payloads[subcall.index % len(self.payloads)])
+                for subcall in subcalls
+            ]
+            transfers = [transfer for dispatch in each for transfer in dispatch.transfers]
+            return Dispatch([dispatch.first_hops[0] for dispatch in each], transfers)
+        to = {each.route.proc: each.association for each in subcalls if each.association}
+        payload, others = self.payloads[0], together.together if together else None
+        if together is None and self.MODE is not Mode.STREAM and self.target.is_relayed:
+            handle = self.client.responses.handle
+            self.merged = Merged(handle, subcalls, wants_answers=self.WANTS_ANSWERS)
+        elif together and not is_bare(payload):
+            to, others = to | together.associations(), None
+        return self.client.payloads.multicast(
+            routes.membership, to, request, payload, routes.spec.bulk, self.merged, others
+        )
+
+    def _send_to(self, subcall: SubCall, request: Request, payload: Payload) -> Dispatch:
+        to, bulk = subcall.association, subcall.route.routes.spec.bulk
+        assert to is not None
+        return Dispatch(
+            [to.peer], self.client.payloads.send(to, request, payload, bulk, self.may_write)
+        )
 
     # Outcomes
 

@@ -1,13 +1,14 @@
 """The numbers that a node keeps about calls, for `procs.statistics()` and for metrics.
 
 Each belongs to a *scope*, which is the id of the leader of the block that it is about.
-- A `Tally` is all that a call touches. It only grows, so any thread may `collect` what is new.
+- A `Tally` is all that a call touches, and only to add to a list. Any thread may collect those.
 - What is collected is `Rows`, which add up. So agents can merge them on their way to the owner.
 """
 
+import itertools
 import threading
 import weakref
-from bisect import bisect_left
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Final, TypeAlias
@@ -35,25 +36,27 @@ class Sums(defaultdict[Key, float]):
 
 
 class Tally:
-    """Of one endpoint, on one side."""
+    """Of one endpoint, on one side. Add to a list, and then `note_change` unless it `is_listed`."""
 
-    __slots__ = ("_counts", "collected", "is_listed", "name", "values")
+    __slots__ = ("errors", "is_listed", "name", "seconds")
 
-    def __init__(self, counts: "Counts", scope: str, side: str, endpoint: str) -> None:
+    def __init__(self, scope: str, side: str, endpoint: str) -> None:
         self.name = scope, side, endpoint
-        self.values: list[float] = [0] * (ERRORS + 1)
-        self.collected = self.values.copy()
+        self.seconds: list[float] = []  # one for each call
+        self.errors: list[None] = []
         self.is_listed = False
-        self._counts = counts
 
-    def add(self, seconds: float, has_failed: bool) -> None:
-        values = self.values
-        values[bisect_left(BOUNDS, seconds)] += 1
-        values[SECONDS] += seconds
-        if has_failed:
-            values[ERRORS] += 1
-        if not self.is_listed:
-            self._counts.note_change(self)
+    def take(self) -> Rows:
+        self.is_listed = False  # first, so that what is added meanwhile lists it again
+        (scope, side, endpoint), errors, seconds = (
+            self.name,
+            self.errors[:],
+            sorted(self.seconds[:]),
+        )
+        del self.errors[: len(errors)], self.seconds[: len(seconds)]
+        within = [0, *(bisect_right(seconds, bound) for bound in BOUNDS), len(seconds)]
+        values = [*(b - a for a, b in itertools.pairwise(within)), sum(seconds), len(errors)]
+        return {(scope, (side, endpoint, at)): value for at, value in enumerate(values) if value}
 
 
 class Counts:
@@ -106,12 +109,7 @@ class Counts:
     def _collect(self) -> None:
         self._merge(self.on_collect())
         for _ in range(len(self._changed)):
-            tally = self._changed.pop()
-            tally.is_listed = False  # first, so that what is added meanwhile lists it again
-            (scope, side, endpoint), before = tally.name, tally.collected
-            tally.collected = now = tally.values.copy()
-            places = (place for place, value in enumerate(now) if value != before[place])
-            self._merge({(scope, (side, endpoint, at)): now[at] - before[at] for at in places})
+            self._merge(self._changed.pop().take())
 
     def _merge(self, rows: Rows) -> None:
         for (scope, key), value in rows.items():

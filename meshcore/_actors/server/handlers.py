@@ -108,7 +108,7 @@ class Handlers:
         self._owner = owner
         self._endpoints = {**spec.endpoints, IN_ACTOR: _IN_ACTOR}
         self._tallies = {
-            name: Tally(server.counts, spec.scope, SERVER, spec.endpoint(name))
+            name: Tally(spec.scope, SERVER, spec.endpoint(name))
             for name in (spec.endpoints if spec.supervisor else ())
         }
         self._mailbox = Mailbox()
@@ -336,7 +336,11 @@ class Handlers:
         tally = self._tallies.get(call.request.method)
         if tally is None or call.request.mode is Mode.RESERVE:
             return
-        tally.add(time.monotonic() - call.began, has_failed)
+        tally.seconds.append(time.monotonic() - call.began)
+        if has_failed:
+            tally.errors.append(None)
+        if not tally.is_listed:
+            self._server.counts.note_change(tally)
         if self._server.observers:
             names = self._spec.name, self._identity.name
             event = HandledEvent(call.request, call.association.ref, *names, call.began)

@@ -102,7 +102,8 @@ class Payloads:
     def pack(self, values: Sequence[object], what: Name, codec: Codec | None = None) -> Payload:
         """Raises `SerializationError`."""
         try:
-            _catch_up()
+            if contexts := working_contexts():
+                _catch_up(contexts)
             payload = (codec or self.codec).pack(values)
         except BadValue as bad:
             why = f"{_name(what, bad.index)} cannot be pickled: {bad.why}"
@@ -120,7 +121,7 @@ class Payloads:
 
     def pack_error(self, error: BaseException, where: str, limit: int | None = None) -> Payload:
         """It never fails, and has no large parts."""
-        _catch_up()
+        _catch_up(working_contexts() or {})
         return pack_exception(self.codec, error, where, limit or self._config.max_message_size)
 
     def stage_at_once(self, payload: Payload, what: Name, bulk: Bulk = "auto") -> bool:
@@ -310,11 +311,10 @@ class Payloads:
             raise _unpickling_error(what, bad) from bad.__cause__
 
 
-def _catch_up() -> None:
+def _catch_up(contexts: Contexts) -> None:
     """Pickling may read a GPU. If that has failed, only a value which does must fail too."""
-    if contexts := working_contexts():
-        with contextlib.suppress(TransferError):
-            catch_up(contexts)
+    with contextlib.suppress(TransferError):
+        catch_up(contexts)
 
 
 def _name(what: Name, index: int | None) -> str:
