@@ -18,6 +18,7 @@ from meshcore._actors.handles.sealing import Sealer
 from meshcore._actors.handles.wrappers import ByReference, Packed, PackedError
 from meshcore._actors.model.context import actor_var
 from meshcore._actors.model.messages import Ref
+from meshcore._actors.model.spans import carry_trace
 from meshcore._actors.node import check_node, resolve_node
 from meshcore._actors.platform import current_keyring, current_platform
 from meshcore._actors.portals.base import Cancelled
@@ -110,6 +111,7 @@ __all__ = [  # noqa: RUF022
     "Invocation",
     "lead",
     "thread_context",
+    "carry_trace",
 ]
 
 T = TypeVar("T")

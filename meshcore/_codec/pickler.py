@@ -40,9 +40,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce_swapped(obj)
         if (arrow := sys.modules.get("pyarrow")) and issubclass(kind, getattr(arrow, "Array", ())):
             return reduce_arrow(obj)
-        if kind is getattr(sys.modules.get("opentelemetry.sdk.trace"), "Tracer", None):
-            # Like a logger, it stands for the one of that name wherever it arrives.
-            return sys.modules["opentelemetry.trace"].get_tracer, (obj.instrumentation_info.name,)
+        if "opentelemetry.trace" in sys.modules:
+            return _reduce_tracing(obj)
         return NotImplemented
 
     def reduce_function(self, fn: types.FunctionType) -> Any:
@@ -146,6 +145,23 @@ def _reduce_manager(manager: Any) -> Any:
     return (
         (type(manager), (manager.func, manager.args, manager.kwds)) if is_fresh else NotImplemented
     )
+
+
+def _reduce_tracing(obj: Any) -> Any:
+    """Like a logger, a tracer stands for the one of its name wherever it arrives."""
+    if type(obj) is getattr(sys.modules.get("opentelemetry.sdk.trace"), "Tracer", None):
+        library = obj.instrumentation_info.name, obj.instrumentation_info.version
+        return sys.modules["opentelemetry.trace"].get_tracer, library
+    if not (isinstance(obj, contextlib._GeneratorContextManager) and hasattr(obj, "func")):
+        return NotImplemented
+    # As a decorator. The function that it holds cannot be pickled, as its name is its wrapper's.
+    if obj.func.__name__ == "start_as_current_span":
+        return functools.partial(_start_as_current_span, **obj.kwds), obj.args
+    return NotImplemented
+
+
+def _start_as_current_span(tracer: Any, /, *args: object, **kwargs: object) -> object:
+    return tracer.start_as_current_span(*args, **kwargs)
 
 
 def _reduce_weak(mapping: Any) -> Any:

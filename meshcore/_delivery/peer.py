@@ -74,6 +74,7 @@ class Peer:
         self.address = address
         self.handlers = handlers
         self.watched = False
+        self.is_heard_by_relay = False
         self.down_reason: DownReason | None = None
         self.on_death: list[Callable[[Peer], object]] = []
         self.before_next_send: Callable[[Peer], object] | None = None  # to keep order with relays
@@ -323,7 +324,7 @@ class Peer:
         self.mark_down(DownReason(f"was out of reach for {patience:g} s ({dialler.history})"))
 
     async def _wait_to_be_dialled(self) -> None:
-        if self.session.received:
+        if self.session.received or self.is_heard_by_relay:
             await sleep_awake(self._wiring.host_timeout * _PATIENCE, steps=5)
         self.mark_down(DownReason("is out of reach: it listens only on its own machine"))
 

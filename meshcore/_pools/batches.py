@@ -39,6 +39,7 @@ async def run_batch(invocation: Invocation, items: Sequence[object], journal: ob
             await batch.run()
     except Exception as raised:
         error = pack_error(raised)
+    invocation.call.items = len(batch.results), error is not None
     return Outcome(batch.results, error, batch.clock() - batch.began)
 
 

@@ -25,6 +25,7 @@ import msgspec
 from meshcore import Actor, Block, UsageError, endpoint
 from meshcore._base.errors import lone, summarize
 from meshcore._base.loop import Notifier, threadsafe_scheduler
+from meshcore._lowlevel import carry_trace
 from meshcore._pools.actors import ActorPool
 from meshcore._pools.pool import Pool, leave_output_unlabelled
 
@@ -36,6 +37,7 @@ class Task(msgspec.Struct, frozen=True):
     fn: Callable[..., object]
     args: tuple[object, ...]
     kwargs: dict[str, object]
+    adopt_trace: Callable[[], None] = msgspec.field(default_factory=carry_trace)
 
 
 class _Raised(msgspec.Struct, frozen=True):
@@ -194,6 +196,7 @@ class Manager:
         self._changed.notify()
 
     async def _run(self, workers: ActorPool[Worker], task: Task) -> None:
+        task.adopt_trace()
         try:
             result = await workers.call_one("run", task.fn, *task.args, **task.kwargs)
         except Exception as error:

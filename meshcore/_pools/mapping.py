@@ -76,6 +76,7 @@ class _Map:
         self._taken = 0  # from the source
         self._again: list[tuple[int, Item]] = []  # a heap
         self._in_flight: dict[WatchedCall, _Batch] = {}
+        self._outcomes: list[object] = []  # that are yet to be reported
         self._ended: list[WatchedCall] = []
         self._batch_size = 1
         self._journals: list[Journal] = []  # those that are empty
@@ -200,6 +201,11 @@ class _Map:
         self._changed.notify()
 
     def _settle(self, call: WatchedCall) -> None:
+        self._take_outcomes(call)
+        call.report_items(self._outcomes)
+        self._outcomes.clear()
+
+    def _take_outcomes(self, call: WatchedCall) -> None:
         batch = self._in_flight.pop(call)
         items, journal = batch.items, batch.journal
         written = journal.take(self._room) if journal else self._room[:0]
@@ -224,6 +230,7 @@ class _Map:
         """It gives those that have none."""
         for item, outcome in zip(items, outcomes, strict=False):
             self._sorter.add(item.index, outcome)
+        self._outcomes += outcomes[: len(items)]
         return items[len(outcomes) :]
 
     def _put_back(self, items: list[Item]) -> None:
@@ -250,7 +257,7 @@ class _Map:
                     f" (items {suspects[0].index} to {suspects[-1].index} were there together; "
                     "with options(retries=1), only one that is the cause fails)"
                 )
-            self._sorter.add(item.index, ActorDied(text))
+            self._finish([item], [ActorDied(text)])
 
     def _adapt(self, sent: int, ran: int, seconds: float) -> None:
         if self._replicas.ranks == 1:  # or else each item is a request to all the ranks

@@ -41,10 +41,12 @@ class BarrierCoordinator(Coordinator):
         """With the epoch, it says whether the next will be by roll call."""
         epoch_barrier, roll = self.epoch_barrier, self._roll
         deadline = Deadline(timeout, anyio.current_time() + timeout - (late.waited if late else 0))
-        if round := roll.completed(late.counted_in if late else None):
+        counted_in = late.counted_in if late else None
+        if not roll.round_of(rank, counted_in):
+            roll.dissolve()
+        if round := roll.round_of(rank, counted_in):
             outcome = await epoch_barrier.wait_for(round, rank, deadline)
         else:
-            roll.dissolve()
             if too_late := await epoch_barrier.outlast_predecessor(rank, deadline):
                 return too_late
             if not (late and roll.mesh and late.mesh == MeshInfo(roll.mesh).key()):
@@ -64,9 +66,11 @@ class BarrierCoordinator(Coordinator):
     @endpoint(concurrent=True)
     async def give_up(self, rank: int, counted_in: int | None) -> None:
         """A party's wait for the roll call has been cancelled."""
-        epoch_barrier, round = self.epoch_barrier, self._roll.completed(counted_in)
+        epoch_barrier, round = self.epoch_barrier, self._roll.round_of(rank, counted_in)
         if round is None or round.outcome is None:
             self._roll.dissolve()
+            round = self._roll.round_of(rank, counted_in)
+        if round is None or round.outcome is None:
             epoch_barrier.give_up(rank, current_caller())
 
 

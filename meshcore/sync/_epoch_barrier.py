@@ -11,7 +11,7 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import anyio
@@ -136,12 +136,13 @@ class EpochBarrier:
         """Whether nobody is waiting, and nothing has broken since an epoch last passed."""
         return not (self._round.arrived or self._owed or self._told or self._gone)
 
-    def let_all_in(self) -> Round:
-        """Every rank has arrived, by some other way than `wait`. It must have been clear."""
-        round = self._round
-        round.arrived = self._everyone
+    def let_in(self, ranks: Collection[int]) -> Round:
+        """Those have arrived, by some other way than `wait`. It must have been clear."""
+        round, are_all = self._round, len(ranks) == self.size
+        round.arrived = self._everyone if are_all else dict.fromkeys(ranks)
         self._has_broken.clear()
-        self._complete(round)
+        if are_all:
+            self._complete(round)
         return round
 
     def adopt(self, parties: Iterable[tuple[int, Caller]], gone: Mapping[int, str]) -> None:

@@ -6,12 +6,13 @@ merge those answers. The next such call releases them, and asks about the next e
 This serves only while all goes well. Whatever else happens, the coordinator *dissolves* it, and the
 parties go on to call it one by one, under `EpochBarrier`'s rules. It begins again when they pass.
 - A party goes by itself well before its deadline, so that the coordinator can say who is missing.
-- One that was counted in a round that was then completed gets that round's outcome, by either way.
+- One whose answer has been counted has arrived, and gets that round's outcome by either way.
 """
 
 import math
 import weakref
-from collections.abc import Hashable
+from collections import deque
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import anyio
@@ -31,6 +32,7 @@ from meshcore._lowlevel import (
 from meshcore.sync._epoch_barrier import EpochBarrier, Round
 
 FEWEST_PARTIES = 65
+_REMEMBERED = 32
 _INVITERS = 8  # ranks that tell the coordinator of their mesh, since any one may be late
 _TO_BEGIN = 1.0  # how long a party waits for a roll call that it expects
 _LEAST_MARGIN, _MARGIN = 1.0, 0.25  # before its deadline: in seconds, and as a share of the timeout
@@ -63,10 +65,14 @@ class Party:
         party = _party_for(MeshInfo(coordinator).key())
         return None if party._is_waiting else party
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self._calls or self._is_waiting)
+
     async def wait(self, coordinator: ActorMesh[Any], rank: int, deadline: Deadline) -> int | None:
         """The epoch, or `None` if it has to ask the coordinator."""
         await anyio.lowlevel.checkpoint_if_cancelled()
-        mesh, self._coordinator = current_actor().mesh, MeshInfo(coordinator)
+        mesh, self._awaited = current_actor().mesh, MeshInfo(coordinator).awaited([0])
         if self._is_new and not self._calls and rank % -(-len(mesh) // _INVITERS) == 0:
             StartedCall(coordinator, "invite", mesh)
         self._is_new, self._is_waiting, self._has_passed, self.counted_in = False, True, False, None
@@ -108,22 +114,29 @@ class Party:
         self.counted_in = epoch
 
     def _describe_wait(self) -> Waiting:
-        return Waiting("waits at a barrier for the other ranks", self._coordinator.awaited([0]))
+        return Waiting("waits at a barrier for the other ranks", self._awaited)
 
 
 _parties = weakref.WeakKeyDictionary[Cell, dict[Hashable, Party]]()
 
 
 def _party_for(barrier: Hashable) -> Party:
-    return _parties.setdefault(current_cell(), {}).setdefault(barrier, Party())
+    """Nothing says when a barrier has ended, so the idle ones of long ago are forgotten."""
+    parties = _parties.setdefault(current_cell(), {})
+    party = parties[barrier] = parties.pop(barrier, Party())
+    for old in list(parties)[:-_REMEMBERED]:
+        if parties[old].is_idle:
+            del parties[old]
+    return party
 
 
 async def _attend(barrier: Hashable) -> None:
     await _party_for(barrier).attend()
 
 
-async def _answer(barrier: Hashable, epoch: int) -> None:
+async def _answer(barrier: Hashable, epoch: int) -> bool:
     await _party_for(barrier).answer(epoch)
+    return True
 
 
 class Roll:
@@ -136,7 +149,8 @@ class Roll:
         self._nursery = current_actor().nursery
         self._attendance: RollCall | None = None  # it lasts, so it tells of any party's end (G6)
         self._scope = anyio.CancelScope()
-        self._completed: tuple[int, Round] | None = None
+        self._answers: RollCall | None = None  # about this epoch
+        self._rounds = deque[tuple[int, Round, Collection[int]]](maxlen=2)  # and who was counted
 
     def begin(self) -> bool:
         """If it can. It says whether one is under way."""
@@ -146,9 +160,9 @@ class Roll:
             self._nursery.start_soon(self._run, self.mesh, self._attendance, self._scope)
         return self._attendance is not None
 
-    def completed(self, epoch: int | None) -> Round | None:
-        """The round of that epoch, if every rank was counted in it."""
-        return self._completed[1] if self._completed and self._completed[0] == epoch else None
+    def round_of(self, rank: int, epoch: int | None) -> Round | None:
+        """That of the epoch, if the rank's answer was counted in it."""
+        return next((it for at, it, ranks in self._rounds if at == epoch and rank in ranks), None)
 
     def dissolve(self) -> None:
         if (attendance := self._attendance) is not None:
@@ -156,6 +170,14 @@ class Roll:
             self._scope.cancel()
             gone = {rank: str(error) for rank, error in attendance.errors.items()}
             self._barrier.adopt(attendance.callers(), gone)
+            answers, self._answers = self._answers, None
+            if answers is not None and self._barrier.is_clear:
+                self._let_in({rank for rank, it in enumerate(answers.results) if it is True})
+
+    def _let_in(self, ranks: Collection[int]) -> Round:
+        epoch = self._barrier.epoch
+        self._rounds.append((epoch, round := self._barrier.let_in(ranks), ranks))
+        return round
 
     async def _run(
         self, mesh: ActorMesh[Any], attendance: RollCall, scope: anyio.CancelScope
@@ -182,7 +204,7 @@ class Roll:
         """Whether an epoch has passed."""
         await anyio.lowlevel.checkpoint_if_cancelled()
         epoch = self._barrier.epoch
-        call = RollCall(mesh, _answer, self._key, epoch)
+        call = self._answers = RollCall(mesh, _answer, self._key, epoch)
         try:
             await call.wait_until_over()
         finally:
@@ -190,6 +212,6 @@ class Roll:
         await anyio.lowlevel.checkpoint_if_cancelled()
         if call.errors or attendance.errors or not self._barrier.is_clear:
             return False
-        self._completed = epoch, (round := self._barrier.let_all_in())
+        self._answers, round = None, self._let_in(range(len(mesh)))
         await round.decided.wait()
         return round.outcome == epoch

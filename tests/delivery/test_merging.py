@@ -10,6 +10,7 @@ import trio
 
 import meshcore
 from meshcore import CallError, Config, SupervisionError
+from meshcore._base.address import NodeRef
 from meshcore.launch import Local
 from meshcore.testing import Faults, current_simulation, simulate
 from tests.support import Unloadable, Worker, rank
@@ -340,3 +341,28 @@ async def test_real_hosts_forget_functions_and_answers_that_came_by_relay():
             await mesh.call(Worker.run, lambda _: gc.collect())
             sizes.append(await mesh.call(Worker.run, held))
         assert all(b[0] <= a[0] + 5 and b[1] <= 8 for a, b in zip(*sizes, strict=True)), sizes
+
+
+@calm
+@pytest.mark.parametrize("size", [1, 3 << 20])
+async def test_a_program_that_nobody_can_dial_is_not_given_up_for_dead(monkeypatch, size):  # G8
+    monkeypatch.setattr(NodeRef, "shares_machine", lambda ref, host: ref.host == host)
+    async with meshcore.open_node("127.0.0.1:0") as owner, tree() as procs:
+        await procs.options(name="w").spawn(Worker)
+        async with meshcore.open_node() as outsider:
+            mesh = await outsider.lookup(owner.address, "w")
+            current_simulation().delay(procs, 0.001)
+            for _ in range(3):
+                with trio.fail_after(2):
+                    assert list(await mesh.call(Worker.echo, bytes(size))) == [bytes(size)] * 12
+
+
+@calm
+async def test_a_send_to_one_rank_does_not_wait_for_a_stalled_relay():  # G8
+    async with tree() as procs:
+        mesh = await procs.spawn(Worker)
+        current_simulation().pause(mesh[0], 10, agent=True)
+        await mesh.cast(Worker.note, 1)
+        with trio.fail_after(0.25):
+            assert await mesh[3].call_one(Worker.read_log) == [1]
+        await trio.sleep(10)

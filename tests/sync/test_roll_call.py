@@ -1,5 +1,6 @@
 """A barrier whose parties are the ranks of one large mesh."""
 
+import gc
 import math
 
 import pytest
@@ -123,3 +124,48 @@ async def test_parties_from_two_meshes_are_not_kept_waiting(small):
         nursery.start_soon(first[:4].call, Worker.run, meet, barrier, 20)
         with trio.fail_after(2):
             assert list(await second[4:].call(Worker.run, meet, barrier, 20)) == [[*range(20)]] * 4
+
+
+@pytest.mark.simulate(seeds=3)
+async def test_a_stalled_relay_fails_no_epoch(small):  # G8
+    async with hosts() as procs, open_barrier(SIZE) as barrier:
+        mesh = await procs.spawn(Worker)
+        await mesh.call(Worker.run, meet, barrier)
+        reply = await mesh.start(Worker.run, meet, barrier, 1, 3, dict.fromkeys(range(SIZE), 1))
+        await trio.sleep(0.5)
+        current_simulation().pause(mesh[0], 10, agent=True)
+        assert list(await reply.result()) == [[1]] * SIZE
+        await trio.sleep(10)
+
+
+@pytest.mark.simulate(seeds=3)
+async def test_a_rank_that_has_arrived_and_then_freezes_is_not_missing(small):  # G8
+    async with hosts() as procs, open_barrier(SIZE) as barrier:
+        mesh = await procs.spawn(Worker)
+        patient = await mesh[5].start_one(Worker.run, meet, barrier, 2, None)
+        replies = [
+            await one.start_one(Worker.run, meet, barrier, 1, 20, {3: 17})
+            for index, one in enumerate(mesh)
+            if index != 5
+        ]
+        await trio.sleep(2)
+        current_simulation().pause(mesh[5], 28)
+        assert [await reply.result() for reply in replies] == [[0]] * 7
+        replies = [await part.start(Worker.run, meet, barrier) for part in (mesh[:5], mesh[6:])]
+        assert await patient.result() == [0, 1]
+
+
+@pytest.mark.simulate(seeds=1)
+async def test_a_rank_keeps_nothing_of_barriers_long_past(small, monkeypatch):
+    def kept(worker):
+        gc.collect()
+        cell = meshcore.current_actor()._cell
+        return len(_roll_call._parties[cell]), len(cell.runtime.client.all_routes)
+
+    monkeypatch.setattr(_roll_call, "_REMEMBERED", 2)
+    async with hosts() as procs:
+        mesh = await procs.spawn(Worker)
+        for _ in range(6):
+            async with open_barrier(SIZE) as barrier:
+                await mesh.call(Worker.run, meet, barrier)
+        assert await mesh[0].call_one(Worker.run, kept) <= (2, 2)

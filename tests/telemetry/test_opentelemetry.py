@@ -264,3 +264,54 @@ def test_prometheus_reads_the_same_numbers_as_statistics_with_no_label_for_a_ran
         "le",
         "error_type",
     }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_scripts_decorated_task_joins_its_submitters_trace_with_all_that_it_set(tmp_path, when):
+    source = """
+        exporter = sys.argv[1] == "before" and set_up()
+        tracer = trace.get_tracer("app", "1.2")
+        exporter = exporter or set_up()
+
+        @tracer.start_as_current_span("work", attributes={"a": 1})
+        def work():
+            trace.get_current_span().set_status(trace.StatusCode.OK)
+
+        with meshcore.Executor(1) as executor, tracer.start_as_current_span("outer"):
+            executor.submit(work).result()
+        (done,) = (it for it in exporter.get_finished_spans() if it.name == "work")
+        assert done.instrumentation_scope.version == "1.2"
+        show(exporter)
+    """
+    spans = run_traced(tmp_path, source, when)
+    inner = [("SERVER Worker/run", [("INTERNAL work", [])])]
+    assert outline(spans) == [("INTERNAL outer", [("CLIENT Worker/run", inner)])]
+    work = named(spans, "work", "INTERNAL")
+    assert (work["attributes"], work["status"]["status_code"]) == ({"a": 1}, "OK")
+
+
+@pytest.mark.slow
+def test_a_cancellation_shows_at_both_ends(tmp_path):
+    source = """
+        import trio
+
+        class Sleeper(meshcore.Actor):
+            @meshcore.endpoint
+            async def sleep(self, started):
+                await started.send(None)
+                await trio.sleep_forever()
+
+        async def main():
+            async with meshcore.open_procs(1) as procs, meshcore.open_port(1) as (send, receive):
+                reply = await (await procs.spawn(Sleeper)).start_one("sleep", send)
+                await receive.receive()
+                reply.cancel()
+
+        exporter = set_up()
+        trio.run(main)
+        show(exporter)
+    """
+    assert [it["attributes"]["meshcore.cancelled"] for it in run_traced(tmp_path, source)] == [
+        True
+    ] * 2

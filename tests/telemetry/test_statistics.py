@@ -1,3 +1,4 @@
+import contextlib
 import math
 import pickle
 import time
@@ -93,3 +94,20 @@ async def test_real_workers_give_their_times_and_their_bytes():
         assert (times.within[0.01], times.within[math.inf]) == (0, 1)
         assert times.seconds >= 0.02
     assert found.bytes_by_path == {"shm": 8 << 20, "cuda_ipc": 0, "ucx": 0, "link": 0}
+
+
+@simulated
+async def test_a_map_counts_each_item_and_each_error():
+    class Divider(meshcore.Actor):
+        @meshcore.endpoint
+        async def divide(self, number):
+            return 1 / (number % 50)
+
+    async with meshcore.open_pool(2) as pool:
+        dividers = await pool.spawn(Divider)
+        async with dividers.map(Divider.divide, range(200)) as results:
+            for _ in range(200):
+                with contextlib.suppress(ZeroDivisionError):
+                    await anext(results)
+    for table in (pool.statistics().calls, pool.statistics().handlers):
+        assert (table["Divider/divide"].count, table["Divider/divide"].errors) == (200, 4)

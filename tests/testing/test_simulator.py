@@ -198,12 +198,10 @@ def test_the_marker_runs_each_seed_and_its_command_replays_the_one_that_failed(t
 
 @pytest.mark.heavy
 @pytest.mark.timeout(600)
-def test_4096_ranks_on_256_hosts():
-    script = [sys.executable, ROOT / "tests/bench/scale.py"]
-    out = subprocess.run(script, capture_output=True, text=True, check=True).stdout
-    figures = {
-        name: int(number.replace(",", "")) for name, number in re.findall(r"(.+): ([\d,]+)\n", out)
-    }
-    assert figures["relays to the deepest rank"] == 3
-    assert figures["bytes sent for a cast of 1,000 bytes"] < 12_000
-    assert figures["bytes sent for a call of 1,000 bytes"] < 12_000
+@pytest.mark.parametrize("arguments", [["--whole", "1024"], ["16384"]])
+def test_a_large_mesh_costs_its_owner_two_messages_for_each_branch(arguments):
+    script = [sys.executable, "-m", "tests.bench.scale", *arguments]
+    out = subprocess.run(script, capture_output=True, text=True, check=True, cwd=ROOT).stdout
+    messages = dict(re.findall(r"  (\w.*?) +([\d,]+) messages", out))
+    assert (messages["call"], messages["cast and flush"], messages["spawn"]) == ("16", "16", "48")
+    assert int(messages["cast with a dead relay"]) < 200

@@ -8,6 +8,7 @@ one takes it. So it keeps its payload, and no receiver may write to that.
 """
 
 import copy
+import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -236,15 +237,25 @@ class WatchedCall(PooledCall):
     def answered(self, subcall: SubCall, inbound: InboundPayload) -> None:
         super().answered(subcall, inbound)
         if not (self.is_withdrawn or self.errors):
-            self.report()
             self.on_end(self)
 
     def raised(self, subcall: SubCall, error: Exception) -> None:
         super().raised(subcall, error)
         if not self.is_withdrawn:
-            self.report(self.errors)
             self.on_end(self)
 
     def abandon(self) -> None:
         super().abandon()
-        self.report(self.errors)
+        self.report_items(())
+
+    def report_items(self, outcomes: Sequence[object]) -> None:
+        """It stands for several calls, of which those have ended. Each took as long as it has."""
+        began, self.began = self.began, 0.0
+        errors = [each for each in outcomes if isinstance(each, Exception)]
+        if began and (tally := self._new_tally()):
+            tally.seconds += [time.monotonic() - began] * len(outcomes)
+            tally.errors += [None] * len(errors)
+            self.client.counts.note_change(tally)
+        if began and self.span is not None:
+            self.span.set_attribute("meshcore.items", len(outcomes))
+            self.span.end(next(iter([*errors, *self.errors.values()]), None))

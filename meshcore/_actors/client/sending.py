@@ -292,6 +292,8 @@ class ClientCall:
         if self.span or self.client.observers:
             error = next(iter(errors.values())) if errors else None
             if self.span is not None:
+                if self.is_withdrawn and error is None:
+                    self.span.set_attribute("meshcore.cancelled", True)
                 self.span.end(error)
             sender, target, kind = self.sender, self.target, type(error) if error else None
             request = self.MODE, self.method, self.id, began

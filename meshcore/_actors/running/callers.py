@@ -92,7 +92,7 @@ class RollCall(Call):
     LOAD = 0
 
     def __init__(
-        self, mesh: ActorMesh[Any], fn: Callable[..., Awaitable[None]], *args: object
+        self, mesh: ActorMesh[Any], fn: Callable[..., Awaitable[object]], *args: object
     ) -> None:
         super().__init__(view_of(mesh).target, IN_ACTOR, (fn, *args), {})
         self._runtime = view_of(mesh).runtime

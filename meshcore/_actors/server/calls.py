@@ -8,7 +8,7 @@ the first wins, and the rest do nothing.
 """
 
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import anyio
@@ -22,6 +22,7 @@ from meshcore._actors.model.messages import (
     Refused,
     Request,
     Result,
+    Trace,
     name_of_argument,
 )
 from meshcore._actors.model.states import Retryability
@@ -42,9 +43,11 @@ class ServerCall:
         "_table",
         "association",
         "began",
+        "begin_span",
         "has_returned",
         "is_ready",
         "is_settled",
+        "items",
         "limiter",
         "order",
         "request",
@@ -56,6 +59,7 @@ class ServerCall:
 
     limiter: Limiter  # these two are the mailbox's
     order: int
+    begin_span: Callable[[Trace], None]  # if its request has a trace
 
     def __init__(
         self,
@@ -79,6 +83,9 @@ class ServerCall:
         self._table = table
         self._inbound = inbound
         self._owner = owner
+        self.items: tuple[int, bool] | None = (
+            None  # a driver's: how many ran well, and if one did not
+        )
         self._path: ReturnPath | None = None
         if request.mode is Mode.STREAM:
             self.window = StreamWindow(request, association.ref)

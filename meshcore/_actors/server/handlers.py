@@ -29,7 +29,7 @@ from meshcore._actors.endpoints import (
 )
 from meshcore._actors.model.context import Current, Identity, actor_var, priority
 from meshcore._actors.model.counts import SERVER, Tally
-from meshcore._actors.model.messages import MeshSpec, Mode, Ref, Request
+from meshcore._actors.model.messages import MeshSpec, Mode, Ref, Request, Trace
 from meshcore._actors.model.observers import HandledEvent
 from meshcore._actors.model.states import ExitReason
 from meshcore._actors.portals.threads import ActorThread
@@ -336,7 +336,11 @@ class Handlers:
         tally = self._tallies.get(call.request.method)
         if tally is None or call.request.mode is Mode.RESERVE:
             return
-        tally.seconds.append(time.monotonic() - call.began)
+        if call.items is None:
+            tally.seconds.append(time.monotonic() - call.began)
+        else:
+            count, has_failed = sum(call.items), call.items[1]
+            tally.seconds += [(time.monotonic() - call.began) / max(count, 1)] * count
         if has_failed:
             tally.errors.append(None)
         if not tally.is_listed:
@@ -382,7 +386,7 @@ class Handlers:
             elif self._held and not await self._may_start(call):
                 pass
             elif call.request.priority or call.request.trace:
-                with self._surroundings(call.request):
+                with self._surroundings(call):
                     await self._invoker.invoke(call)
             else:
                 await self._invoker.invoke(call)
@@ -402,14 +406,16 @@ class Handlers:
         self._finish(call)
 
     @contextlib.contextmanager
-    def _surroundings(self, request: Request) -> Iterator[None]:
+    def _surroundings(self, call: ServerCall) -> Iterator[None]:
+        def begin_span(parent: Trace) -> None:
+            name, who = self._spec.endpoint(request.method), self._identity.name
+            attributes = {"meshcore.mode": request.mode.name.lower(), "meshcore.actor": who}
+            stack.enter_context(self._server.spans.handling(name, attributes, parent))
+
+        request, call.begin_span = call.request, begin_span
         with contextlib.ExitStack() as stack:
             if request.priority:
                 stack.enter_context(priority())
-            if request.trace:
-                name, who = self._spec.endpoint(request.method), self._identity.name
-                attributes = {"meshcore.mode": request.mode.name.lower(), "meshcore.actor": who}
-                stack.enter_context(self._server.spans.handling(name, attributes, request.trace))
             yield
 
     def _hold(self, call: ServerCall, how: str) -> None:

@@ -63,6 +63,8 @@ class Invoker(msgspec.Struct, frozen=True):
             if on_begin is None:
                 self.begin(call)
 
+        if request.trace:  # only now, since its arguments may have imported OpenTelemetry
+            call.begin_span(request.trace)
         if request.has_driver:
             result = await args[0](Invocation(self, call, endpoint, method), *args[1:], **kwargs)
         elif endpoint.streams:

@@ -15,7 +15,7 @@ class _Forwarder(SpanProcessor):
 
     def on_end(self, span: ReadableSpan) -> None:
         assert span.context and span.parent and span.start_time and span.end_time
-        has_failed = span.status.status_code is trace.StatusCode.ERROR
+        scope = span.instrumentation_scope
         record = Record(
             span.name,
             span.kind.name,
@@ -26,8 +26,8 @@ class _Forwarder(SpanProcessor):
             span.end_time,
             [(it.name, dict(it.attributes or {}), it.timestamp) for it in span.events],
             [(trace_of(it.context, {}), dict(it.attributes or {})) for it in span.links],
-            (span.status.description or "") if has_failed else None,
-            span.instrumentation_scope.name if span.instrumentation_scope else "",
+            (span.status.status_code.name, span.status.description),
+            (scope.name, scope.version) if scope else ("", None),
         )
         self._export(record)
 

@@ -25,6 +25,9 @@ class _Live:
         self.span = span
         self.trace = trace_of(span.get_span_context(), carried)
 
+    def set_attribute(self, name: str, value: int) -> None:
+        self.span.set_attribute(name, value)
+
     def add_event(self, name: str, attributes: Attributes) -> None:
         self.span.add_event(name, attributes)
 
@@ -87,8 +90,8 @@ def play(record: Record) -> None:
     span = tracer.start_span(record.name, parent, kind, record.attributes, links, record.start)
     for event in record.events:
         span.add_event(*event)
-    if record.error is not None:
-        span.set_status(trace.StatusCode.ERROR, record.error)
+    if record.status is not None:
+        span.set_status(trace.StatusCode[record.status[0]], record.status[1])
     span.end(record.end)
 
 
@@ -105,10 +108,8 @@ _ids = _Ids()
 
 
 @functools.lru_cache(maxsize=256)
-def _player(provider: trace.TracerProvider, library: str) -> Any:
-    tracer: Any = copy.copy(
-        provider.get_tracer(library, RELEASE if library == "meshcore" else None)
-    )
+def _player(provider: trace.TracerProvider, library: tuple[str, str | None]) -> Any:
+    tracer: Any = copy.copy(provider.get_tracer(*library))
     if hasattr(tracer, "id_generator"):  # as the SDK's has
         tracer.id_generator = _ids
     return tracer

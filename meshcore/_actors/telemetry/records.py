@@ -7,6 +7,7 @@ import msgspec
 
 from meshcore._actors.model.messages import Trace
 from meshcore._base.errors import summarize
+from meshcore._base.release import RELEASE
 
 CLIENT: Final = "CLIENT"  # as `SpanKind` names them
 SERVER: Final = "SERVER"
@@ -22,8 +23,8 @@ class Record(msgspec.Struct):
     end: int = 0
     events: list[tuple[str, dict[str, Any], int]] = []
     links: list[tuple[Trace, dict[str, Any]]] = []
-    error: str | None = None
-    library: str = "meshcore"
+    status: tuple[str, str | None] | None = None  # as `StatusCode` names it, and its description
+    library: tuple[str, str | None] = ("meshcore", RELEASE)
 
 
 def name_of_type(kind: type) -> str:
@@ -39,5 +40,9 @@ def describe_error(error: BaseException) -> tuple[str, str, dict[str, str]]:
     return (
         kind,
         text,
-        {"exception.type": kind, "exception.message": text, "exception.stacktrace": stack},
+        {
+            "exception.type": kind,
+            "exception.message": text.partition(": ")[2],
+            "exception.stacktrace": stack,
+        },
     )

@@ -43,13 +43,17 @@ class _Recording:
         self._spans = spans
         self._record = record
 
+    def set_attribute(self, name: str, value: int) -> None:
+        self._record.attributes[name] = value
+
     def add_event(self, name: str, attributes: Attributes) -> None:
         self._record.events.append((name, dict(attributes), time.time_ns()))
 
     def end(self, error: BaseException | None) -> None:
         record = self._record
         if error is not None:
-            record.attributes["error.type"], record.error, event = describe_error(error)
+            record.attributes["error.type"], text, event = describe_error(error)
+            record.status = "ERROR", text
             self.add_event("exception", event)
         record.end = time.time_ns()
         self._spans.export(record)
@@ -92,6 +96,10 @@ class NodeSpans:
                 yield
         except Exception as raised:
             error = raised
+            raise
+        except BaseException:
+            if span is not None:
+                span.set_attribute("meshcore.cancelled", True)
             raise
         finally:
             trace_var.reset(token)

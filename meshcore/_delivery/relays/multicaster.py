@@ -7,6 +7,7 @@ A rank that has been sent something directly costs a step of its own, once, at t
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
+import anyio
 import msgspec
 
 from meshcore._base.loop import Notifier, sleep_awake, start_protected
@@ -23,6 +24,7 @@ from meshcore._protocol.multicast import ANY_INCARNATION, Run
 from meshcore._protocol.session import split
 
 _MOST_BOUNDS = 256  # of the open questions, in each envelope
+_AT_A_FENCE = 0.1
 
 
 class Question(Protocol):
@@ -62,6 +64,7 @@ class Multicaster:
         self._open = RankSet()  # their numbers
         self._lost: list[int] = []  # hosts
         self._suspects = RankSet()  # ranks whose agents seem to have stalled
+        self._fenced = RankSet()  # ranks that may be holding direct frames back
         self._is_watching = self._is_repair_due = False
         membership.on_hosts_changed = self._on_hosts_changed
         self._note_lost_hosts()
@@ -157,6 +160,10 @@ class Multicaster:
         if (rank := self.ranks.get(peer)) is not None and (latest := self._latest[rank]):
             self._latest.set(rank, rank + 1, None)
             peer.send(FENCE, multicast.fence(latest[1]))
+            if self._unconfirmed:
+                if not self._fenced:
+                    start_protected(self._remoting.group, self._lift_fences)
+                self._fenced.add(rank)
 
     def _forget(self, peer: Peer) -> None:
         if (rank := self.ranks.pop(peer, None)) is not None:
@@ -185,16 +192,31 @@ class Multicaster:
             for host, some in sorted(plan.entries.items())
         ]
         first_hops = messages.pass_on(self._remoting, envelope, legs, sent.body)
-        for run in multicast.select(envelope.runs, plan.direct):
+        for leg in legs if self._remoting.ref.tcp is None else ():  # they cannot dial us
+            self._remoting.peer(leg.agent).connect()
+        return plan.entries, first_hops + self._send_directly(sent, plan.direct)
+
+    def _send_directly(self, sent: Sent, ranks: RankSet) -> list[Peer]:
+        peers = []
+        for run in multicast.select(sent.envelope.runs, ranks):
             for rank in range(run.start, run.stop):
                 if peer := self._peers.get(rank):
-                    own = msgspec.structs.replace(
-                        envelope, runs=multicast.clip([run], rank, rank + 1)
-                    )
-                    peer.send(RELAY, messages.encode(own), sent.body)
-                    first_hops.append(peer)
-        self._confirm(sent, plan.direct)  # their sessions see to it now
-        return plan.entries, first_hops
+                    runs = multicast.clip([run], rank, rank + 1)
+                    head = messages.encode(msgspec.structs.replace(sent.envelope, runs=runs))
+                    peer.send(RELAY, head, sent.body)
+                    peers.append(peer)
+        self._confirm(sent, ranks)  # their sessions see to it now
+        return peers
+
+    async def _lift_fences(self) -> None:
+        """What was sent directly must not wait long for a relay, unless that is a large frame's."""
+        while self._fenced:
+            fenced, newest = self._fenced.copy(), self._number
+            await anyio.sleep(_AT_A_FENCE)
+            self._fenced -= fenced
+            for number, sent in list(self._unconfirmed.items()):
+                if number <= newest and not messages.is_chained(sent.body):
+                    self._send_directly(sent, sent.missing & fenced)
 
     def _confirm(self, sent: Sent, ranks: RankSet) -> None:
         sent.missing -= ranks

@@ -149,6 +149,7 @@ class Relays:
             is_multicast_to = functools.partial(self._multicaster_to, origin)
             self.answers[origin] = Answers(self._remoting, origin, self.agent, is_multicast_to)
             origin.on_death.append(self.answers.pop)
+            origin.is_heard_by_relay = True
             if not origin.watched and origin.ref.id != self.owner:
                 origin.connect()  # only a link will tell of its death (G6)
         self.answers[origin].take(envelope, body)

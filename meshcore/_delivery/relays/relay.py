@@ -142,9 +142,9 @@ class Relay:
     def _report(self, way: _Way) -> None:
         assert self._position is not None
         (origin, root), parent = way, self._position.parent
-        above = origin if root == self._position.host or parent is None else parent
-        news = self._gathered.pop(way).as_report(self._mesh, way)
-        messages.report(self._remoting.peer(above), news)
+        above = self._remoting.peer(parent if parent and root != self._position.host else origin)
+        above.is_heard_by_relay = True
+        messages.report(above, self._gathered.pop(way).as_report(self._mesh, way))
 
     async def _report_in_time(self) -> NoReturn:
         while True:
