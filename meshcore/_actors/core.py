@@ -10,6 +10,7 @@ part, observer or kind of message is plugged in.
 import contextlib
 import functools
 import math
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Final
@@ -79,7 +80,8 @@ class NodeCore:
         waits, observers = Waits(), list[Observer]()
         guard, dispatcher = LoopGuard(remoting.reactor), Dispatcher(remoting)
         payloads = Payloads(remoting, guard, dispatcher)
-        counts = Counts(passes_on=plan.owner is not None)
+        clock = time.monotonic if plan.platform.is_real else plan.platform.threads.now
+        counts = Counts(clock, passes_on=plan.owner is not None)
         spans = NodeSpans(remoting, guard, dispatcher, plan.owner)
         client = Client(remoting, guard, dispatcher, payloads, waits, observers, counts, spans)
         server = Server(remoting, dispatcher, payloads, waits, observers, counts, spans)

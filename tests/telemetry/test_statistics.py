@@ -81,6 +81,7 @@ async def test_a_pool_counts_a_request_once_however_often_it_is_tried():
     found = pool.statistics()
     assert (found.calls["Worker/run"].count, found.calls["Worker/run"].errors) == (5, 0)
     assert (found.handlers["Worker/run"].count, found.restarts) == (5, 1)
+    assert found.handlers["Worker/run"].seconds == pytest.approx(10)
 
 
 @pytest.mark.anyio

@@ -8,7 +8,6 @@ one takes it. So it keeps its payload, and no receiver may write to that.
 """
 
 import copy
-import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -250,12 +249,14 @@ class WatchedCall(PooledCall):
 
     def report_items(self, outcomes: Sequence[object]) -> None:
         """It stands for several calls, of which those have ended. Each took as long as it has."""
-        began, self.began = self.began, 0.0
-        errors = [each for each in outcomes if isinstance(each, Exception)]
-        if began and (tally := self._new_tally()):
-            tally.seconds += [time.monotonic() - began] * len(outcomes)
+        began, self.began = self.began, None
+        if began is None:
+            return
+        errors, counts = [it for it in outcomes if isinstance(it, Exception)], self.client.counts
+        if tally := self._new_tally():
+            tally.seconds += [counts.clock() - began] * len(outcomes)
             tally.errors += [None] * len(errors)
-            self.client.counts.note_change(tally)
-        if began and self.span is not None:
+            counts.note_change(tally)
+        if self.span is not None:
             self.span.set_attribute("meshcore.items", len(outcomes))
             self.span.end(next(iter([*errors, *self.errors.values()]), None))

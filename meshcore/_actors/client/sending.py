@@ -120,7 +120,7 @@ class ClientCall:
         """With `firsts`, each rank gets its own one of those before the other arguments."""
         self.target = target
         self.client = client = target.client
-        self.began = time.monotonic()  # until it has been reported
+        self.began: float | None = client.counts.clock()  # until it has been reported
         self.span: Span | None = None
         self.trace: Trace | None = None
         self.method = method
@@ -277,14 +277,14 @@ class ClientCall:
 
     def report(self, errors: Mapping[int, Exception] | None = None) -> None:
         """For when its caller is done with it. Only the first time counts."""
-        began, self.began = self.began, 0.0
+        began, self.began = self.began, None
         try:
             tally = self.target.routes.tallies[self.method]
         except KeyError:
             tally = self.target.routes.tallies[self.method] = self._new_tally()
-        if not (began and tally):
+        if began is None or tally is None:
             return
-        tally.seconds.append(time.monotonic() - began)
+        tally.seconds.append(seconds := self.client.counts.clock() - began)
         if errors:
             tally.errors.append(None)
         if not tally.is_listed:
@@ -296,7 +296,7 @@ class ClientCall:
                     self.span.set_attribute("meshcore.cancelled", True)
                 self.span.end(error)
             sender, target, kind = self.sender, self.target, type(error) if error else None
-            request = self.MODE, self.method, self.id, began
+            request = self.MODE, self.method, self.id, time.monotonic() - seconds
             event = SentEvent(sender.id, sender.name, target.spec, target.ranks, *request, kind)
             for observer in self.client.observers:
                 observer.sent(event)

@@ -60,8 +60,9 @@ class Tally:
 
 
 class Counts:
-    def __init__(self, *, passes_on: bool) -> None:
+    def __init__(self, clock: Callable[[], float], *, passes_on: bool) -> None:
         """A worker's are passed on to its owner."""
+        self.clock = clock
         self.has_news = False
         self.changed = Notifier()
         self.on_collect: Callable[[], Rows] = dict  # for numbers that are kept elsewhere

@@ -12,7 +12,6 @@ concurrent handler has a task of its own.
 import contextlib
 import contextvars
 import itertools
-import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Protocol
 
@@ -107,6 +106,7 @@ class Handlers:
         self._identity = identity
         self._owner = owner
         self._endpoints = {**spec.endpoints, IN_ACTOR: _IN_ACTOR}
+        self._clock = server.counts.clock
         self._tallies = {
             name: Tally(spec.scope, SERVER, spec.endpoint(name))
             for name in (spec.endpoints if spec.supervisor else ())
@@ -331,16 +331,16 @@ class Handlers:
             self._is_watched = True
             self._context.run(start_protected, self._group, watch)
 
-    def _note_end(self, call: ServerCall, has_failed: bool) -> None:
+    def _note_end(self, call: ServerCall, seconds: float, has_failed: bool) -> None:
         self._status.note_end(call)
         tally = self._tallies.get(call.request.method)
         if tally is None or call.request.mode is Mode.RESERVE:
             return
         if call.items is None:
-            tally.seconds.append(time.monotonic() - call.began)
+            tally.seconds.append(seconds)
         else:
             count, has_failed = sum(call.items), call.items[1]
-            tally.seconds += [(time.monotonic() - call.began) / max(count, 1)] * count
+            tally.seconds += [seconds / max(count, 1)] * count
         if has_failed:
             tally.errors.append(None)
         if not tally.is_listed:
@@ -378,7 +378,7 @@ class Handlers:
             Current(base.identity, base.portal, base.cell, call.request, call.association.peer)
         )
         context = contextvars.copy_context()
-        has_failed = False
+        began, has_failed = self._clock(), False
         try:
             if call.request.mode is Mode.RESERVE:
                 self._begin(call)
@@ -398,7 +398,7 @@ class Handlers:
             if not self._absorb(call, raised, scope):
                 raise
         finally:
-            self._note_end(call, has_failed)
+            self._note_end(call, self._clock() - began, has_failed)
         if call.limiter is self._serial:
             self._is_context_stale = has_changed(context)
         if not call.is_settled:
