@@ -7,7 +7,8 @@ python -m fuzz.sweep --seeds 300        seeds 0 to 299
 python -m fuzz.sweep --seconds 60       random seeds, for a minute
 python -m fuzz.sweep --seed 1234        replay one
 
-`--only sends graphs` leaves the other programs out. Several sweeps can share a range by `--first`.
+`--only sends graphs` leaves the other programs out. With `--mix`, a seed runs only one, and more
+often a quick one. Several sweeps can share a range by `--first`.
 """
 
 import argparse
@@ -49,6 +50,10 @@ PROGRAMS = {
 }
 
 
+SHARES = {"sends": 25, "epochs": 15, "exits": 25, "graphs": 20}  # for `--mix`
+SHARES |= {"hosts": 4, "pools": 6, "shuffles": 4, "weights": 1}
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -59,6 +64,7 @@ def main():
     which.add_argument("--seed", type=int)
     parser.add_argument("--first", type=int, default=0, help="where --seeds starts")
     parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
+    parser.add_argument("--mix", action="store_true")
     options = parser.parse_args()
 
     if options.seed is not None:
@@ -76,12 +82,17 @@ def main():
     gc.freeze()  # or each collection between two runs would go through every module
     totals = collections.Counter()
     for seed in seeds:
+        names = options.only
+        if options.mix:
+            names = random.Random(f"mix {seed}").choices(names, [SHARES[name] for name in names])
+            totals[f"of {names[0]}"] += 1
         try:
-            for name in options.only:
+            for name in names:
                 totals.update(PROGRAMS[name](seed))
         except Exception:
             traceback.print_exc()
-            print(f"seed {seed} failed; replay it: python -m fuzz.sweep --seed {seed}", flush=True)
+            replay = f"python -m fuzz.sweep --seed {seed} --only {name}"
+            print(f"seed {seed} failed; replay it: {replay}", flush=True)
             totals["failed"] += 1
         totals["seeds"] += 1
     print(", ".join(f"{count} {what}" for what, count in sorted(totals.items())))

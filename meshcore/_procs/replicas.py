@@ -134,6 +134,7 @@ class Replica:
     async def unspawn(self, deployment: Deployment) -> None:
         if spec := self.meshes.pop(deployment, None):
             await self._supervisor.retire(spec.id, range(len(spec.procs)), drain=False)
+        await self._supervisor.wait_for_cancelled_spawns()
 
     async def drain(self) -> None:
         """Give out no more slots, and wait for its work, however long that takes."""

@@ -35,13 +35,21 @@ def megabytes_of_descendants(pid):
     return total
 
 
-async def milliseconds(operation):
-    times = []
+async def describe(node, operation):
+    """The medians of its time, and of what it costs the owner."""
+
+    def read():
+        now = node.statistics()
+        messages = now.messages_sent + now.messages_received
+        return time.perf_counter(), messages, now.bytes_sent + now.bytes_received
+
+    rows = []
     for _ in range(21):
-        began = time.perf_counter()
+        before = read()
         await operation()
-        times.append(time.perf_counter() - began)
-    return statistics.median(times) * 1e3
+        rows.append([b - a for a, b in zip(before, read(), strict=True)])
+    seconds, messages, size = map(statistics.median, zip(*rows, strict=True))
+    return f"{seconds * 1e3:.1f} ms; the owner's {messages} messages have {size:,} bytes"
 
 
 async def main(hosts):
@@ -55,8 +63,8 @@ async def main(hosts):
         assert list(await mesh.call(Echo.echo, 1)) == [1] * len(mesh)
         print(f"{len(hosts)} hosts, {len(mesh)} processes")
         print(f"  first reply from all  {time.perf_counter() - began:.1f} s")
-        print(f"  a cast and a flush  {await milliseconds(cast_and_flush):.1f} ms")
-        print(f"  a call  {await milliseconds(lambda: mesh.call(Echo.echo, 1)):.1f} ms")
+        print(f"  a cast and a flush  {await describe(procs.node, cast_and_flush)}")
+        print(f"  a call  {await describe(procs.node, lambda: mesh.call(Echo.echo, 1))}")
         print(f"  memory, without the owner's  {megabytes_of_descendants(os.getpid()):,.0f} MB")
         began = time.perf_counter()
     print(f"  leaving  {time.perf_counter() - began:.1f} s")

@@ -106,7 +106,10 @@ async def test_a_cast_to_a_held_rank_comes_back_and_it_serves_again_once_the_oth
 @pytest.mark.parametrize("caller", ["the owner", "an actor"])
 async def test_with_on_error_they_restart_together(caller):
     async def drive(_, mesh):
-        with pytest.raises(meshcore.CallError, match="bad batch"):
+        # An actor is not told first, so another rank's restart may overtake the error.
+        with pytest.raises(
+            meshcore.CallError, match="bad batch" + "|ActorDied" * (caller != "the owner")
+        ):
             await mesh.call("run", all_reduce, 10, 1)
         while isinstance(outcome := await sum_or_error(mesh, 1), meshcore.ActorDied):
             assert caller == "an actor"  # which hears of the restart later than of the error

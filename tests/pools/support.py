@@ -8,7 +8,8 @@ import meshcore
 from meshcore.testing import Faults, current_simulation
 from tests.support import Worker
 
-simulated = pytest.mark.simulate(seeds=5, faults=Faults(delay=0.3, longest_delay=0.01))
+FAULTS = Faults(delay=0.3, longest_delay=0.01)
+simulated = pytest.mark.simulate(seeds=5, faults=FAULTS)
 
 
 class Model(Worker):

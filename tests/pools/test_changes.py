@@ -11,7 +11,7 @@ import meshcore
 from meshcore import ActorDied, CallError, Restart, SupervisionError, UsageError
 from meshcore.launch import Command, Local, torch_env
 from meshcore.testing import current_simulation
-from tests.pools.support import Model, crash, crash_in_simulation, replica, simulated
+from tests.pools.support import FAULTS, Model, crash, crash_in_simulation, replica, simulated
 from tests.support import Worker, marked_processes, until
 
 events = []  # simulated processes share it
@@ -169,7 +169,7 @@ async def test_a_replica_that_cannot_start_fails_only_its_resize(policy):
     assert events == ["entered", "exited"]
 
 
-@simulated
+@pytest.mark.simulate(seeds=30, faults=FAULTS)
 async def test_a_spawn_is_on_every_replica_or_none():
     async with meshcore.open_pool(3) as pool:
         with pytest.raises(CallError, match="no room"):
@@ -434,3 +434,23 @@ async def test_a_pool_can_be_left_while_a_replica_is_slow_to_come_back(tmp_path)
             await (await pool.spawn(SlowToLoad)).call_one(Model.plain, crash)
         await until((tmp_path / "loading").exists)
     assert pool.failure is None
+
+
+@pytest.mark.simulate(seeds=3)
+async def test_a_reserved_slot_waits_for_its_requests_large_data():
+    def note(model, name, *_):
+        events.append(name)
+
+    async def ask_later(_, models):
+        await trio.sleep(0.5)
+        await models.call_one(Model.run, note, "small")
+
+    config = meshcore.Config(bulk="link")
+    async with meshcore.open_pool(1, config=config) as pool, meshcore.open_procs(2) as procs:
+        models, callers = await pool.spawn(Model), await procs.spawn(Model)
+        current_simulation().delay(models[0], 0.001)
+        await models.start_one(Model.run, lambda _: trio.sleep(1))
+        await callers[1].start_one(Model.run, ask_later, models)
+        large = (Model.run, note, "large", bytearray(300_000))
+        await callers[0].call_one(Model.run, lambda _: models.call_one(*large))
+    assert events == ["large", "small"]

@@ -10,7 +10,7 @@ import trio
 import meshcore
 from meshcore import ActorDied
 from meshcore.launch import torch_env
-from tests.pools.support import Model, crash_in_simulation, simulated
+from tests.pools.support import FAULTS, Model, crash_in_simulation, simulated
 from tests.support import Worker, rank
 
 events = []  # simulated processes share it
@@ -41,7 +41,7 @@ async def test_all_ranks_run_the_same_requests_in_the_same_order_whoever_gives_u
         assert len(first) > 5 and others == [first] * 2
 
 
-@simulated
+@pytest.mark.simulate(seeds=30, faults=FAULTS)
 async def test_a_death_is_a_death_whatever_it_makes_rank_0_raise():
     async def meet(_):
         events.append(rank())

@@ -125,6 +125,7 @@ class Pooled(ClientCall):
             self._slots.must_reserve = self._is_to_resend = True
             return
         self._lane.balancer.note_death(subcall.route, self._generation)
+        self._slots.closed_in = self._generation  # its rank 0 may be alive for a moment yet
         self.deaths += 1
         self._is_to_resend = self.deaths <= self.retries
         if self._is_to_resend and self.span is not None:

@@ -186,6 +186,7 @@ class Handlers:
 
     def arrived(self, call: ServerCall) -> None:
         self._mailbox.arrived(call)
+        self.slots.arrived(call)
 
     def take_dead_letter(self, message: Undeliverable) -> None:
         self._mailbox.put(DeadLetter(message), self._serial, urgent=True)

@@ -27,6 +27,7 @@ class Slots:
         self.only_for: Collection[str] | None = None  # the ids of nodes, once it is being drained
         self._mailbox = mailbox
         self._held: dict[tuple[Association, Limiter], anyio.CancelScope] = {}
+        self._arriving: dict[ServerCall, anyio.CancelScope] = {}
         self._lease = _LEASE
 
     def admit(self, call: ServerCall, limiter: Limiter) -> None:
@@ -38,11 +39,18 @@ class Slots:
         elif self._held and (reservation := self._held.pop((call.association, limiter), None)):
             self._mailbox.put(call, limiter, urgent=True)
             self._lease = max(_LEASE, self._lease / 2**0.125)
-            reservation.cancel()
+            if call.is_ready:
+                reservation.cancel()
+            else:  # or the slot would go to the next caller while its large data is on its way
+                self._arriving[call] = reservation
         elif limiter.free:
             self._mailbox.put(call, limiter)
         else:
             call.refuse("has no free slot", Retryability.NOW)
+
+    def arrived(self, call: ServerCall) -> None:
+        if reservation := self._arriving.pop(call, None):
+            reservation.cancel()
 
     async def hold(self, reservation: ServerCall) -> None:
         """In place of a handler."""
@@ -57,3 +65,7 @@ class Slots:
             finally:
                 if self._held.get(key) is scope:
                     del self._held[key]
+                elif self._arriving:
+                    self._arriving = {
+                        at: it for at, it in self._arriving.items() if it is not scope
+                    }

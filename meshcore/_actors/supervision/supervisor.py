@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 import anyio
 from anyio.abc import TaskGroup
 
+from meshcore._actors.client.calls import Call
 from meshcore._actors.client.dead_letters import DeadLetterQueue
 from meshcore._actors.client.subcalls import Part, describe_subcalls
 from meshcore._actors.endpoints import Actor, endpoint
@@ -98,6 +99,7 @@ class Supervisor:
         self._context = contextvars.copy_context()
         self.meet: Meet | None = None  # if it is a replica's
         self._alike = FailedAlike()
+        self._unwaited: list[Call] = []  # orders to stop
         self._tasks = 0
         self._task_ended = Notifier()
 
@@ -302,6 +304,14 @@ class Supervisor:
         if error is None or isinstance(error, Exception):
             with anyio.move_on_after(self._config.grace * (2 if drain else 1) + 1):
                 await call.wait_until_over()
+        else:
+            self._unwaited = [*(it for it in self._unwaited if not it.is_over()), call]
+
+    async def wait_for_cancelled_spawns(self) -> None:
+        """Until what they had made has stopped."""
+        with anyio.move_on_after(self._config.grace + 1):
+            while self._unwaited:
+                await self._unwaited.pop().wait_until_over()
 
     def _forget_name(self, group: ChildGroup) -> None:
         if group.is_named:
