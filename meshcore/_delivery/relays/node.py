@@ -19,6 +19,7 @@ from meshcore._delivery.remoting import Remoting
 from meshcore._protocol.frames import ANSWERS, RELAY, Bytes
 
 _LINGER = 1.0
+_SHORT = 16 << 10
 
 
 class Dispatch(msgspec.Struct):
@@ -72,6 +73,13 @@ def each_directly(peers: list[Peer], protocol_id: int, head: bytes, body: Bytes)
     return Dispatch(peers)
 
 
+def _is_worth_relaying(membership: Membership, far: int, has_others: bool, body: Bytes) -> bool:
+    """To no more ranks than the fan-out, a short message goes sooner by itself."""
+    if membership.layout is None or membership.ending:  # a joined mesh has no agents
+        return False
+    return has_others or far > (membership.layout.fanout if len(body) <= _SHORT else 1)
+
+
 class Relays:
     def __init__(self, remoting: Remoting) -> None:
         self.owner = ""  # these two are a worker's
@@ -96,8 +104,7 @@ class Relays:
         """Send to the live `peers`, given by rank, and to `others`, which are on other hosts."""
         here = self._remoting.ref.host
         far = {rank: peer for rank, peer in peers.items() if peer.ref.host != here}
-        has_agents = membership and membership.layout and not membership.ending
-        if not (membership and has_agents and (len(far) > 1 or others)):
+        if not (membership and _is_worth_relaying(membership, len(far), bool(others), body)):
             return each_directly(list(peers.values()), protocol_id, head, body)
         multicaster = self._multicaster(membership)
         ranks = multicaster.current(far)
