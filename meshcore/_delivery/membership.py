@@ -191,12 +191,14 @@ class Membership:
                 self.statuses[status.actor, status.rank] = status
                 self.version = max(self.version, status.serial)
                 changed.append(status.rank)
+        members = list(update.members)
         for agent, how in update.lost_hosts:
             if agent.id not in self.lost_hosts:
                 self.lost_hosts[agent.id] = DownReason(lost_with_host(agent, how))
-                changed += self.layout.ranks_under(agent) if self.layout else ()
+                changed += (ranks := self.layout.ranks_under(agent) if self.layout else ())
                 dead.append((agent, DownReason(how)))
-        members = (*self.members.values(), *update.members) if update.lost_hosts else ()
+                # One that has been replaced already has no ranks, though it may have members.
+                members += filter(None, map(self.members.get, ranks or self.members))
         dead += [
             (it.ref, self.lost_hosts[it.agent]) for it in members if it.agent in self.lost_hosts
         ]

@@ -202,7 +202,7 @@ class _Map:
 
     def _settle(self, call: WatchedCall) -> None:
         self._take_outcomes(call)
-        call.report_items(self._outcomes)
+        call.report_items(self._outcomes, call.errors.get(0))
         self._outcomes.clear()
 
     def _take_outcomes(self, call: WatchedCall) -> None:

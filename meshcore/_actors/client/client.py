@@ -45,6 +45,7 @@ class Client:
         spans: Spans,
     ) -> None:
         self.remoting = remoting
+        self.host = remoting.ref.host
         self.reactor = remoting.reactor
         self.guard = guard
         self.loop = guard.loop
@@ -132,7 +133,7 @@ class Target:
         """Whether any of its mesh is on another host, and has agents."""
         if (layout := self.routes.membership.layout) is None:
             return False
-        return len(layout.agents) > 1 or layout.agents[0].host != self.client.remoting.ref.host
+        return len(layout.agents) > 1 or layout.agents[0].host != self.client.host
 
     def procs(self) -> RankSet:
         return self._extent.procs.copy() if self._extent else RankSet.of(self._list_procs())

@@ -247,17 +247,3 @@ class WatchedCall(PooledCall):
     def abandon(self) -> None:
         super().abandon()
         self.report_items(())
-
-    def report_items(self, outcomes: Sequence[object]) -> None:
-        """It stands for several calls, of which those have ended. Each took as long as it has."""
-        began, self.began = self.began, None
-        if began is None:
-            return
-        errors, counts = [it for it in outcomes if isinstance(it, Exception)], self.client.counts
-        if tally := self._new_tally():
-            tally.seconds += [counts.clock() - began] * len(outcomes)
-            tally.errors += [None] * len(errors)
-            counts.note_change(tally)
-        if self.span is not None:
-            self.span.set_attribute("meshcore.items", len(outcomes))
-            self.span.end(next(iter([*errors, *self.errors.values()]), None))

@@ -17,7 +17,6 @@ A subclass, such as `Call`, `Cast` or `StreamCall`, decides three things:
   be taken for a deadlock.
 """
 
-import time
 from collections.abc import Awaitable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -27,21 +26,19 @@ from meshcore._actors.client.client import Target
 from meshcore._actors.client.groups import Group, GroupCall
 from meshcore._actors.client.holding import Collective
 from meshcore._actors.client.merging import Merged
+from meshcore._actors.client.reporting import Reporting
 from meshcore._actors.client.routes import Route, SendWindow
 from meshcore._actors.client.subcalls import Part, SubCall, describe_subcalls, edges_of
 from meshcore._actors.endpoints import IN_ACTOR
 from meshcore._actors.model.context import contexts_var, priority_var
-from meshcore._actors.model.counts import CLIENT, RETURNS, Tally
+from meshcore._actors.model.counts import RETURNS
 from meshcore._actors.model.messages import (
     Awaits,
     Cancel,
     Mode,
     Request,
-    Trace,
     name_of_argument,
 )
-from meshcore._actors.model.observers import SentEvent
-from meshcore._actors.model.spans import Span
 from meshcore._actors.model.waits import Edge, WaitKind
 from meshcore._actors.wire.payloads import InboundPayload, is_bare
 from meshcore._base.alike import describe_failures
@@ -65,42 +62,31 @@ NOTHING = object()
 MAX_KEYWORDS = 100_000  # characters: they go in a message's head, which has to fit in one frame
 
 
-class ClientCall:
-    MODE: ClassVar[Mode]
+class ClientCall(Reporting):
     LOAD: ClassVar[int] = 1
     MAY_COME_BACK: ClassVar[bool] = False  # to its sender, with its arguments (G4)
     MAY_GROUP: ClassVar[bool] = False  # it makes nothing of one rank's plain outcome by itself
-    IS_REPORTED: ClassVar[bool] = False  # it calls `report`, however it ends
     WANTS_ANSWERS: ClassVar[bool] = True  # from relays
 
     __slots__ = (
         "actor",
         "arity",
-        "began",
         "changed",
-        "client",
         "collective",
         "contexts",
         "dispatch",
         "extent",
         "group",
-        "id",
         "interruption",
         "is_ready",
-        "is_withdrawn",
         "keywords",
         "may_write",
         "merged",
-        "method",
         "own_windows",
         "payloads",
         "queue",
-        "sender",
         "size",
-        "span",
         "subcalls",
-        "target",
-        "trace",
         "version",
         "windows",
     )
@@ -120,9 +106,7 @@ class ClientCall:
         """With `firsts`, each rank gets its own one of those before the other arguments."""
         self.target = target
         self.client = client = target.client
-        self.began: float | None = client.counts.clock()  # until it has been reported
-        self.span: Span | None = None
-        self.trace: Trace | None = None
+        self.began, self.span, self.trace = client.counts.clock(), None, None
         self.method = method
         self.sender = sender = client.current_sender()
         self.contexts = contexts_var.get()  # if it is made for a thread, whose GPU is then current
@@ -174,13 +158,13 @@ class ClientCall:
 
     def start(self) -> None:
         """Commit now, or as soon as there is room."""
-        if self.client.spans.is_on and self._is_users and self.MODE is not Mode.RESERVE:
-            self._join_trace()
+        if self.client.spans.is_on:
+            self.join_trace()
         if self.extent is not None:
-            here = self.client.remoting.ref.host
-            self.group = Group.entered(self.target.routes, self.queue, self.extent, here)
+            client, routes = self.client, self.target.routes
+            self.group = Group.entered(routes, self.queue, self.extent, client.host)
             self.windows = self.group.windows
-            self.client.responses.grouping[self.target.routes] = None
+            client.responses.grouping[routes] = None
         for window in self.own_windows:
             window.route.load += self.LOAD
             if window.route.is_grouped:
@@ -274,47 +258,6 @@ class ClientCall:
         )
         for subcall in subcalls:
             subcall.deliver_what_is_ready()
-
-    def report(self, errors: Mapping[int, Exception] | None = None) -> None:
-        """For when its caller is done with it. Only the first time counts."""
-        began, self.began = self.began, None
-        try:
-            tally = self.target.routes.tallies[self.method]
-        except KeyError:
-            tally = self.target.routes.tallies[self.method] = self._new_tally()
-        if began is None or tally is None:
-            return
-        tally.seconds.append(seconds := self.client.counts.clock() - began)
-        if errors:
-            tally.errors.append(None)
-        if not tally.is_listed:
-            self.client.counts.note_change(tally)
-        if self.span or self.client.observers:
-            error = next(iter(errors.values())) if errors else None
-            if self.span is not None:
-                if self.is_withdrawn and error is None:
-                    self.span.set_attribute("meshcore.cancelled", True)
-                self.span.end(error)
-            sender, target, kind = self.sender, self.target, type(error) if error else None
-            request = self.MODE, self.method, self.id, time.monotonic() - seconds
-            event = SentEvent(sender.id, sender.name, target.spec, target.ranks, *request, kind)
-            for observer in self.client.observers:
-                observer.sent(event)
-
-    @property
-    def _is_users(self) -> bool:
-        return self.target.spec.supervisor is not None and self.method != IN_ACTOR
-
-    def _new_tally(self) -> Tally | None:
-        spec = self.target.spec
-        return Tally(spec.scope, CLIENT, spec.endpoint(self.method)) if self._is_users else None
-
-    def _join_trace(self) -> None:
-        spans, endpoint = self.client.spans, self.target.spec.endpoint(self.method)
-        if self.IS_REPORTED:
-            mode, ranks = self.MODE.name.lower(), len(self.target.ranks)
-            self.span = spans.start_call(endpoint, {"meshcore.mode": mode, "meshcore.ranks": ranks})
-        self.trace = self.span.trace if self.span else spans.current()
 
     async def _wait_for_room(self) -> None:
         wait = self.client.waits.watch(self.sender, self)
