@@ -92,6 +92,8 @@ def megabytes_of(node):
 
 async def measure(ranks, hosts):
     returned, options = [], {"launcher": Local(hosts), "on_failure": lambda failure: None}
+    if ranks <= meshcore.Config().fanout:  # or they would be sent to directly, as no leaf can be
+        options["config"] = meshcore.Config(fanout=hosts)
     async with meshcore.open_node() as node:
         before = (meter := Meter(node)).read()
         async with meshcore.open_procs(ranks, on_undeliverable=returned.append, **options) as procs:
