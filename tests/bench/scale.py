@@ -92,7 +92,7 @@ def megabytes_of(node):
 
 async def measure(ranks, hosts):
     returned, options = [], {"launcher": Local(hosts), "on_failure": lambda failure: None}
-    if ranks <= meshcore.Config().fanout:  # or they would be sent to directly, as no leaf can be
+    if ranks <= meshcore.Config().fanout:  # or they would be sent to directly
         options["config"] = meshcore.Config(fanout=hosts)
     async with meshcore.open_node() as node:
         before = (meter := Meter(node)).read()
@@ -134,10 +134,10 @@ def main():
     parser.add_argument("--per-host", type=int, default=PER_HOST)
     options = parser.parse_args()
     _world._COLLECT_EVERY = math.inf  # one heap has every process's objects
-    if not options.whole:
-        agent.Workers = leaves.Leaves
     small = simulate(measure, 4, 2, seed=0).result[0].median("call")[2]
     print(f"a call on 4 ranks, on 2 hosts: {small:.2f} ms")
+    if not options.whole:
+        agent.Workers = leaves.Leaves
     for ranks in options.sizes:
         began, hosts = time.perf_counter(), ranks // options.per_host
         meter, memory = simulate(measure, ranks, hosts, seed=0).result
