@@ -54,6 +54,11 @@ class RankSet:
         few, many = (self, other) if len(self.bounds) < len(other.bounds) else (other, self)
         return RankSet([bound for run in few.runs() for bound in many.within(*run).bounds])
 
+    def __sub__(self, other: "RankSet") -> "RankSet":
+        rest = self.copy()
+        rest.take(other)
+        return rest
+
     def __ior__(self, other: "RankSet") -> Self:
         for start, stop in other.runs():
             self._set(start, stop, True)

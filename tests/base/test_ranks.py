@@ -18,6 +18,7 @@ def test_a_rank_set_behaves_as_a_set(a, b, start, stop):
     ours, theirs = RankSet.of(a), RankSet.of(b)
     assert (len(ours), bool(ours), start in ours) == (len(a), bool(a), start in a)
     assert is_exactly(ours & theirs, a & b)
+    assert is_exactly(ours - theirs, a - b)
     assert is_exactly(ours.within(start, stop), a & set(range(start, stop)))
     ours |= theirs
     assert is_exactly(ours, a | b)

@@ -113,9 +113,7 @@ class Group:
             self._list(route)
 
     def _singles(self) -> RankSet:
-        procs = self.extent.procs.copy()
-        procs -= self.routes.grouped & procs
-        return procs
+        return self.extent.procs - self.routes.grouped
 
     def _list(self, route: Route) -> None:
         if route not in self._listed:

@@ -8,6 +8,7 @@ which passes them on to its own sink, and the last is a file.
 
 import contextlib
 import errno
+import functools
 import os
 import time
 import zlib
@@ -22,6 +23,7 @@ from meshcore._actors.model.messages import Traced
 from meshcore._actors.model.observers import HandledEvent, Observer, SentEvent
 from meshcore._actors.wire.association import Association
 from meshcore._actors.wire.dispatcher import Dispatcher
+from meshcore._actors.wire.lossy import LossySender
 from meshcore._base.address import NodeRef
 from meshcore._base.errors import InvalidValue
 from meshcore._base.loop import Notifier, logger, start_protected
@@ -29,7 +31,6 @@ from meshcore._base.system import fcntl
 from meshcore._protocol.frames import Bytes
 
 _PERIOD, _BATCH = 0.1, 4096
-_MAX_BACKLOG = 64 << 20
 _END = b"\n]}\n"
 
 
@@ -201,14 +202,5 @@ def _quietly(fn: Callable[..., object], *args: object) -> None:
 
 @contextlib.contextmanager
 def _relay(dispatcher: Dispatcher, to: NodeRef) -> Iterator[Callable[[Bytes], None]]:
-    has_warned = False
-
-    def send(events: Bytes) -> None:
-        nonlocal has_warned
-        if (association := dispatcher.association(to)).peer.session.backlog < _MAX_BACKLOG:
-            association.send(Traced(), events)
-        elif not has_warned:
-            has_warned = True
-            logger.warning("the trace will have gaps, since its writer is too busy to take it in")
-
-    yield send
+    warning = "the trace will have gaps, since its writer is too busy to take it in"
+    yield functools.partial(LossySender(dispatcher, Traced(), warning).send, to)

@@ -24,13 +24,14 @@ from meshcore._actors.telemetry.records import CLIENT, SERVER, Record, describe_
 from meshcore._actors.wire.association import Association
 from meshcore._actors.wire.dispatcher import Dispatcher
 from meshcore._actors.wire.guard import LoopGuard
+from meshcore._actors.wire.lossy import LossySender
 from meshcore._base.address import NodeRef
-from meshcore._base.loop import logger, start_protected
+from meshcore._base.loop import start_protected
 from meshcore._delivery.remoting import Remoting
 from meshcore._protocol.frames import Bytes
 
 _PERIOD = 0.1
-_MAX_BACKLOG = 64 << 20
+_GAPS = "traces will have gaps, since the owner is too busy to take spans in"
 _SAMPLED = 1
 _ids = random.SystemRandom()  # forks must differ, and the program's own generator is left alone
 
@@ -66,10 +67,10 @@ class NodeSpans:
         self.is_on = False
         self._remoting = remoting
         self._call_soon = guard.call_soon
-        self._dispatcher = dispatcher
+        self._sender = LossySender(dispatcher, EndedSpans(), _GAPS)
         self._owner = owner
         self._ended: deque[Record] = deque()
-        self._is_due = self._has_warned = False
+        self._is_due = False
         dispatcher.on(EndedSpans, self._on_ended)
 
     def look_for_provider(self) -> None:
@@ -153,11 +154,5 @@ class NodeSpans:
             self._pass_on(body)
 
     def _pass_on(self, records: Bytes) -> None:
-        if self._owner is None:  # the trace is another program's
-            return
-        association = self._dispatcher.association(self._owner)
-        if association.peer.session.backlog < _MAX_BACKLOG:
-            association.send(EndedSpans(), records)
-        elif not self._has_warned:
-            self._has_warned = True
-            logger.warning("traces will have gaps, since the owner is too busy to take spans in")
+        if self._owner is not None:  # or else the trace is another program's
+            self._sender.send(self._owner, records)

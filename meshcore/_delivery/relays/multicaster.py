@@ -230,8 +230,7 @@ class Multicaster:
         while (self._unconfirmed or self._questions) and not self.membership.ending:
             seen, oldest, newest = RankSet(), [], self._number
             for sent in self._unconfirmed.values():
-                ranks = sent.missing.copy()
-                ranks -= seen
+                ranks = sent.missing - seen
                 seen |= ranks
                 oldest.append((sent, ranks))
             await sleep_awake(self._remoting.config.host_timeout / 10, steps=4)
