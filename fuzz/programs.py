@@ -226,19 +226,26 @@ def pick(chance, mesh):
     return mesh[part], tuple(range(len(mesh))[part])
 
 
+def choose_sends(chance, mesh, steps):
+    if chance.random() < 0.15:  # one rank is held up, so that its window fills before the others'
+        slow = chance.randrange(len(mesh))
+        yield mesh[slow], (slow,), "cast", "serial", 0.5
+        yield from [(mesh, tuple(range(len(mesh))), "cast", "serial", 0)] * (steps - 1)
+        return
+    kinds = ["cast"] * 5 + ["call"] * 2 + ["impatient call", "stream", "start"]
+    methods = sorted({"serial", "overlapping", "serial_too"} & {*mesh._view.spec.endpoints})
+    for _ in range(steps):
+        yield *pick(chance, mesh), *map(chance.choice, [kinds, methods, [0, 0, 0, 0.5]])
+
+
 async def act(name, mesh, plan, chance, steps):
     """One task's worth of sends, in order."""
     history, unflushed, started = History.current, [], []
-    for _ in range(steps):
-        target, ranks = pick(chance, mesh)
-        kind = chance.choice(["cast"] * 5 + ["call"] * 2 + ["impatient call", "stream", "start"])
-        method = chance.choice(
-            sorted({"serial", "overlapping", "serial_too"} & {*mesh._view.spec.endpoints})
-        )
+    for target, ranks, kind, method, seconds in choose_sends(chance, mesh, steps):
         message = Message(history.tick(), name, ranks, kind, history.tick())
         history.messages[message.id] = message
         padding = make_padding(chance, message.id)
-        args = (message.id, chance.choice([0, 0, 0, 0.5]), padding)
+        args = (message.id, seconds, padding)
         overwrite_soon(padding)
         if kind == "cast":
             await target.cast(method, *args)

@@ -24,8 +24,9 @@ class _Thread:
         self.changed = Notifier()
         self._world = world
         self._fn = fn
-        self._go = threading.Semaphore(0)
-        self._stopped = threading.Semaphore(0)
+        self._go, self._stopped = threading.Lock(), threading.Lock()  # each is released in turn
+        self._go.acquire()
+        self._stopped.acquire()
         self._finished = False
         self._doomed = False
         self._thread = threading.Thread(target=self._main, name=name, daemon=True)

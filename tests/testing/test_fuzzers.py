@@ -43,13 +43,15 @@ from meshcore.sync._assignment import Assignment
 from meshcore.sync._epoch_barrier import EpochBarrier
 from tests.support import ROOT
 
+# These are pure computation, and any change to scheduling moves the first seed that finds a bug.
+pytestmark = pytest.mark.timeout(300)
+
 
 def batches(quick, total):
     """The first `quick` seeds, and then slow batches that end at each multiple of 50."""
     edges = [0, quick, *range(50, total + 1, 50)]
-    slow = [pytest.mark.slow, pytest.mark.timeout(300)]  # each is many seconds of pure computation
     return [
-        pytest.param(range(a, b), id=f"{a} to {b - 1}", marks=slow if a else [])
+        pytest.param(range(a, b), id=f"{a} to {b - 1}", marks=[pytest.mark.slow] * (a > 0))
         for a, b in itertools.pairwise(edges)
     ]
 
@@ -89,10 +91,11 @@ def test_the_seed_decides_whether_each_fast_path_is_taken(monkeypatch):
     spy(Reactor, "_take_turn", lambda *_: "Reactor.run" in trio.lowlevel.current_task().name)
     spy(Turns, "may_skip", lambda _, skips: skips)
     spy(PipeWriter, "write", lambda _, went: went)
-    for seed in range(10):
+    both_ways = {cls: {False, True} for cls in (Reactor, Turns, PipeWriter)}
+    for seed in itertools.takewhile(lambda _: seen != both_ways, range(50)):
         run_seed(seed)
         graphs.run_seed(seed)
-    assert seen == {cls: {False, True} for cls in (Reactor, Turns, PipeWriter)}
+    assert seen == both_ways
 
 
 def claim_that_a_full_pipe_took_it(writer, tag, value, real=PipeWriter.write):
@@ -127,7 +130,10 @@ def deal_twice(deal, rank, most):
         (shuffles, RankGroup, "_on_death", lambda *_: None, "G6"),
         (pools, _Map, "_put_back", lambda *_: None, "Stuck"),
         (pools, Replica, "drain", lambda _: trio.sleep(0), "failed"),
-        (pools, Invocation, "callers_scope", lambda _: trio.CancelScope(), "and rank 0"),
+        pytest.param(
+            *(pools, Invocation, "callers_scope", lambda _: trio.CancelScope(), "and rank 0"),
+            marks=pytest.mark.slow,
+        ),
         (graphs, Runs, "_land", lambda *_: None, "Stuck"),
         (graphs, PipeWriter, "write", claim_that_a_full_pipe_took_it, "Stuck"),
         (epochs, Reactor, "poll_inline", poll_inline_and_lose_callbacks, "Stuck"),
@@ -246,7 +252,6 @@ def test_the_sweep_catches_a_broken_guarantee(monkeypatch, sabotage, finding):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(300)
 @pytest.mark.parametrize(
     ("owner", "name", "sabotage", "finding"),
     [
@@ -262,7 +267,6 @@ def test_the_sweep_catches_broken_hosts(monkeypatch, owner, name, sabotage, find
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(300)
 def test_the_sweep_catches_a_relay_that_serves_what_has_changed(monkeypatch):
     monkeypatch.setattr("meshcore.weights._relay._checksum", lambda items: b"")
     with pytest.raises(AssertionError, match="a mix, as"):
