@@ -238,9 +238,12 @@ class _Map:
             heapq.heappush(self._again, (item.index, item))
 
     def _refused(self, items: list[Item], error: Exception) -> None:
-        """They could not be sent together."""
+        """They could not be sent together. One that cannot be sent at all is never a call."""
         self._batch_size = max(1, len(items) // 2)
-        self._put_back(self._finish(items, [error] * (len(items) == 1)))
+        if len(items) == 1:
+            self._sorter.add(items[0].index, error)
+        else:
+            self._put_back(items)
 
     def _failed(self, items: list[Item], error: Exception) -> None:
         self._finish(items, [error, *(copy.copy(error) for _ in items[1:])])

@@ -112,3 +112,19 @@ async def test_a_map_counts_each_item_and_each_error():
                     await anext(results)
     for table in (pool.statistics().calls, pool.statistics().handlers):
         assert (table["Divider/divide"].count, table["Divider/divide"].errors) == (200, 4)
+
+
+@simulated
+async def test_a_map_does_not_count_an_item_that_is_too_large_to_send():
+    limit, sent, refused = 1 << 16, 0, []
+    async with meshcore.open_pool(1, config=meshcore.Config(max_message_size=limit)) as pool:
+        workers, sizes = await pool.spawn(Worker), [*range(limit - 100, limit, 4), 1]
+        async with workers.map(Worker.echo, map(bytes, sizes)) as results:
+            for _ in sizes:
+                try:
+                    sent += bool(await anext(results))
+                except meshcore.SerializationError as error:
+                    refused.append(str(error))
+    assert any("Worker.echo" in error for error in refused)  # it fitted, but not in a request
+    calls = pool.statistics().calls["Worker/echo"]
+    assert (calls.count, calls.errors) == (sent, 0)
