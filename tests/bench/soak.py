@@ -1,7 +1,8 @@
 """Calls, casts, streams, loans and restarts, while workers are killed at random.
 
-Every message is accounted for after each round of two seconds. It exits with 1 if one is not, or if
-the memory, descriptors or threads of a process that lasts have grown.
+The hosts form a chain of relays, which the calls and casts to the whole mesh pass through. Every
+message is accounted for after each round of two seconds. It exits with 1 if one is not, or if the
+memory, descriptors or threads of a process that lasts have grown.
 """
 
 import argparse
@@ -29,10 +30,11 @@ ALLOWED = {"MB": 5, "descriptors": 4, "threads": 0}  # growth, from the second t
 class Member(meshcore.Actor):
     def __init__(self, ledger):
         self.ledger = os.open(ledger, os.O_WRONLY | os.O_APPEND)
+        self.rank = meshcore.current_actor().rank
 
     @meshcore.endpoint
     async def handle(self, number, payload=None):
-        os.write(self.ledger, b"%d\n" % number)
+        os.write(self.ledger, b"%d %d\n" % (number, self.rank))
         return number, payload
 
     @meshcore.endpoint
@@ -54,48 +56,57 @@ class Soak:
         self.ledger = ledger
         self.random = random.Random(seed)
         self.numbers = itertools.count()
-        self.runs = {}  # for each message of this round, how many times it may have been handled
+        self.runs = {}  # by message of this round and rank: how often it may have been handled
         self.tally = collections.Counter()
         self.shared = meshcore.shared_empty(1 << 20, "u1")
 
     def on_undeliverable(self, message):
-        assert self.runs[message.args[0]] == {1}, f"it came back twice: {message}"
-        self.runs[message.args[0]] = {0, 1} if message.maybe_ran else {0}
+        key = message.args[0], message.rank
+        assert self.runs[key] == {1}, f"it came back twice: {message}"
+        self.runs[key] = {0, 1} if message.maybe_ran else {0}
         self.tally["casts that came back"] += 1
 
-    async def call(self, one):
-        number, size = next(self.numbers), self.random.choice([0] * 30 + [1 << 20])
-        self.runs[number] = {1}
-        try:
-            answer, array = await one.call_one(Member.handle, number, np.full(size, 7, "u1"))
-        except meshcore.ActorDied as error:
-            self.runs[number] = {0} if "did not run" in str(error) else {0, 1}
-            raise
-        assert answer == number and array.sum() == 7 * size
+    def expect(self, ranks):
+        number = next(self.numbers)
+        self.runs |= {(number, rank): {1} for rank in ranks}
+        return number
 
-    async def cast(self, one):
-        self.runs[number := next(self.numbers)] = {1}
-        await one.cast(Member.handle, number)
+    async def call(self, mesh, ranks):
+        number, size = self.expect(ranks), self.random.choice([0] * 30 + [1 << 20])
+        outcomes = await mesh.try_call(Member.handle, number, np.full(size, 7, "u1"))
+        for rank, outcome in zip(ranks, outcomes, strict=True):
+            if isinstance(outcome, meshcore.ActorDied):
+                self.runs[number, rank] = {0} if "did not run" in str(outcome) else {0, 1}
+                self.tally["calls that met a death"] += 1
+            else:
+                assert outcome[0] == number and outcome[1].sum() == 7 * size
 
-    async def stream(self, one):
+    async def cast(self, mesh, ranks):
+        await mesh.cast(Member.handle, self.expect(ranks))
+
+    async def stream(self, one, ranks):
         expected = itertools.count()
         async with one.stream_one(Member.count, 50) as items:
             async for item in items:
                 assert item == next(expected)
         assert next(expected) == 50
 
-    async def loan(self, one):
+    async def loan(self, one, ranks):
         self.shared[:] = value = self.random.randrange(256)
         async with meshcore.lend(self.shared) as loan:
             assert await one.call_one(Member.add_up, loan) == value << 20
 
     async def keep_doing(self, operation, mesh, until):
         while anyio.current_time() < until:
-            self.tally[f"{operation.__name__}s"] += 1
+            name, rank = f"{operation.__name__}s", self.random.randrange(RANKS)
+            part = slice(rank, rank + 1)
+            if name in ("calls", "casts") and self.random.random() < 0.3:
+                name, part = f"{name} to all", slice(None)
+            self.tally[name] += 1
             try:
-                await operation(mesh[self.random.randrange(RANKS)])
+                await operation(mesh[part], range(RANKS)[part])
             except meshcore.ActorDied:
-                self.tally[f"{operation.__name__}s that met a death"] += 1
+                self.tally[f"{name} that met a death"] += 1
 
     async def do_harm(self, procs, mesh):
         await anyio.sleep(self.random.uniform(0, ROUND / 2))
@@ -115,7 +126,8 @@ class Soak:
                     group.start_soon(self.keep_doing, operation, mesh, until)
                 group.start_soon(self.do_harm, procs, mesh)
             await mesh.flush()
-        handled = collections.Counter(map(int, self.ledger.read_bytes().split()))
+        lines = self.ledger.read_bytes().splitlines()
+        handled = collections.Counter(tuple(map(int, line.split())) for line in lines)
         wrong = {
             n: handled[n] for n in {*handled, *self.runs} if handled[n] not in self.runs.get(n, ())
         }
@@ -167,7 +179,8 @@ async def main(options, ledger):
     soak, samples = Soak(ledger, options.seed), collections.defaultdict(list)
     async with meshcore.open_procs(
         RANKS,
-        launcher=Local(2),
+        launcher=Local(RANKS),
+        config=meshcore.Config(fanout=1),
         on_failure=meshcore.Restart(limit=100, within=1),
         on_undeliverable=soak.on_undeliverable,
     ) as procs:
