@@ -9,6 +9,7 @@ import pytest
 import meshcore
 from meshcore import Config, UsageError
 from meshcore.launch import Local
+from meshcore.testing import current_simulation
 from tests.support import Worker, until
 
 pytestmark = pytest.mark.anyio
@@ -110,6 +111,28 @@ async def test_a_full_disk_ends_the_trace_and_not_the_job(caplog):
         await until(lambda: "No space left" in caplog.text)
         assert await mesh.call_one(Worker.echo, 1) == 1
     assert len(caplog.records) == 1
+
+
+@pytest.mark.simulate(seeds=3)
+async def test_a_writer_that_falls_behind_gets_a_gap_and_one_warning(tmp_path, caplog, monkeypatch):
+    async def keep_busy(self):
+        for _ in range(300):
+            await meshcore.current_actor().mesh.call(Worker.echo, 1)
+            await anyio.sleep(0.01)
+
+    monkeypatch.setattr("meshcore._actors.wire.lossy._MAX_BACKLOG", 5000)
+    config = Config(trace=(path := tmp_path / "t"))
+    async with meshcore.open_procs(2, launcher=Local(2), config=config) as procs:
+        mesh = await procs[1].spawn(Worker)
+        reply = await mesh.start_one(Worker.beside, keep_busy)
+        await anyio.sleep(0.1)
+        current_simulation().partition(mesh, 3)
+        await reply.result()
+        await anyio.sleep(3)
+        await mesh.call(Worker.pid)
+    names = collections.Counter(it["name"] for it in read(path))
+    assert 0 < names["Worker.echo"] < 300 and names["Worker.pid"] == 1
+    assert caplog.text.count("the trace will have gaps") == 1
 
 
 @pytest.mark.parametrize("path", [True, "", "a\0b", b"x"])

@@ -27,20 +27,21 @@ from meshcore._actors.client.groups import Group, GroupCall
 from meshcore._actors.client.holding import Collective
 from meshcore._actors.client.merging import Merged
 from meshcore._actors.client.reporting import Reporting
+from meshcore._actors.client.room import Ahead, describe_wait_for_room, edges_for_room, ranks_ahead
 from meshcore._actors.client.routes import Route, SendWindow
 from meshcore._actors.client.subcalls import Part, SubCall, describe_subcalls, edges_of
+from meshcore._actors.client.transmission import multicast, send_to_each
 from meshcore._actors.endpoints import IN_ACTOR
 from meshcore._actors.model.context import contexts_var, priority_var
 from meshcore._actors.model.counts import RETURNS
 from meshcore._actors.model.messages import (
-    Awaits,
     Cancel,
     Mode,
     Request,
     name_of_argument,
 )
 from meshcore._actors.model.waits import Edge, WaitKind
-from meshcore._actors.wire.payloads import InboundPayload, is_bare
+from meshcore._actors.wire.payloads import InboundPayload
 from meshcore._base.alike import describe_failures
 from meshcore._base.errors import (
     ActorDied,
@@ -52,8 +53,7 @@ from meshcore._base.errors import (
 )
 from meshcore._base.loop import Notifier
 from meshcore._base.ranks import RankSet
-from meshcore._base.waits import Awaited, Waiting
-from meshcore._codec.values import Payload
+from meshcore._base.waits import Waiting
 from meshcore._delivery.relays.node import Dispatch
 from meshcore._memory.parts import Staged, share_a_block
 from meshcore._protocol.window import Window
@@ -217,15 +217,18 @@ class ClientCall(Reporting):
         if self.target.is_many or not live:
             self._commit_many(live, dead)
         else:
-            self.dispatch = self._send_to(subcall, self._request(), self.payloads[0])
-            self.payloads[0].attachments = ()  # the receiver holds its ports now
+            assert association is not None
+            request, payload, bulk = self._request(), self.payloads[0], routes.spec.bulk
+            transfers = client.payloads.send(association, request, payload, bulk, self.may_write)
+            self.dispatch = Dispatch([association.peer], transfers)
+            payload.attachments = ()  # the receiver holds its ports now
             self.committed(live)
 
     def _commit_many(self, live: list[SubCall], dead: list[SubCall]) -> None:
         if self.target.spec.has_collectives and self._is_collective():
             self.collective = Collective(self.target, self.id)
         together = self._merge_group(self.group, live) if self.group else None
-        self.dispatch = self._transmit(live, together)
+        self.dispatch = self._transmit(live)
         for payload in self.payloads:
             payload.attachments = ()
         self.committed([together] if together else live)
@@ -314,32 +317,15 @@ class ClientCall(Reporting):
         group.leave()
         return together
 
-    def _transmit(self, subcalls: list[SubCall], together: GroupCall | None) -> Dispatch:
-        routes, request = self.target.routes, self._request()
-        if together is None and (len(self.payloads) > 1 or len(subcalls) < 2):
-            each = [
-                self._send_to(subcall, request, self.payloads[subcall.index % len(self.payloads)])
-                for subcall in subcalls
-            ]
-            transfers = [transfer for dispatch in each for transfer in dispatch.transfers]
-            return Dispatch([dispatch.first_hops[0] for dispatch in each], transfers)
-        to = {each.route.proc: each.association for each in subcalls if each.association}
-        payload, others = self.payloads[0], together.together if together else None
-        if together is None and self.MODE is not Mode.STREAM and self.target.is_relayed:
-            handle = self.client.responses.handle
-            self.merged = Merged(handle, subcalls, wants_answers=self.WANTS_ANSWERS)
-        elif together and not is_bare(payload):
-            to, others = to | together.associations(), None
-        return self.client.payloads.multicast(
-            routes.membership, to, request, payload, routes.spec.bulk, self.merged, others
-        )
-
-    def _send_to(self, subcall: SubCall, request: Request, payload: Payload) -> Dispatch:
-        to, bulk = subcall.association, subcall.route.routes.spec.bulk
-        assert to is not None
-        return Dispatch(
-            [to.peer], self.client.payloads.send(to, request, payload, bulk, self.may_write)
-        )
+    def _transmit(self, subcalls: list[SubCall]) -> Dispatch:
+        target, request, payloads = self.target, self._request(), self.payloads
+        if self.merged is None:
+            if len(payloads) > 1 or len(subcalls) < 2:
+                return send_to_each(target, subcalls, request, payloads, self.may_write)
+            if self.MODE is not Mode.STREAM and target.is_relayed:
+                handle = self.client.responses.handle
+                self.merged = Merged(handle, subcalls, wants_answers=self.WANTS_ANSWERS)
+        return multicast(target, subcalls, request, payloads[0], self.merged)
 
     # Outcomes
 
@@ -445,39 +431,20 @@ class ClientCall(Reporting):
 
     def edges(self) -> Iterator[Edge]:
         if self.id:
-            yield from edges_of(self.parts, "answer")
-            return
-        spec = self.target.spec
-        for route, window in self._windows_ahead():
-            if window.shut and route.held and spec.supervisor:
-                sentence = f"waits for the restart of {route.label}, to send it {self.method}"
-                yield Edge(spec.supervisor.home, Awaits.RESTART, spec.id, 0, route.proc, sentence)
-            elif route.association is not None and not (window.shut or window.fits(self.size)):
-                sentence = f"waits for room to send {self.method} to {route.label}"
-                yield Edge(
-                    route.association.ref, Awaits.HANDLER, spec.id, 0, window.count, sentence
-                )
-
-    def _windows_ahead(self) -> Iterator[tuple[Route, Window]]:
-        for window in self.windows[self.queue.position_of(self) :]:
-            if isinstance(window, SendWindow):
-                yield window.route, window
-            elif self.group is not None:
-                yield from ((route, window) for route in self.group.laggards())
+            return edges_of(self.parts, "answer")
+        return edges_for_room(self._ahead(), self.method, self.size)
 
     def interrupt(self, error: Exception) -> None:
         self.interruption = error
         self.changed.notify()
 
+    def _ahead(self) -> Ahead:
+        return ranks_ahead(self.windows[self.queue.position_of(self) :], self.group)
+
     def _describe_wait(self) -> Waiting | None:
         if self.id:
             return describe_subcalls(self.parts)
-        if not (ahead := self.is_ready and next(self._windows_ahead(), None)):
-            return None
-        route, _ = ahead
-        what = "room at" if route.association and not route.held else "the start of"
-        on = [Awaited(route.spec.id, route.association.ref.id)] if route.association else []
-        return Waiting(f"waits for {what} {route.label}, to send it {self.method}", on)
+        return describe_wait_for_room(self._ahead(), self.method) if self.is_ready else None
 
 
 def _check_keywords(method: str, keywords: Iterable[str]) -> None:

@@ -61,10 +61,6 @@ class Outstanding(NamedTuple):
     association: Association | None
     is_queued: bool
 
-    @property
-    def who(self) -> str:
-        return self.route.describe(self.association.ref if self.association else None)
-
 
 class Part(Protocol):
     """A subcall, or what stands for those of a group."""

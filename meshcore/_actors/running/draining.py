@@ -72,7 +72,8 @@ class Drain:
             supervisor = cast.routes.spec.supervisor
             if supervisor and supervisor.id == self._supervisor:  # any other outlives the block
                 for each in first_at_each_rank([cast]):
-                    return f"{cast.call.method} from {sender.name} to {each.who}"
+                    who = each.route.describe(each.association.ref if each.association else None)
+                    return f"{cast.call.method} from {sender.name} to {who}"
         for call in self._received:
             request = call.request
             return f"{request.method} from {request.sender_name} to {self._names[request.actor]}"

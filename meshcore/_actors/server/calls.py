@@ -83,9 +83,8 @@ class ServerCall:
         self._table = table
         self._inbound = inbound
         self._owner = owner
-        self.items: tuple[int, bool] | None = (
-            None  # a driver's: how many ran well, and if one did not
-        )
+        # A driver's: how many ran well, and whether one did not.
+        self.items: tuple[int, bool] | None = None
         self._path: ReturnPath | None = None
         if request.mode is Mode.STREAM:
             self.window = StreamWindow(request, association.ref)
@@ -129,20 +128,11 @@ class ServerCall:
 
     def reply(self, payload: Payload) -> None:
         if self._settle():
-            self.association.before_outcome(id := self.request.id)
-            if self._path is None:
-                self._payloads.send(self.association, Result(id), payload)
-            else:
-                self._payloads.answer(self.association, self._path, Result(id), payload)
+            self._answer(Result(self.request.id), payload)
 
     def raise_(self, error: BaseException, where: str) -> None:
         if self._settle():
-            payload = self._payloads.pack_error(error, where)
-            self.association.before_outcome(id := self.request.id)
-            if self._path is None:
-                self._payloads.send(self.association, Raised(id), payload)
-            else:
-                self._payloads.answer(self.association, self._path, Raised(id), payload)
+            self._answer(Raised(self.request.id), self._payloads.pack_error(error, where))
 
     def refuse(self, reason: str, retryability: Retryability, *, maybe_ran: bool = False) -> None:
         if self._settle():
@@ -153,6 +143,13 @@ class ServerCall:
     def done(self, *, more_to_come: bool = False) -> None:
         if self._settle():
             (self._path or self.association).note_done(self.request.id, more_to_come=more_to_come)
+
+    def _answer(self, head: Result | Raised, payload: Payload) -> None:
+        self.association.before_outcome(self.request.id)
+        if self._path is None:
+            self._payloads.send(self.association, head, payload)
+        else:
+            self._payloads.answer(self.association, self._path, head, payload)
 
     def _settle(self) -> bool:
         """Whether this is the first to."""

@@ -12,7 +12,7 @@ concurrent handler has a task of its own.
 import contextlib
 import contextvars
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 import anyio
@@ -27,15 +27,14 @@ from meshcore._actors.endpoints import (
     UnhandledDeadLetter,
 )
 from meshcore._actors.model.context import Current, Identity, actor_var, priority
-from meshcore._actors.model.counts import SERVER, Tally
-from meshcore._actors.model.messages import MeshSpec, Mode, Ref, Request, Trace
-from meshcore._actors.model.observers import HandledEvent
+from meshcore._actors.model.messages import MeshSpec, Mode, Ref, Request
 from meshcore._actors.model.states import ExitReason
 from meshcore._actors.portals.threads import ActorThread
 from meshcore._actors.server.calls import ServerCall, is_users
 from meshcore._actors.server.invoker import Invoker
 from meshcore._actors.server.mailbox import Limiter, Mailbox
 from meshcore._actors.server.permits import SerialPermit
+from meshcore._actors.server.reporting import Reporter
 from meshcore._actors.server.server import Server
 from meshcore._actors.server.slots import Slots
 from meshcore._actors.server.status import HandlerStatus
@@ -107,10 +106,7 @@ class Handlers:
         self._owner = owner
         self._endpoints = {**spec.endpoints, IN_ACTOR: _IN_ACTOR}
         self._clock = server.counts.clock
-        self._tallies = {
-            name: Tally(spec.scope, SERVER, spec.endpoint(name))
-            for name in (spec.endpoints if spec.supervisor else ())
-        }
+        self._reporter = Reporter(server, spec, identity.name)
         self._mailbox = Mailbox()
         self.slots = Slots(self._mailbox)
         self._serial = Limiter(self._launch_serial)
@@ -332,26 +328,6 @@ class Handlers:
             self._is_watched = True
             self._context.run(start_protected, self._group, watch)
 
-    def _note_end(self, call: ServerCall, seconds: float, has_failed: bool) -> None:
-        self._status.note_end(call)
-        tally = self._tallies.get(call.request.method)
-        if tally is None or call.request.mode is Mode.RESERVE:
-            return
-        if call.items is None:
-            tally.seconds.append(seconds)
-        else:
-            count, has_failed = sum(call.items), call.items[1]
-            tally.seconds += [seconds / max(count, 1)] * count
-        if has_failed:
-            tally.errors.append(None)
-        if not tally.is_listed:
-            self._server.counts.note_change(tally)
-        if self._server.observers:
-            names = self._spec.name, self._identity.name
-            event = HandledEvent(call.request, call.association.ref, *names, call.began)
-            for observer in self._server.observers:
-                observer.handled(event)
-
     def _is_drained(self) -> bool:
         return (
             self._draining
@@ -387,7 +363,8 @@ class Handlers:
             elif self._held and not await self._may_start(call):
                 pass
             elif call.request.priority or call.request.trace:
-                with self._surroundings(call):
+                right = priority() if call.request.priority else contextlib.nullcontext()
+                with right, self._reporter.tracing(call):
                     await self._invoker.invoke(call)
             else:
                 await self._invoker.invoke(call)
@@ -399,25 +376,13 @@ class Handlers:
             if not self._absorb(call, raised, scope):
                 raise
         finally:
-            self._note_end(call, self._clock() - began, has_failed)
+            self._status.note_end(call)
+            self._reporter.report(call, self._clock() - began, has_failed)
         if call.limiter is self._serial:
             self._is_context_stale = has_changed(context)
         if not call.is_settled:
             call.done(more_to_come=call.sender in self._mailbox.queues)
         self._finish(call)
-
-    @contextlib.contextmanager
-    def _surroundings(self, call: ServerCall) -> Iterator[None]:
-        def begin_span(parent: Trace) -> None:
-            name, who = self._spec.endpoint(request.method), self._identity.name
-            attributes = {"meshcore.mode": request.mode.name.lower(), "meshcore.actor": who}
-            stack.enter_context(self._server.spans.handling(name, attributes, parent))
-
-        request, call.begin_span = call.request, begin_span
-        with contextlib.ExitStack() as stack:
-            if request.priority:
-                stack.enter_context(priority())
-            yield
 
     def _hold(self, call: ServerCall, how: str) -> None:
         self._server.holds.add(call, self._owner.description, how)
