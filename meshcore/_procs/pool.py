@@ -188,6 +188,7 @@ class ProcPool:
         hung_after = policy.hung_after if isinstance(policy, Restart) else None
         chosen = {rank: agents.at(rank) for rank in procs}  # as those that the GPUs are asked of
         environments = await self._environments.work_out(procs, is_whole=not self._running)
+        await anyio.lowlevel.checkpoint_if_cancelled()  # or nothing may be left to stop them
         orders: dict[RemoteAgent, list[messages.NewWorker]] = {}
         for rank, env in environments.items():
             self._incarnations[rank] = self._incarnations.get(rank, -1) + 1

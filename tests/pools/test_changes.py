@@ -454,3 +454,16 @@ async def test_a_reserved_slot_waits_for_its_requests_large_data():
         large = (Model.run, note, "large", bytearray(300_000))
         await callers[0].call_one(Model.run, lambda _: models.call_one(*large))
     assert events == ["large", "small"]
+
+
+@pytest.mark.simulate(seeds=5)
+async def test_a_pool_that_is_cancelled_at_any_step_of_a_restart_ends():  # G1, G6
+    for steps in range(40):
+        with trio.CancelScope() as scope:
+            async with meshcore.open_pool(1, env=torch_env(), on_failure=Restart()) as pool:
+                current_simulation().kill((await pool.spawn(Model))[0])
+                for _ in range(steps):
+                    await trio.lowlevel.checkpoint()
+                scope.cancel()
+                await trio.sleep_forever()
+        assert scope.cancelled_caught
