@@ -159,7 +159,7 @@ def run_seed(seed):
     record = Record.current = Record(chance)
     faults = Faults(delay=chance.random() / 2, split_read=0.2, reset=chance.choice([0, 0.01]))
     with mock.patch.object(_roll_call, "FEWEST_PARTIES", chance.choice([1, 65])):
-        simulate(main, chance, seed=seed, faults=faults)
+        simulate(main, chance, seed=seed, faults=faults, shrink=False)
     check(record)
     passed = sum(len(ranks) == record.size for ranks in record.passed.values())
     return {"epochs passed": passed, "epochs broken": len(set(map(str, record.errors)))}

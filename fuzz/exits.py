@@ -103,7 +103,7 @@ def run_seed(seed):
     faults = Faults(delay=chance.random() / 2, reset=chance.choice([0, 0.01]))
     tally = collections.Counter({"blocks left whole": 0, "blocks cut short": 0})
     try:
-        simulate(main, chance, mischief, seed=seed, faults=faults)
+        simulate(main, chance, mischief, seed=seed, faults=faults, shrink=False)
     except meshcore.SupervisionError as error:
         assert mischief, f"a block that was making progress raised: {error}"
         tally["blocks cut short"] += 1

@@ -140,7 +140,7 @@ def run_seed(seed):
     chance = random.Random(seed)
     record = Record.current = Record(chance)
     faults = Faults(delay=chance.random() / 2, split_read=0.2, reset=chance.choice([0, 0.01]))
-    simulate(main, chance, seed=seed, faults=faults)
+    simulate(main, chance, seed=seed, faults=faults, shrink=False)
     judge(record)
     failed = sum(isinstance(outcome, Exception) for outcome in record.outcomes.values())
     return {"graph runs passed": len(record.outcomes) - failed, "graph runs failed": failed}

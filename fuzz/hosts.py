@@ -166,7 +166,7 @@ def run_seed(seed):
             mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="0,1,2,3"),
             contextlib.redirect_stderr(io.StringIO()) as output,
         ):
-            simulate(main, seed=seed, faults=faults)
+            simulate(main, seed=seed, faults=faults, shrink=False)
     except* SupervisionError as errors:
         assert ledger.losses > ledger.spares, f"it had a spare, and yet: {errors.exceptions}"
         assert all("host" in str(it) or "mesh" in str(it) for it in errors.exceptions), errors

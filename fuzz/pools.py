@@ -268,7 +268,7 @@ def run_seed(seed):
     )
     if ledger.trouble == "poison":  # a last try is safe only while its slot's lease lasts
         faults = Faults(delay=faults.delay, longest_delay=0.005)
-    simulate(main, seed=seed, faults=faults)
+    simulate(main, seed=seed, faults=faults, shrink=False)
     assert not ledger.faults, ledger.faults
     for (incarnation, rank), order in list(ledger.orders.items()):
         leaders = ledger.orders[incarnation, 0]

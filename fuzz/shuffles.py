@@ -115,5 +115,5 @@ async def main(chance, tally):
 def run_seed(seed):
     chance, tally = random.Random(seed), collections.Counter()
     faults = Faults(delay=chance.random() / 2, split_read=0.2, reset=chance.choice([0, 0.01]))
-    simulate(main, chance, tally, seed=seed, faults=faults)
+    simulate(main, chance, tally, seed=seed, faults=faults, shrink=False)
     return {what: tally[what] for what in ("shuffles passed", "shuffles broken")}

@@ -32,7 +32,7 @@ def run_seed(seed):
     plan = programs.Plan.generate(random.Random(seed))
     history = programs.History.begin()
     with contextlib.redirect_stderr(io.StringIO()) as output:
-        run = simulate(programs.main, plan, seed=seed, faults=plan.faults)
+        run = simulate(programs.main, plan, seed=seed, faults=plan.faults, shrink=False)
     assert "Traceback" not in output.getvalue(), f"G9: a process crashed:\n{output.getvalue()}"
     invariants.check(plan, history)
     return run, history

@@ -151,7 +151,7 @@ def run_seed(seed):
         mock.patch.object(_relay, "_BLOCK", 512),
         contextlib.redirect_stderr(io.StringIO()) as output,
     ):
-        simulate(main, seed=seed, faults=faults)
+        simulate(main, seed=seed, faults=faults, shrink=False)
     assert "Traceback" not in output.getvalue(), f"G9: a process crashed:\n{output.getvalue()}"
     assert not ledger.faults, ledger.faults
     return ledger.tally

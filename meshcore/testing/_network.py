@@ -14,6 +14,7 @@ import trio
 from meshcore._base.address import Address, TcpAddress
 from meshcore._base.loop import Notifier
 from meshcore.abc import Connection, Listener, Network, Selector
+from meshcore.testing._faults import Fault
 from meshcore.testing._world import World
 
 BUFFER = 64 << 10  # in each direction, counting what is on its way
@@ -90,9 +91,9 @@ class End(Connection):
             return None
         if not self._arrived and self._broken:
             raise _error(errno.ECONNRESET)
-        size, world = min(len(self._arrived), most), self.network.fabric.world
-        if size > 1 and (self.network.splits_reads or world.chance(world.faults.split_read)):
-            size = world.random.randrange(1, size)
+        size, network = min(len(self._arrived), most), self.network
+        if size > 1 and (network.splits_reads or network.strike("split_read")):
+            size = network.fabric.world.random.randrange(1, size)
         data = bytes(self._arrived[:size])
         del self._arrived[:size]
         self._used -= size
@@ -110,10 +111,10 @@ class End(Connection):
         if size:
             world.record(b"w", size)
             delay = max(network.latency, other.network.latency)
-            if world.chance(world.faults.delay):
-                delay += world.random.uniform(0, world.faults.longest_delay)
+            if fault := network.strike("delay"):
+                delay += fault.seconds
             other._expect(bytes(data[:size]), delay)
-            if world.chance(world.faults.reset):
+            if network.strike("reset"):
                 world.soon(self.reset)
             network.fabric.on_write(network)
         return size
@@ -229,8 +230,9 @@ class _SimSelector(Selector):
 class SimNetwork(Network):
     """One process's view. Once it is dead, nothing that it does has any effect."""
 
-    def __init__(self, fabric: Fabric, host: str) -> None:
+    def __init__(self, fabric: Fabric, host: str, process: str = "the program") -> None:
         self.fabric = fabric
+        self._process = process
         self.host = host
         self.ends: dict[End, None] = {}
         self.listeners: dict[SimListener, bool] = {}
@@ -242,6 +244,9 @@ class SimNetwork(Network):
     @property
     def is_frozen(self) -> bool:
         return self._dead or self._paused_until > self.fabric.world.now()
+
+    def strike(self, kind: str) -> Fault | None:
+        return self.fabric.world.faults.strike(kind, self._process)
 
     def pause(self, seconds: float) -> None:
         world = self.fabric.world

@@ -59,16 +59,25 @@ class Machine:
             self.longest_timeout = max(self.longest_timeout, seconds)
 
     def _on_write(self, network: SimNetwork) -> None:
-        world, faults, process = self.world, self.world.faults, self.living[network]
-        if world.chance(faults.partition):
-            self.fabric.partition(network.host, world.random.uniform(0, faults.longest_outage))
-        if world.chance(faults.pause):
-            process.pause(world.random.uniform(0, faults.longest_outage))
+        process = self.living[network]
+        if fault := network.strike("partition"):
+            self.note_timeout(fault.seconds)
+            self.fabric.partition(network.host, fault.seconds)
+        if fault := network.strike("pause"):
+            self.note_timeout(fault.seconds)
+            process.pause(fault.seconds)
         if process.is_worker and process.parent is not None:
-            if world.chance(faults.process_death):
-                world.soon(process.kill)
-            if world.chance(faults.host_death):
-                world.soon(process.parent.kill)
+            if network.strike("process_death"):
+                self.world.soon(process.kill)
+            if network.strike("host_death"):
+                self.world.soon(process.parent.kill)
+
+
+def _name(boot: Boot | None) -> str:
+    """The same in a run with other faults, as its pid would not be."""
+    if boot is None:
+        return "the program"
+    return f"{'the agent' if boot.agent is None else f'worker {boot.rank}'} on {boot.hostname}"
 
 
 class SimProcess(Process, ProcessStarter):
@@ -84,7 +93,7 @@ class SimProcess(Process, ProcessStarter):
         self.boot = boot
         self.code: int | None = None
         host, hostname = (boot.host, boot.hostname) if boot else ("simulated", "simulated")
-        self.network = SimNetwork(machine.fabric, host)
+        self.network = SimNetwork(machine.fabric, host, _name(boot))
         self.platform = Platform(
             network=self.network,
             starter=self,

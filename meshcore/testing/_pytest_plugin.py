@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from meshcore.testing._faults import Faults
-from meshcore.testing._simulation import seed_from_environment, simulate
+from meshcore.testing._runs import seed_from_environment, simulate
 
 _SEED = "meshcore_seed"
 

@@ -1,20 +1,14 @@
-"""`simulate`, and the controls that a simulated program has over its world."""
+"""One run of a simulated program, and the controls that the program has over its world."""
 
 import contextlib
 import contextvars
 import gc
-import inspect
 import logging
 import math
-import os
-import random
-import shlex
-import sys
 from collections.abc import Awaitable, Callable, Iterator
 from signal import SIGTERM
-from typing import Any, Generic, TypeAlias, TypeVar, TypeVarTuple
+from typing import Any, TypeAlias, TypeVar, TypeVarTuple
 
-import attrs
 import trio
 import trio.testing
 
@@ -23,11 +17,9 @@ from meshcore._agent.signals import NOTICES
 from meshcore._base.blocking import aio_form
 from meshcore._base.config import check_number
 from meshcore._base.loop import logger
-from meshcore._base.system import require_linux
 from meshcore._procs.hosts import agents_of
 from meshcore._procs.procs import locate
 from meshcore.testing import _stuck, _trio
-from meshcore.testing._faults import Faults
 from meshcore.testing._processes import Machine, SimProcess, process_var
 from meshcore.testing._world import World
 
@@ -36,16 +28,6 @@ Ts = TypeVarTuple("Ts")
 Mesh: TypeAlias = ActorMesh[Any] | ProcMesh | HostMesh
 
 _running: list["Simulation"] = []
-
-
-@attrs.frozen
-class Run(Generic[T]):
-    """What `simulate` gives. Two runs with the same `fingerprint` took the very same steps."""
-
-    result: T
-    seed: int
-    fingerprint: str
-    elapsed: float  # virtual seconds
 
 
 class Simulation:
@@ -171,7 +153,7 @@ class Simulation:
         """The runtime's timers run for ever, so wait out the longest that could change anything."""
 
         def quiet() -> float:
-            return 4 * max(self._machine.longest_timeout, world.faults.longest_outage)
+            return 4 * self._machine.longest_timeout
 
         world = self._world
         while True:
@@ -192,55 +174,21 @@ def current_simulation() -> Simulation:
     return _running[-1]
 
 
-def simulate(
-    main: Callable[[*Ts], Awaitable[T]],
-    *args: *Ts,
-    seed: int | None = None,
-    faults: Faults | None = None,
-) -> Run[T]:
-    """Run `main(*args)` with all its processes inside this one, on a virtual clock and network.
-
-    The seed decides the order of tasks and threads, and when `faults` strike. Without one, it is
-    `MESHCORE_SEED` or else random. Whatever `main` raises comes out, with a note that gives the
-    seed and the command that replays it. A program that can make no more progress raises `Stuck`.
-    """
-    require_linux()
-    if not callable(main) or inspect.isclass(main):
-        raise UsageError(f"simulate takes an async function, not {main!r}")
-    if faults is not None and not isinstance(faults, Faults):
-        raise UsageError(f"faults must be a meshcore.testing.Faults, not {faults!r}")
+def run_once(main: Callable[[], Awaitable[T]], world: World, clock: trio.testing.MockClock) -> T:
     if _running:
         raise UsageError("one simulation cannot run inside or beside another")
-    if seed is None:
-        seed = seed_from_environment()
-    seed = random.SystemRandom().getrandbits(32) if seed is None else seed
-    check_number("seed", seed, 0, whole=True)
-
-    clock = trio.testing.MockClock(autojump_threshold=0)
-    world = World(seed, faults or Faults(), clock)
     simulation = contextvars.Context().run(Simulation, world, clock)
 
     def run() -> T:
-        return trio.run(simulation._run, lambda: main(*args), clock=clock, instruments=[world])
+        return trio.run(simulation._run, main, clock=clock, instruments=[world])
 
     try:
-        with _only(simulation), _trio.seeded_scheduling(seed):
-            result = contextvars.Context().run(run)
-    except BaseException as raised:
-        gave_up = isinstance(raised, trio.TrioInternalError) and raised.__cause__
-        error = gave_up if isinstance(gave_up, _stuck.Stuck) else raised
-        error.add_note(f"Simulated with seed {seed}. To replay it: {_replay_command(seed)}")
-        if error is raised:
-            raise
-        raise error from None
-    return Run(result, seed, world.fingerprint, clock.current_time())
-
-
-def seed_from_environment() -> int | None:
-    text = os.environ.get("MESHCORE_SEED", "").strip()
-    if text and not (text.isascii() and text.isdigit()):
-        raise UsageError(f"MESHCORE_SEED must be a whole number, not {text!r}")
-    return int(text) if text else None
+        with _only(simulation), _trio.seeded_scheduling(world.seed):
+            return contextvars.Context().run(run)
+    except trio.TrioInternalError as error:
+        if isinstance(error.__cause__, _stuck.Stuck):
+            raise error.__cause__ from None
+        raise
 
 
 @contextlib.contextmanager
@@ -261,9 +209,3 @@ def _only(simulation: Simulation) -> Iterator[None]:
 def _is_from_the_living(record: logging.LogRecord) -> bool:
     process = process_var.get()
     return process is None or process.code is None
-
-
-def _replay_command(seed: int) -> str:
-    if test := os.environ.get("PYTEST_CURRENT_TEST"):
-        return f"MESHCORE_SEED={seed} pytest {shlex.quote(test.rpartition(' ')[0])}"
-    return f"MESHCORE_SEED={seed} {shlex.join([sys.executable, *sys.orig_argv[1:]])}"

@@ -7,7 +7,7 @@ from types import FrameType
 import trio
 
 from meshcore import MeshError
-from meshcore._actors.diagnostics.inspection import frames_of
+from meshcore._actors.diagnostics.activities import frames_of
 from meshcore._actors.model.context import actor_name
 from meshcore._actors.model.waits import thread_behind
 from meshcore._base.waits import find_wait

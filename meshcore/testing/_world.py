@@ -15,7 +15,7 @@ from typing import NoReturn
 import trio
 
 from meshcore._base.loop import TASK_PREFIX, Notifier
-from meshcore.testing._faults import Faults
+from meshcore.testing._faults import FaultPlan, Injector
 
 _RECORD = struct.Struct("<cqd")
 _COLLECT_EVERY = 500_000  # steps
@@ -52,14 +52,15 @@ class SpinClock:
 class World(trio.abc.Instrument):
     nursery: trio.Nursery
 
-    def __init__(self, seed: int, faults: Faults, clock: trio.abc.Clock) -> None:
+    def __init__(self, seed: int, faults: FaultPlan, clock: trio.abc.Clock) -> None:
+        self.seed = seed
         self.random = random.Random(seed)
-        self.faults = faults
         self.now = clock.current_time
+        self.faults = Injector(faults, seed, self.now)
         self.last_progress = 0.0
         self.tasks: dict[trio.lowlevel.Task, tuple[int, bool]] = {}  # number, and is_background
+        self.steps = 0
         self._numbers = itertools.count()
-        self._steps = 0
         self._digest = hashlib.sha256()
         self._loop_thread = threading.get_ident()
         self._timers: list[tuple[float, int, Callable[[], object]]] = []
@@ -114,6 +115,6 @@ class World(trio.abc.Instrument):
         self.record(b"t", number)
         if not in_background:
             self.last_progress = self.now()
-        self._steps += 1
-        if self._steps % _COLLECT_EVERY == 0:
+        self.steps += 1
+        if self.steps % _COLLECT_EVERY == 0:
             self.soon(gc.collect)  # finalizers have effects, so they too must keep to the seed
