@@ -124,7 +124,7 @@ class Chains:
             mesh,
             link.process.state,
             activity.handler,
-            tuple(activity.stack),
+            tuple(map(tuple, (activity.stack, *activity.other_stacks))),
             waits,
             link.activity is None,
         )

@@ -14,7 +14,7 @@ from meshcore._agent.introspection.reports import (
     ReportRequest,
 )
 from meshcore._cli.jobs import ADDRESS_HELP, Job, look_at, print_each, printable, seconds
-from meshcore._cli.tables import print_table
+from meshcore._cli.tables import fits, print_list, print_table
 
 _HEADS = ("NAME", "PID", "STATE", "HANDLER", "FOR", "MAILBOX", "MEMORY")
 
@@ -34,9 +34,19 @@ def ps(address: str | None, as_json: bool) -> None:
 def print_tree(hosts: Sequence[HostReport]) -> None:
     notes: list[str] = []
     rows = [[*row, *[""] * (len(_HEADS) - len(row))] for row in _rows(hosts, "", notes)]
-    print_table(_HEADS, rows, right=("PID", "FOR", "MAILBOX", "MEMORY"))
+    if fits(_HEADS, rows):
+        print_table(_HEADS, rows, right=("PID", "FOR", "MAILBOX", "MEMORY"))
+    else:
+        print_list((name, _phrases(*cells)) for name, *cells in rows)
     for note in notes:
         click.echo(printable(note))
+
+
+def _phrases(pid: str, state: str, handler: str, age: str, mailbox: str, memory: str) -> list[str]:
+    """A row's cells, which have no heads above them."""
+    doing = f"in {handler} for {age}" if handler else state
+    phrases = [pid and f"pid {pid}", doing, mailbox.strip("0") and f"{mailbox} queued", memory]
+    return list(filter(None, phrases))
 
 
 def _rows(hosts: Sequence[HostReport], indent: str, notes: list[str]) -> Iterator[list[str]]:

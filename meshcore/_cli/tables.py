@@ -1,5 +1,6 @@
 """Tables for a terminal."""
 
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -21,7 +22,37 @@ def print_table(
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else 1000)
+    console = Console(width=_width())
     with console.capture() as capture:
         console.print(table)
     print("\n".join(line.rstrip() for line in capture.get().splitlines()), flush=True)
+
+
+def fits(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> bool:
+    """Whether `print_table` would have no cell to fold."""
+    from rich.cells import cell_len
+
+    widths = [
+        max(cell_len(printable(it)) for it in cells) for cells in zip(heads, *rows, strict=True)
+    ]
+    return sum(widths) + 2 * (len(widths) - 1) <= _width()
+
+
+def print_list(rows: Iterable[tuple[str, Sequence[str]]]) -> None:
+    """Each row is an indented name and its phrases. A line is broken only between two of those."""
+    from rich.cells import cell_len
+
+    width = _width()
+    for name, phrases in rows:
+        line, indent = printable(name), " " * (len(name) - len(name.lstrip()) + 4)
+        for at, phrase in enumerate(map(printable, phrases)):
+            line += "," if at else ":"
+            if cell_len(f"{line} {phrase},") > width:
+                print(line)
+                line = indent[1:]
+            line += f" {phrase}"
+        print(line, flush=True)
+
+
+def _width() -> int:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else 1000

@@ -7,6 +7,7 @@ import click
 
 from meshcore._agent.introspection.reports import (
     Activity,
+    Frame,
     HostReport,
     ProcessState,
     ReportRequest,
@@ -62,9 +63,16 @@ def _tell(group: Group) -> Iterator[str]:
         condition = condition or ", blocking the event loop" * activity.blocks_loop
         yield f"{subject} {verb} in {where}{condition}"
     if not group.awaited:
-        for frame in activity.stack:
-            yield f'    File "{frame.file}", line {frame.line}, in {frame.function}'
-            yield from [f"      {frame.source}"] * bool(frame.source)
+        yield from _lines_of(activity.stack)
+    for stack in activity.other_stacks:
+        yield "  and another of its tasks is here:"
+        yield from _lines_of(stack)
+
+
+def _lines_of(stack: Sequence[Frame]) -> Iterator[str]:
+    for frame in stack:
+        yield f'    File "{frame.file}", line {frame.line}, in {frame.function}'
+        yield from [f"      {frame.source}"] * bool(frame.source)
 
 
 def _ranks(group: Group) -> set[int]:

@@ -75,11 +75,12 @@ def processes(*args):
 
 
 @contextlib.contextmanager
-def terminal(tmp_path, *args):
-    env = {**os.environ, "TERM": "dumb", "XDG_STATE_HOME": str(tmp_path), "INPUTRC": os.devnull}
+def terminal(tmp_path, *args, kind="dumb", size=(50, 200)):
+    env = {**os.environ, "TERM": kind, "XDG_STATE_HOME": str(tmp_path), "INPUTRC": os.devnull}
+    env.pop("COLUMNS", None)
     words = list(map(str, args))
     child = pexpect.spawn(
-        words[0], words[1:], env=env, encoding="utf-8", timeout=30, dimensions=(50, 200)
+        words[0], words[1:], env=env, encoding="utf-8", timeout=30, dimensions=size
     )
     try:
         yield child

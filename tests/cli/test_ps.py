@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.cli.support import command, eventually, job, processes, why
+from tests.cli.support import COMMAND, command, eventually, job, processes, terminal, why
 from tests.support import all_exit_within
 
 pytestmark = pytest.mark.one_case
@@ -286,3 +286,31 @@ def test_many_threads_that_take_turns_at_the_gil_are_not_taken_for_one_that_keep
     with job(tmp_path, source) as owner, ThreadPoolExecutor(3) as askers:
         assert not any("GIL" in out for out in askers.map(command, ["why"] * 3))
         assert owner.poll() is None
+
+
+def test_a_narrow_terminal_gets_whole_words_and_every_fact(tmp_path):
+    source = """
+    class ParameterServer(Actor):
+        @endpoint
+        async def apply_gradients(self):
+            await anyio.sleep_forever()
+
+    async def main():
+        async with meshcore.open_procs({"dp": 1, "tp": 2}) as procs:
+            servers = await procs.spawn(ParameterServer)
+            for _ in range(11):
+                await servers.cast(ParameterServer.apply_gradients)
+            print("ready")
+            await anyio.sleep_forever()
+    """
+
+    def look():
+        with terminal(tmp_path, *COMMAND, "ps", size=(50, 50)) as child:
+            return child.read().splitlines()[1:]
+
+    with job(tmp_path, source):
+        lines = eventually(look, lambda lines: "".join(lines).count("10 queued") == 2)
+    assert max(map(len, lines)) <= 50
+    text = " ".join(" ".join(lines).split())
+    assert re.search(r"worker\[dp=0, tp=1\]: pid \d+, running, \d+ MB", text)
+    assert re.search(r"ParameterServer\[dp=0, tp=1\]: in apply_gradients for [\d.]+ s, 10 q", text)

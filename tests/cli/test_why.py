@@ -337,3 +337,56 @@ def test_the_ranks_of_a_join_are_one_job(tmp_path, monkeypatch):
         with job(tmp_path, source):
             out = why("time.sleep(1000)")
     assert out.count("waits for A[0] to finish stall") == out.count("has been in A.stall") == 1
+
+
+CHILDREN = """
+import asyncio
+
+async def stuck():
+    await anyio.sleep_forever()  # jams
+
+async def also_stuck():
+    JAM  # jams too
+
+async def both():
+    WAIT  # waits
+
+async def in_a_group(open_group):
+    async with open_group() as group:
+        for fn in (stuck, also_stuck):
+            group.start_soon(fn) if hasattr(group, "start_soon") else group.create_task(fn())
+
+class Parent(Actor):
+    @endpoint
+    async def run(self):
+        await both()
+
+async def main():
+    async with meshcore.open_procs(1) as procs:
+        parent = await procs.spawn(Parent)
+        print("ready")
+        await START
+"""
+AWAKE = "await anyio.sleep(1000)"
+
+
+@pytest.mark.parametrize("start", ["parent.call(Parent.run)", "both()"])
+@pytest.mark.parametrize(
+    ("backend", "wait", "jam"),
+    [
+        ("asyncio", "await asyncio.gather(stuck(), asyncio.gather(also_stuck()))", AWAKE),
+        ("asyncio", "await asyncio.gather(stuck(), also_stuck())", "time.sleep(1000)"),
+        ("asyncio", "await in_a_group(asyncio.TaskGroup)", AWAKE),
+        ("asyncio", "await in_a_group(anyio.create_task_group)", AWAKE),
+        ("asyncio", "await asyncio.wait(map(asyncio.create_task, [stuck(), also_stuck()]))", AWAKE),
+        ("asyncio", "await asyncio.wait_for(asyncio.gather(stuck(), also_stuck()), 999)", AWAKE),
+        ("trio", "await in_a_group(anyio.create_task_group)", AWAKE),
+        ("trio", "await in_a_group(sys.modules['trio'].open_nursery)", AWAKE),
+    ],
+)
+def test_it_follows_child_tasks_to_each_line_that_is_stuck(tmp_path, backend, wait, jam, start):
+    source = CHILDREN.replace("WAIT", wait).replace("JAM", jam).replace("START", start)
+    with job(tmp_path, source, backend):
+        out = why("# jams\n", "# jams too\n")
+    assert out.count("# waits\n") == out.count("# jams") == 2
+    assert not re.search(r"in (both|in_a_group), program", out)  # as if a parent were the end

@@ -5,21 +5,17 @@
 - It is written in steps, between which the node goes on, so that a large one stalls nothing.
 """
 
-import functools
-import gc
-import sys
+import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from collections.abc import Iterable, Iterator
 
+from meshcore._actors.diagnostics.activities import Describer, frames_of, is_a_public_call
 from meshcore._actors.diagnostics.tasks import Tasks, TaskView
 from meshcore._actors.endpoints import IN_ACTOR
 from meshcore._actors.handles.runtime import Runtime
 from meshcore._actors.model.context import actor_var, node_var
-from meshcore._actors.portals.tasks import PortalTask
-from meshcore._actors.portals.threads import ActorThread
 from meshcore._actors.running.cell import ActorCell
 from meshcore._actors.running.node_service import NameRegistry
 from meshcore._actors.server.calls import ServerCall
@@ -27,23 +23,15 @@ from meshcore._agent.introspection.debug_server import Steps
 from meshcore._agent.introspection.reports import (
     Activity,
     ActorReport,
-    Frame,
     ProcessReport,
     ProcessState,
 )
 from meshcore._agent.introspection.stacks import (
-    Place,
-    describe_places,
-    is_users,
     places_of,
-    thread_frames,
 )
 from meshcore._base.address import NodeRef
-from meshcore._base.loop import is_background
-from meshcore._base.waits import Waiting, find_wait
 
 _Origin = tuple[str, int]  # of a request: its sender's node, and its number there
-_Describe = Callable[[tuple[Place, ...]], list[Frame]]
 
 
 class Inspector:
@@ -55,7 +43,7 @@ class Inspector:
         self._loop_thread = threading.get_ident()
 
     def inspect(self, is_blocked: bool, with_stacks: bool) -> Steps:
-        runtime, describe = self._runtime, functools.cache(describe_places)
+        runtime, describer = self._runtime, Describer(self._loop_thread)
         program = ActorReport(0, 0, "the program", "the program", "handling", is_system=True)
         actors: dict[ActorCell | None, ActorReport] = {None: program}
         running: list[tuple[ActorCell, list[ServerCall]]] = []
@@ -64,13 +52,13 @@ class Inspector:
                 actors[cell] = _describe_actor(cell)
                 running.append((cell, list(cell.handlers.running)))
             yield None
-        for found in self._activities(running, self._tasks if with_stacks else (), describe):
+        for found in self._activities(running, self._tasks if with_stacks else (), describer):
             if found and found[0] in actors:
                 actors[found[0]].activities.append(found[1])
             yield None
         if not program.activities and runtime.guard.loop.portal is not None:
             main = frames_of(threading.main_thread().ident)
-            program.activities.append(Activity(stack=describe(places_of(main))))
+            program.activities.append(Activity(stack=describer.stack_at(places_of(main))))
         unanswered: Counter[tuple[str, int]] = Counter()
         for association, pending in list(runtime.client.pending.items()):
             for subcall in list(pending.values()):
@@ -97,26 +85,32 @@ class Inspector:
         self,
         running: list[tuple[ActorCell, list[ServerCall]]],
         tasks: Iterable[TaskView],
-        describe: _Describe,
+        describer: Describer,
     ) -> Iterator[tuple[ActorCell | None, Activity] | None]:
         """One for each running handler with its tasks, and one for each other user's task."""
         by_request: dict[_Origin | None, list[TaskView]] = {}
         for task in tasks:
             by_request.setdefault(_origin_of_task(task), []).append(task)
+            describer.add(task)
+            yield None
+        for task in itertools.chain(*by_request.values()):
+            describer.link(task)
             yield None
 
         for cell, calls in running:
             for call in calls:
-                activity = self._describe(by_request.pop(_origin(call), []), describe)
+                activity = describer.describe(by_request.pop(_origin(call), []))
                 activity.request = _origin(call)
                 activity.is_serial = cell.handlers.is_serial(call)
                 if call.request.method != IN_ACTOR:
                     activity.handler = call.request.method
                     activity.age = time.monotonic() - call.began
                 yield cell, activity
-        for task in (task for some in by_request.values() for task in some):
-            actor, activity = task.context.get(actor_var), self._describe([task], describe)
-            is_users_task = activity.stack or (activity.waits and _is_a_public_call(task))
+        for task in itertools.chain(*by_request.values()):
+            if describer.waits_for_children(task):
+                continue
+            actor, activity = task.context.get(actor_var), describer.describe([task])
+            is_users_task = activity.stack or (activity.waits and is_a_public_call(task))
             is_wanted = is_users_task and (actor or self._concerns_us(task, activity))
             yield ((actor.cell if actor else None), activity) if is_wanted else None
 
@@ -124,43 +118,6 @@ class Inspector:
         """A server's other tasks have nothing to do with this node."""
         node = task.context.get(node_var)
         return node.runtime is self._runtime if node else bool(activity.waits or task.is_running)
-
-    def _describe(self, tasks: list[TaskView], describe: _Describe) -> Activity:
-        """The stack is that of the task which has the most to tell."""
-        if not tasks:
-            return Activity()
-        found: list[tuple[tuple[bool, bool, int], list[FrameType]]] = [((False, False, 0), [])]
-        waits: list[Waiting] = []
-        for task in tasks:
-            frames, waiting = task.frames, None
-            if task.is_running:
-                frames = frames_of(self._loop_thread)
-            elif thread := _thread_waited_for(frames):
-                frames = frames + frames_of(thread)
-            else:
-                waiting = _wait_of(frames)
-                waits += [waiting] if waiting else []
-                frames = frames_of(_caller_of(frames)) + frames
-            if depth := sum(is_users(frame.f_code.co_filename) for frame in frames):
-                found.append(((task.is_running, waiting is not None, depth), frames))
-        return Activity(
-            blocks_loop=any(task.is_running for task in tasks),
-            stack=describe(places_of(max(found, key=lambda each: each[0])[1])),
-            waits=[each for each in waits if each.speaks_for_caller] or waits,
-        )
-
-
-def frames_of(thread: int | None) -> list[FrameType]:
-    """With no collection, whose finalizers could let that thread run while 3.11 reads it."""
-    if not thread:
-        return []
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return thread_frames(sys._current_frames().get(thread))
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _origin(call: ServerCall) -> _Origin:
@@ -184,31 +141,3 @@ def _describe_actor(cell: ActorCell) -> ActorReport:
         state = "handling" if handlers.running else "idle"
     label, is_system = cell.identity.name, spec.supervisor is None
     return ActorReport(spec.id, cell.rank, spec.full_name, label, state, is_system, handlers.depth)
-
-
-def _wait_of(frames: list[FrameType]) -> Waiting | None:
-    """Only what the innermost of the user's frames is in counts."""
-    users = [at for at, frame in enumerate(frames) if is_users(frame.f_code.co_filename)]
-    if not users and any(map(is_background, frames)):
-        return None
-    return find_wait(frames[users[-1] + 1 :] if users else frames)
-
-
-def _thread_waited_for(frames: list[FrameType]) -> int | None:
-    waiting = (frame for frame in frames if frame.f_code is ActorThread.run.__code__)
-    return next((frame.f_locals["self"].ident for frame in waiting), None)
-
-
-def _caller_of(frames: list[FrameType]) -> int:
-    """The thread that waits for a portal's task, if this is one."""
-    errands = (
-        frame.f_locals["self"] for frame in frames if frame.f_code is PortalTask.run.__code__
-    )
-    return next((each.caller for each in errands if not each.answered.is_set()), 0)
-
-
-def _is_a_public_call(task: TaskView) -> bool:
-    """As in `start_soon(mesh.call, ...)`, which has no frame of the user's."""
-    ours = (it for it in task.frames if it.f_globals.get("__name__", "").startswith("meshcore."))
-    name = next((frame.f_code.co_name for frame in ours), "_")
-    return name == "__call__" or not name.startswith("_")

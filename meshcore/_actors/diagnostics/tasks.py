@@ -4,9 +4,10 @@
 """
 
 import contextvars
+import functools
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
@@ -16,6 +17,7 @@ from meshcore._base.loop import native
 
 
 class TaskView(msgspec.Struct, frozen=True, gc=False):
+    task: Any
     coroutine: Any
     context: contextvars.Context
 
@@ -28,6 +30,34 @@ class TaskView(msgspec.Struct, frozen=True, gc=False):
         """Outermost first."""
         return [] if self.is_running else _frames(self.coroutine)
 
+    def awaited(self, frames: Iterable[FrameType]) -> list[object]:
+        """Among these are the tasks whose end it waits for. `frames` are its innermost.
+
+        Neither loop has a public way to ask, so this looks where their functions keep them.
+        """
+        found = [getattr(self.task, "_fut_waiter", None)]
+        for frame in frames:
+            if holder := _HOLDERS.get(frame.f_code.co_qualname):
+                variable, *attributes = holder
+                held = functools.reduce(_attribute, attributes, frame.f_locals.get(variable))
+                found += held if isinstance(held, Collection) else [held]
+        for future in found:
+            found += getattr(future, "_children", ())  # of a gather
+        return found
+
+
+# For each function that waits for tasks: the variable that has them, and any attributes of that.
+_HOLDERS = {
+    "Nursery._nested_child_finished": ("self", "child_tasks"),
+    "TaskGroup.__aexit__": ("self", "_tasks"),  # asyncio's, and anyio's
+    "_wait": ("fs",),
+    "wait_for": ("fut",),  # which makes no task from Python 3.12 on
+}
+
+
+def _attribute(holder: object, name: str) -> object:
+    return getattr(holder, name, None)
+
 
 class Tasks:
     """Those of the loop on which this was made."""
@@ -38,21 +68,20 @@ class Tasks:
         self._root = loop.lowlevel.current_root_task() if self._is_trio else loop.get_running_loop()
 
     def __iter__(self) -> Iterator[TaskView]:
-        for coroutine, context in self._of_trio() if self._is_trio else self._of_asyncio():
-            yield TaskView(coroutine, context)
+        return self._of_trio() if self._is_trio else self._of_asyncio()
 
-    def _of_trio(self) -> Iterator[tuple[Any, contextvars.Context]]:
+    def _of_trio(self) -> Iterator[TaskView]:
         tasks = [self._root]
         for task in tasks:
             tasks += [child for nursery in task.child_nurseries for child in nursery.child_tasks]
-            yield task.coro, task.context
+            yield TaskView(task, task.coro, task.context)
 
-    def _of_asyncio(self) -> Iterator[tuple[Any, contextvars.Context]]:
+    def _of_asyncio(self) -> Iterator[TaskView]:
         for task in sys.modules["asyncio"].all_tasks(self._root):
             # Task.get_context came with Python 3.12.
             held = gc.get_referents(task) if sys.version_info < (3, 12) else [task.get_context()]
             contexts = (each for each in held if isinstance(each, contextvars.Context))
-            yield task.get_coro(), next(contexts, contextvars.Context())
+            yield TaskView(task, task.get_coro(), next(contexts, contextvars.Context()))
 
 
 class _LazyFrame:

@@ -33,6 +33,7 @@ class Activity(msgspec.Struct, array_like=True, gc=False):
     blocks_loop: bool = False
     stack: list[Frame] = []  # outermost first, and none of them the runtime's
     waits: list[Waiting] = []
+    other_stacks: list[list[Frame]] = []  # of more tasks that it waits for, in the user's own code
 
 
 class ActorReport(msgspec.Struct):

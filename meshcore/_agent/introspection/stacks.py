@@ -80,7 +80,8 @@ def add_sources(stack: list[Frame]) -> list[Frame]:
 
 
 def add_all_sources(report: ProcessReport) -> ProcessReport:
-    stacks = {id(it.stack): it.stack for actor in report.actors for it in actor.activities}
+    activities = (it for actor in report.actors for it in actor.activities)
+    stacks = {id(stack): stack for it in activities for stack in (it.stack, *it.other_stacks)}
     for stack in stacks.values():  # activities that are at one place share theirs
         add_sources(stack)
     return report
