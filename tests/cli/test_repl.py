@@ -1,12 +1,11 @@
 import os
-import pathlib
 import re
 import signal
 
 import pexpect
 import pytest
 
-from tests.cli.support import COMMAND, command, eventually, job, terminal
+from tests.cli.support import COMMAND, command, job, terminal
 from tests.support import all_exit_within, marked_processes
 
 CLASS = """\
@@ -19,7 +18,7 @@ class A(meshcore.Actor):
     async def stall(self):
         try:
             print("stall" + "ing")
-            await trio.sleep_forever()
+            await anyio.sleep_forever()
         finally:
             self.cancelled += 1
     @meshcore.endpoint
@@ -41,8 +40,9 @@ def enter(child, text):
 
 
 @pytest.fixture
-def repl(tmp_path):
-    with terminal(tmp_path, *COMMAND, "repl", "--procs", "dp=2,tp=1") as child:
+def repl(tmp_path, anyio_backend):
+    options = "--procs", "dp=2,tp=1", "--backend", anyio_backend
+    with terminal(tmp_path, *COMMAND, "repl", *options) as child:
         child.expect_exact(">>> ")
         enter(child, f"{CLASS}mesh = await procs.spawn(A)")
         yield child
@@ -75,8 +75,19 @@ def test_ctrl_c_cancels_the_statement_and_its_handlers_and_keeps_the_prompt(repl
     repl.expect("KeyboardInterrupt\r\n>>> ")
     assert enter(repl, "await mesh.call(A.count)").count("cancelled 1") == 2
 
+    enter(
+        repl,
+        "async def spin():\n    print('go' + 'ing')\n    while True: pass\n\n"
+        "async def in_a_child():\n    async with anyio.create_task_group() as group:\n"
+        "        group.start_soon(spin)\n\n",
+    )
+    repl.sendline("await in_a_child()")
+    repl.expect("going")
+    repl.sendintr()
+    repl.expect("KeyboardInterrupt\r\n>>> ")
+
     for blocking in ["time.sleep(1000)", "any(x < 0 for x in range(10**12))"]:
-        repl.sendline(f"import time; await trio.sleep(0); print('go' + 'ing'); {blocking}")
+        repl.sendline(f"import time; await anyio.sleep(0); print('go' + 'ing'); {blocking}")
         repl.expect("going")
         repl.sendintr()
         repl.expect("KeyboardInterrupt\r\n>>> ")
@@ -84,9 +95,6 @@ def test_ctrl_c_cancels_the_statement_and_its_handlers_and_keeps_the_prompt(repl
     enter(repl, "if True:")
     repl.send("half a line")
     repl.expect("half a line")
-    (editor,) = (pid for pid, name in marked_processes() if "python" in name and pid != repl.pid)
-    # Python's readline notices a signal only while it waits for a key.
-    eventually(pathlib.Path(f"/proc/{editor}/status").read_text, lambda it: "sleeping" in it)
     repl.sendintr()
     repl.expect("KeyboardInterrupt\r\n>>> ")
     assert enter(repl, "await mesh[1].call_one(A.rank)") == "11\n"
@@ -115,16 +123,6 @@ def test_output_comes_at_the_prompt_and_why_explains_it(repl):
 
 
 @pytest.mark.slow
-def test_it_completes_and_remembers_from_one_run_to_the_next(repl, tmp_path):
-    assert enter(repl, "len(procs.shap\t)") == "2\n"
-    repl.sendline("exit()")
-    repl.expect(pexpect.EOF)
-    with terminal(tmp_path, *COMMAND, "repl", "--procs", 3) as again:
-        again.expect_exact(">>> ")
-        assert enter(again, "\x10\x10") == "1\n"  # Ctrl-P, twice
-
-
-@pytest.mark.slow
 def test_a_breakpoint_uses_the_prompts_own_terminal(repl):
     assert "is at a breakpoint" in enter(repl, "await mesh[0].call_one(A.debug, 41)")
     assert enter(repl, "x += 1") == ""
@@ -132,7 +130,7 @@ def test_a_breakpoint_uses_the_prompts_own_terminal(repl):
 
     enter(repl, "def local():\n    breakpoint()\n    return 7\n\nlocal()")
     assert enter(repl, "c") == "7\n"
-    repl.sendline("print('go' + 'ing'); await trio.sleep_forever()")
+    repl.sendline("print('go' + 'ing'); await anyio.sleep_forever()")
     repl.expect("going")
     repl.sendintr()
     repl.expect("KeyboardInterrupt\r\n>>> ")
@@ -143,7 +141,7 @@ def test_a_breakpoint_uses_the_prompts_own_terminal(repl):
 def test_being_killed_at_the_prompt_leaves_nothing(repl, how):  # G1
     pids = [pid for pid, _ in marked_processes()]
     os.kill(repl.pid, how)
-    assert len(pids) == 6 and all_exit_within(5, pids)
+    assert len(pids) == 5 and all_exit_within(5, pids)
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])

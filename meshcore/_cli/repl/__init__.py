@@ -1,7 +1,7 @@
 """`meshcore repl`."""
 
+import anyio
 import click
-import trio
 
 from meshcore._agent.introspection.jobs import Listing
 from meshcore._cli.jobs import NO_JOBS, choose, reporting_errors
@@ -33,7 +33,14 @@ def _shape(_: object, __: object, text: str | None) -> int | dict[str, int] | No
     metavar="[ADDRESS]",
     help="Reach the named meshes of a running job: by its address or its pid, or your only one.",
 )
-def repl(procs: int | dict[str, int] | None, attach: str | None) -> None:
+@click.option(
+    "--backend",
+    type=click.Choice(["trio", "asyncio"], case_sensitive=False),
+    default="trio",
+    show_default=True,
+    help="The event loop of the prompt, and of its workers.",
+)
+def repl(procs: int | dict[str, int] | None, attach: str | None, backend: str) -> None:
     """A Python prompt with top-level await, and processes to spawn actors in."""
     from meshcore._cli.repl import session
 
@@ -41,9 +48,9 @@ def repl(procs: int | dict[str, int] | None, attach: str | None) -> None:
         raise click.UsageError("give --procs or --attach, not both")
     with reporting_errors():
         if attach is None:
-            trio.run(session.with_procs, 2 if procs is None else procs)
+            anyio.run(session.with_procs, 2 if procs is None else procs, backend=backend)
         else:
-            trio.run(session.attached_to, _the_job(attach))
+            anyio.run(session.attached_to, _the_job(attach), backend=backend)
 
 
 def _the_job(address: str) -> Listing | str:

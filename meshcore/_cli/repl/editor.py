@@ -1,66 +1,88 @@
-"""The line editor, which is run as a process of its own.
+"""A terminal with prompt_toolkit's editing, history and completion.
 
-Ctrl-C can interrupt only a main thread. Both readline and the user's statements need that, and the
-loop has to go on turning at the prompt, so they cannot share a process.
-
-On the socket go lines of JSON: a prompt, and back `{"line": ...}`, perhaps after some
-`{"complete": ...}`, each of which is answered with a list.
+- prompt_toolkit needs asyncio, so it has a loop on a thread of its own, whichever the session has.
+- At a prompt, Ctrl-C is a key like any other. It is a signal only while a statement runs.
 """
 
 import contextlib
-import ctypes
-import json
 import os
-import readline
-import signal
-import socket
 import sys
+from collections.abc import Iterator
 from typing import Any
 
-_PR_SET_PDEATHSIG = 1
+import anyio
+from anyio.abc import TaskStatus
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+from prompt_toolkit import PromptSession
+
+from meshcore._base.loop import threadsafe_scheduler
+from meshcore._cli.repl.prompts import statement_prompt
+from meshcore._cli.repl.screen import Screen
+from meshcore._procs.console import Terminal
 
 
-def main(fd: int, history: str) -> None:
-    channel = socket.socket(fileno=fd).makefile("rw")
-    matches: list[str] = []
-
-    def tell(message: dict[str, Any]) -> None:
-        print(json.dumps(message), file=channel, flush=True)
-
-    def complete(text: str, state: int) -> str | None:
-        if state == 0:
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-            tell({"complete": text})
-            matches[:] = json.loads(channel.readline())
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        return matches[state] if state < len(matches) else None
-
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
-    readline.set_completer(complete)
-    is_libedit = "libedit" in (readline.__doc__ or "")
-    readline.parse_and_bind("bind ^I rl_complete" if is_libedit else "tab: complete")
-    readline.set_history_length(1000)
-    with contextlib.suppress(OSError):
-        os.makedirs(os.path.dirname(history), exist_ok=True)
-        readline.read_history_file(history)
-    for prompt in map(json.loads, channel):
-        tell(_read(prompt, history))
+class _Interrupted(Exception):
+    """asyncio would end its loop for a `KeyboardInterrupt`."""
 
 
-def _read(prompt: str, history: str) -> dict[str, Any]:
-    try:
+class Editor(Terminal):
+    def __init__(self, portal: BlockingPortal, screen: Screen, namespace: dict[str, Any]) -> None:
+        super().__init__()
+        self.hint = "; press Enter to go there"
+        self._portal = portal
+        self._screen = screen
+        self._typed: dict[PromptSession[str], str] = {}  # at a prompt that was cancelled
+        with screen.current():
+            self._statements, self._lines = statement_prompt(namespace), PromptSession[str]()
+        self._statements.interrupt_exception = self._lines.interrupt_exception = _Interrupted
+
+    async def read(self, prompt: str) -> str | None:
+        with contextlib.suppress(_Interrupted):
+            return await self._ask(self._lines, prompt)
+        return None
+
+    async def read_statement(self) -> str | None:
+        """`None` at the end of the input. If this is cancelled, the next has what was typed."""
         try:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            line = input(prompt)
-        finally:
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-    except (EOFError, KeyboardInterrupt) as error:
-        print(flush=True)
-        return {"line": None, "interrupted": isinstance(error, KeyboardInterrupt)}
-    with contextlib.suppress(OSError):
-        readline.write_history_file(history)
-    return {"line": line, "interrupted": False}
+            return await self._ask(self._statements, ">>> ")
+        except _Interrupted:
+            print("KeyboardInterrupt", file=sys.stderr)
+            return ""
+
+    async def _ask(self, session: PromptSession[str], prompt: str) -> str | None:
+        """However this ends, the prompt has gone, and the terminal is as it was."""
+
+        async def ask(task_status: TaskStatus[anyio.CancelScope]) -> str | None:
+            with contextlib.suppress(EOFError), anyio.CancelScope() as scope:
+                task_status.started(scope)
+                return await self._screen.prompt(session, prompt, self._typed.pop(session, ""))
+            if scope.cancelled_caught:
+                self._typed[session] = session.default_buffer.text
+            return None
+
+        over, call_soon = anyio.Event(), threadsafe_scheduler()
+        sys.stdout.flush()
+        asking, scope = self._portal.start_task(ask)
+        asking.add_done_callback(lambda _: call_soon(over.set))
+        try:
+            await over.wait()
+        except BaseException:
+            self._portal.call(scope.cancel)
+            asking.exception()
+            raise
+        return asking.result()
 
 
-if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+@contextlib.contextmanager
+def open_terminal(namespace: dict[str, Any]) -> Iterator[Terminal]:
+    terminal = next(filter(os.isatty, (1, 2)), None)
+    if terminal is None or not os.isatty(0):
+        yield Terminal()
+        return
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(open(os.dup(terminal), "w", encoding=sys.stdout.encoding))
+        for end in (pipe := os.pipe()):
+            stack.callback(os.close, end)
+        screen, portal = Screen(file, *pipe), stack.enter_context(start_blocking_portal("asyncio"))
+        stack.callback(portal.start_task_soon(screen.run).cancel)
+        yield Editor(portal, screen, namespace)

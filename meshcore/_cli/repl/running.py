@@ -1,6 +1,7 @@
 """Running statements, and interrupting them."""
 
 import ast
+import asyncio
 import contextvars
 import inspect
 import itertools
@@ -11,12 +12,13 @@ import traceback
 from types import FrameType
 from typing import Any
 
+import anyio
 import trio
 
 from meshcore._actors.model.context import actor_name
 from meshcore._agent.introspection.stacks import is_runtime, thread_frames
 from meshcore._base.errors import lone
-from meshcore._base.loop import caller_frame
+from meshcore._base.loop import caller_frame, is_cancelled, native, threadsafe_scheduler
 
 _FILE = "<stdin "
 _in_statement = contextvars.ContextVar("meshcore_in_statement", default=False)
@@ -26,8 +28,10 @@ class Interpreter:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._numbers = itertools.count(1)
-        self._scope: trio.CancelScope | None = None
-        self._token = trio.lowlevel.current_trio_token()
+        self._scope: anyio.CancelScope | None = None
+        self._call_soon = threadsafe_scheduler()
+        self._loop = native()
+        self._task = self._loop.current_task()
 
     async def run(self, source: str) -> None:
         """Only `SystemExit` and a cancellation from outside get out."""
@@ -35,7 +39,7 @@ class Interpreter:
         linecache.cache[name] = (len(source), None, f"{source}\n".splitlines(True), name)
         token = _in_statement.set(True)
         try:
-            with trio.CancelScope() as self._scope:
+            with anyio.CancelScope() as self._scope:
                 code = _compile(source, name)
                 result = eval(code, self._namespace)
                 if code.co_flags & inspect.CO_COROUTINE:
@@ -43,7 +47,9 @@ class Interpreter:
             if self._scope.cancelled_caught:
                 raise KeyboardInterrupt
         except BaseException as raised:
-            if isinstance(error := lone(raised), SystemExit | trio.Cancelled):
+            if isinstance(error := lone(raised), SystemExit):
+                raise error from None
+            if isinstance(error, anyio.get_cancelled_exc_class()) and is_cancelled():
                 raise error from None
             show_error(error)
         finally:
@@ -56,17 +62,20 @@ class Interpreter:
         """Cancel the statement. Its own code may never reach an `await`, so break into that."""
         if (scope := self._scope) is None:
             return
-        self._token.run_sync_soon(scope.cancel)
-        if _in_statement.get() and not trio.lowlevel.currently_ki_protected():
+        self._call_soon(scope.cancel)
+        is_trio = self._loop.name == "trio"
+        if _in_statement.get() and not (is_trio and trio.lowlevel.currently_ki_protected()):
             files = [each.f_code.co_filename for each in thread_frames(frame)]
             typed = [at for at, file in enumerate(files) if file.startswith(_FILE)]
             if typed and not any(map(is_runtime, files[typed[-1] :])) and not _is_in_an_actor():
-                raise KeyboardInterrupt
+                # One that leaves another of asyncio's tasks would end the loop.
+                is_safe = is_trio or self._loop.current_task() is self._task
+                raise KeyboardInterrupt if is_safe else asyncio.CancelledError
 
 
 def set_trace() -> None:
     """For `breakpoint()` in this process. pdb must not take Ctrl-C over, or step into the loop."""
-    ours = ["meshcore.*", "trio.*", "anyio.*", "outcome.*"]
+    ours = ["meshcore.*", "trio.*", "anyio.*", "asyncio.*", "outcome.*"]
     pdb.Pdb(skip=ours, nosigint=True).set_trace(caller_frame())
 
 

@@ -1,5 +1,6 @@
 """A session: what is in its namespace, and its loop of reading and running."""
 
+import asyncio
 import contextlib
 import functools
 import keyword
@@ -10,6 +11,7 @@ import types
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
+import anyio
 import trio
 
 import meshcore
@@ -20,8 +22,9 @@ from meshcore._base.errors import InvalidValue
 from meshcore._cli.jobs import collect_jobs, printable, reach, with_whole_mailboxes
 from meshcore._cli.ps import print_tree
 from meshcore._cli.repl.display import display
-from meshcore._cli.repl.reading import Editor, open_terminal, read_statement
+from meshcore._cli.repl.editor import Editor, open_terminal
 from meshcore._cli.repl.running import Interpreter, set_trace, show_error
+from meshcore._cli.repl.statements import read_piped
 from meshcore._cli.why import explain
 from meshcore._native.exits import watch_exit
 from meshcore._procs.console import Terminal, terminal_var
@@ -76,15 +79,17 @@ class _Session:
             signal.signal(signal.SIGINT, handler)  # so that Ctrl-C can cut a slow end short
 
     async def _read(self) -> str | None:
-        await trio.lowlevel.checkpoint()
+        await anyio.lowlevel.checkpoint()
         async with self._terminal.turn:
-            return await read_statement(self._terminal)
+            if isinstance(self._terminal, Editor):
+                return await self._terminal.read_statement()
+            return await read_piped(self._terminal)
 
 
 @contextlib.asynccontextmanager
 async def _open_session() -> AsyncIterator[_Session]:
     script = sys.modules["__main__"] = types.ModuleType("__main__")  # as at Python's own prompt
-    (namespace := vars(script)).update(meshcore=meshcore, trio=trio)
+    (namespace := vars(script)).update(meshcore=meshcore, anyio=anyio, asyncio=asyncio, trio=trio)
     sys.path.insert(0, "")
     sys.displayhook = display
     if not os.environ.get("PYTHONBREAKPOINT"):

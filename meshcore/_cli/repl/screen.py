@@ -1,0 +1,80 @@
+"""A prompt that stays at the bottom of the terminal, with whatever is printed going above it.
+
+While a prompt is up, this process's stdout and stderr are a pipe that is read here. So it does not
+matter who prints, or how. All of this runs on the editor's own loop.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import TextIO
+
+import anyio
+from prompt_toolkit import Application, PromptSession
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.output.vt100 import Vt100_Output
+from prompt_toolkit.utils import is_dumb_terminal
+
+_PIPEFUL = 1 << 16
+
+
+class Screen:
+    def __init__(self, file: TextIO, source: int, sink: int) -> None:
+        """`file` is the terminal, by a descriptor of its own. The other two are a pipe's ends."""
+        os.set_blocking(source, False)
+        self._file, self._source, self._sink = file, source, sink
+        self._output = Vt100_Output.from_pty(file, term=os.environ.get("TERM"))
+        self._output.enable_cpr = False  # its answers would reach whatever reads after a prompt
+        self._app: Application[str] | None = None  # while its prompt is up
+        self._unshown = b""
+
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        """Prompts are to be made, and run, inside this."""
+        return create_app_session(output=self._output)
+
+    async def prompt(self, session: PromptSession[str], text: str, typed: str) -> str:
+        if not is_dumb_terminal():  # this wraps only if the last print left its line unfinished
+            self._write(b" " * self._output.get_size().columns + b"\r")
+        try:
+            # A dumb terminal's prompt comes before its raw mode, which would lose a Ctrl-D.
+            with self.current(), session.input.raw_mode(), self._redirected():
+                self._app = session.app
+                return await session.prompt_async(text, default=typed, handle_sigint=False)
+        finally:
+            self._app = None
+            self._show()
+
+    async def run(self) -> None:
+        """It goes on between prompts, since a write may have begun during one."""
+        while True:
+            await anyio.wait_readable(self._source)
+            self._show()
+
+    def _show(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._unshown += os.read(self._source, _PIPEFUL)
+        end = len(self._unshown)
+        if self._app is not None and end < _PIPEFUL:
+            end = self._unshown.rfind(b"\n") + 1  # or the prompt would be drawn over the rest
+        data, self._unshown = self._unshown[:end], self._unshown[end:]
+        if data and self._app is not None and not is_dumb_terminal():
+            self._app.renderer.erase()
+            self._app.invalidate()
+        self._write(data)
+
+    def _write(self, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # it has hung up
+            self._file.buffer.write(data)
+            self._file.flush()
+
+    @contextlib.contextmanager
+    def _redirected(self) -> Iterator[None]:
+        terminal = self._file.fileno()
+        streams = [fd for fd in (1, 2) if os.isatty(fd) and os.path.sameopenfile(fd, terminal)]
+        for fd in streams:
+            os.dup2(self._sink, fd)
+        try:
+            yield
+        finally:
+            for fd in streams:
+                os.dup2(terminal, fd)

@@ -1,0 +1,127 @@
+"""The REPL's prompt, as it looks on the screen of a terminal."""
+
+import contextlib
+import stat
+
+import pexpect
+import pyte
+import pytest
+
+from meshcore._cli.repl.statements import is_finished
+from tests.cli.support import COMMAND, terminal
+
+UP, SEARCH = "\x1b[A", "\x12"
+CLASS = """\
+@dataclasses.dataclass
+class A(meshcore.Actor):
+
+    def one(self):
+        return 1
+
+    # a comment
+
+    @meshcore.endpoint
+    def two(self):
+        return self.one() + 1
+"""
+
+
+class Screen:
+    def __init__(self, child):
+        self.child, self._screen = child, pyte.Screen(80, 40)
+        self._stream = pyte.Stream(self._screen)
+
+    @property
+    def lines(self):
+        return "\n".join(line.rstrip() for line in self._screen.display).rstrip().split("\n")
+
+    def press(self, keys, *ending):
+        """Then wait until those are the last lines."""
+        self.child.send(keys)
+        while self.lines[-len(ending) :] != list(ending):
+            try:
+                self._stream.feed(self.child.read_nonblocking(1 << 16))
+            except (pexpect.TIMEOUT, pexpect.EOF):
+                pytest.fail("\n".join(["the screen has:", *self.lines]))
+
+
+@contextlib.contextmanager
+def open_screen(tmp_path, *args):
+    command = *COMMAND, "repl", "--procs", 1, *args
+    with terminal(tmp_path, *command, kind="xterm", size=(40, 80)) as child:
+        (screen := Screen(child)).press("", ">>>")
+        yield screen
+
+
+@pytest.mark.parametrize("brackets", [("\x1b[200~", "\x1b[201~"), ("", "")], ids=["marked", "bare"])
+def test_a_pasted_class_may_have_blank_lines(tmp_path, brackets):
+    with open_screen(tmp_path) as screen:
+        screen.press(f"import dataclasses\n\n{CLASS}".replace("\n", "\r").join(brackets), "...")
+        screen.press("\r", ">>>")
+        screen.press("await (await procs.spawn(A)).call_one(A.two)\r", "2", ">>>")
+
+
+def test_output_goes_above_the_line_that_is_being_typed(tmp_path):
+    source = f"""\
+class A(meshcore.Actor):
+    @meshcore.endpoint
+    async def tell(self):
+        while not os.path.exists({str(tmp_path / "go")!r}):
+            await anyio.sleep(0.01)
+        print("news")
+
+import os; await (await procs.spawn(A)).cast(A.tell); print("no end", end="")
+"""
+    with open_screen(tmp_path) as screen:
+        screen.press(f"\x1b[200~{source}\x1b[201~\r", "no end", ">>>")
+        screen.press("(20 +\r20", ">>> (20 +", "... 20")
+        (tmp_path / "go").touch()
+        screen.press("", "no end", "[0] news", ">>> (20 +", "... 20")
+        screen.press(" + 2)\r", "42", ">>>")
+
+
+def test_it_completes_and_remembers_whole_blocks_from_one_run_to_the_next(tmp_path):
+    with open_screen(tmp_path) as screen:
+        screen.press("len(procs.shap\t", ">>> len(procs.shape")
+        screen.press(")\r", "1", ">>>")
+        screen.press("if True:\r\tprint('é')\r\r", "é", ">>>")
+        screen.child.sendeof()
+        screen.child.expect(pexpect.EOF)
+    assert stat.S_IMODE((tmp_path / "meshcore/history").stat().st_mode) == 0o600
+    with open_screen(tmp_path, "--backend", "asyncio") as screen:
+        screen.press(UP, ">>> if True:", "...     print('é')", "...")
+        screen.press("\r", "é", ">>>")
+        screen.press(f"{SEARCH}shape\r\r", "1", ">>>")
+        screen.press("await asyncio.gather(asyncio.sleep(0, 7))\r", "[7]", ">>>")
+
+
+@pytest.mark.one_case
+@pytest.mark.parametrize("saved", ["6 * 7\n+1\n", "_HiStOrY_V2_\n6\\040*\\0407\n+1\n"])
+def test_a_history_that_readline_wrote_opens_whole(tmp_path, saved):
+    (path := tmp_path / "meshcore/history").parent.mkdir()
+    path.write_text(saved)
+    with open_screen(tmp_path) as screen:
+        screen.press(UP, ">>> +1")
+        screen.press(f"{UP}\r", "42", ">>>")
+    assert path.read_text() == "6 * 7\n+1\n6 * 7\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "ahead", "runs"),
+    [
+        ("", "", True),
+        ("x = 1\nawait y", "    z", True),
+        ("def", "", True),
+        ("f(1,\n", "", False),
+        ('"""a\n\n', "", False),
+        ("@decorator", "", False),
+        ("match x:\n    case 1: pass", "", False),
+        ("for x in y: print(x)", "", False),
+        ("for x in y: await x\n  ", "", True),
+        ("if x:\n    y\n", "\r# why\relse:", False),
+        ("if x:\n    y\n", "\rz\r    w", True),
+        ("if x:\n    y\nz", "", True),
+    ],
+)
+def test_enter_runs_what_is_whole_and_not_inside_a_block(text, ahead, runs):
+    assert is_finished(text, ahead) == runs
