@@ -1,17 +1,24 @@
 """Find near-duplicate documents, and write each group of them as a line of JSON.
 
-A text file is one document. So is each line of a .jsonl or .ndjson file, and each row of a .parquet
-file. With no PATH, this reads the running Python's own standard library.
+A text file is one document. So is each row of a .parquet file, and each line or array item of a
+.json, .jsonl or .ndjson file. Text and JSON may be compressed, as .gz, .bz2 or .zst. Spacing, line
+breaks, letter case and Unicode's equivalent forms make no difference. With no PATH, this reads the
+running Python's own standard library.
 """
 
 import argparse
+import io
+import itertools
 import json
 import os
+import re
 import signal
 import sys
 import sysconfig
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +31,12 @@ from meshcore.shuffle import open_shuffle
 SHINGLE, BANDS, ROWS = 24, 20, 13  # two documents that are 80% alike share a band 68% of the time
 ODD = np.random.default_rng(0).integers(2**64, size=BANDS * ROWS, dtype="u8") | 1
 SCALES, SHIFTS = ODD.astype("u4")[:, None], (ODD >> 32).astype("u4")[:, None]
+UNSEEN = re.compile(r"[\s\u00ad\u200b\u2060\ufeff]+")  # Chinese is wrapped where it has no space
+CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+
+
+def normalize(text: str) -> str:
+    return UNSEEN.sub("", unicodedata.normalize("NFKC", text).casefold())
 
 
 def band_keys(text: str) -> np.ndarray:
@@ -40,35 +53,58 @@ def band_keys(text: str) -> np.ndarray:
 
 
 def read(path: Path, field: str, share: int, shares: int) -> Iterator[tuple[int, str | Exception]]:
-    """One share of a file's documents, or what is wrong with them, by line or row."""
+    """One share of a file's documents, or what is wrong with them, by line, item or row."""
+    codec = CODECS.get(path.suffix.lower())
+    kind = (path.with_suffix("") if codec else path).suffix.lower()
     try:
-        if path.suffix.lower() == ".parquet":
-            with path.open("rb") as file:
-                if field not in (table := pyarrow.parquet.ParquetFile(file)).schema_arrow.names:
-                    raise ValueError(f"it has no column {field!r}; see --field")
-                batches = table.iter_batches(1024, columns=[field])
-                for row, record in enumerate((r for b in batches for r in b.to_pylist()), 1):
-                    if row % shares == share:
-                        yield row, text_in(record, field)
-        elif path.suffix.lower() in (".jsonl", ".ndjson"):
-            with path.open("rb") as file:
-                for number, line in enumerate(file, 1):
-                    if number % shares == share and line.strip():
-                        yield number, text_in(line, field)
-        elif share == 0:
-            text = path.read_text(encoding="utf-8-sig")
-            yield 0, ValueError("it has NUL bytes, so it is not text") if "\0" in text else text
-    except (OSError, ValueError, pa.ArrowException) as error:
+        with path.open("rb") as raw:
+            file = pa.CompressedInputStream(raw, codec) if codec else raw
+            if kind in (".parquet", ".json", ".jsonl", ".ndjson"):
+                records = rows_in(file, field) if kind == ".parquet" else json_in(file)
+                for number, record in records:
+                    if number % shares == share:
+                        yield number, text_in(record, field)
+            elif share == 0:
+                text = file.read().decode()
+                yield 0, ValueError("it has NUL bytes, so it is not text") if "\0" in text else text
+    except (OSError, ValueError, RecursionError, pa.ArrowException) as error:
         yield 0, error
 
 
-def text_in(record: bytes | dict, field: str) -> str | Exception:
+def rows_in(file: BinaryIO, field: str) -> Iterator[tuple[int, object]]:
+    if field not in (table := pyarrow.parquet.ParquetFile(file)).schema_arrow.names:
+        raise ValueError(f"it has no column {field!r}; see --field")
+    batches = table.iter_batches(1024, columns=[field])
+    return enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+
+
+def json_in(file: BinaryIO) -> Iterator[tuple[int, object]]:
+    """Lines are left as bytes, for the process whose share they are to parse."""
+    text = io.TextIOWrapper(file, "latin-1")  # only to split lines, whatever ends them
+    lines = enumerate((line.encode("latin-1").removeprefix(b"\xef\xbb\xbf") for line in text), 1)
+    number, first = next((each for each in lines if each[1].strip()), (1, b""))
+    if first.lstrip().startswith(b"[") or first.strip() == b"{":  # the file is one value
+        whole = b"".join([b"\n" * (number - 1), first, *(line for _, line in lines)])
+        value = json.loads(whole.decode())
+        return enumerate(value, 1) if isinstance(value, list) else iter([(0, value)])
+    return (each for each in itertools.chain([(number, first)], lines) if each[1].strip())
+
+
+def text_in(record: object, field: str) -> str | Exception:
     try:
-        record = json.loads(record.decode("utf-8-sig")) if isinstance(record, bytes) else record
+        record = json.loads(record.decode()) if isinstance(record, bytes) else record
     except (ValueError, RecursionError) as error:
         return error
-    text = record.get(field) if isinstance(record, dict) else None
+    text = record.get(field) if isinstance(record, dict) else record
     return text if isinstance(text, str) else ValueError(f"it has no string {field!r}; see --field")
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, UnicodeDecodeError):
+        return "it is not UTF-8 text"
+    if isinstance(error, json.JSONDecodeError):
+        return f"it is not valid JSON: {error}"
+    return getattr(error, "strerror", None) or str(error)
 
 
 class Finder(meshcore.Actor):
@@ -87,8 +123,8 @@ class Finder(meshcore.Actor):
             for file, path in enumerate(files):
                 for line, text in read(path, field, (me.rank - file) % len(me.mesh), len(me.mesh)):
                     if isinstance(text, Exception):
-                        problems[file, line] = getattr(text, "strerror", None) or str(text)
-                    elif text.strip():
+                        problems[file, line] = explain(text)
+                    elif text := normalize(text):
                         keys.append(band_keys(text))
                         documents.append((file, line))
                         await (insert() if len(keys) == 4096 else trio.lowlevel.checkpoint())

@@ -50,11 +50,11 @@ def read_lines(files: list[Path]) -> Iterator[tuple[str, int, str]]:
             with path.open(encoding="utf-8-sig") as file:
                 for number, line in enumerate(file, 1):
                     if "\0" in line:
-                        raise ValueError(f"line {number} has a NUL byte")
+                        raise UnicodeError  # as UTF-16 has, which may well decode
                     if text := line.strip():
                         yield name, number, text
-        except ValueError as error:
-            sys.exit(f"{name!r} is not UTF-8 text: {error}")
+        except UnicodeError:
+            sys.exit(f"{name!r} is not UTF-8 text")
 
 
 def embed(files: list[Path], model: str, workers: int, total: int) -> Iterator[pa.Table]:

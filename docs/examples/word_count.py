@@ -20,6 +20,8 @@ import meshcore
 
 MARKS = "".join(c for c in map(chr, range(0x3100)) if unicodedata.category(c).startswith("M"))
 WORD = re.compile(rf"[^\W\d_]+(?:[{MARKS}]+[^\W\d_]*|'[^\W\d_]+)*")
+# A terminal's colours, titles and links, as in a saved log; and a soft hyphen.
+UNSEEN = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*\a?|[ -/]*[0-~])|\u00ad")
 BATCH = 16  # files
 
 
@@ -34,8 +36,10 @@ class WordCounter(meshcore.Actor):
         for path in paths:
             try:
                 self.counts.update(count_words(path))
-            except (OSError, ValueError) as error:
-                problems.append(f"{str(path)!r}: {error}")
+            except OSError as error:
+                problems.append(f"{str(path)!r}: {error.strerror}")
+            except UnicodeError:
+                problems.append(f"{str(path)!r}: it is not UTF-8 text")
         return problems
 
     @meshcore.endpoint
@@ -48,8 +52,9 @@ def count_words(path: Path) -> Counter[str]:
     with path.open(encoding="utf-8") as file:
         while text := "".join(file.readlines(1 << 20)):
             if "\0" in text:
-                raise ValueError("it has NUL bytes, so it is not UTF-8 text")
-            text = unicodedata.normalize("NFC", text.replace("\u2019", "'").casefold())
+                raise UnicodeError  # as UTF-16 has, which may well decode
+            text = UNSEEN.sub("", text).replace("\u2019", "'")
+            text = unicodedata.normalize("NFKC", text).casefold()
             counts.update(WORD.findall(text))
     return counts
 

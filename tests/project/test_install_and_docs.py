@@ -84,13 +84,17 @@ def test_word_count_agrees_with_a_serial_count():
 @pytest.mark.slow
 def test_word_count_reads_text_as_people_save_it_and_names_what_it_cannot(tmp_path):
     (tmp_path / "a.txt").write_bytes("\ufeffDon\u2019t\r\n\r\nE\u0301TÉ don't हिंदी".encode())
+    log = "\x1b]0;a title\a\x1b[1;31mok\x1b(B\x1b[m "
+    log += "\x1b]8;;file:x\x1b\\o\u00adk\x1b]8;;\x1b\\ \ufb01n"
+    (tmp_path / "log.txt").write_bytes(log.encode())
     (tmp_path / "empty.txt").write_bytes(b"")
     (tmp_path / "latin.txt").write_bytes("été".encode("latin-1"))
     (tmp_path / "wide.txt").write_bytes("wide".encode("utf-16-le"))
     done = subprocess.run([*WORD_COUNT, tmp_path], capture_output=True, text=True)
-    assert (counts_in(done.stdout), done.returncode) == ({"don't": 2, "été": 1, "हिंदी": 1}, 1)
-    assert re.findall(r"skipped '.*/(\w+).txt'", done.stderr) == ["latin", "wide"]
-    assert "4/4 files" in done.stderr
+    counts = {"don't": 2, "été": 1, "हिंदी": 1, "ok": 2, "fin": 1}
+    assert (counts_in(done.stdout), done.returncode) == (counts, 1)
+    assert re.findall(r"'.*/(\w+).txt': it is not UTF-8", done.stderr) == ["latin", "wide"]
+    assert "5/5 files" in done.stderr
     done = subprocess.run([*WORD_COUNT, tmp_path / "absent"], capture_output=True, text=True)
     assert "absent' is not a file or a folder" in done.stderr
 

@@ -1,8 +1,11 @@
+import gzip
 import json
 import random
 import re
 import subprocess
 import sys
+import textwrap
+import unicodedata
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -19,7 +22,7 @@ def dedup(*args, cwd=None):
 
 
 def prose(seed, length=1500):
-    return "".join(random.Random(seed).choices("abcdefghé字 ", k=length))
+    return "".join(random.Random(seed).choices("abcdefghé字.", k=length))
 
 
 def jaccard(one, other):
@@ -81,6 +84,39 @@ def test_files_as_people_save_them_are_read_and_problems_are_named(tmp_path):
         *("d.parquet", "e.parquet:1", "f.parquet", "latin.txt", "wide.txt", "absent"),
     ]
     assert done.returncode == 1 and "100% of 12 files" in done.stderr
+
+
+def test_the_same_text_is_found_in_any_form_and_any_kind_of_file(tmp_path):
+    text = prose(3).replace(".", " ")
+    record, other = ({"text": each} for each in (text, prose(4)))
+    lines = [json.dumps(each) for each in (other, record)]
+    forms = {
+        "a.txt": text,
+        "b nfd.txt": unicodedata.normalize("NFD", text),
+        "c no-break.txt": text.replace(" ", "\u00a0"),
+        "d wrapped.txt": "\r\n".join(textwrap.wrap(text.upper(), 9)),
+        "e lines.json": "\n".join(lines),
+        "f mac.jsonl": "\r".join(lines),
+        "g array.json": f"\ufeff\n{json.dumps([other, record], indent=2)}",
+        "h strings.jsonl": json.dumps([other["text"], text]),
+        "i object.json": json.dumps(record, indent=2),
+        "j.jsonl.GZ": "\n".join(lines),
+        "k.txt.gz": text,
+        "l broken.json": '\n[\n{"text": "a"}\n{"text": "b"}]',
+        "m empty.json": "\n",
+    }
+    for name, content in forms.items():
+        pack = gzip.compress if name.lower().endswith(".gz") else bytes
+        (tmp_path / name).write_bytes(pack(content.encode()))
+    (tmp_path / "n cut.jsonl.gz").write_bytes(gzip.compress(prose(5).encode())[:-40])
+
+    (same, others), done = dedup(".", "--procs", 3, cwd=tmp_path)
+    assert " ".join(name[0] + name.partition(":")[2] for name in same) == (
+        "a b c d e2 f2 g2 h2 i j2 k"
+    )
+    assert [name[0] for name in others] == [*"efghj"]
+    broken, cut = (line for line in done.stderr.splitlines() if line.startswith("skipped"))
+    assert "not valid JSON" in broken and "line 4" in broken and "n cut" in cut
 
 
 @pytest.mark.slow
