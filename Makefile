@@ -11,7 +11,7 @@ CONDA_FORGE = micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel 
 # Without bytecode, each of the thousands of processes that tests start would compile meshcore.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-rl test test-all test-core gpu-wheels test-gpu lint fuzz bench bench-release bench-gpu load clean
+.PHONY: demo demo-rl docs test test-all test-core gpu-wheels test-gpu lint fuzz bench bench-release bench-gpu load clean
 
 demo: .venv/.meshcore
 	.venv/bin/python docs/examples/word_count.py
@@ -19,6 +19,10 @@ demo: .venv/.meshcore
 # It downloads a model of 270 MB. Give the example's own options in ARGS.
 demo-rl: .venv/.rl
 	.venv/bin/python docs/examples/grpo.py $(ARGS)
+
+# A broken link is an error.
+docs: .venv/.docs
+	.venv/bin/python -m sphinx --quiet --fresh-env --fail-on-warning --nitpicky docs build/docs
 
 test: .venv/.test
 	.venv/bin/python -m pytest $(PARALLEL) -m "not slow and not heavy and not real_gpu"
@@ -86,7 +90,7 @@ load: .venv/.test
 
 clean:
 	rm -rf .venv .venv-bench .venv-core .venv-newest .venv-gpu .gpu-wheels
-	rm -rf .venv-kubernetes .venv-old-torch
+	rm -rf build .venv-kubernetes .venv-old-torch
 
 .venv/bin/python .venv-bench/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
@@ -95,7 +99,7 @@ clean:
 	.venv/bin/python $(INSTALL) --editable .
 	touch $@
 
-.venv/.rl .venv/.test .venv/.test-all: .venv/.%: pyproject.toml constraints.txt | .venv/bin/python
+.venv/.docs .venv/.rl .venv/.test .venv/.test-all: .venv/.%: pyproject.toml constraints.txt | .venv/bin/python
 	.venv/bin/python $(INSTALL) --editable ".[$*]"
 	touch $@
 

@@ -241,7 +241,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--save", type=pathlib.Path, help="write every round there, for chart.py")
+    parser.add_argument("--save", type=pathlib.Path, help="write every round there, as JSON")
     options = parser.parse_args()
     packages = ["trio", "anyio", *(PEERS[name] for name in options.only if name in PEERS)]
     versions = ", ".join(f"{each} {importlib.metadata.version(each)}" for each in packages)

@@ -23,8 +23,9 @@ GIVEN = {  # classes of which users get instances, and make none
 HEAD = """\
 # Reference
 
-Every public name, with its arguments and its docstring; the source has the types. The other pages
-explain them. `python -m tests.project.surface` writes this page, and a test holds the code to it.
+This page has every public name, with its arguments and its docstring. The other pages explain how
+they fit together, and the [glossary](glossary.md) has the terms. G1 to G11 are
+[the guarantees](guarantees.md).
 
 Each class with methods to await also has `blocking` and `aio`, which [convert it](blocking.md).
 `meshcore.blocking` has the blocking classes, by the same names.

@@ -1,3 +1,4 @@
+import ast
 import collections
 import os
 import re
@@ -7,7 +8,9 @@ import sysconfig
 
 import pytest
 
-from tests.support import ROOT
+from tests.bench import chart
+from tests.cli.support import eventually
+from tests.support import ROOT, program
 
 
 def run(*command, **options):
@@ -19,11 +22,10 @@ def run(*command, **options):
 def examples(page):
     """Each whole program on a page, and what its comments say that it prints."""
     for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text()):
-        if code.startswith("import"):
-            yield code, re.findall(r"# prints: (.*)", code)
+        yield code, re.findall(r"# prints: (.*)", code)
 
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDES = {"README", "tutorial", "from-monarch", "from-ray"}
 
 
@@ -32,7 +34,8 @@ def programs():
     for page in PAGES:
         for number, example in enumerate(examples(page)):
             is_quick = page.stem in GUIDES and number == 0
-            yield pytest.param(*example, id=page.stem, marks=[] if is_quick else [pytest.mark.slow])
+            marks = [pytest.mark.heavy] if "import torch" in example[0] else [pytest.mark.slow]
+            yield pytest.param(*example, id=page.stem, marks=[] if is_quick else marks)
 
 
 @pytest.mark.parametrize(("code", "printed"), list(programs()))
@@ -40,6 +43,34 @@ def test_the_programs_in_the_docs_print_what_they_say(tmp_path, code, printed):
     (tmp_path / "example.py").write_text(code)
     assert printed
     assert run(sys.executable, "-W", "error", tmp_path / "example.py").splitlines() == printed
+
+
+def test_the_fragments_in_the_docs_are_python():
+    fragments = [
+        it for page in PAGES for it in re.findall(r"(?s)```py\n(.*?)```", page.read_text())
+    ]
+    assert fragments
+    for code in fragments:
+        ast.parse(code)
+
+
+def test_the_chart_is_that_of_the_performance_page():
+    assert "".join(chart.draw()) == chart.PICTURE.read_text()
+
+
+@pytest.mark.slow
+def test_why_says_of_the_guides_program_what_the_guide_says(tmp_path):
+    def outline(text):
+        return re.sub(r"unix:\S+|for [\d.]+ s|on \S+ \(pid \d+\)|\".*\"", "_", text).splitlines()
+
+    page = ROOT / "docs/guides/hangs.md"
+    (shown,) = re.findall(r"(?s)\$ meshcore why\n(.*?)```", page.read_text())
+    with program(tmp_path, next(examples(page))[0], 600) as owner:
+        look = [sys.executable, "-m", "meshcore", "why", str(owner.pid)]
+        eventually(
+            lambda: subprocess.run(look, capture_output=True, text=True).stdout,
+            lambda said: outline(said.replace("program0", "stuck")) == outline(shown),
+        )
 
 
 @pytest.mark.slow

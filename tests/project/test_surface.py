@@ -24,10 +24,11 @@ def test_each_public_error_has_its_row_of_advice():
     )
 
 
-def test_links_in_the_docs_lead_somewhere_and_the_readme_lists_each_page():
-    pages = sorted((ROOT / "docs").glob("*.md"))
-    assert [it for it in pages if f"(docs/{it.name})" not in (ROOT / "README.md").read_text()] == []
-    for page in [ROOT / "README.md", *pages]:
+def test_links_in_the_docs_lead_somewhere_and_the_index_lists_each_page():
+    pages, index = sorted((ROOT / "docs").rglob("*.md")), (ROOT / "docs/index.md").read_text()
+    unlisted = [it.name for it in pages if f"({it.relative_to(ROOT / 'docs')})" not in index]
+    assert unlisted == ["index.md"]
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *pages]:
         for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
             text = (page.parent / path if path else page).read_text()
             titles = [
