@@ -7,6 +7,7 @@ running Python's own standard library.
 """
 
 import argparse
+import contextlib
 import io
 import itertools
 import json
@@ -60,7 +61,7 @@ def read(path: Path, field: str, share: int, shares: int) -> Iterator[tuple[int,
         with path.open("rb") as raw:
             file = pa.CompressedInputStream(raw, codec) if codec else raw
             if kind in (".parquet", ".json", ".jsonl", ".ndjson"):
-                records = rows_in(file, field) if kind == ".parquet" else json_in(file)
+                records = rows_in(file, field) if kind == ".parquet" else json_in(file, kind)
                 for number, record in records:
                     if number % shares == share:
                         yield number, text_in(record, field)
@@ -78,16 +79,23 @@ def rows_in(file: BinaryIO, field: str) -> Iterator[tuple[int, object]]:
     return enumerate((row for batch in batches for row in batch.to_pylist()), 1)
 
 
-def json_in(file: BinaryIO) -> Iterator[tuple[int, object]]:
+def json_in(file: BinaryIO, kind: str) -> Iterator[tuple[int, object]]:
     """Lines are left as bytes, for the process whose share they are to parse."""
     text = io.TextIOWrapper(file, "latin-1")  # only to split lines, whatever ends them
     lines = enumerate((line.encode("latin-1").removeprefix(b"\xef\xbb\xbf") for line in text), 1)
     number, first = next((each for each in lines if each[1].strip()), (1, b""))
-    if first.lstrip().startswith(b"[") or first.strip() == b"{":  # the file is one value
+    if first.strip() == b"[" or (kind == ".json" and first and not is_an_object(first)):
         whole = b"".join([b"\n" * (number - 1), first, *(line for _, line in lines)])
         value = json.loads(whole.decode())
         return enumerate(value, 1) if isinstance(value, list) else iter([(0, value)])
     return (each for each in itertools.chain([(number, first)], lines) if each[1].strip())
+
+
+def is_an_object(line: bytes) -> bool:
+    """If the first line of a .json file is a whole one, the file has one on each line."""
+    with contextlib.suppress(ValueError):
+        return isinstance(json.loads(line), dict)
+    return False
 
 
 def text_in(record: object, field: str) -> str | Exception:

@@ -54,7 +54,7 @@ def count_words(path: Path) -> Counter[str]:
             if "\0" in text:
                 raise UnicodeError  # as UTF-16 has, which may well decode
             text = UNSEEN.sub("", text).replace("\u2019", "'")
-            text = unicodedata.normalize("NFKC", text).casefold()
+            text = unicodedata.normalize("NFC", text.casefold())
             counts.update(WORD.findall(text))
     return counts
 

@@ -197,6 +197,13 @@ def outlet_of(fd: int) -> Outlet:
     return _outlets.setdefault((status.st_dev, status.st_ino), Outlet())
 
 
+def share_outlet(fd: int, other: int) -> Outlet:
+    """For two destinations that stand for each other. It lasts for as long as it is kept."""
+    status = os.fstat(other)
+    outlet = _outlets[status.st_dev, status.st_ino] = outlet_of(fd)
+    return outlet
+
+
 def put(piece: Piece) -> None:
     """From any thread. It is for the caller to bound what is held."""
     if piece.fd == NEVER_FULL:

@@ -1,4 +1,4 @@
-"""`@pytest.mark.simulate(seeds=20, faults=None)`: run an async test in the simulator."""
+"""`@pytest.mark.simulate`: run an async test in the simulator."""
 
 import functools
 import inspect
@@ -13,15 +13,15 @@ _SEED = "meshcore_seed"
 
 
 def _options(
-    seeds: int | list[int] = 20, faults: Faults | None = None
-) -> tuple[Any, Faults | None]:
-    return range(seeds) if isinstance(seeds, int) else seeds, faults
+    seeds: int | list[int] = 20, faults: Faults | None = None, shrink: bool = True
+) -> tuple[Any, dict[str, Any]]:
+    return range(seeds) if isinstance(seeds, int) else seeds, {"faults": faults, "shrink": shrink}
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "simulate(seeds=20, faults=None): run in meshcore's simulator, once for each seed",
+        "simulate(seeds=20, faults=None, shrink=True): run in meshcore's simulator, for each seed",
     )
 
 
@@ -39,11 +39,11 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         marker = item.get_closest_marker("simulate")
         if marker and isinstance(item, pytest.Function):
-            _, faults = _options(*marker.args, **marker.kwargs)
-            item.obj = functools.partial(_run, item.obj, item.callspec.params[_SEED], faults)
+            _, options = _options(*marker.args, **marker.kwargs)
+            item.obj = functools.partial(_run, item.obj, item.callspec.params[_SEED], options)
 
 
-def _run(test: Any, seed: Any, faults: Faults | None, /, **fixtures: object) -> None:
+def _run(test: Any, seed: Any, options: dict[str, Any], /, **fixtures: object) -> None:
     if not inspect.iscoroutinefunction(test):
         pytest.fail("a test that is marked simulate must be async def")
-    simulate(functools.partial(test, **fixtures), seed=seed, faults=faults)
+    simulate(functools.partial(test, **fixtures), seed=seed, **options)

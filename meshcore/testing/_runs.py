@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import io
 import logging
+import math
 import os
 import random
 import re
@@ -60,7 +61,7 @@ class Run(Generic[T]):
     fingerprint: str
     elapsed: float
     faults: tuple[Fault, ...] = attrs.field(default=(), repr=lambda it: f"<{len(it)} faults>")
-    error: Exception | None = None
+    error: BaseException | None = None
 
 
 def simulate(
@@ -109,7 +110,7 @@ def simulate(
     assert run.error is not None
     for note in [*notes, _how_to_replay(seed)]:
         run.error.add_note(note)
-    if check:
+    if check or not isinstance(run.error, Exception):
         raise run.error
     return run
 
@@ -120,16 +121,17 @@ class _Runner:
         self._seed = seed
         self._steps = 0
 
-    def run(self, faults: FaultPlan) -> Run[Any]:
+    def run(self, faults: FaultPlan, most_steps: float = math.inf) -> Run[Any]:
         clock = trio.testing.MockClock(autojump_threshold=0)
         world, result, error = World(self._seed, faults, clock), None, None
+        world.most_steps = most_steps
         try:
             result = run_once(self._main, world, clock)
-        except Exception as raised:
+        except BaseException as raised:  # such as pytest's own
+            if BaseExceptionGroup("", [raised]).subgroup(KeyboardInterrupt):
+                raised.add_note(_how_to_replay(self._seed))
+                raise
             error = raised
-        except BaseException as raised:
-            raised.add_note(_how_to_replay(self._seed))
-            raise
         self._steps += world.steps
         struck = tuple(world.faults.struck)
         return Run(result, self._seed, world.fingerprint, clock.current_time(), struck, error)
@@ -137,17 +139,18 @@ class _Runner:
     def shrink(self, first: Run[Any]) -> tuple[Run[Any], str]:
         """The smallest run that fails alike, and a sentence about its faults."""
         best, count, kind = first, _count(first.faults), _kind_of(first.error)
+        most_steps = 4 * self._steps + 10_000  # with fewer faults, it may never end
 
         def trial(faults: Sequence[Fault]) -> Sequence[Fault] | None:
             nonlocal best
-            if _kind_of((run := self.run(faults)).error) != kind:
+            if _kind_of((run := self.run(faults, most_steps)).error) != kind:
                 return None
             return (best := run).faults
 
         if self._steps > _MOST_STEPS // 4:
             return first, f"{count}, and the run is too long to shrink"
         with _silence():
-            again = self.run(first.faults)
+            again = self.run(first.faults, most_steps)
             if (again.fingerprint, _kind_of(again.error)) != (first.fingerprint, kind):
                 why = "does it keep state between runs, or use a real clock or unseeded random?"
                 return first, f"{count}. It was not shrunk, since it did not repeat itself ({why})"

@@ -30,6 +30,10 @@ Mesh: TypeAlias = ActorMesh[Any] | ProcMesh | HostMesh
 _running: list["Simulation"] = []
 
 
+class TooLong(Exception):
+    """A run was cancelled at `World.most_steps`."""
+
+
 class Simulation:
     """Causes a fault now. Each method takes a mesh, and acts on all the processes that it is in.
 
@@ -127,6 +131,7 @@ class Simulation:
             world.start(world.run)
             body, verdicts = trio.CancelScope(), list[_stuck.Stuck]()
             world.start(lambda: self._watch_for_progress(body, verdicts))
+            world.on_too_many_steps = body.cancel
             error = None
             try:
                 machine.program.enter()
@@ -141,6 +146,8 @@ class Simulation:
             world.nursery.cancel_scope.cancel()
         if verdicts:
             raise verdicts[0]
+        if world.steps >= world.most_steps:
+            raise TooLong
         if error is not None:
             raise error
         if any(leaked):

@@ -60,6 +60,8 @@ class World(trio.abc.Instrument):
         self.last_progress = 0.0
         self.tasks: dict[trio.lowlevel.Task, tuple[int, bool]] = {}  # number, and is_background
         self.steps = 0
+        self.most_steps = math.inf
+        self.on_too_many_steps: Callable[[], object] = lambda: None
         self._numbers = itertools.count()
         self._digest = hashlib.sha256()
         self._loop_thread = threading.get_ident()
@@ -116,5 +118,7 @@ class World(trio.abc.Instrument):
         if not in_background:
             self.last_progress = self.now()
         self.steps += 1
+        if self.steps == self.most_steps:
+            self.soon(self.on_too_many_steps)
         if self.steps % _COLLECT_EVERY == 0:
             self.soon(gc.collect)  # finalizers have effects, so they too must keep to the seed

@@ -1,6 +1,7 @@
 """The REPL's prompt, as it looks on the screen of a terminal."""
 
 import contextlib
+import re
 import stat
 
 import pexpect
@@ -78,6 +79,26 @@ import os; await (await procs.spawn(A)).cast(A.tell); print("no end", end="")
         (tmp_path / "go").touch()
         screen.press("", "no end", "[0] news", ">>> (20 +", "... 20")
         screen.press(" + 2)\r", "42", ">>>")
+
+
+@pytest.mark.slow
+def test_a_flood_of_output_keeps_its_order_while_prompts_come_and_go(tmp_path):
+    source = """\
+class A(meshcore.Actor):
+    @meshcore.endpoint
+    def flood(self):
+        print(*(f"<{n}>" for n in range(30_000)), sep="\\n")
+
+await (await procs.spawn(A)).cast(A.flood)
+"""
+    with open_screen(tmp_path) as screen:
+        screen.child.send(f"\x1b[200~{source}\x1b[201~\r")
+        seen, screen.child.delaybeforesend = "", None
+        while "<29999>" not in seen:
+            screen.child.send("\r")
+            seen += screen.child.read_nonblocking(4096)
+    numbers = list(map(int, re.findall(r"<(\d+)>", seen)))
+    assert numbers == sorted(numbers) and len(numbers) > 29_000  # a prompt may come inside a line
 
 
 def test_it_completes_and_remembers_whole_blocks_from_one_run_to_the_next(tmp_path):

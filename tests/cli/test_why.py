@@ -390,3 +390,24 @@ def test_it_follows_child_tasks_to_each_line_that_is_stuck(tmp_path, backend, wa
         out = why("# jams\n", "# jams too\n")
     assert out.count("# waits\n") == out.count("# jams") == 2
     assert not re.search(r"in (both|in_a_group), program", out)  # as if a parent were the end
+
+
+def test_it_shows_a_task_from_before_the_block_and_tasks_that_wait_for_each_other(tmp_path):
+    source = """
+    import asyncio
+
+    async def early():
+        await asyncio.Event().wait()  # is early
+
+    async def wait_for(tasks, index):
+        await tasks[index]  # is in a ring
+
+    async def main():
+        first, ring = asyncio.create_task(early()), []
+        async with meshcore.open_procs(1):
+            ring += [asyncio.create_task(wait_for(ring, index)) for index in (1, 0)]
+            print("ready")
+            await first  # waits
+    """
+    with job(tmp_path, source, "asyncio"):
+        assert "# waits" in why("# is early", "# is in a ring")

@@ -116,7 +116,7 @@ def test_word_count_agrees_with_a_serial_count():
 def test_word_count_reads_text_as_people_save_it_and_names_what_it_cannot(tmp_path):
     (tmp_path / "a.txt").write_bytes("\ufeffDon\u2019t\r\n\r\nE\u0301TÉ don't हिंदी".encode())
     log = "\x1b]0;a title\a\x1b[1;31mok\x1b(B\x1b[m "
-    log += "\x1b]8;;file:x\x1b\\o\u00adk\x1b]8;;\x1b\\ \ufb01n"
+    log += "\x1b]8;;file:x\x1b\\o\u00adk\x1b]8;;\x1b\\ \ufb01n\u2122"
     (tmp_path / "log.txt").write_bytes(log.encode())
     (tmp_path / "empty.txt").write_bytes(b"")
     (tmp_path / "latin.txt").write_bytes("été".encode("latin-1"))

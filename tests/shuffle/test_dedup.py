@@ -96,10 +96,10 @@ def test_the_same_text_is_found_in_any_form_and_any_kind_of_file(tmp_path):
         "c no-break.txt": text.replace(" ", "\u00a0"),
         "d wrapped.txt": "\r\n".join(textwrap.wrap(text.upper(), 9)),
         "e lines.json": "\n".join(lines),
-        "f mac.jsonl": "\r".join(lines),
+        "f mac.jsonl": "\r".join([*lines, "[1]"][::-1]),
         "g array.json": f"\ufeff\n{json.dumps([other, record], indent=2)}",
-        "h strings.jsonl": json.dumps([other["text"], text]),
-        "i object.json": json.dumps(record, indent=2),
+        "h strings.json": json.dumps([other["text"], text]),
+        "i object.json": f'{{"meta": {{}}\n, "text": {json.dumps(text)}}}',
         "j.jsonl.GZ": "\n".join(lines),
         "k.txt.gz": text,
         "l broken.json": '\n[\n{"text": "a"}\n{"text": "b"}]',
@@ -115,7 +115,10 @@ def test_the_same_text_is_found_in_any_form_and_any_kind_of_file(tmp_path):
         "a b c d e2 f2 g2 h2 i j2 k"
     )
     assert [name[0] for name in others] == [*"efghj"]
-    broken, cut = (line for line in done.stderr.splitlines() if line.startswith("skipped"))
+    bad_line, broken, cut = (
+        line for line in done.stderr.splitlines() if line.startswith("skipped")
+    )
+    assert "f mac.jsonl:1" in bad_line
     assert "not valid JSON" in broken and "line 4" in broken and "n cut" in cut
 
 

@@ -1,7 +1,10 @@
 """What `simulate` tells of a run that fails: its faults, shrunk, and a use of asyncio."""
 
 import asyncio
+import math
 import random
+import subprocess
+import sys
 
 import attrs
 import pytest
@@ -78,6 +81,37 @@ def test_a_program_that_keeps_state_is_run_once_more_and_not_shrunk():
     with pytest.raises(KeyError, match="did not repeat itself") as caught:
         simulate(main, seed=0, faults=Faults(delay=0.5))
     assert (caught.value.args, len(runs)) == ((1,), 2)
+
+
+@pytest.mark.parametrize("fail", [pytest.fail, lambda _: 1 / 0])
+@pytest.mark.parametrize("rounds", [500, math.inf])
+def test_a_trial_that_never_ends_or_ends_the_test_does_not_hide_the_failure(fail, rounds):
+    async def main():
+        async with meshcore.open_procs(1, on_failure=lambda _: None) as procs:
+            workers, count = await procs.spawn(Worker), 0
+            while (count := count + 1) < rounds:
+                if list(await workers.try_call(Worker.echo, 1)) != [1]:
+                    fail("it died")
+        pytest.skip("nothing died")
+
+    faults = [
+        Fault("delay", "the program", 9, 1),
+        Fault("process_death", "worker 0 on simulated", 50),
+    ]
+    with pytest.raises(BaseException, match="it fails with 1 of them") as caught:
+        simulate(main, seed=1, faults=faults)
+    assert caught.type in (pytest.fail.Exception, ZeroDivisionError)
+
+
+def test_the_marker_can_turn_shrinking_off(tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        "import meshcore.testing, pytest\n"
+        "@pytest.mark.simulate(1, meshcore.testing.Faults(delay=1), shrink=False)\n"
+        "async def test_it():\n"
+        "    async with meshcore.open_procs(1): 1 / 0\n"
+    )
+    done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True)
+    assert b"faults struck:" in done.stdout
 
 
 def test_shrinking_stops_at_its_limit_and_says_so(monkeypatch):

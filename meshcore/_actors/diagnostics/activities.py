@@ -43,10 +43,18 @@ class Describer:
             self._waiters |= dict.fromkeys(task.awaited(inner), task)
 
     def link(self, task: TaskView) -> None:
-        """For each task, once all have been added."""
-        waiter = self._waiters.get(task.task)
-        if waiter is not None and not any(map(is_background, task.frames)):
-            self._shown_below.add(waiter.task)
+        """For each task, once all have been added. In a ring, each speaks for itself."""
+        waiters = self.waiters_of(task)
+        is_a_ring = task.task in (each.task for each in waiters)
+        if waiters and not is_a_ring and not any(map(is_background, task.frames)):
+            self._shown_below.add(waiters[0].task)
+
+    def waiters_of(self, task: TaskView) -> list[TaskView]:
+        """The one that waits for it, the one that waits for that, and so on."""
+        found: dict[object, TaskView] = {}
+        while (waiter := self._waiters.get(task.task)) and waiter.task not in found:
+            found[waiter.task] = task = waiter
+        return list(found.values())
 
     def has_waiter(self, task: TaskView) -> bool:
         return task.task in self._waiters
@@ -82,12 +90,8 @@ class Describer:
         return frames_of(_caller_of(frames)) + frames, _wait_of(frames)
 
     def _places_above(self, task: TaskView) -> tuple[Place, ...]:
-        frames: list[FrameType] = []
-        seen = {task.task}  # tasks can wait for one another in a ring
-        while (waiter := self._waiters.get(task.task)) and waiter.task not in seen:
-            seen.add((task := waiter).task)
-            frames[:0] = task.frames
-        return places_of(frames)
+        waiters = (each for each in reversed(self.waiters_of(task)) if each.task is not task.task)
+        return places_of(frame for each in waiters for frame in each.frames)
 
 
 def _without_the_loop(places: tuple[Place, ...], task: TaskView) -> tuple[Place, ...]:

@@ -111,7 +111,9 @@ class Inspector:
                 continue
             actor, activity = task.context.get(actor_var), describer.describe([task])
             is_users_task = activity.stack or (activity.waits and is_a_public_call(task))
-            is_wanted = is_users_task and (actor or self._concerns_us(task, activity))
+            chain = task, *describer.waiters_of(task)
+            is_ours = actor or any(self._concerns_us(each, activity) for each in chain)
+            is_wanted = is_users_task and is_ours
             yield ((actor.cell if actor else None), activity) if is_wanted else None
 
     def _concerns_us(self, task: TaskView, activity: Activity) -> bool:

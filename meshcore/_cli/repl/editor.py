@@ -62,14 +62,15 @@ class Editor(Terminal):
 
         over, call_soon = anyio.Event(), threadsafe_scheduler()
         sys.stdout.flush()
-        asking, scope = self._portal.start_task(ask)
-        asking.add_done_callback(lambda _: call_soon(over.set))
-        try:
-            await over.wait()
-        except BaseException:
-            self._portal.call(scope.cancel)
-            asking.exception()
-            raise
+        with self._screen.redirected():
+            asking, scope = self._portal.start_task(ask)
+            asking.add_done_callback(lambda _: call_soon(over.set))
+            try:
+                await over.wait()
+            finally:
+                self._portal.call(scope.cancel)
+                asking.exception()
+                self._portal.call(self._screen.show)
         return asking.result()
 
 

@@ -30,6 +30,7 @@ class Interpreter:
         self._numbers = itertools.count(1)
         self._scope: anyio.CancelScope | None = None
         self._call_soon = threadsafe_scheduler()
+        self._is_interrupted = False
         self._loop = native()
         self._task = self._loop.current_task()
 
@@ -37,7 +38,7 @@ class Interpreter:
         """Only `SystemExit` and a cancellation from outside get out."""
         name = f"{_FILE}{next(self._numbers)}>"
         linecache.cache[name] = (len(source), None, f"{source}\n".splitlines(True), name)
-        token = _in_statement.set(True)
+        token, self._is_interrupted = _in_statement.set(True), False
         try:
             with anyio.CancelScope() as self._scope:
                 code = _compile(source, name)
@@ -49,8 +50,10 @@ class Interpreter:
         except BaseException as raised:
             if isinstance(error := lone(raised), SystemExit):
                 raise error from None
-            if isinstance(error, anyio.get_cancelled_exc_class()) and is_cancelled():
-                raise error from None
+            if isinstance(error, anyio.get_cancelled_exc_class()):
+                if is_cancelled():
+                    raise error from None
+                error = KeyboardInterrupt() if self._is_interrupted else error
             show_error(error)
         finally:
             self._scope = None
@@ -62,6 +65,7 @@ class Interpreter:
         """Cancel the statement. Its own code may never reach an `await`, so break into that."""
         if (scope := self._scope) is None:
             return
+        self._is_interrupted = True
         self._call_soon(scope.cancel)
         is_trio = self._loop.name == "trio"
         if _in_statement.get() and not (is_trio and trio.lowlevel.currently_ki_protected()):

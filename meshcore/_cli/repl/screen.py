@@ -1,7 +1,7 @@
 """A prompt that stays at the bottom of the terminal, with whatever is printed going above it.
 
 While a prompt is up, this process's stdout and stderr are a pipe that is read here. So it does not
-matter who prints, or how. All of this runs on the editor's own loop.
+matter who prints, or how. All but `redirected` runs on the editor's own loop.
 """
 
 import contextlib
@@ -15,6 +15,8 @@ from prompt_toolkit.application import create_app_session
 from prompt_toolkit.output.vt100 import Vt100_Output
 from prompt_toolkit.utils import is_dumb_terminal
 
+from meshcore._procs.outlets import share_outlet
+
 _PIPEFUL = 1 << 16
 
 
@@ -27,6 +29,7 @@ class Screen:
         self._output.enable_cpr = False  # its answers would reach whatever reads after a prompt
         self._app: Application[str] | None = None  # while its prompt is up
         self._unshown = b""
+        self._outlet = share_outlet(file.fileno(), sink)  # so that output keeps its order
 
     def current(self) -> contextlib.AbstractContextManager[object]:
         """Prompts are to be made, and run, inside this."""
@@ -37,20 +40,20 @@ class Screen:
             self._write(b" " * self._output.get_size().columns + b"\r")
         try:
             # A dumb terminal's prompt comes before its raw mode, which would lose a Ctrl-D.
-            with self.current(), session.input.raw_mode(), self._redirected():
+            with self.current(), session.input.raw_mode():
                 self._app = session.app
                 return await session.prompt_async(text, default=typed, handle_sigint=False)
         finally:
             self._app = None
-            self._show()
 
     async def run(self) -> None:
         """It goes on between prompts, since a write may have begun during one."""
         while True:
             await anyio.wait_readable(self._source)
-            self._show()
+            self.show()
 
-    def _show(self) -> None:
+    def show(self) -> None:
+        """All that is in the pipe."""
         with contextlib.suppress(BlockingIOError):
             self._unshown += os.read(self._source, _PIPEFUL)
         end = len(self._unshown)
@@ -68,7 +71,8 @@ class Screen:
             self._file.flush()
 
     @contextlib.contextmanager
-    def _redirected(self) -> Iterator[None]:
+    def redirected(self) -> Iterator[None]:
+        """For the session's loop, so that this falls between two writes of workers' output."""
         terminal = self._file.fileno()
         streams = [fd for fd in (1, 2) if os.isatty(fd) and os.path.sameopenfile(fd, terminal)]
         for fd in streams:
