@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 
 from meshcore._cli.jobs import printable
@@ -52,6 +53,13 @@ def print_list(rows: Iterable[tuple[str, Sequence[str]]]) -> None:
                 line = indent[1:]
             line += f" {phrase}"
         print(line, flush=True)
+
+
+def print_wrapped(lines: Iterable[str]) -> None:
+    """What is too long goes on below, indented further than anything that is nested under it."""
+    for line in map(printable, lines):
+        indent = " " * (len(line) - len(line.lstrip()) + 6)
+        print(textwrap.fill(line, max(_width(), len(indent) + 20), subsequent_indent=indent))
 
 
 def _width() -> int:

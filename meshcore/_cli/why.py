@@ -15,7 +15,8 @@ from meshcore._agent.introspection.reports import (
 )
 from meshcore._base.waits import name_ranks
 from meshcore._cli.chains import Chains, Group
-from meshcore._cli.jobs import ADDRESS_HELP, look_at, print_each, printable, seconds
+from meshcore._cli.jobs import ADDRESS_HELP, look_at, print_each, seconds
+from meshcore._cli.tables import print_wrapped
 
 _MOST_INDENTS, _MOST_WAITS = 12, 4
 _CONDITIONS = {
@@ -38,7 +39,7 @@ def explain(hosts: Sequence[HostReport]) -> None:
         lines += ["  " * min(depth, _MOST_INDENTS) + line for line in said]
     if not lines and any(process.actors for process in processes_in(hosts)):
         lines = ["nothing is waiting, and no handler is running"]
-    click.echo(printable("\n".join([*lines, *_troubles(hosts)])))
+    print_wrapped("\n".join([*lines, *_troubles(hosts)]).split("\n"))
 
 
 def _tell(group: Group) -> Iterator[str]:

@@ -304,13 +304,16 @@ def test_a_narrow_terminal_gets_whole_words_and_every_fact(tmp_path):
             await anyio.sleep_forever()
     """
 
-    def look():
-        with terminal(tmp_path, *COMMAND, "ps", size=(50, 50)) as child:
+    def look(tool="ps"):
+        with terminal(tmp_path, *COMMAND, tool, size=(50, 50)) as child:
             return child.read().splitlines()[1:]
 
     with job(tmp_path, source):
         lines = eventually(look, lambda lines: "".join(lines).count("10 queued") == 2)
-    assert max(map(len, lines)) <= 50
+        waits = look("why")
+    assert max(map(len, lines + waits)) <= 50 and "ParameterServer.apply_gradients," in "\n".join(
+        waits
+    )
     text = " ".join(" ".join(lines).split())
     assert re.search(r"worker\[dp=0, tp=1\]: pid \d+, running, \d+ MB", text)
     assert re.search(r"ParameterServer\[dp=0, tp=1\]: in apply_gradients for [\d.]+ s, 10 q", text)

@@ -6,7 +6,7 @@ import pexpect
 import pytest
 
 from tests.cli.support import COMMAND, command, job, terminal
-from tests.support import all_exit_within, marked_processes
+from tests.support import ROOT, all_exit_within, marked_processes
 
 CLASS = """\
 class A(meshcore.Actor):
@@ -251,3 +251,24 @@ def test_it_attaches_to_a_job_and_leaves_it_running(tmp_path):
 def test_bad_options_get_a_line_that_says_so(args, code, words):
     said = command("repl", *args, input="", code=code)
     assert words in said and "Traceback" not in said
+
+
+@pytest.mark.parametrize("backend", ["trio", "asyncio"])
+def test_exit_waits_for_what_has_been_sent_and_gives_its_code(backend):  # G2
+    source = """
+class A(meshcore.Actor):
+    @meshcore.endpoint
+    async def slow(self): await anyio.sleep(0.3); print("done")
+await (await procs.spawn(A)).cast(A.slow); exit(3)
+print("too far")
+"""
+    assert command("repl", "--procs", 1, "--backend", backend, input=source, code=3) == "[0] done\n"
+
+
+@pytest.mark.slow
+def test_the_manuals_session_gives_what_it_shows():
+    session = (ROOT / "docs/repl.md").read_text().split("```")[1]
+    _, start, *lines = session.splitlines()
+    typed = [line[4:] for line in lines if line.startswith((">>>", "..."))]
+    said = command(*start.split()[2:], input="\n".join(typed))
+    assert said.splitlines() == lines[len(typed) :]

@@ -60,6 +60,7 @@ def test_a_pasted_class_may_have_blank_lines(tmp_path, brackets):
         screen.press(f"import dataclasses\n\n{CLASS}".replace("\n", "\r").join(brackets), "...")
         screen.press("\r", ">>>")
         screen.press("await (await procs.spawn(A)).call_one(A.two)\r", "2", ">>>")
+        screen.press("    if True:\r        print('in')\r".join(brackets) + "\r", "in", ">>>")
 
 
 def test_output_goes_above_the_line_that_is_being_typed(tmp_path):

@@ -69,9 +69,11 @@ class Describer:
         for task in [it for it in tasks if not self.waits_for_children(it)] or tasks:
             frames, waiting = self._frames_and_wait(task)
             waits += [waiting] if waiting else []
-            places = self._places_above(task) + _without_the_loop(places_of(frames), task)
+            own = _without_the_loop(places_of(frames), task)
+            places = self._places_above(task) + own
+            is_users_child = self.has_waiter(task) and any(is_users(file) for file, _, _ in own)
             if depth := sum(is_users(file) for file, _, _ in places):
-                found[places] = task.is_running, waiting is not None, self.has_waiter(task), depth
+                found[places] = task.is_running, waiting is not None, is_users_child, depth
         ranked = sorted(found, key=lambda it: (found[it], it), reverse=True)
         others = [it for it in ranked[1:] if found[it][2] and not found[it][1]]
         return Activity(

@@ -48,9 +48,10 @@ def repl(procs: int | dict[str, int] | None, attach: str | None, backend: str) -
         raise click.UsageError("give --procs or --attach, not both")
     with reporting_errors():
         if attach is None:
-            anyio.run(session.with_procs, 2 if procs is None else procs, backend=backend)
+            code = anyio.run(session.with_procs, 2 if procs is None else procs, backend=backend)
         else:
-            anyio.run(session.attached_to, _the_job(attach), backend=backend)
+            code = anyio.run(session.attached_to, _the_job(attach), backend=backend)
+    raise SystemExit(code)
 
 
 def _the_job(address: str) -> Listing | str:

@@ -7,6 +7,7 @@
 import contextlib
 import os
 import sys
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,7 +45,8 @@ class Editor(Terminal):
     async def read_statement(self) -> str | None:
         """`None` at the end of the input. If this is cancelled, the next has what was typed."""
         try:
-            return await self._ask(self._statements, ">>> ")
+            text = await self._ask(self._statements, ">>> ")
+            return text and textwrap.dedent(text)
         except _Interrupted:
             print("KeyboardInterrupt", file=sys.stderr)
             return ""

@@ -5,6 +5,7 @@ import itertools
 import re
 import rlcompleter
 from collections.abc import Iterator
+from textwrap import dedent
 from typing import Any
 
 from prompt_toolkit import PromptSession
@@ -36,7 +37,7 @@ def statement_prompt(namespace: dict[str, Any]) -> PromptSession[str]:
     def run_or_go_on(event: KeyPressEvent) -> None:
         buffer, ahead = event.current_buffer, (key.data for key in event.key_processor.input_queue)
         is_above_the_end = "\n" in buffer.document.text_after_cursor.rstrip()
-        if not is_above_the_end and is_finished(buffer.text, "".join(ahead)):
+        if not is_above_the_end and is_finished(dedent(buffer.text), "".join(ahead)):
             return buffer.validate_and_handle()
         buffer.newline(copy_margin=False)
         if is_dumb_terminal():  # where nothing is drawn, and keys are only echoed

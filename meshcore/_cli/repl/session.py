@@ -39,6 +39,7 @@ class _Session:
         self.namespace = namespace
         self.look: Callable[[ReportRequest], list[HostReport]] = lambda request: []
         self.interpreter = Interpreter(namespace)
+        self.exit_code: str | int | None = None
         self._terminal = terminal
         namespace.update(ps=self.ps, why=self.why, kill=self.kill, exit=sys.exit, quit=sys.exit)
 
@@ -66,6 +67,7 @@ class _Session:
             watch.block(_PATIENCE)
 
     async def interact(self, banner: str) -> None:
+        """It returns at `exit()` too, so that the blocks around it are left normally."""
         if isinstance(self._terminal, Editor):
             print(
                 f"{banner}\nps(), why() and kill(rank) are at hand, and await works. Ctrl-D leaves."
@@ -75,6 +77,8 @@ class _Session:
         try:
             while (source := await self._read()) is not None:
                 await self.interpreter.run(source)
+        except SystemExit as raised:
+            self.exit_code = raised.code
         finally:
             signal.signal(signal.SIGINT, handler)  # so that Ctrl-C can cut a slow end short
 
@@ -107,7 +111,9 @@ def _look_from(node: meshcore.Node, request: ReportRequest) -> list[HostReport]:
     return with_whole_mailboxes(collect_own_reports(node, request))
 
 
-async def with_procs(shape: int | dict[str, int]) -> None:
+async def with_procs(shape: int | dict[str, int]) -> str | int | None:
+    """It gives the argument of `exit()`, as `attached_to` does."""
+
     def on_failure(failure: meshcore.Failure) -> None:
         _report(f"{failure.reason}\n`await procs.restart()` starts every rank afresh")
 
@@ -122,7 +128,7 @@ async def with_procs(shape: int | dict[str, int]) -> None:
                     session.look = functools.partial(_look_from, procs.node)
                     await session.interact(f"procs is {procs!r}, at {procs.node.address}")
                     procs = None
-                return
+                return session.exit_code
             except meshcore.SupervisionError as error:  # of the kind that on_failure has no say in
                 if procs is None:
                     raise
@@ -130,7 +136,7 @@ async def with_procs(shape: int | dict[str, int]) -> None:
                 _report("those processes have ended, and procs is now a new mesh")
 
 
-async def attached_to(job: Listing | str) -> None:
+async def attached_to(job: Listing | str) -> str | int | None:
     def look(request: ReportRequest) -> list[HostReport]:
         with meshcore.Portal() as portal:
             return portal.run(collect_jobs, [job], request)[0].hosts
@@ -151,3 +157,4 @@ async def attached_to(job: Listing | str) -> None:
         for name in usable:
             session.namespace.setdefault(name, meshes[name])
         await session.interact(f"meshes has: {printable(', '.join(meshes)) or 'no named mesh yet'}")
+    return session.exit_code
