@@ -230,7 +230,7 @@ def test_looking_disturbs_no_call_and_no_sleep(tmp_path):
 @pytest.mark.slow
 def test_the_loop_goes_on_while_a_report_on_many_handlers_is_written(tmp_path):
     source = """
-    from meshcore._actors.diagnostics import inspection
+    from meshcore._actors.diagnostics import activities
 
     class A(Actor):
         @endpoint(concurrent=True)
@@ -238,8 +238,8 @@ def test_the_loop_goes_on_while_a_report_on_many_handlers_is_written(tmp_path):
             await anyio.sleep_forever()
 
     async def main():
-        describe, turn, turns = inspection.Inspector._describe, 0, set()
-        inspection.Inspector._describe = lambda *args: turns.add(turn) or describe(*args)
+        describe, turn, turns = activities.Describer.describe, 0, set()
+        activities.Describer.describe = lambda *args: turns.add(turn) or describe(*args)
         async with meshcore.open_node(config=meshcore.Config(window=5000)) as node:
             actor = await node.spawn(A)
             for _ in range(3000):
