@@ -50,7 +50,7 @@ def read_lines(files: list[Path]) -> Iterator[tuple[str, int, str]]:
             with path.open(encoding="utf-8-sig") as file:
                 for number, line in enumerate(file, 1):
                     if "\0" in line:
-                        raise UnicodeError  # as UTF-16 has, which may well decode
+                        sys.exit(f"{name!r} is not UTF-8 text: line {number} has a NUL byte")
                     if text := line.strip():
                         yield name, number, text
         except UnicodeError:

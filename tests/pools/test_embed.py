@@ -47,7 +47,7 @@ def test_a_worker_that_is_killed_half_way_changes_nothing_in_the_file(tmp_path):
     ("data", "args", "words"),
     [
         ("été".encode("latin-1"), [], "'a.txt' is not UTF-8 text"),
-        ("wide".encode("utf-16-le"), [], "'a.txt' is not UTF-8 text"),
+        ("wide".encode("utf-16-le"), [], "line 1 has a NUL byte"),
         (b"\r\n \n", [], "there is no line to embed"),
         (b"text", ["absent"], "'absent' is not a file"),
         (b"text", ["-o", "a.txt"], "both an input and the output"),

@@ -74,8 +74,7 @@ def test_the_sweep_of_barriers_and_splits(seeds):  # G5, G6
 )
 def test_the_sweep_of_a_library(library, seeds):  # G2, G3, G5, G6
     tallies = [library.run_seed(seed) for seed in seeds]
-    if not seeds.start:  # each kind of outcome does occur. A later batch may lack a rare one.
-        assert all(sum(each[what] for each in tallies) for what in tallies[0])
+    assert all(sum(each[what] for each in tallies) for what in tallies[0])
 
 
 def test_the_seed_decides_whether_each_fast_path_is_taken(monkeypatch):
