@@ -12,6 +12,7 @@ from meshcore._cli.repl.statements import is_finished
 from tests.cli.support import COMMAND, terminal
 
 UP, SEARCH = "\x1b[A", "\x12"
+BANNERS_END = "ps(), why() and kill(rank) are at hand, and await works. Ctrl-D leaves."
 CLASS = """\
 @dataclasses.dataclass
 class A(meshcore.Actor):
@@ -100,6 +101,28 @@ await (await procs.spawn(A)).cast(A.flood)
             seen += screen.child.read_nonblocking(4096)
     numbers = list(map(int, re.findall(r"<(\d+)>", seen)))
     assert numbers == sorted(numbers) and len(numbers) > 29_000  # a prompt may come inside a line
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["trio", "asyncio"])
+def test_a_prompt_that_is_cancelled_comes_back_with_what_was_typed(tmp_path, backend):
+    source = f"""\
+class A(meshcore.Actor):
+    @meshcore.endpoint
+    async def tell(self, other):
+        while not os.path.exists({str(tmp_path / "go")!r}):
+            await anyio.sleep(0.01)
+        await other.cast(A.tell, other)
+
+import os; gone, a = [await procs.spawn(A) for _ in "12"]; await gone.aclose()
+await a.cast(A.tell, gone)
+"""
+    with open_screen(tmp_path, "--backend", backend) as screen:
+        screen.press(f"\x1b[200~{source}\x1b[201~\r", ">>>")
+        screen.press("6 *", ">>> 6 *")
+        (tmp_path / "go").touch()
+        screen.press("", BANNERS_END, ">>> 6 *")
+        screen.press(" 7\r", "42", ">>>")
 
 
 def test_it_completes_and_remembers_whole_blocks_from_one_run_to_the_next(tmp_path):
