@@ -45,8 +45,8 @@ def print_tree(hosts: Sequence[HostReport]) -> None:
 def _phrases(pid: str, state: str, handler: str, age: str, mailbox: str, memory: str) -> list[str]:
     """A row's cells, which have no heads above them."""
     doing = f"in {handler} for {age}" if handler else state
-    phrases = [pid and f"pid {pid}", doing, mailbox.strip("0") and f"{mailbox} queued", memory]
-    return list(filter(None, phrases))
+    queued = "" if mailbox in ("", "0") else f"{mailbox} queued"
+    return list(filter(None, [pid and f"pid {pid}", doing, queued, memory]))
 
 
 def _rows(hosts: Sequence[HostReport], indent: str, notes: list[str]) -> Iterator[list[str]]:

@@ -230,7 +230,7 @@ class _SimSelector(Selector):
 class SimNetwork(Network):
     """One process's view. Once it is dead, nothing that it does has any effect."""
 
-    def __init__(self, fabric: Fabric, host: str, process: str = "the program") -> None:
+    def __init__(self, fabric: Fabric, host: str, process: str) -> None:
         self.fabric = fabric
         self._process = process
         self.host = host

@@ -7,7 +7,7 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Iterator
 from signal import SIGTERM
-from typing import Any, TypeAlias, TypeVar, TypeVarTuple
+from typing import Any, TypeAlias, TypeVar
 
 import trio
 import trio.testing
@@ -24,7 +24,6 @@ from meshcore.testing._processes import Machine, SimProcess, process_var
 from meshcore.testing._world import World
 
 T = TypeVar("T")
-Ts = TypeVarTuple("Ts")
 Mesh: TypeAlias = ActorMesh[Any] | ProcMesh | HostMesh
 
 _running: list["Simulation"] = []

@@ -81,9 +81,9 @@ class Route:
         membership = self.routes.membership
         return membership.members.get(self.proc)
 
-    def describe(self, ref: NodeRef | None = None) -> str:
-        ref = ref or (self.member.ref if self.member else None)
-        return f"{self.label} {ref.place}" if ref else self.label
+    def describe(self, association: Association | None = None) -> str:
+        known = association or self.member
+        return f"{self.label} {known.ref.place}" if known else self.label
 
     def burden(self) -> tuple[bool, bool, int, int]:
         """`choose` takes the least."""

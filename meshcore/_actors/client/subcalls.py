@@ -107,7 +107,7 @@ class SubCall:
 
     @property
     def who(self) -> str:
-        return self.route.describe(self.association.ref if self.association else None)
+        return self.route.describe(self.association)
 
     @property
     def routes(self) -> Routes:

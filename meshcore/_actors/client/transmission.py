@@ -9,6 +9,7 @@ from meshcore._actors.client.subcalls import SubCall
 from meshcore._actors.model.messages import Request
 from meshcore._actors.wire.payloads import is_bare
 from meshcore._codec.values import Payload
+from meshcore._delivery.bulk.transfers import OutboundTransfer
 from meshcore._delivery.relays.node import Dispatch
 
 
@@ -20,14 +21,14 @@ def send_to_each(
     may_write: bool,
 ) -> Dispatch:
     """There is one payload for each of the target's ranks, or one for all."""
-    send, bulk, dispatch = target.client.payloads.send, target.routes.spec.bulk, Dispatch([])
+    send, bulk = target.client.payloads.send, target.routes.spec.bulk
+    peers, transfers = [], list[OutboundTransfer]()
     for subcall in subcalls:
         to, payload = subcall.association, payloads[subcall.index % len(payloads)]
         assert to is not None
-        dispatch.first_hops.append(to.peer)
-        if transfers := send(to, request, payload, bulk, may_write):
-            dispatch.transfers = [*dispatch.transfers, *transfers]
-    return dispatch
+        peers.append(to.peer)
+        transfers += send(to, request, payload, bulk, may_write)
+    return Dispatch(peers, transfers)
 
 
 def multicast(

@@ -9,6 +9,7 @@ import gc
 import sys
 from collections.abc import Callable
 from types import FrameType
+from typing import NamedTuple
 
 from meshcore._actors.diagnostics.tasks import TaskView
 from meshcore._actors.portals.tasks import PortalTask
@@ -25,6 +26,15 @@ from meshcore._base.loop import is_background
 from meshcore._base.waits import Waiting, find_wait
 
 _MOST_STACKS = 4
+
+
+class _Interest(NamedTuple):
+    """How much a stack has to tell. The greater has more."""
+
+    is_running: bool
+    has_a_wait: bool
+    is_users_child: bool
+    depth: int
 
 
 class Describer:
@@ -56,26 +66,25 @@ class Describer:
             found[waiter.task] = task = waiter
         return list(found.values())
 
-    def has_waiter(self, task: TaskView) -> bool:
-        return task.task in self._waiters
-
     def waits_for_children(self, task: TaskView) -> bool:
         return task.task in self._shown_below
 
     def describe(self, tasks: list[TaskView]) -> Activity:
         """Its `stack` is that of the task which has the most to tell."""
-        found: dict[tuple[Place, ...], tuple[bool, bool, bool, int]] = {}
+        found: dict[tuple[Place, ...], _Interest] = {}
         waits: list[Waiting] = []
         for task in [it for it in tasks if not self.waits_for_children(it)] or tasks:
             frames, waiting = self._frames_and_wait(task)
             waits += [waiting] if waiting else []
             own = _without_the_loop(places_of(frames), task)
             places = self._places_above(task) + own
-            is_users_child = self.has_waiter(task) and any(is_users(file) for file, _, _ in own)
+            is_users_child = task.task in self._waiters and any(
+                is_users(file) for file, _, _ in own
+            )
             if depth := sum(is_users(file) for file, _, _ in places):
-                found[places] = task.is_running, waiting is not None, is_users_child, depth
+                found[places] = _Interest(task.is_running, bool(waiting), is_users_child, depth)
         ranked = sorted(found, key=lambda it: (found[it], it), reverse=True)
-        others = [it for it in ranked[1:] if found[it][2] and not found[it][1]]
+        others = [it for it in ranked[1:] if found[it].is_users_child and not found[it].has_a_wait]
         return Activity(
             blocks_loop=any(task.is_running for task in tasks),
             stack=self.stack_at(ranked[0]) if ranked else [],

@@ -26,9 +26,7 @@ from meshcore._agent.introspection.reports import (
     ProcessReport,
     ProcessState,
 )
-from meshcore._agent.introspection.stacks import (
-    places_of,
-)
+from meshcore._agent.introspection.stacks import places_of
 from meshcore._base.address import NodeRef
 
 _Origin = tuple[str, int]  # of a request: its sender's node, and its number there

@@ -72,7 +72,7 @@ class Drain:
             supervisor = cast.routes.spec.supervisor
             if supervisor and supervisor.id == self._supervisor:  # any other outlives the block
                 for each in first_at_each_rank([cast]):
-                    who = each.route.describe(each.association.ref if each.association else None)
+                    who = each.route.describe(each.association)
                     return f"{cast.call.method} from {sender.name} to {who}"
         for call in self._received:
             request = call.request

@@ -34,7 +34,7 @@ from meshcore._actors.server.calls import ServerCall, is_users
 from meshcore._actors.server.invoker import Invoker
 from meshcore._actors.server.mailbox import Limiter, Mailbox
 from meshcore._actors.server.permits import SerialPermit
-from meshcore._actors.server.reporting import Reporter
+from meshcore._actors.server.reporting import HandlerReporter
 from meshcore._actors.server.server import Server
 from meshcore._actors.server.slots import Slots
 from meshcore._actors.server.status import HandlerStatus
@@ -106,7 +106,7 @@ class Handlers:
         self._owner = owner
         self._endpoints = {**spec.endpoints, IN_ACTOR: _IN_ACTOR}
         self._clock = server.counts.clock
-        self._reporter = Reporter(server, spec, identity.name)
+        self._reporter = HandlerReporter(server, spec, identity.name)
         self._mailbox = Mailbox()
         self.slots = Slots(self._mailbox)
         self._serial = Limiter(self._launch_serial)

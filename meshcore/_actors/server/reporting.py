@@ -10,7 +10,7 @@ from meshcore._actors.server.calls import ServerCall
 from meshcore._actors.server.server import Server
 
 
-class Reporter:
+class HandlerReporter:
     def __init__(self, server: Server, spec: MeshSpec, name: str) -> None:
         self._server = server
         self._spec = spec

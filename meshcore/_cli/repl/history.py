@@ -40,9 +40,8 @@ class _FileHistory(History):
         with contextlib.suppress(OSError):
             with self._open("r") as file:
                 lines = [line.removesuffix("\n") for line in file]
-            entries = (list(map(_unescape, lines[1:])) if lines[:1] == [_LIBEDIT] else lines)[
-                -_KEPT:
-            ]
+            kept = list(map(_unescape, lines[1:])) if lines[:1] == [_LIBEDIT] else lines
+            entries = kept[-_KEPT:]
             if entries != lines:
                 with self._open("w") as file:
                     file.writelines(f"{entry}\n" for entry in entries)
