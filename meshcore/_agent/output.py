@@ -116,10 +116,10 @@ async def watch(
     return code
 
 
-def describe_exit(code: int, tail: str, verdict: str = "") -> str:
+def describe_exit(process: Process, code: int, tail: str) -> str:
     """Reads on from the name of a process: "was killed by SIGSEGV; its last output: ..."."""
-    if verdict:
-        how = verdict
+    if process.verdict:
+        how = process.verdict
     elif code >= 0:
         how = f"exited with code {code}"
     else:

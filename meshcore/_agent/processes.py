@@ -228,7 +228,7 @@ class WorkerStarter(ProcessStarter):
         async def keep() -> None:
             stdout = LineReader(process.stdout, functools.partial(os.write, 1))
             stderr = LineReader(process.stderr, functools.partial(os.write, 2))
-            how = describe_exit(await watch(process, stdout, stderr), stderr.tail)
+            how = describe_exit(process, await watch(process, stdout, stderr), stderr.tail)
             if answer == PRELOADED:
                 on_end(how)
             else:

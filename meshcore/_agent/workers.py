@@ -209,7 +209,7 @@ class Workers:
             group.cancel_scope.cancel()
         if worker.verdict:
             return DownReason(worker.verdict)
-        return DownReason(describe_exit(code, stderr.tail, process.verdict), clean=code == 0)
+        return DownReason(describe_exit(process, code, stderr.tail), clean=code == 0)
 
     async def _stop_at_sigterm(self, worker: _Worker, process: Process) -> None:
         await process.wait_for_sigterm()

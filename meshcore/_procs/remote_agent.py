@@ -98,7 +98,7 @@ class RemoteAgent:
             code = await watch(process, LineReader(process.stdout, on_stdout), stderr)
             # The template passes on a signal that ended it or the agent as a shell would.
             code = 128 - code if 0 < code - 128 < signal.NSIG else code
-            how = process.verdict or "".join(farewell) or describe_exit(code, stderr.tail)
+            how = process.verdict or "".join(farewell) or describe_exit(process, code, stderr.tail)
         finally:
             process.close()
             self.note_end(how)

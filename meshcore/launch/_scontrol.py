@@ -53,5 +53,5 @@ async def _scontrol(*args: str) -> list[str]:
     async with ending([shell]):
         code, tail = await follow_lines(shell, lines.append, lambda text: None)
     if code:
-        raise MeshError(f"scontrol {' '.join(args)} {describe_exit(code, tail)}")
+        raise MeshError(f"scontrol {' '.join(args)} {describe_exit(shell, code, tail)}")
     return lines

@@ -116,7 +116,8 @@ class Slurm(Remote):
             try:
                 with anyio.CancelScope() as scope:
                     code, tail = await follow_lines(salloc, on_stdout, on_stderr)
-                    raise MeshError(f"Slurm gave no allocation: salloc {describe_exit(code, tail)}")
+                    how = describe_exit(salloc, code, tail)
+                    raise MeshError(f"Slurm gave no allocation: salloc {how}")
             finally:
                 if not granted:
                     salloc.send_signal(signal.SIGTERM)  # which takes the request out of the queue

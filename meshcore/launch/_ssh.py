@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 import anyio
 
 from meshcore import Config, Node
-from meshcore._agent.output import LineReader, describe_exit, watch
+from meshcore._agent.output import LineReader, watch
 from meshcore._base.deadline import Deadline
 from meshcore.launch._hostfile import Login, parse_hosts
 from meshcore.launch._remote import PathLike, Remote, Shells, words
@@ -89,7 +89,7 @@ class SSH(Remote):
                 shell.close()
                 may_pass = _DROPPED.search(stderr.tail) and not _REFUSED.search(stderr.tail)
                 if (attempts := attempts + 1) == _MOST_ATTEMPTS or not may_pass:
-                    raise not_started(str(login), describe_exit(code, stderr.tail))
+                    raise not_started(str(login), shell, code, stderr.tail)
                 await anyio.sleep(random.uniform(0, min(0.2 * 2**attempts, 3)))
         if shell in shells:
             stderr.finish()

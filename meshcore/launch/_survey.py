@@ -98,10 +98,8 @@ class Survey:
 
         with anyio.CancelScope() as scope:
             await shell.send(hello)
-            how = describe_exit(
-                await watch(shell, LineReader(shell.stdout, on_stdout), stderr), stderr.tail
-            )
-            raise not_started(name, how)
+            code = await watch(shell, LineReader(shell.stdout, on_stdout), stderr)
+            raise not_started(name, shell, code, stderr.tail)
 
 
 @contextlib.contextmanager
@@ -126,7 +124,8 @@ async def accept_forever(
             await anyio.sleep(0.05)
 
 
-def not_started(name: str, how: str) -> MeshError:
+def not_started(name: str, shell: Shell, code: int, tail: str) -> MeshError:
+    how = describe_exit(shell, code, tail)
     return MeshError(f"the agent on {name} could not be started: its launcher {how}")
 
 

@@ -98,8 +98,9 @@ async def test_idle_memory_is_given_back_as_the_group_fills_up(use_memory):
     pool.close()
 
 
-@pytest.mark.anyio
-async def test_a_kill_for_want_of_memory_explains_one_death(monkeypatch, tmp_path):
+@pytest.fixture
+def events(monkeypatch, tmp_path):
+    """The `memory.events` that a job's processes read."""
     (tmp_path / "cgroup").write_text("0::/\n")
     (events := tmp_path / "memory.events").write_text("oom_kill 5\n")  # before this job
     (tmp_path / "sitecustomize.py").write_text(
@@ -107,7 +108,24 @@ async def test_a_kill_for_want_of_memory_explains_one_death(monkeypatch, tmp_pat
         f"cgroups._ROOT, cgroups._OWN_GROUPS = {str(tmp_path)!r}, {str(tmp_path / 'cgroup')!r}\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    return events
 
+
+@pytest.mark.anyio
+async def test_a_kill_for_want_of_memory_explains_a_failed_preload(events, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "greedy.py").write_text(
+        "import os, pathlib\n"
+        "print('.' * 200_000, flush=True)  # which blocks until its agent is watching it\n"
+        f"pathlib.Path({str(events)!r}).write_text('oom_kill 6')\n"
+        "os.kill(os.getpid(), 9)\n"
+    )
+    with pytest.raises(meshcore.MeshError, match=r"cannot preload: .*OOMKilled"):
+        await meshcore.open_procs(1, preload=["greedy"]).__aenter__()
+
+
+@pytest.mark.anyio
+async def test_a_kill_for_want_of_memory_explains_one_death(events):
     def die(_):
         print("one more batch", file=sys.stderr, flush=True)
         os.kill(os.getpid(), signal.SIGKILL)

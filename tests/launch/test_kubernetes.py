@@ -205,6 +205,21 @@ async def test_a_pod_that_runs_out_of_memory_says_so():  # G6
 
 
 @pytest.mark.anyio
+async def test_a_pod_that_runs_out_of_memory_after_connecting_and_before_answering_says_so(
+    tmp_path,
+):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, time\n"
+        "if sys.orig_argv[1:] == ['-m', 'meshcore', 'agent']:\n"
+        "    ballast = b'x' * (300 << 20), time.sleep(100)\n"
+    )
+    path = {"name": "PYTHONPATH", "value": str(tmp_path)}
+    template = {"containers": [{"name": "mine", "env": [path]}]}
+    with pytest.raises(MeshError, match=r"could not be started: .* has ended with pod .*OOMKilled"):
+        await open_pods(memory="200Mi", template=template).__aenter__()
+
+
+@pytest.mark.anyio
 async def test_a_job_that_somebody_deletes_is_not_waited_for():
     with pytest.raises(SupervisionError, match=r"the Job meshcore-\w+ was deleted"):
         async with open_pods(1, {"on_failure": Restart(), "config": Config(notice=0.1)}) as procs:
@@ -241,7 +256,7 @@ async def test_what_holds_pods_up_is_logged_and_then_raised_in_its_own_words(
     ("options", "words"),
     [
         ({"image": "Absent"}, "InvalidImageName"),
-        ({"memory": "8Mi"}, "could not be started: pod .*OOMKilled"),
+        ({"memory": "8Mi"}, "could not be started: .*pod .*OOMKilled"),
         ({"template": {"nodeSelecter": {}}}, "unknown field .*nodeSelecter"),
         ({"namespace": "default"}, "Forbidden: .* 'default', .* cannot create jobs, list jobs"),
     ],
