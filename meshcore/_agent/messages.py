@@ -258,7 +258,3 @@ def listen(peer: Peer, on_message: Callable[[Message], None]) -> None:
 
 def decode_env(env: Mapping[bytes, bytes]) -> dict[str, str]:
     return {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
-
-
-def worker_id(leader: NodeRef, rank: int, incarnation: int) -> str:
-    return f"{leader.id}.{rank}.{incarnation}"

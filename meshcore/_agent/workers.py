@@ -27,7 +27,7 @@ from meshcore._agent.watchdog import Watchdog
 from meshcore._base.address import NodeRef
 from meshcore._base.config import Config
 from meshcore._base.loop import Notifier, start_protected
-from meshcore._delivery.membership import Member, Update, publish
+from meshcore._delivery.membership import Member, Update, publish, worker_id
 from meshcore._delivery.peer import DownReason, Peer
 from meshcore._delivery.remoting import Remoting
 from meshcore._protocol.multicast import ANY_INCARNATION
@@ -81,7 +81,7 @@ class Workers:
         if self._is_stopping:
             return
         leader = self.registered.leader
-        name = messages.worker_id(leader, order.rank, order.incarnation)
+        name = worker_id(leader, order.rank, order.incarnation)
         ref = msgspec.structs.replace(self._remoting.ref, id=name, pid=0, tcp=None, leader=leader)
         watchdog = Watchdog(self._remoting.platform, order.hung_after)
         worker = _Worker(order.rank, order.incarnation, ref, order.label, watchdog)

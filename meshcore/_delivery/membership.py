@@ -6,7 +6,6 @@ flows whatever the owner is doing (G8). Anyone who deals with the mesh follows i
 `Membership`, which is why a handle holds one address and stays valid across restarts.
 """
 
-import enum
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,8 +17,10 @@ from anyio.abc import TaskGroup
 
 from meshcore._base.address import NodeRef
 from meshcore._base.loop import start_protected
+from meshcore._base.ranks import RankSet
 from meshcore._delivery.peer import DownReason, Peer
 from meshcore._delivery.remoting import Remoting
+from meshcore._delivery.statuses import ActorStatus, ActorStatuses
 from meshcore._protocol.castplan import Layout
 from meshcore._protocol.frames import MEMBERSHIP, Bytes
 
@@ -34,23 +35,8 @@ class Member(msgspec.Struct, frozen=True, array_like=True):
     agent: str = ""  # the id of the one that started it, with whose host it is lost
 
 
-class Phase(enum.IntEnum):
-    OPEN = 0
-    DOWN = 1  # being restarted
-    HELD = 2  # up again, but open only to the restart's own messages
-    ENDED = 3
-
-
-class ActorStatus(msgspec.Struct, frozen=True, array_like=True):
-    """The state of one actor, where that has changed since it was spawned."""
-
-    actor: int
-    rank: int  # of its process
-    serial: int  # counts up through all the statuses of one seed node
-    generation: int  # the serial at which this incarnation's restart began
-    phase: Phase
-    reason: str = ""
-    is_drained: bool = False  # it has answered all that it will ever begin
+def worker_id(leader: NodeRef, rank: int, incarnation: int) -> str:
+    return f"{leader.id}.{rank}.{incarnation}"
 
 
 class Update(msgspec.Struct, array_like=True):
@@ -58,9 +44,11 @@ class Update(msgspec.Struct, array_like=True):
     statuses: Sequence[ActorStatus] = ()
     lost_hosts: Sequence[tuple[NodeRef, str]] = ()  # each one's agent, and how that ended
     layout: Layout | None = None  # it comes again when a lost host has been replaced
+    forgotten: Sequence[int] = ()  # the bounds of a set of meshes, which have long ended
 
 
-_SUBSCRIBE, _PUBLISH, _NEWS = b"s", b"p", b"n"
+_SUBSCRIBE, _PUBLISH, _SO_FAR, _NEWS = b"s", b"p", b"f", b"n"
+_SUCCEEDED = DownReason("has ended, and others have had its rank since")
 _GATHERING = 0.01
 _encode = msgspec.msgpack.encode
 _decode = msgspec.msgpack.Decoder(Update).decode
@@ -69,6 +57,8 @@ _decode = msgspec.msgpack.Decoder(Update).decode
 class MembershipPublisher:
     """Passes each update on to every subscriber, and gives a new one the story so far.
 
+    That must not grow with a job's age, so it has only the last two processes at each rank.
+
     Where there are more hosts than the fan-out, news of processes is gathered for a moment. Or a
     start or an end would cost each subscriber a message for each rank.
     """
@@ -76,8 +66,9 @@ class MembershipPublisher:
     def __init__(self, group: TaskGroup) -> None:
         self._group = group
         self._gathered: list[Member] = []
-        self._members: dict[str, Member] = {}
-        self._statuses: dict[tuple[int, int], ActorStatus] = {}
+        self._members: dict[int, Member] = {}
+        self._predecessors: dict[int, Member] = {}
+        self._statuses = ActorStatuses()
         self._lost_hosts: dict[str, tuple[NodeRef, str]] = {}
         self._layout: Layout | None = None
         self._subscribers: dict[Peer, None] = {}
@@ -87,21 +78,25 @@ class MembershipPublisher:
         self._subscribers[peer] = None
         peer.on_death.append(self._subscribers.pop)
         so_far = Update(
-            list(self._members.values()),
-            list(self._statuses.values()),
+            [*self._predecessors.values(), *self._members.values()],
+            list(self._statuses),
             list(self._lost_hosts.values()),
             self._layout,
+            self._statuses.forgotten.bounds,
         )
-        peer.send(MEMBERSHIP, _NEWS, _encode(so_far))
+        peer.send(MEMBERSHIP, _SO_FAR, _encode(so_far))
 
     def publish(self, encoded: Bytes) -> None:
         update = _decode(encoded)
-        self._members.update((member.ref.id, member) for member in update.members)
-        self._statuses.update(((each.actor, each.rank), each) for each in update.statuses)
+        for member in update.members:
+            self._keep(member)
+        for status in update.statuses:
+            self._statuses.add(status)
+        self._statuses.forget(RankSet(update.forgotten))
         for agent, how in update.lost_hosts:
             self._lost_hosts.setdefault(agent.id, (agent, how))
         self._layout = layout = update.layout or self._layout
-        is_urgent = update.statuses or update.lost_hosts or update.layout
+        is_urgent = update.statuses or update.lost_hosts or update.layout or update.forgotten
         if is_urgent or layout is None or len(layout.agents) <= layout.fanout:
             self.flush()
             return self._tell(encoded)
@@ -113,6 +108,13 @@ class MembershipPublisher:
         if self._gathered:
             self._tell(_encode(Update(self._gathered)))
             self._gathered = []
+
+    def _keep(self, member: Member) -> None:
+        known = self._members.get(member.rank, member)
+        if known.incarnation < member.incarnation:
+            self._predecessors[member.rank] = known
+        if known.incarnation <= member.incarnation:
+            self._members[member.rank] = member
 
     async def _flush_soon(self) -> None:
         await anyio.sleep(_GATHERING)
@@ -140,11 +142,13 @@ class Membership:
     def __init__(self, remoting: Remoting, seed_node: Peer) -> None:
         self.seed_node = seed_node
         self.members: dict[int, Member] = {}  # the latest at each rank
-        self.statuses: dict[tuple[int, int], ActorStatus] = {}
+        self.statuses = ActorStatuses()
         self.lost_hosts: dict[str, DownReason] = {}  # by agent: what became of its workers
         self.layout: Layout | None = None
         self.version = 0  # the highest serial so far
-        self.next_serial = itertools.count(1).__next__  # for the owner, whose blocks may share this
+        # These two are for the owner, whose blocks may share this.
+        self.next_serial = itertools.count(1).__next__
+        self.next_mesh_number = itertools.count(1).__next__
         self.followers: weakref.WeakKeyDictionary[Follower, None] = weakref.WeakKeyDictionary()
         self.on_hosts_changed: Callable[[], None] = lambda: None
         self._remoting = remoting
@@ -186,11 +190,10 @@ class Membership:
                 self.members[member.rank] = member
                 changed.append(member.rank)
         for status in update.statuses:
-            before = self.statuses.get((status.actor, status.rank))
-            if before is None or before.serial < status.serial:
-                self.statuses[status.actor, status.rank] = status
+            if self.statuses.add(status):
                 self.version = max(self.version, status.serial)
                 changed.append(status.rank)
+        self.statuses.forget(RankSet(update.forgotten))
         members = list(update.members)
         for agent, how in update.lost_hosts:
             if agent.id not in self.lost_hosts:
@@ -213,9 +216,25 @@ class Membership:
     def end(self) -> None:
         assert self.ending is not None
         self._tell(range(1 if self.layout is None else self.layout.size))
+        self.judge_workers()
+
+    def judge_workers(self) -> None:
         for peer in list(self._remoting.peers.values()):
             if peer.watched and peer.ref.leader and peer.ref.leader.id == self.seed_node.ref.id:
-                peer.mark_down(self.ending)
+                self.judge(peer)
+
+    def judge(self, worker: Peer) -> None:
+        """Mark it down if it is. It may have died before this node heard, or longer ago than that
+        remembers, and then no more news of it will come (G6).
+        """
+        rank, incarnation = map(int, worker.ref.id.rsplit(".", 2)[1:])
+        member, down_reason = self.members.get(rank), self.ending
+        if member is not None and member.incarnation == incarnation:
+            down_reason = down_reason or self.down_reason(rank)
+        elif member is not None and member.incarnation > incarnation:
+            down_reason = down_reason or _SUCCEEDED
+        if down_reason:
+            worker.mark_down(down_reason)
 
     def _tell(self, ranks: Sequence[int]) -> None:
         if ranks:
@@ -248,8 +267,7 @@ class Memberships:
         leader = peer.ref.leader
         if leader is None or leader.address_from(self._remoting.ref.host) is None:
             return False
-        if ending := self.follow(leader).ending:
-            peer.mark_down(ending)
+        self.follow(leader).judge(peer)
         return True
 
     def _on_message(self, peer: Peer, head: bytes, body: Bytes) -> None:
@@ -259,3 +277,5 @@ class Memberships:
             self.publisher.publish(body)
         elif membership := self._following.get(peer.ref.id):
             membership.apply(_decode(body))
+            if head == _SO_FAR:
+                membership.judge_workers()

@@ -223,7 +223,8 @@ async def open_joiner(
 @contextlib.asynccontextmanager
 async def _open_seed_node(beside: Remoting, refs: Sequence[NodeRef]) -> AsyncIterator[NodeRef]:
     """The node cannot be it, being the seed node of its own actors, for which it is rank 0."""
-    ref = msgspec.structs.replace(beside.ref, id=f"{beside.platform.new_id():x}", tcp=None)
+    id = f"{beside.platform.new_id():x}"
+    ref = msgspec.structs.replace(beside.ref, id=id, tcp=None, leader=None)
     async with open_remoting(ref, beside.keyring, beside.platform, beside.config) as remoting:
         assert beside.tcp_host is not None
         remoting.listen(TcpAddress(beside.tcp_host, 0))

@@ -35,7 +35,7 @@ from meshcore._agent import messages
 from meshcore._base.errors import ActorDied, Failure, InvalidValue, UsageError
 from meshcore._base.owner_scope import OwnerScope
 from meshcore._base.shape import Selection, Shape
-from meshcore._delivery.membership import Phase
+from meshcore._delivery.statuses import Phase
 from meshcore._procs.blocks import MAX_PER_HOST, Running, open_block
 from meshcore._procs.plans import Plan
 from meshcore._procs.pool import ProcPool
@@ -177,6 +177,8 @@ class Replica:
             for child in left:
                 child.state = ChildState.RETIRED
             children.announce(left, Phase.ENDED, "has ended with its replica")
+            for group in children.groups.values():
+                children.note_end(group)
             await pool.release()
 
 

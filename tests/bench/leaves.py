@@ -14,8 +14,8 @@ import msgspec
 from meshcore._actors.model.messages import Mode, Request, Result, decode
 from meshcore._actors.running.draining import Backlog
 from meshcore._actors.wire.return_paths import ReturnPath
-from meshcore._agent.messages import worker_id
 from meshcore._agent.workers import Workers, _Worker
+from meshcore._delivery.membership import worker_id
 from meshcore._delivery.peer import DownReason
 from meshcore._delivery.relays.answers import Answers
 from meshcore._delivery.relays.messages import decode_envelope

@@ -1,4 +1,4 @@
-"""Calls, casts, streams, loans and restarts, while workers are killed at random.
+"""Calls, casts, streams, loans, spawns and restarts, while workers are killed at random.
 
 The hosts form a chain of relays, which the calls and casts to the whole mesh pass through. Every
 message is accounted for after each round of two seconds. It exits with 1 if one is not, or if the
@@ -9,6 +9,7 @@ import argparse
 import collections
 import contextlib
 import itertools
+import json
 import logging
 import os
 import pathlib
@@ -108,6 +109,12 @@ class Soak:
             except meshcore.ActorDied:
                 self.tally[f"{name} that met a death"] += 1
 
+    async def keep_spawning(self, procs, until):
+        while anyio.current_time() < until:
+            await (await procs[0].spawn(meshcore.Actor)).aclose()
+            self.tally["spawns"] += 1
+            await anyio.sleep(0.05)
+
     async def do_harm(self, procs, mesh):
         await anyio.sleep(self.random.uniform(0, ROUND / 2))
         rank = self.random.randrange(1, RANKS)  # rank 0 lasts, so that its growth can be seen
@@ -124,6 +131,7 @@ class Soak:
             async with anyio.create_task_group() as group:
                 for operation in (self.call, self.call, self.cast, self.stream, self.loan):
                     group.start_soon(self.keep_doing, operation, mesh, until)
+                group.start_soon(self.keep_spawning, procs, until)
                 group.start_soon(self.do_harm, procs, mesh)
             await mesh.flush()
         lines = self.ledger.read_bytes().splitlines()
@@ -162,7 +170,8 @@ def lasting_processes(worker):
 
 def report(samples):
     has_grown = False
-    for name, series in samples.items():
+    for name in samples[0]:
+        series = [sample[name] for sample in samples]
         tenth, cells = max(1, len(series) // 10), []
         for unit, allowed in ALLOWED.items():
             early, late = (
@@ -175,8 +184,9 @@ def report(samples):
     return has_grown
 
 
-async def main(options, ledger):
-    soak, samples = Soak(ledger, options.seed), collections.defaultdict(list)
+async def main(options, ledger, samples):
+    """`samples` is a file, or the owner would be measuring the growth of its own measurements."""
+    soak = Soak(ledger, options.seed)
     async with meshcore.open_procs(
         RANKS,
         launcher=Local(RANKS),
@@ -186,14 +196,14 @@ async def main(options, ledger):
     ) as procs:
         mesh = await procs.spawn(Member, ledger)
         pids = lasting_processes(await mesh[0].call_one(Member.pid))
-        end = anyio.current_time() + options.minutes * 60
-        while anyio.current_time() < end or len(samples["owner"]) < 2:
+        end, rounds = anyio.current_time() + options.minutes * 60, itertools.count()
+        while next(rounds) < 2 or anyio.current_time() < end:
             await soak.round(procs, mesh)
-            for name, pid in pids.items():
-                samples[name].append(usage(pid))
+            print(json.dumps({name: usage(pid) for name, pid in pids.items()}), file=samples)
     print(", ".join(f"{count:,} {what}" for what, count in sorted(soak.tally.items())))
     print("every message is accounted for")
-    return report(samples)
+    samples.seek(0)
+    return report([json.loads(line) for line in samples])
 
 
 if __name__ == "__main__":
@@ -203,5 +213,6 @@ if __name__ == "__main__":
     parser.add_argument("--backend", choices=["trio", "asyncio"], default="trio")
     options = parser.parse_args()
     logging.getLogger("meshcore").setLevel(logging.ERROR)  # each restart is a warning
-    with tempfile.NamedTemporaryFile() as file:
-        raise SystemExit(anyio.run(main, options, pathlib.Path(file.name), backend=options.backend))
+    with tempfile.NamedTemporaryFile() as ledger, tempfile.TemporaryFile("w+") as samples:
+        files = pathlib.Path(ledger.name), samples
+        raise SystemExit(anyio.run(main, options, *files, backend=options.backend))

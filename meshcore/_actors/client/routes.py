@@ -24,7 +24,8 @@ from meshcore._actors.model.states import Retryability
 from meshcore._actors.wire.association import Association
 from meshcore._base.address import NodeRef
 from meshcore._base.ranks import RankSet
-from meshcore._delivery.membership import Member, Membership, Phase
+from meshcore._delivery.membership import Member, Membership
+from meshcore._delivery.statuses import LONG_ENDED, ActorStatus, Phase
 from meshcore._protocol.window import Admission, Window
 
 
@@ -39,6 +40,7 @@ class Route:
 
     __slots__ = (
         "_refusal",
+        "_status",
         "association",
         "down_reason",
         "generation",
@@ -65,6 +67,7 @@ class Route:
         self.last_chosen = 0
         self.windows: weakref.WeakKeyDictionary[SendQueue, SendWindow] | None = None
         self._refusal: _Refusal | None = None
+        self._status: ActorStatus | None = None
         self.refresh()
 
     @property
@@ -132,12 +135,15 @@ class Route:
 
     def start_afresh(self) -> None:
         """Its routes now lead to another mesh."""
-        self.proc, self._refusal = self.routes.spec.procs[self.rank], None
+        self.proc, self._refusal, self._status = self.routes.spec.procs[self.rank], None, None
 
     def refresh(self) -> None:
         self.single_out()
         spec, membership = self.routes.spec, self.routes.membership
-        status = membership.statuses.get((spec.id, self.proc))
+        status = membership.statuses.get(spec.number, self.proc)
+        if status is LONG_ENDED and self._status and self._status.phase is Phase.ENDED:
+            status = self._status  # which says how
+        self._status = status
         phase = status.phase if status else Phase.OPEN
         self.generation = status.generation if status else 0
         self.is_drained = status is not None and status.is_drained

@@ -63,6 +63,7 @@ class MeshSpec(msgspec.Struct, frozen=True, array_like=True, weakref=True):
     hung_after: float | None = None
     has_collectives: bool = False  # see `server.holds`
     scope: str = ""  # of its counts
+    number: int = 0  # by which its membership knows it, if it is supervised
 
     @property
     def full_name(self) -> str:

@@ -29,7 +29,8 @@ from meshcore._base.config import Config
 from meshcore._base.errors import Failure
 from meshcore._base.shape import Shape, in_block
 from meshcore._codec.script.definitions import Definition
-from meshcore._delivery.membership import ActorStatus, Phase, Update, publish
+from meshcore._delivery.membership import Update, publish
+from meshcore._delivery.statuses import ActorStatus, Phase
 
 
 class Death(msgspec.Struct, frozen=True):
@@ -136,6 +137,10 @@ class ChildGroup(msgspec.Struct, eq=False):
     agreement: Agreement
     members: dict[int, "Child"] = msgspec.field(default_factory=dict)  # by process
     slow_handlers: set[str] = msgspec.field(default_factory=set)  # endpoints that have been logged
+
+    @property
+    def is_retired(self) -> bool:
+        return all(child.state is ChildState.RETIRED for child in self.members.values())
 
 
 class Child(msgspec.Struct, eq=False):
@@ -256,7 +261,7 @@ class Children:
         """Tell every sender, this node's at once, whether to send, wait or give up."""
         statuses = [
             ActorStatus(
-                child.group.spec.id,
+                child.group.spec.number,
                 child.proc,
                 self.next_serial(),
                 child.generation,
@@ -267,5 +272,13 @@ class Children:
             for child in members
         ]
         if statuses:
-            publish(self.membership.seed_node, Update(statuses=statuses))
-            self.membership.apply(Update(statuses=statuses))
+            self._publish(Update(statuses=statuses))
+
+    def note_end(self, group: ChildGroup) -> None:
+        """Once the end of each of its actors has been announced."""
+        if meshes := self.membership.statuses.note_end(group.spec.number):
+            self._publish(Update(forgotten=meshes.bounds))
+
+    def _publish(self, update: Update) -> None:
+        publish(self.membership.seed_node, update)
+        self.membership.apply(update)

@@ -20,7 +20,7 @@ from meshcore._actors.supervision.children import Child, ChildGroup, Children, C
 from meshcore._base.errors import Failure, follows_from_a_death, summarize
 from meshcore._base.loop import call_either
 from meshcore._codec.values import Loaded
-from meshcore._delivery.membership import Phase
+from meshcore._delivery.statuses import Phase
 
 _LONGEST_CAUSE = 500
 

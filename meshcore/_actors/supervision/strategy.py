@@ -23,7 +23,7 @@ from meshcore._actors.supervision.restarts import Restarter
 from meshcore._base.errors import Failure, SupervisionError
 from meshcore._base.loop import call_either, logger
 from meshcore._base.shape import Selection, Shape
-from meshcore._delivery.membership import Phase
+from meshcore._delivery.statuses import Phase
 
 _MOST_DOUBLINGS = 5
 _EXCUSE_PATIENCE = 0.5

@@ -50,7 +50,7 @@ from meshcore._base.errors import (
 from meshcore._base.loop import Notifier, logger, start_protected
 from meshcore._base.owner_scope import OwnerScope
 from meshcore._base.shape import Selection
-from meshcore._delivery.membership import Phase
+from meshcore._delivery.statuses import Phase
 from meshcore._protocol.frames import Bytes
 
 
@@ -180,12 +180,17 @@ class Supervisor:
         if group := self.children.groups.get(id):
             procs = tuple(group.spec.procs[rank] for rank in ranks)
             await self._stop(group, procs, "was stopped", drain=drain)
-            if all(child.state is ChildState.RETIRED for child in group.members.values()):
+            if group.is_retired:
                 self.children.groups.pop(id, None)
                 self._forget_name(group)
 
     def spec_for(
-        self, child_spec: ChildSpec, procs: Selection, name: str | None, policy: Policy
+        self,
+        child_spec: ChildSpec,
+        procs: Selection,
+        name: str | None,
+        policy: Policy,
+        number: int = 0,
     ) -> MeshSpec:
         config, pool = self._config, self.children.pool
         restart = policy if isinstance(policy, Restart) else None
@@ -208,6 +213,7 @@ class Supervisor:
             hung_after=restart.hung_after if restart else None,
             has_collectives=pool.has_collectives,
             scope=pool.seed_node.id,
+            number=number,
         )
 
     def enrol(self, child_spec: ChildSpec) -> MeshSpec:
@@ -259,7 +265,8 @@ class Supervisor:
             if name in self._registry.meshes:
                 raise InvalidValue(f"this node already has a mesh named {name!r}")
             self._registry.meshes[name] = None
-        spec = self.spec_for(child_spec, procs, name, policy)
+        number = self.children.membership.next_mesh_number()
+        spec = self.spec_for(child_spec, procs, name, policy, number)
         agreement = Agreement(child_spec.payload.definitions)
         group = self.children.groups[spec.id] = ChildGroup(
             spec, child_spec, policy, name is not None, agreement
@@ -296,6 +303,8 @@ class Supervisor:
         for child in members:
             child.state = ChildState.RETIRED
         self.children.announce(members, Phase.ENDED, reason)
+        if group.is_retired:
+            self.children.note_end(group)
         if self._runtime.guard.is_closed:
             return
         exit_reason = ExitReason(ExitKind.CLOSED, reason)
