@@ -170,6 +170,18 @@ async def test_without_a_process_group_on_error_restarts_one_actor_within_the_li
 
 
 @pytest.mark.simulate(seeds=3)
+async def test_under_on_error_an_exception_as_the_block_ends_is_only_its_callers(caplog):
+    with pytest.raises(KeyError):
+        async with meshcore.open_procs(1, on_failure=Restart(on_error=True)) as procs:
+            worker = await procs.spawn(Worker)
+            current_simulation().delay(worker, 0.1)
+            await worker.start_one("fail")
+            await anyio.sleep(0.15)
+            raise KeyError
+    assert "as its block was ending" in caplog.text and "bad rank 0" in caplog.text
+
+
+@pytest.mark.simulate(seeds=3)
 async def test_under_on_error_bad_requests_cannot_use_up_a_pool():
     async with meshcore.open_pool(1, on_failure=Restart(limit=1, on_error=True)) as pool:
         models = await pool.spawn(Worker)

@@ -13,7 +13,7 @@ import meshcore
 from meshcore import ActorDied, CallError, Config, DeadlockError, SupervisionError, UsageError
 from meshcore.testing import current_simulation
 from tests.pools.support import Model, crash_in_simulation, replica, simulated
-from tests.support import Worker, run_program
+from tests.support import Worker, run_program, until
 
 
 @pytest.mark.anyio
@@ -226,3 +226,31 @@ async def test_a_result_goes_with_its_reply_and_needs_no_collection():
             assert result() is None
         finally:
             gc.enable()
+
+
+TRIES = []  # simulated processes share this module
+
+
+async def die_once():
+    TRIES.append(None)
+    await (crash_in_simulation() if len(TRIES) % 2 else trio.sleep(0.1))
+
+
+@simulated
+async def test_the_answer_to_a_last_try_is_not_lost_to_the_next_request():
+    async def retry(_, models):
+        await models.options(retries=1).call_one(Model.on_the_loop, die_once)
+
+    async with (
+        meshcore.open_pool(1, on_failure=meshcore.Restart(limit=100)) as pool,
+        meshcore.open_procs(1) as procs,
+    ):
+        models, caller = await pool.spawn(Model), await procs.spawn(Model)
+        for _ in range(15):
+            await trio.sleep(1)  # until every caller knows of the last death
+            TRIES.clear()
+            reply = await caller.start_one(Model.run, retry, models)
+            await until(lambda: len(TRIES) == 2)
+            with pytest.raises(ActorDied):
+                await models.call_one(Model.on_the_loop, crash_in_simulation)
+            await reply.result()

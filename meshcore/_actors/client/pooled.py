@@ -100,7 +100,9 @@ class Pooled(ClientCall):
         subcall = client.pending[association][self.id] = SubCall(self, 0, window, association)
         self.subcalls = [self._ticket, subcall]
         slots.in_flight[subcall] = self.affinity.is_last_try
-        client.payloads.send(association, self._request(), self._payload, route.spec.bulk, False)
+        request = self._request()
+        request.is_last_try = self.affinity.is_last_try
+        client.payloads.send(association, request, self._payload, route.spec.bulk, False)
         self._close_ticket()
 
     def strand(self, reason: str | None) -> None:

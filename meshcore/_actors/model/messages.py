@@ -108,6 +108,7 @@ class Request(_Message, tag=0):
     has_driver: bool = False  # its first argument, which is given an `Invocation` and the rest
     is_collective: bool = False  # see `server.holds`
     trace: Trace | None = None
+    is_last_try: bool = False  # see `server.slots`
     attached: Attachments = ()
     bulk: bool = False
 

@@ -449,7 +449,10 @@ class Handlers:
     def _finish(self, call: ServerCall | DeadLetter) -> None:
         if not self._closed:
             self._running.pop(call, None)
-            call.limiter.add_places()
+            if isinstance(call, ServerCall) and call.request.is_last_try:
+                start_protected(self._group, self.slots.free_once_answered, call)
+            else:
+                call.limiter.add_places()
             if self._is_awaited:
                 self._drained.notify()
 

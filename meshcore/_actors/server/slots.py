@@ -7,6 +7,8 @@ hoards nothing, and one that dies takes along only what it was running.
    caller is starved by a quicker one.
 3. A reservation holds the slot, and says so by an `Item`. It ends when a request from that node
    takes its place, or it is cancelled, or its lease runs out: its caller may be busy (G8).
+4. A last try keeps its slot until its caller has the answer, or for a lease. The next request may
+   kill this process, and news of a death can overtake what was written before it.
 """
 
 from collections.abc import Collection
@@ -69,3 +71,8 @@ class Slots:
                     self._arriving = {
                         at: it for at, it in self._arriving.items() if it is not scope
                     }
+
+    async def free_once_answered(self, last_try: ServerCall) -> None:
+        with anyio.move_on_after(self._lease):
+            await last_try.association.peer.wait_acknowledged()
+        last_try.limiter.add_places()

@@ -1,7 +1,8 @@
 """Deciding what a failure leads to, by the `on_failure=` of whatever failed.
 
 - Every failure ends in one of three ways: the block raises it, a callback is given it, or a restart
-  begins (G6). Once the block is ending, a death that would have been restarted is only logged.
+  begins (G6). Once the block is ending, what would have been restarted is only logged, if it is a
+  death or an exception that its caller is sent.
 - A failure is decided with no checkpoint, so senders learn at once whether to wait or give up.
 - The limit counts each actor's own failures, not those of its neighbours. Nor does it count those
   that a pool's request has been told of, or one bad input could end the pool.
@@ -37,6 +38,7 @@ class _Case(msgspec.Struct, frozen=True):
     proc: int
     members: Sequence[Child]
     reason: str  # reads on from an actor's name
+    is_answered: bool = False
 
 
 class SupervisorStrategy:
@@ -67,7 +69,7 @@ class SupervisorStrategy:
             is_serving = child.state is ChildState.RUNNING
             if report.is_answered and is_serving and child.group.spec.replica is not None:
                 self.excuse(child.generation)
-            self._child_failed(child, report.reason, error)
+            self._child_failed(child, report.reason, error, report.is_answered)
 
     def process_died(self, proc: int, death: Death) -> None:
         """The owner gets one `Failure` for each policy that the process's actors are under."""
@@ -95,10 +97,11 @@ class SupervisorStrategy:
     def excuse(self, generation: int) -> None:
         self._excused.add(generation)
 
-    def _child_failed(self, child: Child, reason: str, error: Exception | None) -> None:
-        case = _Case(
-            child.group.policy, self._describe(child, reason, error), child.proc, [child], reason
-        )
+    def _child_failed(
+        self, child: Child, reason: str, error: Exception | None, is_answered: bool = False
+    ) -> None:
+        failure = self._describe(child, reason, error)
+        case = _Case(child.group.policy, failure, child.proc, [child], reason, is_answered)
         self._judge([case], dead_procs=[], can_restart=child.state is not ChildState.RETIRED)
 
     def _describe(self, child: Child, reason: str, error: Exception | None = None) -> Failure:
@@ -112,7 +115,7 @@ class SupervisorStrategy:
                 self._fail(SupervisionError(failure))
             elif not isinstance(policy, Restart):
                 self._start_task(functools.partial(call_either, policy, failure))
-            elif self.closing and dead_procs:
+            elif self.closing and (dead_procs or case.is_answered):
                 logger.warning("as its block was ending, %s", failure.reason)
             elif self.closing or not can_restart:
                 self._fail(SupervisionError(failure))
