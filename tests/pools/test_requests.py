@@ -11,6 +11,7 @@ import trio
 
 import meshcore
 from meshcore import ActorDied, CallError, Config, DeadlockError, SupervisionError, UsageError
+from meshcore.launch import Local
 from meshcore.testing import current_simulation
 from tests.pools.support import Model, crash_in_simulation, replica, simulated
 from tests.support import Worker, run_program, until
@@ -231,18 +232,20 @@ async def test_a_result_goes_with_its_reply_and_needs_no_collection():
 TRIES = []  # simulated processes share this module
 
 
-async def die_once():
+async def die_once(_, size):
     TRIES.append(None)
     await (crash_in_simulation() if len(TRIES) % 2 else trio.sleep(0.1))
+    return numpy.zeros(size)
 
 
 @simulated
-async def test_the_answer_to_a_last_try_is_not_lost_to_the_next_request():
+@pytest.mark.parametrize("size", [0, 200_000])
+async def test_the_answer_to_a_last_try_is_not_lost_to_the_next_request(size):
     async def retry(_, models):
-        await models.options(retries=1).call_one(Model.on_the_loop, die_once)
+        await models.options(retries=1).call_one(Model.run, die_once, size)
 
     async with (
-        meshcore.open_pool(1, on_failure=meshcore.Restart(limit=100)) as pool,
+        meshcore.open_pool(1, launcher=Local(2), on_failure=meshcore.Restart(limit=100)) as pool,
         meshcore.open_procs(1) as procs,
     ):
         models, caller = await pool.spawn(Model), await procs.spawn(Model)

@@ -144,6 +144,16 @@ class ServerCall:
         if self._settle():
             (self._path or self.association).note_done(self.request.id, more_to_come=more_to_come)
 
+    async def wait_until_answer_is_taken(self) -> None:
+        """Until this process could die, and its caller would still have all of the outcome."""
+        peer = self.association.peer
+        if peer.down_reason is None:
+            transfers = self._payloads.bulk_transport.bulk_sender.transfers_to(peer)
+            for transfer in list(transfers.values()):
+                while not (transfer.is_over or transfer.is_mapped):
+                    await transfer.changed.wait()
+        await peer.wait_acknowledged()
+
     def _answer(self, head: Result | Raised, payload: Payload) -> None:
         self.association.before_outcome(self.request.id)
         if self._path is None:

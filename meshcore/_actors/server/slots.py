@@ -7,8 +7,8 @@ hoards nothing, and one that dies takes along only what it was running.
    caller is starved by a quicker one.
 3. A reservation holds the slot, and says so by an `Item`. It ends when a request from that node
    takes its place, or it is cancelled, or its lease runs out: its caller may be busy (G8).
-4. A last try keeps its slot until its caller has the answer, or for a lease. The next request may
-   kill this process, and news of a death can overtake what was written before it.
+4. A last try keeps its slot until its caller has the answer, or for the longest lease. The next
+   request may kill this process, and news of a death can overtake what was sent before it.
 """
 
 from collections.abc import Collection
@@ -73,6 +73,6 @@ class Slots:
                     }
 
     async def free_once_answered(self, last_try: ServerCall) -> None:
-        with anyio.move_on_after(self._lease):
-            await last_try.association.peer.wait_acknowledged()
+        with anyio.move_on_after(_LONGEST_LEASE):
+            await last_try.wait_until_answer_is_taken()
         last_try.limiter.add_places()
