@@ -227,14 +227,15 @@ class Membership:
         """Mark it down if it is. It may have died before this node heard, or longer ago than that
         remembers, and then no more news of it will come (G6).
         """
-        rank, incarnation = map(int, worker.ref.id.rsplit(".", 2)[1:])
-        member, down_reason = self.members.get(rank), self.ending
-        if member is not None and member.incarnation == incarnation:
-            down_reason = down_reason or self.down_reason(rank)
-        elif member is not None and member.incarnation > incarnation:
-            down_reason = down_reason or _SUCCEEDED
-        if down_reason:
+        if down_reason := self.ending or self._death_of(worker.ref):
             worker.mark_down(down_reason)
+
+    def _death_of(self, worker: NodeRef) -> DownReason | None:
+        rank, incarnation = map(int, worker.id.rsplit(".", 2)[1:])  # as `worker_id` wrote them
+        member = self.members.get(rank)
+        if member is None or member.incarnation < incarnation:
+            return None
+        return self.down_reason(rank) if member.incarnation == incarnation else _SUCCEEDED
 
     def _tell(self, ranks: Sequence[int]) -> None:
         if ranks:

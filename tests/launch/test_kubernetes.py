@@ -256,7 +256,11 @@ async def test_what_holds_pods_up_is_logged_and_then_raised_in_its_own_words(
     ("options", "words"),
     [
         ({"image": "Absent"}, "InvalidImageName"),
-        ({"memory": "8Mi"}, "could not be started: .*pod .*OOMKilled"),
+        # It may be killed before it connects, before its agent answers, or after that.
+        (
+            {"memory": "8Mi"},
+            "could not be started: ((its launcher|it) has ended with )?pod .*OOMKilled",
+        ),
         ({"template": {"nodeSelecter": {}}}, "unknown field .*nodeSelecter"),
         ({"namespace": "default"}, "Forbidden: .* 'default', .* cannot create jobs, list jobs"),
     ],
