@@ -1,5 +1,6 @@
 """How much GPU memory a transfer takes, and what happens when there is none, or no GPU."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -217,6 +218,32 @@ async def test_a_dead_lender_is_named_and_nothing_of_it_stays_mapped(when, manag
                 group.start_soon(read)
                 await kill() if when == "during" else None
         await until(lambda: live() == before)
+
+
+async def test_the_answer_to_a_last_try_is_written_before_the_next_request_may_kill(tmp_path):
+    def die(_):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def make(_):
+        with open(tmp_path / "tries", "a") as tries:
+            print(file=tries, flush=True)
+            if tries.tell() == 1:
+                die(None)
+        array = arrays.empty(MB)
+        arrays.keep_busy(0.5)
+        return array.fill(7)
+
+    async def kill(_, workers):
+        with contextlib.suppress(meshcore.ActorDied):
+            await workers.call_one(Worker.run, die)
+
+    # One caller sends its next request only once it has the answer, so this takes two.
+    async with meshcore.open_pool(1) as pool, meshcore.open_procs(1) as procs:
+        workers, other = await pool.spawn(Worker), await procs.spawn(Worker)
+        reply = await workers.options(retries=1).start_one(Worker.run, make)
+        await until(lambda: (path := tmp_path / "tries").exists() and path.read_text() == "\n\n")
+        await other.call_one(Worker.run, kill, workers)
+        assert download(None, await reply.result()) == {7}
 
 
 async def test_a_sender_that_dies_before_its_gpu_has_written_hangs_nothing():  # G6

@@ -150,7 +150,7 @@ class ServerCall:
         if peer.down_reason is None:
             transfers = self._payloads.bulk_transport.bulk_sender.transfers_to(peer)
             for transfer in list(transfers.values()):
-                while not (transfer.is_over or transfer.is_mapped):
+                while transfer.needs_sender:
                     await transfer.changed.wait()
         await peer.wait_acknowledged()
 

@@ -155,7 +155,7 @@ class BulkSender:
     async def drain(self) -> None:
         """Wait until no peer needs this node for data that it has been promised."""
         while any(
-            not (transfer.is_mapped and transfer.path == SHM)
+            transfer.needs_sender
             for account in self._accounts.values()
             for transfer in account.transfers.values()
         ):
@@ -198,7 +198,7 @@ class BulkSender:
             transfer
             for account in self._accounts.values()
             for transfer in account.transfers.values()
-            if transfer.is_mapped and transfer.path == SHM
+            if not transfer.needs_sender
         ]
         oldest = min((transfer.id for transfer in kept), default=0)
         for transfer in kept:

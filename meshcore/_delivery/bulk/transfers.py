@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from meshcore._base.loop import Notifier
-from meshcore._delivery.bulk.messages import Offer
+from meshcore._delivery.bulk.messages import SHM, Offer
 from meshcore._delivery.peer import Peer
 from meshcore._memory.pool import BlockRef
 from meshcore._memory.regions import Region
@@ -41,6 +41,11 @@ class OutboundTransfer:
         self.is_over = False
         self.changed = Notifier()
         self._on_end = on_end
+
+    @property
+    def needs_sender(self) -> bool:
+        """Whether its death now could lose the data. GPU memory is mapped before it is written."""
+        return not (self.is_over or (self.is_mapped and self.path == SHM))
 
     def end(self) -> None:
         if not self.is_over:
