@@ -380,6 +380,8 @@ AWAKE = "await anyio.sleep(1000)"
         ("asyncio", "await in_a_group(anyio.create_task_group)", AWAKE),
         ("asyncio", "await asyncio.wait(map(asyncio.create_task, [stuck(), also_stuck()]))", AWAKE),
         ("asyncio", "await asyncio.wait_for(asyncio.gather(stuck(), also_stuck()), 999)", AWAKE),
+        ("asyncio", "await asyncio.shield(asyncio.gather(stuck(), also_stuck()))", AWAKE),
+        ("asyncio", "await asyncio.gather(*map(asyncio.shield, [stuck(), also_stuck()]))", AWAKE),
         ("trio", "await in_a_group(anyio.create_task_group)", AWAKE),
         ("trio", "await in_a_group(sys.modules['trio'].open_nursery)", AWAKE),
     ],

@@ -6,6 +6,7 @@
 import contextvars
 import functools
 import gc
+import inspect
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, GeneratorType
@@ -43,6 +44,7 @@ class TaskView(msgspec.Struct, frozen=True, gc=False):
                 found += held if isinstance(held, Collection) else [held]
         for future in found:
             found += getattr(future, "_children", ())  # of a gather
+            found += _shielded_by(future)
         return found
 
 
@@ -53,6 +55,15 @@ _HOLDERS = {
     "_wait": ("fs",),
     "wait_for": ("fut",),  # which makes no task from Python 3.12 on
 }
+
+
+def _shielded_by(future: object) -> list[object]:
+    """What `asyncio.shield` was given, which only the closure of a callback refers to."""
+    return [
+        inspect.getclosurevars(callback).nonlocals["inner"]
+        for callback, _ in getattr(future, "_callbacks", None) or ()
+        if getattr(callback, "__qualname__", "") == "shield.<locals>._outer_done_callback"
+    ]
 
 
 def _attribute(holder: object, name: str) -> object:
