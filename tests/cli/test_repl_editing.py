@@ -83,6 +83,23 @@ import os; await (await procs.spawn(A)).cast(A.tell); print("no end", end="")
         screen.press(" + 2)\r", "42", ">>>")
 
 
+def test_native_code_may_write_any_amount_at_a_prompt_while_it_holds_the_gil(tmp_path):
+    source = f"""\
+def shout():
+    while not os.path.exists({str(tmp_path / "go")!r}):
+        time.sleep(0.01)
+    ctypes.PyDLL(None).write(1, b"\\r" * 100_000, 100_000)
+    print("written")
+
+import ctypes, os, threading, time; threading.Thread(target=shout).start()
+"""
+    with open_screen(tmp_path) as screen:
+        screen.press(f"\x1b[200~{source}\x1b[201~\r", ">>>")
+        screen.press("6 *", ">>> 6 *")
+        (tmp_path / "go").touch()
+        screen.press("", "written", ">>> 6 *")
+
+
 @pytest.mark.slow
 def test_a_flood_of_output_keeps_its_order_while_prompts_come_and_go(tmp_path):
     source = """\

@@ -88,4 +88,5 @@ def open_terminal(namespace: dict[str, Any]) -> Iterator[Terminal]:
             stack.callback(os.close, end)
         screen, portal = Screen(file, *pipe), stack.enter_context(start_blocking_portal("asyncio"))
         stack.callback(portal.start_task_soon(screen.run).cancel)
+        stack.enter_context(screen.holding_streams())
         yield Editor(portal, screen, namespace)

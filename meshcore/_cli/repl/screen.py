@@ -1,12 +1,16 @@
 """A prompt that stays at the bottom of the terminal, with whatever is printed going above it.
 
-While a prompt is up, this process's stdout and stderr are a pipe that is read here. So it does not
-matter who prints, or how. All but `redirected` runs on the editor's own loop.
+- While a prompt is up, `sys.stdout` and `sys.stderr` write to a pipe that is read here.
+- Descriptors 1 and 2 stay as they are. Native code may write to those while it holds the GIL, and
+  then nobody could empty the pipe.
+- All but `holding_streams` and `redirected` runs on the editor's own loop.
 """
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
+from contextlib import redirect_stderr, redirect_stdout
 from typing import TextIO
 
 import anyio
@@ -29,6 +33,7 @@ class Screen:
         self._output.enable_cpr = False  # its answers would reach whatever reads after a prompt
         self._app: Application[str] | None = None  # while its prompt is up
         self._unshown = b""
+        self._streams: list[int] = []
         self._outlet = share_outlet(file.fileno(), sink)  # so that output keeps its order
 
     def current(self) -> contextlib.AbstractContextManager[object]:
@@ -71,14 +76,26 @@ class Screen:
             self._file.flush()
 
     @contextlib.contextmanager
+    def holding_streams(self) -> Iterator[None]:
+        """Give each of Python's streams that goes to this terminal a descriptor of its own."""
+        with contextlib.ExitStack() as stack:
+            for stream, replace in (sys.stdout, redirect_stdout), (sys.stderr, redirect_stderr):
+                if os.path.sameopenfile(stream.fileno(), self._file.fileno()):
+                    stream.flush()
+                    self._streams.append(fd := os.dup(stream.fileno()))
+                    # It is left open for any log handler that has kept it.
+                    own = open(fd, "w", encoding=stream.encoding, errors=stream.errors)  # noqa: SIM115
+                    stack.callback(own.flush)
+                    stack.enter_context(replace(own))
+            yield
+
+    @contextlib.contextmanager
     def redirected(self) -> Iterator[None]:
         """For the session's loop, so that this falls between two writes of workers' output."""
-        terminal = self._file.fileno()
-        streams = [fd for fd in (1, 2) if os.isatty(fd) and os.path.sameopenfile(fd, terminal)]
-        for fd in streams:
-            os.dup2(self._sink, fd)
+        for fd in self._streams:
+            os.dup2(self._sink, fd, inheritable=False)
         try:
             yield
         finally:
-            for fd in streams:
-                os.dup2(terminal, fd)
+            for fd in self._streams:
+                os.dup2(self._file.fileno(), fd, inheritable=False)
