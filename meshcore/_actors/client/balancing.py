@@ -21,7 +21,7 @@ from meshcore._actors.client.routes import Route, Routes
 from meshcore._actors.client.sending import ClientCall
 from meshcore._actors.client.subcalls import SubCall
 from meshcore._actors.endpoints import SERIAL
-from meshcore._actors.model.messages import MeshSpec, Mode
+from meshcore._actors.model.messages import RESERVE, MeshSpec
 from meshcore._actors.wire.payloads import InboundPayload
 from meshcore._base.loop import Notifier
 from meshcore._delivery.membership import Membership
@@ -102,7 +102,7 @@ class Slots:
 
 
 class _Reservation(ClientCall):
-    MODE, LOAD, needs_slot = Mode.RESERVE, 0, True
+    MODE, LOAD, needs_slot = RESERVE, 0, True
 
     def __init__(self, slots: Slots, method: str) -> None:
         super().__init__(slots.target, method, (), {})

@@ -14,7 +14,7 @@ import anyio
 from meshcore._actors.client.client import Target
 from meshcore._actors.client.sending import NOTHING, ClientCall
 from meshcore._actors.client.subcalls import SubCall
-from meshcore._actors.model.messages import Mode
+from meshcore._actors.model.messages import CALL
 from meshcore._actors.wire.payloads import InboundPayload
 from meshcore._base.errors import SerializationError
 
@@ -23,7 +23,7 @@ _STRAGGLING = 0.1  # between the errors of a group
 
 
 class Call(ClientCall):
-    MODE = Mode.CALL
+    MODE = CALL
     MAY_GROUP = IS_REPORTED = True
 
     __slots__ = ("_missing", "_patient", "errors", "results")

@@ -13,13 +13,13 @@ import anyio
 from meshcore._actors.client.client import Target
 from meshcore._actors.client.sending import ClientCall
 from meshcore._actors.client.subcalls import Part, SubCall, describe_subcalls, edges_of
-from meshcore._actors.model.messages import Mode
+from meshcore._actors.model.messages import CAST
 from meshcore._actors.model.waits import Edge, WaitKind
 from meshcore._base.waits import Waiting
 
 
 class Cast(ClientCall):
-    MODE = Mode.CAST
+    MODE = CAST
     MAY_COME_BACK = MAY_GROUP = IS_REPORTED = True
 
     __slots__ = ()

@@ -12,7 +12,7 @@ from meshcore._actors.client.client import Client, Target
 from meshcore._actors.client.sender import Sender
 from meshcore._actors.endpoints import IN_ACTOR
 from meshcore._actors.model.counts import CLIENT, Tally
-from meshcore._actors.model.messages import Mode, Trace
+from meshcore._actors.model.messages import RESERVE, Mode, Trace
 from meshcore._actors.model.observers import SentEvent
 from meshcore._actors.model.spans import Span
 
@@ -48,7 +48,7 @@ class Reporting:
     def join_trace(self) -> None:
         """In its caller's context. One that is not reported passes that on, with no span."""
         spans, spec = self.client.spans, self.target.spec
-        if self._is_users and self.MODE is not Mode.RESERVE:
+        if self._is_users and self.MODE is not RESERVE:
             if self.IS_REPORTED:
                 mode, ranks = self.MODE.name.lower(), len(self.target.ranks)
                 name = spec.endpoint(self.method)

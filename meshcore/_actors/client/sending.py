@@ -35,8 +35,9 @@ from meshcore._actors.endpoints import IN_ACTOR
 from meshcore._actors.model.context import contexts_var, priority_var
 from meshcore._actors.model.counts import RETURNS
 from meshcore._actors.model.messages import (
+    CALL,
+    STREAM,
     Cancel,
-    Mode,
     Request,
     name_of_argument,
 )
@@ -281,7 +282,7 @@ class ClientCall(Reporting):
     def _is_collective(self) -> bool:
         """As `server.holds` has it. A driver keeps its ranks in step by itself."""
         is_users = self.method != IN_ACTOR and not self.has_driver
-        return is_users and self.target.is_many and self.MODE in (Mode.CALL, Mode.STREAM)
+        return is_users and self.target.is_many and self.MODE in (CALL, STREAM)
 
     def _name(self, index: int | None) -> str:
         endpoint = f"{self.target.spec.name}.{self.method}"
@@ -322,7 +323,7 @@ class ClientCall(Reporting):
         if self.merged is None:
             if len(payloads) > 1 or len(subcalls) < 2:
                 return send_to_each(target, subcalls, request, payloads, self.may_write)
-            if self.MODE is not Mode.STREAM and target.is_relayed:
+            if self.MODE is not STREAM and target.is_relayed:
                 handle = self.client.responses.handle
                 self.merged = Merged(handle, subcalls, wants_answers=self.WANTS_ANSWERS)
         return multicast(target, subcalls, request, payloads[0], self.merged)

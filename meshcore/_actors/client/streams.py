@@ -16,7 +16,7 @@ import anyio
 from meshcore import blocking  # noqa: F401 - a base class names it
 from meshcore._actors.client.sending import NOTHING, ClientCall
 from meshcore._actors.client.subcalls import Part, SubCall, edges_of
-from meshcore._actors.model.messages import Mode
+from meshcore._actors.model.messages import STREAM
 from meshcore._actors.model.waits import Edge, WaitKind
 from meshcore._actors.wire.payloads import InboundPayload
 from meshcore._base.blocking import Handle, LoopToken, PlainWith
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 class StreamCall(ClientCall):
-    MODE = Mode.STREAM
+    MODE = STREAM
     IS_REPORTED = True
 
     __slots__ = ("errors", "items", "reader", "running")

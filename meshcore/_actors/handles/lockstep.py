@@ -20,7 +20,7 @@ from meshcore._actors.client.calls import Call
 from meshcore._actors.client.subcalls import Part, SubCall
 from meshcore._actors.handles.meshes import view_of
 from meshcore._actors.model.context import enclosing_actor
-from meshcore._actors.model.messages import Mode
+from meshcore._actors.model.messages import STREAM
 from meshcore._actors.model.states import Retryability
 from meshcore._actors.server.invoker import Invocation
 from meshcore._actors.wire.payloads import InboundPayload
@@ -126,7 +126,7 @@ class _Stopped(Exception):
 class _StreamFollowers(_Followers):
     """Each waits at every item, until rank 0 has gone past as many."""
 
-    MODE = Mode.STREAM
+    MODE = STREAM
 
     def start(self, *, patient: bool = True) -> None:
         self._yielded: dict[SubCall, int] = {}  # of those that are running

@@ -29,7 +29,7 @@ from meshcore._actors.handles.meshes import ActorMesh, whole_mesh
 from meshcore._actors.handles.runtime import Runtime, arriving_runtime
 from meshcore._actors.handles.sealing import Sealer
 from meshcore._actors.handles.views import MeshView, Method
-from meshcore._actors.model.messages import MeshSpec, Mode, Ref
+from meshcore._actors.model.messages import STREAM, MeshSpec, Ref
 from meshcore._actors.wire.payloads import InboundPayload
 from meshcore._base.blocking import LoopToken
 from meshcore._base.errors import ActorDied, CallError, summarize
@@ -179,7 +179,7 @@ def _arrive(spec: MeshSpec, ranks: int, roster: Roster) -> ReplicaSet:
 class _Subscription(ClientCall):
     """A stream of rosters, each of which takes effect as it arrives."""
 
-    MODE = Mode.STREAM
+    MODE = STREAM
 
     def __init__(self, runtime: Runtime, spec: MeshSpec, balancer: Balancer) -> None:
         target = runtime.client.target(Ref(spec.seed_node, spec.id), "the pool")

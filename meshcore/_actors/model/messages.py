@@ -28,6 +28,9 @@ class Mode(enum.IntEnum):
     RESERVE = 3  # a slot, as `server.slots` explains
 
 
+CALL, CAST, STREAM, RESERVE = Mode  # on Python 3.11, `Mode.CALL` takes as long as a function call
+
+
 class Ref(msgspec.Struct, frozen=True, array_like=True):
     """An actor or a port that lives in one node and is never restarted."""
 

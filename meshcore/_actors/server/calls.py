@@ -16,8 +16,9 @@ import anyio
 from meshcore._actors.endpoints import IN_ACTOR
 from meshcore._actors.model.context import Identity
 from meshcore._actors.model.messages import (
+    RESERVE,
+    STREAM,
     Item,
-    Mode,
     Raised,
     Refused,
     Request,
@@ -86,7 +87,7 @@ class ServerCall:
         # A driver's: how many ran well, and whether one did not.
         self.items: tuple[int, bool] | None = None
         self._path: ReturnPath | None = None
-        if request.mode is Mode.STREAM:
+        if request.mode is STREAM:
             self.window = StreamWindow(request, association.ref)
         elif number := association.peer.multicast_number:
             self._path = ReturnPath(payloads.relays.answers[association.peer], number)
@@ -185,4 +186,4 @@ class ServerCall:
 
 
 def is_users(call: ServerCall) -> bool:
-    return call.request.method != IN_ACTOR and call.request.mode is not Mode.RESERVE
+    return call.request.method != IN_ACTOR and call.request.mode is not RESERVE

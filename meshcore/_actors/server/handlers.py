@@ -27,7 +27,15 @@ from meshcore._actors.endpoints import (
     UnhandledDeadLetter,
 )
 from meshcore._actors.model.context import Current, Identity, actor_var, priority
-from meshcore._actors.model.messages import MeshSpec, Mode, Ref, Request
+from meshcore._actors.model.messages import (
+    CALL,
+    CAST,
+    RESERVE,
+    STREAM,
+    MeshSpec,
+    Ref,
+    Request,
+)
 from meshcore._actors.model.states import ExitReason
 from meshcore._actors.portals.threads import ActorThread
 from meshcore._actors.server.calls import ServerCall, is_users
@@ -158,7 +166,7 @@ class Handlers:
     def casts(self) -> list[ServerCall]:
         """Those that are queued or running, whether or not their senders are alive."""
         calls = itertools.chain(self._running, *self._mailbox.queues.values())
-        return [it for it in calls if isinstance(it, ServerCall) and it.request.mode is Mode.CAST]
+        return [it for it in calls if isinstance(it, ServerCall) and it.request.mode is CAST]
 
     @property
     def is_crowded(self) -> bool:
@@ -290,7 +298,7 @@ class Handlers:
                 await anyio.lowlevel.checkpoint()
             call, self._next = self._next, None
             if isinstance(call, ServerCall):
-                was_a_call = call.request.mode is Mode.CALL
+                was_a_call = call.request.mode is CALL
                 await self._handle(call, scope)
             else:
                 await self._handle_dead_letter(call)
@@ -299,7 +307,7 @@ class Handlers:
 
     async def _run_concurrent(self, call: ServerCall) -> None:
         waits = self._server.waits
-        if call.request.mode is Mode.STREAM:
+        if call.request.mode is STREAM:
             self._generators[call] = waits.add_holder()
         try:
             with anyio.CancelScope() as scope, self._status.watched(call):
@@ -336,9 +344,9 @@ class Handlers:
         )
 
     def _can_be_cut_short(self, call: ServerCall | DeadLetter) -> bool:
-        if isinstance(call, DeadLetter) or call.request.mode is Mode.CAST:
+        if isinstance(call, DeadLetter) or call.request.mode is CAST:
             return False
-        return call.request.mode is Mode.STREAM or call.limiter is not self._serial
+        return call.request.mode is STREAM or call.limiter is not self._serial
 
     async def _handle(self, call: ServerCall, scope: anyio.CancelScope) -> None:
         if self._closed:
@@ -357,7 +365,7 @@ class Handlers:
         context = contextvars.copy_context()
         began, has_failed = self._clock(), False
         try:
-            if call.request.mode is Mode.RESERVE:
+            if call.request.mode is RESERVE:
                 self._begin(call)
                 await self.slots.hold(call)
             elif self._held and not await self._may_start(call):
@@ -411,7 +419,7 @@ class Handlers:
 
     def _on_error(self, call: ServerCall, error: Exception) -> None:
         owner, method = self._owner, call.request.method
-        if call.request.mode is not Mode.CAST:
+        if call.request.mode is not CAST:
             # The owner hears first, so that a call which it makes next waits for the restart.
             if self._spec.fails_on_error and is_users(call) and not self._closed:
                 del self._running[call]  # or failing would refuse it
@@ -458,4 +466,4 @@ class Handlers:
 
 
 def _is_a_reservation(message: object) -> bool:
-    return isinstance(message, ServerCall) and message.request.mode is Mode.RESERVE
+    return isinstance(message, ServerCall) and message.request.mode is RESERVE

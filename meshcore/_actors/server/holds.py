@@ -12,7 +12,7 @@ more than the grace, the others are taken to be waiting, and messages fail inste
 import anyio
 import msgspec
 
-from meshcore._actors.model.messages import Mode
+from meshcore._actors.model.messages import CAST
 from meshcore._actors.model.states import Retryability
 from meshcore._actors.server.calls import ServerCall
 from meshcore._actors.wire.association import Association
@@ -52,7 +52,7 @@ class Holds:
         if (error := await self._wait(grace)) is None:
             return True
         self.add(call, who, "never started")
-        if call.request.mode is Mode.CAST:
+        if call.request.mode is CAST:
             call.refuse(f"is held back, since {error}", Retryability.NOW)
         else:
             call.raise_(error, who)

@@ -17,7 +17,7 @@ import msgspec
 
 from meshcore._actors.endpoints import Actor, Endpoint
 from meshcore._actors.model.context import Identity
-from meshcore._actors.model.messages import Mode
+from meshcore._actors.model.messages import CALL, CAST
 from meshcore._actors.model.states import Retryability
 from meshcore._actors.model.waits import Waits
 from meshcore._actors.portals.threads import ActorThread, thread_context
@@ -56,7 +56,7 @@ class Invoker(msgspec.Struct, frozen=True):
             if self.overlaps and not (endpoint.is_async or endpoint.streams or request.has_driver):
                 on_begin = functools.partial(self.begin, call)
         except (SerializationError, TransferError) as error:
-            if request.mode is not Mode.CAST:
+            if request.mode is not CAST:
                 raise
             return call.refuse(f"found that {error}", Retryability.NOW)  # so it goes back
         finally:
@@ -78,7 +78,7 @@ class Invoker(msgspec.Struct, frozen=True):
                 run = functools.partial(_note_return, call, run)
             result = await self.run_plain(run, on_begin)
         call.has_returned = True
-        if request.mode is Mode.CALL:
+        if request.mode is CALL:
             payload = call.pack(result)
             if payload.parts:
                 await call.stage(payload, self.identity)

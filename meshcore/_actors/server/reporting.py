@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from meshcore._actors.model.counts import SERVER, Tally
-from meshcore._actors.model.messages import MeshSpec, Mode, Trace
+from meshcore._actors.model.messages import RESERVE, MeshSpec, Trace
 from meshcore._actors.model.observers import HandledEvent
 from meshcore._actors.server.calls import ServerCall
 from meshcore._actors.server.server import Server
@@ -36,7 +36,7 @@ class HandlerReporter:
     def report(self, call: ServerCall, seconds: float, has_failed: bool) -> None:
         """For when its handler has ended."""
         tally = self._tallies.get(call.request.method)
-        if tally is None or call.request.mode is Mode.RESERVE:
+        if tally is None or call.request.mode is RESERVE:
             return
         if call.items is None:
             tally.seconds.append(seconds)

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Sequence
 from typing import Protocol
 
 from meshcore._actors.model.counts import Counts
-from meshcore._actors.model.messages import Acks, AllEnded, Cancel, Mode, Request
+from meshcore._actors.model.messages import CAST, Acks, AllEnded, Cancel, Request
 from meshcore._actors.model.observers import Observer
 from meshcore._actors.model.spans import Spans
 from meshcore._actors.model.states import ExitKind, ExitReason
@@ -132,7 +132,7 @@ class Server:
             request = call.request
             if call.needs_sender:
                 cut.add((request.sender, request.actor))
-            if request.mode is not Mode.CAST or (request.sender, request.actor) in cut:
+            if request.mode is not CAST or (request.sender, request.actor) in cut:
                 orphans.append(call)
         for call in reversed(orphans):  # or withdrawing one would let the next start
             if not call.is_settled:

@@ -15,7 +15,7 @@ from collections.abc import Collection
 
 import anyio
 
-from meshcore._actors.model.messages import Item, Mode
+from meshcore._actors.model.messages import RESERVE, Item
 from meshcore._actors.model.states import Retryability
 from meshcore._actors.server.calls import ServerCall
 from meshcore._actors.server.mailbox import Limiter, Mailbox
@@ -35,7 +35,7 @@ class Slots:
     def admit(self, call: ServerCall, limiter: Limiter) -> None:
         if self.only_for is not None and call.association.ref.id not in self.only_for:
             call.refuse("is being drained", Retryability.NOW)
-        elif call.request.mode is Mode.RESERVE:
+        elif call.request.mode is RESERVE:
             call.sender = call  # so that it holds up none of its sender's messages
             self._mailbox.put(call, limiter)
         elif self._held and (reservation := self._held.pop((call.association, limiter), None)):

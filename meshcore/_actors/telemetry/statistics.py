@@ -13,7 +13,7 @@ from meshcore._actors.client.client import Client
 from meshcore._actors.client.sending import ClientCall
 from meshcore._actors.model import counts
 from meshcore._actors.model.counts import Key, Rows
-from meshcore._actors.model.messages import MeshSpec, Mode
+from meshcore._actors.model.messages import RESERVE, MeshSpec
 from meshcore._base.loop import start_protected
 from meshcore._base.stored import Stored
 from meshcore._delivery.bulk.resources import no_bytes
@@ -92,7 +92,7 @@ def queue_depth(client: Client, scope: str | None) -> int:
 def _queues(client: Client) -> Iterator[tuple[MeshSpec, int]]:
     for pending in list(client.pending.values()):
         for subcall in list(pending.values()):
-            is_a_message = subcall.call.MODE is not Mode.RESERVE
+            is_a_message = subcall.call.MODE is not RESERVE
             yield subcall.route.spec, subcall.holds_room and is_a_message
     for together in list(client.responses.group_calls.values()):
         yield together.routes.spec, len(together.queued.copy())
