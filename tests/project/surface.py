@@ -25,7 +25,13 @@ HEAD = """\
 
 This page has every public name, with its arguments and its docstring. The other pages explain how
 they fit together, and the [glossary](glossary.md) has the terms. G1 to G11 are
-[the guarantees](guarantees.md).
+[the guarantees](guarantees.md). Python's `help` gives the same text, and so does this:
+
+```python
+import inspect, meshcore
+
+print(inspect.getdoc(meshcore.Actor).partition(".")[0])  # prints: The base of every actor class
+```
 
 Each class with methods to await also has `blocking` and `aio`, which [convert it](blocking.md).
 `meshcore.blocking` has the blocking classes, by the same names.

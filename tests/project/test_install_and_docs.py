@@ -1,4 +1,3 @@
-import ast
 import collections
 import os
 import re
@@ -10,6 +9,7 @@ import pytest
 
 from tests.bench import chart
 from tests.cli.support import eventually
+from tests.project.manual import DOCS, PAGES, blocks, check_prints
 from tests.support import ROOT, program
 
 
@@ -19,39 +19,30 @@ def run(*command, **options):
     return done.stdout
 
 
-def examples(page):
-    """Each whole program on a page, and what its comments say that it prints."""
-    for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text()):
-        yield code, re.findall(r"# prints: (.*)", code)
-
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDES = {"README", "tutorial", "from-monarch", "from-ray"}
 
 
 def programs():
     """A guide's first is quick. The other pages are about features that have their own tests."""
     for page in PAGES:
-        for number, example in enumerate(examples(page)):
+        for number, code in enumerate(blocks(page, "python")):
             is_quick = page.stem in GUIDES and number == 0
-            marks = [pytest.mark.heavy] if "import torch" in example[0] else [pytest.mark.slow]
-            yield pytest.param(*example, id=page.stem, marks=[] if is_quick else marks)
+            marks = [pytest.mark.heavy] if "import torch" in code else [pytest.mark.slow]
+            yield pytest.param(code, id=page.stem, marks=[] if is_quick else marks)
 
 
-@pytest.mark.parametrize(("code", "printed"), list(programs()))
-def test_the_programs_in_the_docs_print_what_they_say(tmp_path, code, printed):
+@pytest.mark.parametrize("code", list(programs()))
+def test_the_programs_in_the_docs_print_what_they_say(tmp_path, code):
     (tmp_path / "example.py").write_text(code)
-    assert printed
-    assert run(sys.executable, "-W", "error", tmp_path / "example.py").splitlines() == printed
+    check_prints(code, run(sys.executable, "-W", "error", tmp_path / "example.py"))
 
 
-def test_the_fragments_in_the_docs_are_python():
-    fragments = [
-        it for page in PAGES for it in re.findall(r"(?s)```py\n(.*?)```", page.read_text())
-    ]
-    assert fragments
-    for code in fragments:
-        ast.parse(code)
+@pytest.mark.slow
+def test_the_repl_answers_as_its_page_shows():
+    command, *lines = blocks(DOCS / "repl.md", "console")[0].splitlines()
+    typed = "".join(f"{line[4:]}\n" for line in lines if line.startswith((">>>", "...")))
+    shown = [line for line in lines if not line.startswith((">>>", "..."))]
+    assert run(sys.executable, "-m", *command.split()[1:], input=typed).splitlines() == shown
 
 
 def test_the_chart_is_that_of_the_performance_page():
@@ -65,7 +56,7 @@ def test_why_says_of_the_guides_program_what_the_guide_says(tmp_path):
 
     page = ROOT / "docs/guides/hangs.md"
     (shown,) = re.findall(r"(?s)\$ meshcore why\n(.*?)```", page.read_text())
-    with program(tmp_path, next(examples(page))[0], 600) as owner:
+    with program(tmp_path, blocks(page, "python")[0], 600) as owner:
         look = [sys.executable, "-m", "meshcore", "why", str(owner.pid)]
         eventually(
             lambda: subprocess.run(look, capture_output=True, text=True).stdout,
@@ -87,9 +78,9 @@ def test_a_fresh_install_runs_the_readmes_example(tmp_path, source):
     pip = [sys.executable, "-m", "pip", "--python", python]
     run(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", requirement)
 
-    code, printed = next(examples(ROOT / "README.md"))
+    code = blocks(ROOT / "README.md", "python")[0]
     (tmp_path / "example.py").write_text(code)
-    assert run(python, "example.py", cwd=tmp_path).splitlines() == printed
+    check_prints(code, run(python, "example.py", cwd=tmp_path))
     assert list(tmp_path.glob("venv/lib/*/site-packages/meshcore/py.typed"))
 
 
