@@ -6,7 +6,8 @@ import pexpect
 import pytest
 
 from tests.cli.support import COMMAND, command, job, terminal
-from tests.support import ROOT, all_exit_within, marked_processes
+from tests.manual import DOCS, blocks
+from tests.support import all_exit_within, marked_processes
 
 CLASS = """\
 class A(meshcore.Actor):
@@ -267,8 +268,7 @@ print("too far")
 
 @pytest.mark.slow
 def test_the_manuals_session_gives_what_it_shows():
-    session = (ROOT / "docs/repl.md").read_text().split("```")[1]
-    _, start, *lines = session.splitlines()
+    start, *lines = blocks(DOCS / "repl.md", "console")[0].splitlines()
     typed = [line[4:] for line in lines if line.startswith((">>>", "..."))]
     said = command(*start.split()[2:], input="\n".join(typed))
     assert said.splitlines() == lines[len(typed) :]

@@ -2,13 +2,13 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 
 import pytest
 
 from tests.launch.daemons import daemon, soon
+from tests.manual import DOCS, blocks
 from tests.support import ROOT
 
 BIN = ROOT / ".venv-kubernetes" / "bin"
@@ -85,7 +85,7 @@ def start_control_plane(stack, folder, nodes):
     ]
     stack.enter_context(daemon(*kubelet, *nodes, cwd=ROOT, stderr=None))
     kubectl("create", "namespace", NAMESPACE)
-    (role,) = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text())
+    (role,) = blocks(DOCS / "kubernetes.md", "yaml")
     kubectl("apply", "-f", "-", stdin=role)
     user = {"token": kubectl("create", "token", "meshcore").strip()}
     patch.setenv("KUBECONFIG", str(write_kubeconfig(folder / "user", user)))

@@ -12,7 +12,7 @@ import trustme
 
 from tests.launch.clusters import cluster
 from tests.launch.control_plane import kubectl
-from tests.project.manual import DOCS, PAGES, blocks, check_prints
+from tests.manual import DOCS, PAGES, blocks, check_prints
 from tests.support import ROOT, run_program
 
 PREAMBLE = """
@@ -248,9 +248,8 @@ def fragment(page, number):
 
 
 def test_every_fragment_is_run_here():
-    names = {page: str(page.relative_to(DOCS).with_suffix("")) for page in PAGES[1:]}
-    found = {(names[page], n) for page in PAGES for n, _ in enumerate(blocks(page, "py"))}
-    assert found == {*PROGRAMS, *TESTS}
+    found = {(page, n) for page in PAGES for n, _ in enumerate(blocks(page, "py"))}
+    assert found == {(DOCS / f"{page}.md", n) for page, n in PROGRAMS | TESTS}
 
 
 def issue_certificates(folder):
@@ -303,4 +302,4 @@ def test_a_fragment_that_is_a_test_passes(tmp_path, page, number):
     (tmp_path / "test_it.py").write_text(f"import pytest{PREAMBLE}\n{fragment(page, number)}")
     command = [sys.executable, "-m", "pytest", "-q", tmp_path / "test_it.py"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    assert TESTS[page, number] in done.stdout, done.stdout
+    assert done.returncode == 0 and TESTS[page, number] in done.stdout, done.stdout

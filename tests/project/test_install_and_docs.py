@@ -9,7 +9,7 @@ import pytest
 
 from tests.bench import chart
 from tests.cli.support import eventually
-from tests.project.manual import DOCS, PAGES, blocks, check_prints
+from tests.manual import PAGES, blocks, check_prints
 from tests.support import ROOT, program
 
 
@@ -35,14 +35,6 @@ def programs():
 def test_the_programs_in_the_docs_print_what_they_say(tmp_path, code):
     (tmp_path / "example.py").write_text(code)
     check_prints(code, run(sys.executable, "-W", "error", tmp_path / "example.py"))
-
-
-@pytest.mark.slow
-def test_the_repl_answers_as_its_page_shows():
-    command, *lines = blocks(DOCS / "repl.md", "console")[0].splitlines()
-    typed = "".join(f"{line[4:]}\n" for line in lines if line.startswith((">>>", "...")))
-    shown = [line for line in lines if not line.startswith((">>>", "..."))]
-    assert run(sys.executable, "-m", *command.split()[1:], input=typed).splitlines() == shown
 
 
 def test_the_chart_is_that_of_the_performance_page():
