@@ -297,3 +297,51 @@ async def test_unless_it_is_stuck_in_a_call_that_was_given_up(caplog):
             await anyio.sleep(0.5)
             group.cancel_scope.cancel()
     assert "killing the workers" in caplog.text
+
+
+@pytest.mark.simulate(seeds=1)
+async def test_a_long_chain_of_exits_runs_from_the_newest_to_the_oldest():
+    """Working out this order once took minutes."""
+    async with meshcore.open_procs(2) as procs:
+        older = []
+        for index in range(200):
+            older = [await procs[index % 2].spawn(Saver, index, 0, *older)]
+    assert events == list(reversed(range(200)))
+
+
+def compute(seconds):
+    """The loop does nothing else meanwhile."""
+    trio.lowlevel.current_clock().jump(seconds)
+    events.append("computed")
+
+
+class SlowToCancel(Worker):
+    def __init__(self):
+        meshcore.current_actor().nursery.start_soon(self.wait)
+
+    async def wait(self):
+        try:
+            await trio.sleep_forever()
+        finally:
+            compute(0.01)
+
+
+class SlowToExit(Worker):
+    async def __aenter__(self):
+        pass
+
+    async def __aexit__(self, *exc_info):
+        compute(0.01)
+        await trio.lowlevel.checkpoint()
+
+
+@pytest.mark.slow
+@pytest.mark.simulate(seeds=1)
+@pytest.mark.parametrize("cls, count", [(SlowToCancel, 800), (SlowToExit, 1500)])
+async def test_a_crowd_of_actors_in_one_process_do_not_use_up_each_others_graces(
+    cls, count, caplog
+):
+    async with meshcore.open_procs(1) as procs:
+        for _ in range(count):
+            await procs.spawn(cls)
+    assert len(events) == count and not caplog.records

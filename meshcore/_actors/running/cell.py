@@ -177,9 +177,13 @@ class ActorCell:
             self._make = make  # not an argument, which the task would hold for its whole life
             self._remoting.group.start_soon(self._run, name=self.identity.name)
 
+    def refuse_messages(self, reason: ExitReason) -> None:
+        """`stop` must follow. Its grace does not begin until then."""
+        self.identity.exit_reason = self.exit_reason or reason
+
     def stop(self, reason: ExitReason, *, drain: bool) -> None:
         """Refuse new messages. With `drain`, handle those that are queued first."""
-        self.identity.exit_reason = self.exit_reason or reason
+        self.refuse_messages(reason)
         self._stopping.set()
         was_launched = self.state is not State.NEW
         self._advance(Event.DRAIN if drain else Event.ABORT)

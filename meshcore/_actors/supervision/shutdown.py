@@ -114,10 +114,10 @@ class Shutdown:
                 patience = min(2 * patience, max(shortest, grace / 20), 3)
 
     async def stop(self, meet: Meet | None) -> None:
-        groups = list(self._children.groups.values())
+        groups = self._children.groups.values()
         waiting = [group for group in groups if group.child_spec.outline.is_context_manager]
         while waiting:
-            used = {id for group in waiting for id in self._older_in_reach(group, groups)}
+            used = self._in_use(waiting)
             if meet is not None:
                 await meet(False)
                 used = {group.spec.id for group in waiting[:-1]}
@@ -182,21 +182,28 @@ class Shutdown:
                 )
                 raise SupervisionError(self._children.failure_of(proc, reason))
 
-    def _older_in_reach(self, group: ChildGroup, groups: Sequence[ChildGroup]) -> set[int]:
-        """Those that its processes hold handles, ports or loans of, however indirectly."""
-        by_id, frontier = {each.spec.id: each for each in groups}, [group]
-        processes = self._children.membership.members
-        reached: set[int] = set()
-        while frontier:
-            backlogs = (self._backlogs.get(proc, Backlog()) for proc in frontier.pop().members)
-            held = {each for backlog in backlogs for each in backlog.held}
-            procs = [proc for proc, member in processes.items() if member.ref.id in held]
-            new = (
-                held & by_id.keys() | {it.group.spec.id for it in self._children.in_procs(procs)}
-            ) - reached
-            reached |= new
-            frontier += [by_id[id] for id in new]
-        return reached & {each.spec.id for each in groups[: groups.index(group)]}
+    def _in_use(self, groups: Sequence[ChildGroup]) -> set[int]:
+        """Those that a newer one of `groups` may use, however indirectly.
+
+        A mesh may use whatever its processes hold handles, ports or loans of. Each process is
+        looked at once, as this is asked again after every exit that another has waited for.
+        """
+        children = self._children
+        proc_of = {member.ref.id: proc for proc, member in children.membership.members.items()}
+        unseen, reached, used = dict(self._backlogs), set(), set()
+        for group in reversed(groups):
+            if group.spec.id in reached:
+                used.add(group.spec.id)
+            frontier = [group]
+            while frontier:
+                backlogs = [unseen.pop(proc) for proc in frontier.pop().members if proc in unseen]
+                held = {id for backlog in backlogs for id in backlog.held}
+                if homes := [proc_of.pop(id) for id in held if id in proc_of]:
+                    held |= {child.group.spec.id for child in children.in_procs(homes)}
+                new = [id for id in held - reached if id in children.groups]
+                reached.update(new)
+                frontier += [children.groups[id] for id in new]
+        return used
 
     async def _exit(self, groups: list[ChildGroup]) -> None:
         calls: dict[Call, list[Child]] = {}
@@ -231,13 +238,14 @@ class Shutdown:
 
 
 async def _run_within(calls: list[Call], seconds: float) -> None:
-    """A rank that has not answered by then has `None` for its result."""
+    """`seconds` begin again as each call ends. A rank with no answer has `None` for its result."""
     try:
         for call in calls:
             call.start(patient=True)
-        with anyio.move_on_after(seconds):
+        with anyio.move_on_after(seconds) as scope:
             for call in calls:
                 await call.wait_until_over()
+                scope.deadline = anyio.current_time() + seconds
     finally:
         for call in calls:
             call.abandon()
