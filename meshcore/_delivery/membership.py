@@ -8,8 +8,8 @@ flows whatever the owner is doing (G8). Anyone who deals with the mesh follows i
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol, TypeAlias
 
 import anyio
 import msgspec
@@ -138,6 +138,9 @@ class Follower(Protocol):
     def membership_changed(self, ranks: Sequence[int]) -> None: ...
 
 
+Followers: TypeAlias = weakref.WeakKeyDictionary[Follower, None]
+
+
 class Membership:
     def __init__(self, remoting: Remoting, seed_node: Peer) -> None:
         self.seed_node = seed_node
@@ -149,8 +152,9 @@ class Membership:
         # These two are for the owner, whose blocks may share this.
         self.next_serial = itertools.count(1).__next__
         self.next_mesh_number = itertools.count(1).__next__
-        self.followers: weakref.WeakKeyDictionary[Follower, None] = weakref.WeakKeyDictionary()
+        self.followers = Followers()  # they hear of processes
         self.on_hosts_changed: Callable[[], None] = lambda: None
+        self._by_mesh = weakref.WeakValueDictionary[int, Followers]()
         self._remoting = remoting
 
     @classmethod
@@ -159,6 +163,10 @@ class Membership:
         membership = cls(remoting, peer)
         membership.members[0] = Member(0, 0, peer.ref)
         return membership
+
+    def followers_of(self, mesh: int) -> Followers:
+        """Those of `followers` that hear of that mesh's actors too. Each must hold this."""
+        return self._by_mesh.setdefault(mesh, Followers())
 
     def down_reason(self, rank: int) -> DownReason | None:
         member = self.members.get(rank)
@@ -189,10 +197,12 @@ class Membership:
             if known is None or known.incarnation <= member.incarnation:
                 self.members[member.rank] = member
                 changed.append(member.rank)
+        meshes: dict[int, None] = {}
         for status in update.statuses:
             if self.statuses.add(status):
                 self.version = max(self.version, status.serial)
                 changed.append(status.rank)
+                meshes[status.mesh] = None
         self.statuses.forget(RankSet(update.forgotten))
         members = list(update.members)
         for agent, how in update.lost_hosts:
@@ -209,13 +219,17 @@ class Membership:
         if update.lost_hosts or update.layout:
             self.on_hosts_changed()
         # Followers come first: a supervisor must hear of a death before the calls that it fails.
-        self._tell(changed)
+        if update.members or update.lost_hosts:
+            _tell(self.followers, changed)
+        else:  # a process may have thousands of other meshes
+            for mesh in meshes:
+                _tell(self._by_mesh.get(mesh, ()), changed)
         for ref, down_reason in dead:
             self._remoting.mark_down(ref.id, down_reason)
 
     def end(self) -> None:
         assert self.ending is not None
-        self._tell(range(1 if self.layout is None else self.layout.size))
+        _tell(self.followers, range(1 if self.layout is None else self.layout.size))
         self.judge_workers()
 
     def judge_workers(self) -> None:
@@ -237,10 +251,11 @@ class Membership:
             return None
         return self.down_reason(rank) if member.incarnation == incarnation else _SUCCEEDED
 
-    def _tell(self, ranks: Sequence[int]) -> None:
-        if ranks:
-            for follower in list(self.followers):
-                follower.membership_changed(ranks)
+
+def _tell(followers: Iterable[Follower], ranks: Sequence[int]) -> None:
+    if ranks:
+        for follower in list(followers):
+            follower.membership_changed(ranks)
 
 
 class Memberships:

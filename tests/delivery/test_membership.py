@@ -1,4 +1,4 @@
-"""What a membership keeps of the past, which must not grow with a job's age."""
+"""What a membership keeps and does, which must not grow with a job's age or its other meshes."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ import trio
 
 import meshcore
 from meshcore import Restart
+from meshcore._actors.client.routes import Route
 from meshcore._delivery import membership, remoting, statuses
 from meshcore.launch import Local
 from meshcore.testing import current_simulation
@@ -95,3 +96,18 @@ async def test_ended_meshes_are_forgotten_and_none_is_taken_for_open(monkeypatch
         assert "was stopped" in await why_not(None, ended[0][0])
         (story,) = stories
         assert len(story.statuses) <= 5 and len(story.forgotten) == 2
+
+
+async def test_news_of_one_mesh_costs_the_others_in_its_process_nothing(monkeypatch):
+    def refresh(self):
+        refreshed.add(self.spec.name)
+        real(self)
+
+    refreshed, real = set(), Route.refresh
+    async with meshcore.open_procs(1) as procs:
+        meshes = [await procs.options(name=name).spawn(Worker) for name in ("closed", "other")]
+        for mesh in meshes:
+            await mesh.call(Worker.echo, 1)
+        monkeypatch.setattr(Route, "refresh", refresh)
+        await meshes[0].aclose()
+        assert "closed" in refreshed and "other" not in refreshed

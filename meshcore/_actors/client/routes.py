@@ -231,7 +231,7 @@ class Routes:
         self.by_association: dict[Association, Route] = {}
         self.tallies: dict[str, Tally | None] = {}  # by method, and only for users'
         self._by_proc: dict[int, Route] = {}
-        membership.followers[self] = None
+        self._follow()
 
     def __getitem__(self, rank: int) -> Route:
         proc = self.spec.procs[rank]
@@ -248,8 +248,9 @@ class Routes:
         """`spec` may be of another mesh, in the same shape."""
         self.is_suspended, self.down_reason = False, down_reason
         if spec.id != self.spec.id:
-            del self.membership.followers[self]
-            self.spec, self.membership, membership.followers[self] = spec, membership, None
+            del self.membership.followers[self], self._followers[self]
+            self.spec, self.membership = spec, membership
+            self._follow()
             for route in self._by_proc.values():
                 route.start_afresh()
             self._by_proc = {route.proc: route for route in self._by_proc.values()}
@@ -261,3 +262,7 @@ class Routes:
             route.single_out()
         for route in routes:
             route.refresh()
+
+    def _follow(self) -> None:
+        self._followers = self.membership.followers_of(self.spec.number)
+        self._followers[self] = self.membership.followers[self] = None

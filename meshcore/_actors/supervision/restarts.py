@@ -84,7 +84,7 @@ class Restarter:
     def cancel_all(self, reason: str) -> None:
         for job in list(self._jobs):
             job.scope.cancel()
-            self._children.announce(_pending(job), Phase.ENDED, reason)
+            self._children.announce(_pending(job.members), Phase.ENDED, reason)
             self._end(job)
 
     async def _run(self, job: _Restart, generation: int, delay: float) -> None:
@@ -98,35 +98,38 @@ class Restarter:
             if job not in self._jobs:
                 return
             if succeeded:
-                members = _pending(job)
+                members = _pending(job.members)
                 for child in members:
                     child.state = ChildState.RUNNING
                 self._children.announce(members, Phase.OPEN)
-            elif members := _pending(job):  # what failed is not to be restarted, but the rest is
+            elif members := _pending(
+                job.members
+            ):  # what failed is not to be restarted, but the rest is
                 self.begin(members, ())
                 return
             self._end(job)
 
     async def _remake(self, job: _Restart, generation: int) -> bool:
-        groups = [group for group in self._children.groups.values() if _pending(job, group)]
-        for group in groups:
-            if not await self._order(
-                job, group, "prepare", group.spec, generation, self._children.settings
-            ):
+        by_group: dict[ChildGroup, list[Child]] = {}  # in the order spawned
+        for child in sorted(_pending(job.members), key=lambda it: (it.group.spec.number, it.rank)):
+            by_group.setdefault(child.group, []).append(child)
+        for group, members in by_group.items():
+            settings = self._children.settings
+            if not await self._order(members, "prepare", group.spec, generation, settings):
                 return False
-        for child in _pending(job):
+        for child in _pending(job.members):
             child.is_drained = False
-        self._children.announce(_pending(job), Phase.HELD)
-        for group in groups:
+        self._children.announce(_pending(job.members), Phase.HELD)
+        for group, members in by_group.items():
             updates = [Loaded(each) for each in group.agreement.updates]
             if not await self._order(
-                job, group, "construct", group.spec.id, group.child_spec, updates
+                members, "construct", group.spec.id, group.child_spec, updates
             ):
                 return False
         return True
 
-    async def _order(self, job: _Restart, group: ChildGroup, method: str, *args: object) -> bool:
-        members = _pending(job, group)
+    async def _order(self, members: list[Child], method: str, *args: object) -> bool:
+        members = _pending(members)
         call = self._children.order(tuple(child.proc for child in members), method, *args)
         await call.run()
         await anyio.lowlevel.checkpoint_if_cancelled()
@@ -142,11 +145,11 @@ class Restarter:
             policy, failure = job.causes[0]
             try:
                 if policy.on_restart is not None:
-                    held = [(child.group.spec.id, child.proc) for child in _pending(job)]
+                    held = [(child.group.spec.id, child.proc) for child in _pending(job.members)]
                     with self._children.waits.holding_back(held):
                         await call_either(policy.on_restart, failure)
             except Exception as error:
-                members = [child for child in _pending(job) if child.group.policy is policy]
+                members = [child for child in _pending(job.members) if child.group.policy is policy]
                 if not (members and follows_from_a_death(error)):
                     raise
                 # Some other rank died under it. That is worth another go, within the limit.
@@ -163,12 +166,7 @@ class Restarter:
             event.set()
 
 
-def _pending(job: _Restart, group: ChildGroup | None = None) -> list[Child]:
-    members = (
-        job.members
-        if group is None
-        else (each for each in group.members.values() if each in job.members)
-    )
+def _pending(members: Iterable[Child]) -> list[Child]:
     return [child for child in members if child.state is ChildState.RESTARTING]
 
 

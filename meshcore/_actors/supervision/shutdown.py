@@ -190,7 +190,7 @@ class Shutdown:
         """
         children = self._children
         proc_of = {member.ref.id: proc for proc, member in children.membership.members.items()}
-        unseen, reached, used = dict(self._backlogs), set(), set()
+        unseen, reached, used = dict(self._backlogs), set[int](), set[int]()
         for group in reversed(groups):
             if group.spec.id in reached:
                 used.add(group.spec.id)
