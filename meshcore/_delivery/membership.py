@@ -197,12 +197,12 @@ class Membership:
             if known is None or known.incarnation <= member.incarnation:
                 self.members[member.rank] = member
                 changed.append(member.rank)
-        meshes: dict[int, None] = {}
+        by_mesh: dict[int, list[int]] = {}
         for status in update.statuses:
             if self.statuses.add(status):
                 self.version = max(self.version, status.serial)
                 changed.append(status.rank)
-                meshes[status.mesh] = None
+                by_mesh.setdefault(status.mesh, []).append(status.rank)
         self.statuses.forget(RankSet(update.forgotten))
         members = list(update.members)
         for agent, how in update.lost_hosts:
@@ -220,10 +220,10 @@ class Membership:
             self.on_hosts_changed()
         # Followers come first: a supervisor must hear of a death before the calls that it fails.
         if update.members or update.lost_hosts:
-            _tell(self.followers, changed)
+            _tell(self.followers, list(dict.fromkeys(changed)))
         else:  # a process may have thousands of other meshes
-            for mesh in meshes:
-                _tell(self._by_mesh.get(mesh, ()), changed)
+            for mesh, its_ranks in by_mesh.items():
+                _tell(self._by_mesh.get(mesh, ()), its_ranks)
         for ref, down_reason in dead:
             self._remoting.mark_down(ref.id, down_reason)
 

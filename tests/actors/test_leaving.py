@@ -345,3 +345,30 @@ async def test_a_crowd_of_actors_in_one_process_do_not_use_up_each_others_graces
         for _ in range(count):
             await procs.spawn(cls)
     assert len(events) == count and not caplog.records
+
+
+@pytest.mark.simulate(seeds=3)
+async def test_the_tasks_of_a_crowd_are_cancelled_together_so_none_sees_another_end():
+    def consume(_):
+        async def receive_one():
+            await receive.receive()
+
+        send, receive = meshcore.open_port(1)
+        meshcore.current_actor().nursery.start_soon(receive_one)
+        return send
+
+    def produce(_, send):
+        async def hold():
+            async with send:
+                try:
+                    await trio.sleep_forever()
+                finally:
+                    events.append("cancelled")
+
+        meshcore.current_actor().nursery.start_soon(hold)
+
+    async with meshcore.open_procs(1) as procs:
+        producer, *_, consumer = [await procs.spawn(Worker) for _ in range(200)]
+        await producer.call_one(Worker.run, produce, await consumer.call_one(Worker.run, consume))
+        await trio.sleep(1)
+    assert events == ["cancelled"]

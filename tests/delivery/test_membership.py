@@ -1,5 +1,7 @@
 """What a membership keeps and does, which must not grow with a job's age or its other meshes."""
 
+import collections
+
 import numpy as np
 import pytest
 import trio
@@ -98,16 +100,40 @@ async def test_ended_meshes_are_forgotten_and_none_is_taken_for_open(monkeypatch
         assert len(story.statuses) <= 5 and len(story.forgotten) == 2
 
 
-async def test_news_of_one_mesh_costs_the_others_in_its_process_nothing(monkeypatch):
+@pytest.fixture
+def refreshed(monkeypatch):
+    """How often each mesh's routes have been looked at again, by its name."""
+
     def refresh(self):
-        refreshed.add(self.spec.name)
+        counts[self.spec.name] += 1
         real(self)
 
-    refreshed, real = set(), Route.refresh
+    counts, real = collections.Counter(), Route.refresh
+    monkeypatch.setattr(Route, "refresh", refresh)
+    return counts
+
+
+async def spawn_and_call(procs, name):
+    mesh = await procs.options(name=name).spawn(Worker)
+    await mesh.call(Worker.echo, 1)
+    return mesh
+
+
+async def test_news_of_one_mesh_costs_the_others_in_its_process_nothing(refreshed):
     async with meshcore.open_procs(1) as procs:
-        meshes = [await procs.options(name=name).spawn(Worker) for name in ("closed", "other")]
-        for mesh in meshes:
-            await mesh.call(Worker.echo, 1)
-        monkeypatch.setattr(Route, "refresh", refresh)
+        meshes = [await spawn_and_call(procs, name) for name in ("closed", "other")]
+        refreshed.clear()
         await meshes[0].aclose()
-        assert "closed" in refreshed and "other" not in refreshed
+        assert refreshed["closed"] and not refreshed["other"]
+
+
+async def test_a_restart_costs_a_mesh_no_more_for_having_neighbours(refreshed):
+    costs = []
+    for count in (1, 20):
+        async with meshcore.open_procs(1) as procs:
+            meshes = [await spawn_and_call(procs, f"mesh {index}") for index in range(count)]
+            refreshed.clear()
+            await procs.restart()
+            costs.append(refreshed["mesh 0"])
+            assert await meshes[0].call_one(Worker.echo, 1) == 1
+    assert costs[0] == costs[1] > 0

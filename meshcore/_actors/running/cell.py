@@ -55,6 +55,7 @@ from meshcore._memory.streams import Contexts
 T = TypeVar("T")
 
 _MAX_REASON = 10_000  # characters: it goes in a message's head
+_TURNS_TO_END = 32  # of the event loop: more than an idle actor needs
 _OVERDUE = ExitReason(ExitKind.FAILED, "was stopped")
 
 
@@ -177,13 +178,9 @@ class ActorCell:
             self._make = make  # not an argument, which the task would hold for its whole life
             self._remoting.group.start_soon(self._run, name=self.identity.name)
 
-    def refuse_messages(self, reason: ExitReason) -> None:
-        """`stop` must follow. Its grace does not begin until then."""
-        self.identity.exit_reason = self.exit_reason or reason
-
     def stop(self, reason: ExitReason, *, drain: bool) -> None:
         """Refuse new messages. With `drain`, handle those that are queued first."""
-        self.refuse_messages(reason)
+        self.identity.exit_reason = self.exit_reason or reason
         self._stopping.set()
         was_launched = self.state is not State.NEW
         self._advance(Event.DRAIN if drain else Event.ABORT)
@@ -366,6 +363,10 @@ class ActorCell:
             self._grace.deadline = anyio.current_time() + self.spec.grace
             with self._grace:
                 await anyio.sleep_forever()
+            if not (self._has_exit or self.handlers.is_busy):
+                # Perhaps only our own steps are left. Each is slow if thousands take it together.
+                for _ in range(_TURNS_TO_END):
+                    await anyio.lowlevel.checkpoint()
             self._report_overdue()
             self.stop(_OVERDUE, drain=False)
             self._life.cancel()

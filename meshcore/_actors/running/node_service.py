@@ -23,7 +23,6 @@ from meshcore._actors.running.cell import ActorCell
 from meshcore._actors.running.child_specs import ChildSpec
 from meshcore._actors.running.draining import Backlog, Drain
 from meshcore._actors.running.settings import Settings
-from meshcore._actors.running.stopping import Stopper
 from meshcore._base.errors import ActorDied
 from meshcore._base.loop import Notifier, call_either
 from meshcore._base.waits import Awaited, Labelled, Waiting
@@ -54,7 +53,6 @@ class NodeService(Actor):
         self._node = runtime.remoting.ref.id
         self._registry = registry
         self._rank = rank
-        self._stopper = Stopper(runtime.remoting.group)
         self._drains: dict[int, Drain] = {}
         self._preparing: list[int] = []  # the actors whose earlier incarnations have yet to end
         self._prepared = Notifier()
@@ -68,7 +66,7 @@ class NodeService(Actor):
     async def terminate_early(self, reason: str) -> None:
         """Let each actor finish what it has been sent. Its supervisor will count it as failed."""
         while self.cells:
-            await self._stopper.stop(self.cells, ExitReason(ExitKind.FAILED, reason), drain=True)
+            await _stop_all(self.cells, ExitReason(ExitKind.FAILED, reason), drain=True)
         self.terminated.set()
 
     @endpoint(concurrent=True)
@@ -89,7 +87,7 @@ class NodeService(Actor):
         self._preparing.append(spec.id)
         try:
             if isinstance(earlier := self._recipients.get(spec.id), ActorCell):
-                await self._stopper.stop([earlier], _REPLACED, drain=False)
+                await _stop_all([earlier], _REPLACED, drain=False)
             proc = 0 if spec.seed_node.id == self._node else self._rank
             ActorCell(self._runtime, spec, spec.procs.index(proc), generation)
         finally:
@@ -118,7 +116,7 @@ class NodeService(Actor):
             await self._prepared.wait()
         cell = self._recipients.get(id)
         if isinstance(cell, ActorCell):
-            await self._stopper.stop([cell], reason, drain=drain)
+            await _stop_all([cell], reason, drain)
         return cell is not None
 
     @endpoint(concurrent=True)
@@ -135,13 +133,13 @@ class NodeService(Actor):
     @endpoint(concurrent=True)
     async def stop_owned(self, supervisor: int, drain: bool) -> None:
         """Stop one block's actors, in a process that goes on."""
-        await self._stopper.stop(self._cells_of(supervisor), BLOCK_ENDED, drain=drain)
+        await _stop_all(self._cells_of(supervisor), BLOCK_ENDED, drain)
 
     @endpoint(concurrent=True)
     async def terminate_children(self, drain: bool, to_restart: str = "") -> None:
         """Stop every actor. A worker then exits. `to_restart` is the reason, if that is why."""
         reason = ExitReason(ExitKind.RESTARTING, to_restart) if to_restart else BLOCK_ENDED
-        await self._stopper.stop(self.cells, reason, drain=drain)
+        await _stop_all(self.cells, reason, drain)
         self.terminated.set()
 
     @endpoint(concurrent=True)
@@ -184,3 +182,10 @@ class NodeService(Actor):
         return [
             it for it in self.cells if it.spec.supervisor and it.spec.supervisor.id == supervisor
         ]
+
+
+async def _stop_all(cells: list[ActorCell], reason: ExitReason, drain: bool) -> None:
+    for cell in cells:
+        cell.stop(reason, drain=drain)
+    for cell in cells:
+        await cell.ended.wait()

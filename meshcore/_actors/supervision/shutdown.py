@@ -238,7 +238,7 @@ class Shutdown:
 
 
 async def _run_within(calls: list[Call], seconds: float) -> None:
-    """`seconds` begin again as each call ends. A rank with no answer has `None` for its result."""
+    """Each call in turn gets `seconds`. A rank with no answer has `None` for its result."""
     try:
         for call in calls:
             call.start(patient=True)
