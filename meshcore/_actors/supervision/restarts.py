@@ -102,10 +102,8 @@ class Restarter:
                 for child in members:
                     child.state = ChildState.RUNNING
                 self._children.announce(members, Phase.OPEN)
-            elif members := _pending(
-                job.members
-            ):  # what failed is not to be restarted, but the rest is
-                self.begin(members, ())
+            elif members := _pending(job.members):
+                self.begin(members, ())  # what failed is not to be restarted, but the rest is
                 return
             self._end(job)
 

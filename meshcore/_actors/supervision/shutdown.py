@@ -117,8 +117,9 @@ class Shutdown:
         groups = self._children.groups.values()
         waiting = [group for group in groups if group.child_spec.outline.is_context_manager]
         while waiting:
-            used = self._in_use(waiting)
-            if meet is not None:
+            if meet is None:
+                used = self._in_use(waiting)
+            else:
                 await meet(False)
                 used = {group.spec.id for group in waiting[:-1]}
             self._is_paused = False  # an exit may leave work for the tasks of the actors it uses
