@@ -129,7 +129,8 @@ async def test_too_few_descriptors_is_reported_as_that(when):
         use_up_descriptors(when == "entering")
         async with open_shuffle("s", 2, memory_limit=0, timeout=30) as shuffle:
             use_up_descriptors(when != "entering")
-            await shuffle.insert(1, chunk if rank() else b"")
+            if rank() == 1:  # a chunk from rank 0 could have the file opened while it still can be
+                await shuffle.insert(1, chunk)
             await shuffle.finish()
 
     async with meshcore.open_procs(2) as procs:
