@@ -5,8 +5,6 @@ import enum
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, TypeAlias
 
-import msgspec
-
 from meshcore._actors.client.calls import ask
 from meshcore._actors.client.streams import Stream, StreamCall
 from meshcore._actors.handles.runtime import Runtime
@@ -59,8 +57,11 @@ class Borrow:
         self._loop = runtime.guard.loop
         self._target = runtime.client.target(ref, "the loan")
         self._peer = runtime.remoting.peer(ref.home)
-        by_ucx = [leaf.index for leaf in leaves if self._suits_ucx(leaf, mine.get(leaf.index))]
-        self.may_skip_messages = bool(by_ucx) or self._bulk_transport.resources.is_near(self._peer)
+        is_near = self._bulk_transport.resources.is_near(self._peer)
+        by_ucx = [
+            it.index for it in leaves if not is_near and self._suits_ucx(it, mine.get(it.index))
+        ]
+        self.may_skip_messages = bool(by_ucx) or is_near
         wishes = list(self.leaves), by_ucx, use is Use.WRITE_FROM
         self._send = StreamCall(self._target, "hold", wishes, {})
         self._mappings: dict[SegmentName, Mapping | None] = {}
@@ -188,8 +189,7 @@ class Borrow:
         if imported is None:
             return None
         imported.expose()
-        where = dlpack.on_gpu(device.ordinal)
-        tensor = msgspec.structs.replace(share.tensor, address=address, device=where)
+        tensor = dlpack.Tensor(address, dlpack.on_gpu(device.ordinal), *share.layout)
         with failing("a lent array has no view here"), share.kind.on_device(device.ordinal):
             return share.kind.from_dlpack(dlpack.Offer(tensor, imported))
 
@@ -197,7 +197,7 @@ class Borrow:
         imported = self._receiver().import_of(share.name)
         if imported is None or (base := await imported.open(device)) is None:
             return None, 0
-        return imported, base + share.tensor.address
+        return imported, base + share.start
 
     def _receiver(self) -> BulkReceiver:
         return self._bulk_transport.receiver(self._peer)

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import anyio
-import msgspec
 
 from meshcore._actors.endpoints import Actor, endpoint
 from meshcore._actors.handles.runtime import Runtime
@@ -20,7 +19,7 @@ from meshcore._loans.shares import GpuShare, HostShare, Landed, RemoteShare, Sha
 from meshcore._loans.trees import Found
 from meshcore._loans.wrappers import Wrap
 from meshcore._memory.copier import BLOCKING
-from meshcore._memory.copying import array_like, copy_arrays
+from meshcore._memory.copying import copy_arrays
 from meshcore._memory.flat import is_on_gpu
 from meshcore._memory.gpu import GpuJob, region_of
 from meshcore._memory.ipc import Export
@@ -150,8 +149,6 @@ class Lender(Actor):
                     job = GpuJob(copier if is_on_gpu(mine) else BLOCKING, {})
                     if isinstance(value, Landed):
                         value = self._landings[value.id]
-                    if isinstance(value, Region):
-                        value = array_like(value, mine)
                     if isinstance(value, list):
                         await changes.apply(value, mine, job)
                     else:
@@ -181,8 +178,11 @@ class Lender(Actor):
             return None
         export: Any = self._blocks[base]
         export.owner.append(capsule)
-        tensor = msgspec.structs.replace(dlpack.read(capsule), address=region.address - base)
-        return GpuShare(kind, dress, export.name, tensor, kind.is_dense(array))
+        tensor = dlpack.read(capsule)
+        layout = tensor.dtype, tensor.shape, tensor.strides
+        return GpuShare(
+            kind, dress, export.name, region.address - base, kind.is_dense(array), layout
+        )
 
     def _expose(self, index: int, puts: bool, exposed: contextlib.ExitStack) -> RemoteShare | None:
         """A put cannot be stopped once the loan has ended, so it is not into the array itself."""

@@ -13,13 +13,12 @@ from typing import Any
 from meshcore._loans.borrower import Batch, Borrow
 from meshcore._loans.shares import RemoteShare
 from meshcore._loans.trees import Leaf
-from meshcore._memory.copying import array_like, copy_arrays, failing, scratch
-from meshcore._memory.gpu import region_of
+from meshcore._memory.copying import copy_arrays, failing, scratch
 from meshcore._memory.kinds import GpuKind, HostKind, Kind
 from meshcore._memory.libraries import BYTES, NUMPY, kind_of
 from meshcore._memory.pieces import PIECE, Piece, cut
 from meshcore._memory.regions import Region
-from meshcore._native.cuda import Device
+from meshcore._native.cuda import Device, devices
 
 _GET = 4 << 20  # so that it is still in the processor's cache when it is copied on
 
@@ -51,7 +50,7 @@ async def read_into(borrow: Borrow, mine: dict[int, Any]) -> None:
         elif not borrow.leaves[index].on_gpu:
             to_send.append(index)
         elif region := await borrow.map_gpu_memory(index, device := device_of(array)):
-            at_hand.append((array, array_like(region, array)))
+            at_hand.append((array, region))
             mapped = True
         else:
             in_pieces.setdefault(device, []).append(index)
@@ -67,7 +66,7 @@ async def read_into(borrow: Borrow, mine: dict[int, Any]) -> None:
 
 
 def device_of(array: Any) -> Device | None:
-    return region_of(kind, array).device if isinstance(kind := kind_of(array), GpuKind) else None
+    return devices()[kind.ordinal(array)] if isinstance(kind := kind_of(array), GpuKind) else None
 
 
 async def _read_pieces(
@@ -91,9 +90,8 @@ async def _get(borrow: Borrow, leaf: Leaf, share: RemoteShare, array: Any) -> No
 
 
 async def _fill(borrow: Borrow, places: list[Any], regions: list[Region]) -> None:
-    pairs = [(to, array_like(region, to)) for to, region in zip(places, regions, strict=True)]
     with borrow.explaining():
-        await copy_arrays(borrow.copier, borrow.job(), pairs)
+        await copy_arrays(borrow.copier, borrow.job(), zip(places, regions, strict=True))
 
 
 def _part(value: Any, piece: Piece) -> Any:

@@ -1,6 +1,7 @@
 """How a lender tells a borrower where one array is, so that it need not be sent."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
@@ -8,7 +9,6 @@ from meshcore._delivery.bulk.ucx_rma import RemoteMemory
 from meshcore._memory.ipc import IpcName
 from meshcore._memory.kinds import Dress, GpuKind, HostKind, Kind
 from meshcore._memory.mappings import SegmentName
-from meshcore._native import dlpack
 
 
 class HostShare(msgspec.Struct, frozen=True):
@@ -25,8 +25,9 @@ class GpuShare(msgspec.Struct, frozen=True):
     kind: GpuKind
     dress: Dress
     name: IpcName
-    tensor: dlpack.Tensor  # with its address counted from the start of the allocation
+    start: int
     is_dense: bool
+    layout: tuple[Any, Any, Any]  # DLPack's dtype, shape and strides, which pickle quickly so
 
 
 class RemoteShare(msgspec.Struct, frozen=True):

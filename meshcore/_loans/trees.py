@@ -11,7 +11,7 @@ import msgspec
 from meshcore._base.errors import InvalidType, InvalidValue
 from meshcore._loans.wrappers import Wrap, shard_of, unwrap
 from meshcore._memory.copying import shaped
-from meshcore._memory.kinds import GpuKind, Shape
+from meshcore._memory.kinds import GpuKind, Kind, Shape
 from meshcore._memory.libraries import TORCH, TORCH_CUDA, kind_of
 from meshcore._memory.pieces import Piece, pieces
 
@@ -45,16 +45,20 @@ class Found(msgspec.Struct, frozen=True):
     value: Any
     plain: Any  # these two are as `unwrap` gives them
     wrap: Wrap | None
+    kind: Kind | None  # of `plain`
 
     @classmethod
     def at(cls, path: str, value: Any) -> "Found":
+        if kind := kind_of(value):
+            return cls(path, value, value, None, kind)
         try:
-            return cls(path, value, *unwrap(value))
+            plain, wrap = unwrap(value)
         except BufferError as error:
             raise InvalidType(f"a loan cannot use {_describe(value)}{_at(path)}: {error}") from None
+        return cls(path, value, plain, wrap, kind_of(plain))
 
     def check_writable(self, what: str) -> None:
-        if (kind := kind_of(self.plain)) is None or not kind.is_writable(self.plain):
+        if (kind := self.kind) is None or not kind.is_writable(self.plain):
             name = type(self.value).__name__
             why = ", being expanded or conjugated" if kind in (TORCH, TORCH_CUDA) else ""
             raise InvalidValue(f"{what}, but the {name}{_at(self.path)} is read-only{why}")
@@ -66,7 +70,7 @@ def outline(tree: object) -> tuple[Any, list[Found]]:
 
     def replace(path: str, value: Any) -> object:
         each = Found.at(path, value)
-        if kind := kind_of(each.plain):
+        if kind := each.kind:
             array, is_wrapped = shaped(kind, each.plain), each.wrap is not None
             ordinal = kind.ordinal(array) if isinstance(kind, GpuKind) else None
             facts = array.nbytes, ordinal, is_wrapped, shard_of(value)
@@ -90,9 +94,12 @@ def outline(tree: object) -> tuple[Any, list[Found]]:
 
 
 def leaves_of(skeleton: object) -> list[Leaf]:
-    found: list[object] = []
-    _map(lambda _, each: found.append(each), skeleton, "", 0)
-    return [each for each in found if isinstance(each, Leaf)]
+    if isinstance(skeleton, Leaf):
+        return [skeleton]
+    if not isinstance(skeleton, dict | list | tuple):
+        return []
+    parts = skeleton.values() if isinstance(skeleton, dict) else skeleton
+    return [leaf for part in parts for leaf in leaves_of(part)]
 
 
 def fill(skeleton: object, values: dict[int, Any]) -> Any:
@@ -165,7 +172,7 @@ def _is_plain(value: object) -> bool:
 
 
 def _check_like(leaf: Leaf, found: Found) -> None:
-    kind, value, path = kind_of(found.plain), found.value, found.path
+    kind, value, path = found.kind, found.value, found.path
     if leaf.shape is None:
         raise InvalidType(f"the loan has Arrow data{_at(path)}, which can only be borrowed")
     if kind is None:

@@ -22,14 +22,25 @@ async def assign(copier: Copier, kind: HostKind, to: Any, source: Any) -> None:
 
 
 async def copy_arrays(copier: Copier, job: GpuJob, pairs: Iterable[tuple[Any, Any]]) -> None:
-    """Each pair is to and from, of one shape and dtype. Raises `TransferError`."""
+    """Each pair is to and from, of one shape and dtype. Raises `TransferError`.
+
+    A source may be a `Region` with its items in C order, if no stream of the user's writes it.
+    """
     direct = []
     with failing("the array could not be copied"):
-        for to, source in pairs:
-            to_kind, kind = kind_of(to), kind_of(source)
-            assert to_kind is not None and kind is not None
-            to_kind.note_write(to)
-            (to, _), (source, _) = job.undress(to_kind, to), job.undress(kind, source)
+        for value, source in pairs:
+            to_kind = kind_of(value)
+            assert to_kind is not None
+            to_kind.note_write(value)
+            to, _ = job.undress(to_kind, value)
+            if isinstance(source, Region):
+                if source.device and to_kind.is_dense(to):
+                    direct.append((job.follow(to_kind, to), source))
+                    continue
+                source = array_like(source, value)
+            kind = kind_of(source)
+            assert kind is not None
+            source, _ = job.undress(kind, source)
             is_on_gpu = isinstance(to_kind, GpuKind) or isinstance(kind, GpuKind)
             if is_on_gpu and to_kind.is_dense(to) and kind.is_dense(source):
                 direct.append((job.follow(to_kind, to), job.follow(kind, source)))

@@ -2,7 +2,7 @@
 
 import functools
 import pkgutil
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
@@ -15,8 +15,11 @@ Dress: TypeAlias = Callable[[Any], Any] | None
 Shape: TypeAlias = tuple[int, ...]
 
 
-class Kind(ABC):
-    """Its arrays have `shape`, `itemsize` and `nbytes`, and can be sliced and assigned to."""
+class Kind:
+    """Its arrays have `shape`, `itemsize` and `nbytes`, and can be sliced and assigned to.
+
+    It is no `ABC`, for which `isinstance` is slow: that is asked several times for each array.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name  # "module:variable", by which another process finds it

@@ -45,6 +45,9 @@ class _Torch(Kind):
     def strides(self, array: Any) -> Sequence[int]:
         return [stride * array.itemsize for stride in array.stride()]
 
+    def is_dense(self, array: Any) -> bool:
+        return bool(array.is_contiguous())
+
     def permute(self, array: Any, axes: Sequence[int]) -> Any:
         return array.permute(axes).data  # which is no view, as far as autograd knows
 
@@ -53,7 +56,7 @@ class _Torch(Kind):
             to.copy_(source)
 
     def is_writable(self, value: Any) -> bool:
-        is_expanded = value.numel() and any(
+        is_expanded = not value.is_contiguous() and any(
             n > 1 and not step for n, step in zip(value.shape, value.stride(), strict=True)
         )
         return not (value.is_conj() or value.is_neg() or is_expanded)
