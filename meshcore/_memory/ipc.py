@@ -9,6 +9,7 @@ from collections.abc import Callable
 import msgspec
 
 from meshcore._base.errors import TransferError
+from meshcore._memory import freeing
 from meshcore._memory.copier import Copier, Disposal
 from meshcore._native.cuda import Device, Event, devices
 
@@ -58,7 +59,7 @@ def allocate(copier: Copier, device: Device, size: int, on_freed: Callable[[], o
     """With an event that says when it has been written. Blocks."""
 
     def free() -> None:
-        device.free(address)
+        freeing.free(device, address)
         on_freed()
 
     address = device.allocate(size)
@@ -82,7 +83,7 @@ class _Opened:
         for device, address in self.addresses:
             if self.is_exposed:
                 device.synchronize()
-            device.close(address)
+            freeing.unmap(device, address)
         self._on_closed()
 
 

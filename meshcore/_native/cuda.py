@@ -53,6 +53,14 @@ def _get(ctype: str, function: str, *args: object) -> Any:
     return result[0]
 
 
+def _is_ready(function: str, handle: Any) -> bool:
+    driver = _driver()
+    if (status := getattr(driver, function)(handle)) == driver.CUDA_ERROR_NOT_READY:
+        return False
+    _check(driver, function, status)
+    return True
+
+
 class RelaxedCapture:
     """By default, allocating or waiting would spoil a graph that any other thread is capturing.
 
@@ -133,7 +141,7 @@ class Device:
             return int(_get("CUdeviceptr", "cuMemAlloc_v2", size))
 
     def free(self, address: int) -> None:
-        """Blocks until the device is idle."""
+        """Blocks until the device is idle, and so does any other thread that queues work on it."""
         with self.current():
             _call("cuMemFree_v2", address)
 
@@ -171,6 +179,7 @@ class Device:
             _call("cuCtxSynchronize")
 
     def close(self, address: int) -> None:
+        """Blocks as `free` does."""
         with self.current():
             _call("cuIpcCloseMemHandle", address)
 
@@ -217,6 +226,10 @@ class Stream:
         with self.device.current():
             _call("cuStreamWaitEvent", self._stream, event.handle, 0)
 
+    def is_idle(self) -> bool:
+        with self.device.current():
+            return _is_ready("cuStreamQuery", self._stream)
+
     def is_capturing(self) -> bool:
         """If so, anything that is done with it becomes part of a graph, or spoils that."""
         driver, capture = _driver(), ffi.new("CUstreamCaptureStatus *")
@@ -257,13 +270,8 @@ class Event:
         return bytes(ffi.buffer(handle.reserved))
 
     def is_done(self) -> bool:
-        driver = _driver()
         with self.device.current():
-            status = driver.cuEventQuery(self.handle)
-        if status == driver.CUDA_ERROR_NOT_READY:
-            return False
-        _check(driver, "cuEventQuery", status)
-        return True
+            return _is_ready("cuEventQuery", self.handle)
 
     def synchronize(self) -> None:
         """Blocks."""

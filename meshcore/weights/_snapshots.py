@@ -14,6 +14,7 @@ import msgspec
 from meshcore import Loan, MeshError, lend, shared_empty
 from meshcore._base.errors import InvalidValue
 from meshcore._lowlevel import Device
+from meshcore._memory import freeing
 from meshcore._memory.copier import Copier, Disposal
 from meshcore._memory.copying import failing
 from meshcore._memory.gpu import region_of
@@ -139,4 +140,4 @@ class Snapshot:
 def _allocate(copier: Copier, device: Device, size: int) -> Memory:
     """Not from the array's library, some of whose memory cannot be mapped by another process."""
     address = device.allocate(size)
-    return Memory(address, size, Disposal(copier, lambda: device.free(address)), device)
+    return Memory(address, size, Disposal(copier, lambda: freeing.free(device, address)), device)

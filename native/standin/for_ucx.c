@@ -45,10 +45,15 @@ CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void 
     return CUDA_ERROR_INVALID_VALUE;
 }
 
+CUresult cuCtxSetFlags(unsigned flags) {
+    LOCKED;
+    return captures ? violation(__func__, "it spoils a capture, in any mode") : CUDA_SUCCESS;
+}
+
 CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags,
                           CUdriverProcAddressQueryResult *status) {
-    *function = NULL;
-    if (status) *status = CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+    *function = strcmp(name, "cuCtxSetFlags") ? NULL : cuCtxSetFlags;
+    if (status) *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
     return CUDA_SUCCESS;
 }
 

@@ -57,6 +57,7 @@ static void drop(Allocation *gone) {
 
 static CUresult allocate(CUdeviceptr *address, size_t size, int managed) {
     int fd;
+    wait_for_frees();
     UNSAFE_IN_A_CAPTURE;
     if (!size) return CUDA_ERROR_INVALID_VALUE;
     Header *header = used + size > capacity ? NULL : share(size, &fd);
@@ -82,7 +83,7 @@ CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned flags) {
 CUresult cuMemFree(CUdeviceptr address) {
     LOCKED;
     UNSAFE_IN_A_CAPTURE;
-    finish_everything();
+    finish_to_free();
     Allocation *found = around(address);
     if (!found || found->address != address || found->opens)
         return violation(__func__, "that is not an allocation of this process");
@@ -158,6 +159,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle opaque, unsigne
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
     IN_CONTEXT;
     UNSAFE_IN_A_CAPTURE;
+    finish_to_free();
     Allocation *found = around(address);
     if (!found || found->address != address || !found->opens)
         return violation(__func__, "that was not opened");

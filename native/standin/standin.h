@@ -5,6 +5,7 @@
  * - Queued work runs late, in an order drawn from $STANDIN_CUDA_SEED. See streams.c.
  * - What the real driver leaves undefined, and whatever would spoil the capture of a graph, is a
  *   violation: a line in the file $STANDIN_CUDA_LOG.
+ * - Freeing and unmapping wait for every stream, and keep all threads from queueing work meanwhile.
  * - It has two devices, and obeys CUDA_VISIBLE_DEVICES. Each can map the other's exports, seen or
  *   not, unless $STANDIN_CUDA_NO_PEERS is set.
  *
@@ -73,7 +74,8 @@ char *bytes_at(CUdeviceptr address, size_t size);
 /* streams.c */
 extern long live_events;
 extern int captures;
-void finish_everything(void);
+void finish_to_free(void);
+void wait_for_frees(void);
 CUresult finish_stream(CUstream stream);
 
 #pragma GCC visibility pop

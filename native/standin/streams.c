@@ -42,7 +42,7 @@ static struct CUstream_st legacy[DEVICES] = {{.next = &legacy[1]}, {.device = 1}
 static CUstream streams = legacy;
 static CUevent exported;
 static unsigned seed;
-static int is_seeded, is_serving, has_faulted;
+static int is_seeded, is_serving, has_faulted, frees;
 static long copied, blocks;
 
 void standin_seed(unsigned value) {
@@ -144,9 +144,20 @@ static CUresult finish(CUstream stream, uint64_t count) {
 
 CUresult finish_stream(CUstream stream) { return finish(named(stream), named(stream)->queued); }
 
-void finish_everything(void) {
+static void finish_everything(void) {
     for (CUstream each = streams; each; each = each->next)
         if (each->first) finish(each, each->queued);
+}
+
+void finish_to_free(void) {
+    frees++;
+    finish_everything();
+    frees--;
+    pthread_cond_broadcast(&changed);
+}
+
+void wait_for_frees(void) {
+    while (frees) pthread_cond_wait(&changed, &lock);
 }
 
 /* A GPU goes on whatever its process is doing, so a thread runs what other processes ask about. */
@@ -167,6 +178,7 @@ static void *serve(void *unused) {
 /* Queueing it */
 
 static CUresult enqueue(CUstream stream, Work work) {
+    wait_for_frees();
     stream = named(stream);
     if (stream->is_capturing) return violation("a stream", "it was given work during its capture");
     Work *copy = memcpy(malloc(sizeof work), &work, sizeof work);
@@ -190,6 +202,14 @@ CUresult cuStreamSynchronize(CUstream stream) {
     IN_CONTEXT;
     UNSAFE_IN_A_CAPTURE;
     return finish_stream(stream);
+}
+
+CUresult cuStreamQuery(CUstream stream) {
+    IN_CONTEXT;
+    UNSAFE_IN_A_CAPTURE;
+    if (named(stream)->is_capturing) return violation(__func__, "it spoils that stream's capture");
+    if (has_faulted) return CUDA_ERROR_ILLEGAL_ADDRESS;
+    return named(stream)->first ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
 
 CUresult cuCtxSynchronize(void) {
@@ -280,6 +300,7 @@ CUresult cuEventCreate(CUevent *event, unsigned flags) {
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     IN_CONTEXT;
+    wait_for_frees();
     stream = named(stream);
     if (stream->device != event->device) return violation(__func__, "they are of two contexts");
     if (stream->is_capturing) return violation(__func__, "the event would be part of the capture");

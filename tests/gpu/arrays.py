@@ -16,7 +16,7 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import numpy as np
 
-from meshcore._memory import kinds, libraries
+from meshcore._memory import freeing, kinds, libraries
 from meshcore._native import dlpack
 
 _CODES = {"i": 0, "u": 1, "f": 2}
@@ -98,6 +98,7 @@ class Stream:
         self.device = current()[0]
         with on(self.device):
             self.handle = get(c_void_p, "cuStreamCreate", 1)
+        freeing.lasting_streams.add((self.device, self.handle.value))
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import pytest
 
 from tests.conftest import GPU_RUN
 from tests.gpu import arrays
-from tests.gpu.support import build_standin, live
+from tests.gpu.support import build_standin, live, watch_mappings
 
 
 @pytest.fixture(scope="session")
@@ -19,7 +19,7 @@ def standin(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def gpu(request, standin, monkeypatch, tmp_path):
-    """On the stand-in, a test also fails if it breaks a rule of the driver's, or leaks.
+    """A test also fails if it leaks, or on the stand-in if it breaks a rule of the driver's.
 
     Its name is its seed, unless STANDIN_CUDA_SEED has been set.
     """
@@ -30,7 +30,11 @@ def gpu(request, standin, monkeypatch, tmp_path):
     if not arrays.is_standin():
         if request.node.get_closest_marker("standin"):
             pytest.skip("it looks inside the stand-in driver")
+        watch_mappings(monkeypatch)
+        before = live()
         yield
+        gc.collect()
+        assert live() == before
         return
     if request.node.get_closest_marker("real_gpu"):
         pytest.skip("it needs a real GPU")

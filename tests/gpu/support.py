@@ -5,6 +5,7 @@ import subprocess
 import numpy as np
 
 import meshcore
+from meshcore._native.cuda import Device
 from meshcore.launch import Local
 from tests.gpu import arrays
 from tests.support import ROOT, cuda_headers
@@ -14,6 +15,7 @@ ROUTES = {
     "link": {"launcher": Local(2)},
     "ucx": {"config": meshcore.Config(bulk="ucx", encrypt=False)},
 }
+_mapped = []
 
 
 def build_standin(folder):
@@ -29,9 +31,26 @@ def download(_, array):
 
 
 def live(_=None):
-    """How many allocations, mappings and events the stand-in has for this process."""
+    """How many allocations, mappings and events the stand-in has for this process.
+
+    A real driver does not say, so there it is how many mappings `watch_mappings` has seen opened.
+    """
     arrays.empty_cache()
-    return arrays.standin("live")
+    return arrays.standin("live") if arrays.is_standin() else len(_mapped)
+
+
+def watch_mappings(monkeypatch):
+    def opening(device, handle):
+        _mapped.append(address := open(device, handle))
+        return address
+
+    def closing(device, address):
+        close(device, address)
+        _mapped.remove(address)
+
+    open, close = Device.open, Device.close
+    monkeypatch.setattr(Device, "open", opening)
+    monkeypatch.setattr(Device, "close", closing)
 
 
 def used(_=None):

@@ -257,7 +257,6 @@ async def test_an_array_of_any_library_with_dlpack_is_lent(where):
 
 
 @pytest.mark.slow
-@pytest.mark.standin
 @pytest.mark.parametrize("use", ["read_into", "write_from"])
 async def test_a_lender_whose_node_closes_just_before_the_mapping_keeps_that_memory(use):  # G11
     async def copy_late(worker, loan, started):

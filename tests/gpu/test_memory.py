@@ -18,7 +18,7 @@ from tests.gpu import arrays
 from tests.gpu.support import ROUTES, download, late, live, used
 from tests.support import Worker, moved, start_to_lend, until
 
-pytestmark = [pytest.mark.anyio, pytest.mark.standin, pytest.mark.one_case]
+pytestmark = [pytest.mark.anyio, pytest.mark.one_case]
 
 ROWS, WIDTH = 40, 4 * MB
 UCX = {"launcher": Local(2), **ROUTES["ucx"]}
@@ -45,6 +45,7 @@ def check_rows(array):
 
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 @pytest.mark.parametrize("gpus", ["0,0", "0,1"], ids=["one gpu", "a gpu each"])
+@pytest.mark.standin
 async def test_read_into_is_one_copy_with_no_other_memory(gpus):
     async def read(_, loan):
         mine, _ = arrays.empty((ROWS, WIDTH)), peak()
@@ -72,6 +73,7 @@ async def test_read_into_is_one_copy_with_no_other_memory(gpus):
         "managed, by ucx",
     ],
 )
+@pytest.mark.standin
 async def test_otherwise_it_takes_a_few_pieces_at_either_end(options, managed, step, monkeypatch):
     async def read(_, loan):
         mine, _ = arrays.empty((ROWS * step, WIDTH))[::step], peak()
@@ -91,6 +93,7 @@ async def test_otherwise_it_takes_a_few_pieces_at_either_end(options, managed, s
 
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 @pytest.mark.parametrize("managed", [True, False])
+@pytest.mark.standin
 async def test_write_from_takes_no_more(managed):
     async def write(_, loan):
         await loan.write_from(rows())
@@ -111,7 +114,7 @@ async def test_a_gpu_array_is_written_to_a_lender_that_has_no_gpu():
             await to.call_one(Worker.run, lambda _, it: it.write_from(late(3)), loan)
         return set(array.tolist())
 
-    async with meshcore.open_procs(2, env=torch_env([7, 0])) as procs:
+    async with meshcore.open_procs(2, env=torch_env([99, 0])) as procs:
         lender, writer = await procs.spawn(Worker)
         assert await lender.call_one(Worker.run, lend, writer) == {3}
 
@@ -126,16 +129,17 @@ async def test_a_process_with_no_gpu_reads_a_loan_into_host_memory_and_cannot_bo
         async with loan.borrow():
             pass
 
-    async with meshcore.open_procs(1, env={"CUDA_VISIBLE_DEVICES": "7"}) as procs:
+    async with meshcore.open_procs(1, env={"CUDA_VISIBLE_DEVICES": "99"}) as procs:
         one, array = await procs.spawn(Worker), arrays.from_numpy(noise(MB), managed=managed)
         async with meshcore.lend(array) as loan:
             assert np.array_equal(await one.call_one(Worker.run, read, loan), noise(MB))
             for args in [(borrow, loan), (download, array)]:
-                with pytest.raises(meshcore.TransferError, match=r"no GPU.*VISIBLE_DEVICES='7'"):
+                with pytest.raises(meshcore.TransferError, match=r"no GPU.*VISIBLE_DEVICES='99'"):
                     await one.call_one(Worker.run, *args)
 
 
 @pytest.mark.slow
+@pytest.mark.standin
 async def test_little_is_kept_once_a_burst_is_over_and_one_block_serves_within_it():
     async with meshcore.open_procs(1) as procs:
         one, array = await procs.spawn(Worker), arrays.empty(64 * MB)
@@ -149,6 +153,7 @@ async def test_little_is_kept_once_a_burst_is_over_and_one_block_serves_within_i
         assert used() > before
 
 
+@pytest.mark.standin
 async def test_nothing_large_is_kept_on_a_gpu_that_is_nearly_full():
     async def send(_, to):
         array = arrays.empty(64 * MB)
@@ -165,6 +170,7 @@ async def test_nothing_large_is_kept_on_a_gpu_that_is_nearly_full():
         await sender.call_one(Worker.run, send, receiver)
 
 
+@pytest.mark.standin
 async def test_the_pool_is_given_back_before_an_arrival_fails_and_a_failure_holds_nothing():
     async def fill_the_pool(_, to):
         await to.call_one(Worker.run, download, arrays.empty(16 * MB))
@@ -183,6 +189,7 @@ async def test_the_pool_is_given_back_before_an_arrival_fails_and_a_failure_hold
         await until(lambda: full.call_one(Worker.run, lambda _: not used()))
 
 
+@pytest.mark.standin
 async def test_an_arrival_waits_for_memory_that_only_queued_work_still_holds():
     async with meshcore.open_procs(1) as procs:
         one, array = await procs.spawn(Worker), arrays.empty(40 * MB)

@@ -1,12 +1,18 @@
 """torch, CuPy, JAX and NCCL, which need a real GPU. Only `make test-gpu` runs these."""
 
 import importlib.util
+import os
+import signal
 import threading
+import time
 
 import numpy as np
 import pytest
 
 import meshcore
+from meshcore._memory.freeing import lasting_streams
+from meshcore._memory.streams import current_contexts
+from meshcore._native.cuda import devices
 from meshcore.graph import Graph
 from meshcore.launch import torch_env
 from tests.gpu.support import ROUTES
@@ -278,3 +284,44 @@ async def test_ranks_with_a_gpu_each_use_ipc_and_nccl_edges(two_gpus):
             for number in range(3):
                 assert await run(number) == {number}
                 assert list(await ranks.call(Slow.run, all_reduce)) == [2, 2]
+
+
+@pytest.mark.parametrize("busy", [0, 3], ids=["as it waits", "before it looks"])
+@pytest.mark.parametrize("how", ["its kernel fails", "it is killed"])
+async def test_what_a_senders_gpu_never_wrote_is_not_delivered(how, busy):  # G6
+    def make(_):
+        import torch
+
+        index, tensor = torch.tensor([1 << 30], device="cuda"), late(1)
+        tensor[index % 2] = 1  # loading a kernel waits for the GPU
+        torch.cuda._sleep(LONG * 4)
+        if how == "its kernel fails":
+            tensor[index] = 1
+        else:
+            threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGKILL]).start()
+        return tensor.fill_(2)
+
+    async with meshcore.open_procs(1, on_failure=id) as procs:
+        slow = await procs.spawn(Slow)
+        assert items(await slow.call_one(Slow.run, lambda _: late(1))) == {1}
+        reply = await slow.start_one(Slow.run, make)
+        time.sleep(busy)
+        with pytest.raises(meshcore.ActorDied if "killed" in how else meshcore.TransferError):
+            pytest.fail(f"it arrived, with {items(await reply.result())}")
+
+
+async def test_only_streams_that_are_never_destroyed_are_waited_for_before_a_free():
+    def make_each_current(_):
+        import torch
+
+        own, theirs = torch.cuda.Stream(), torch.cuda.ExternalStream(devices()[0].stream.handle)
+        for stream in (own, theirs):
+            with torch.cuda.stream(stream):
+                current_contexts()
+        return [(0, each.cuda_stream) in lasting_streams for each in (own, theirs)]
+
+    async with meshcore.open_procs(1) as procs:
+        assert await (await procs.spawn(Slow)).call_one(Slow.run, make_each_current) == [
+            True,
+            False,
+        ]

@@ -141,7 +141,6 @@ async def test_what_the_actors_thread_queues_after_a_send_is_not_in_it():
         assert await stage.call_one(Stage.run, send, sink) == [{number} for number in range(20)]
 
 
-@pytest.mark.standin
 async def test_a_cast_does_not_wait_for_the_gpu_and_needs_its_senders_loop_no_more(tmp_path):
     def prove(_, array):
         (tmp_path / "proof").write_text(str(download(None, array)))
@@ -159,7 +158,6 @@ async def test_a_cast_does_not_wait_for_the_gpu_and_needs_its_senders_loop_no_mo
         assert (tmp_path / "done").read_text() == "{1}"
 
 
-@pytest.mark.standin
 @pytest.mark.parametrize("route", ROUTES)
 async def test_an_arrival_waits_for_none_of_the_receivers_work(route):
     async with meshcore.open_procs(2, **ROUTES[route]) as procs:
@@ -191,14 +189,15 @@ async def test_an_arrival_is_not_put_in_memory_that_queued_work_still_reads():  
 
 @pytest.mark.parametrize("route", ROUTES)
 async def test_transfers_do_not_spoil_a_graph_that_another_thread_is_capturing(route):
-    def capture():
+    def capture(began, done):
         with arrays.capturing():
             began.set()
             done.wait()
 
-    began, done, thread = threading.Event(), threading.Event(), threading.Thread(target=capture)
-    async with meshcore.open_procs(2, **ROUTES[route]) as procs:
-        one, array, mine = (await procs.spawn(Worker))[1], arrays.empty(MB), arrays.empty(MB)
+    async def transfer(_, one):
+        began, done = threading.Event(), threading.Event()
+        thread = threading.Thread(target=capture, args=(began, done))
+        array, mine = arrays.empty(MB), arrays.empty(MB)
         loan = await one.call_one(Worker.run, start_to_lend, lambda: arrays.empty(MB).fill(3))
         array.fill(2)
         thread.start()
@@ -211,7 +210,12 @@ async def test_transfers_do_not_spoil_a_graph_that_another_thread_is_capturing(r
         finally:
             done.set()
             thread.join()
-        assert [download(None, each) for each in (*got, mine)] == [{2}, {2}, {2}, {3}]
+        return [download(None, each) for each in (*got, mine)]
+
+    env = {"UCX_MODULES": "^cuda,gda"}  # UCX's own CUDA calls spoil it, as docs/ucx.md says
+    async with meshcore.open_procs(2, env=env, **ROUTES[route]) as procs:
+        mesh = await procs.spawn(Worker)
+        assert await mesh[0].call_one(Worker.run, transfer, mesh[1]) == [{2}, {2}, {2}, {3}]
 
 
 async def test_a_send_from_a_stream_that_is_capturing_is_refused_and_spoils_nothing():
@@ -268,7 +272,6 @@ async def test_a_receiver_hears_if_the_senders_gpu_fails_and_keeps_nothing_mappe
         assert download(None, await stages[1].call_one(Stage.run, lambda _: late(2))) == {2}
 
 
-@pytest.mark.standin
 async def test_one_thread_waits_for_all_that_is_dropped_while_the_gpu_is_busy():
     async with meshcore.open_procs(1) as procs:
         one, before = await procs.spawn(Worker), threading.active_count()
@@ -279,7 +282,6 @@ async def test_one_thread_waits_for_all_that_is_dropped_while_the_gpu_is_busy():
             assert threading.active_count() <= before + 2
 
 
-@pytest.mark.standin
 async def test_a_cast_comes_back_without_blocking_the_loop_on_a_stream_that_is_stuck():  # G4, G6
     back = []
     async with meshcore.open_procs(1, on_failure=id, on_undeliverable=back.append) as procs:

@@ -34,7 +34,6 @@ async def test_a_fork_can_use_cuda_after_ucx_has_carried_host_data():
         assert await one.call_one(Worker.run, fork, noise(MB)) == (42, {"ucx": MB})
 
 
-@pytest.mark.standin
 @pytest.mark.parametrize("receiver", ["tcp,cuda_copy", "tcp"])
 async def test_the_real_ucx_is_given_gpu_pointers_if_it_has_cuda(receiver):
     def env(placement):

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from meshcore._memory import freeing
 from meshcore._memory.consumers import Consumer
 from meshcore._memory.copier import BLOCKING, Disposal
 from meshcore._memory.kinds import GpuKind, Shape
@@ -109,7 +110,7 @@ class _Raw(GpuKind):
     def _allocate(self, consumer: Consumer, dtype: str, shape: Shape) -> RawArray:
         device, itemsize = consumer.device, _parse(dtype)[1] // 8
         address = device.allocate(max(size := math.prod(shape) * itemsize, 1))
-        owner = consumer.keep(Disposal(BLOCKING, lambda: device.free(address)))
+        owner = consumer.keep(Disposal(BLOCKING, lambda: freeing.free(device, address)))
         return RawArray(Region(address, size, owner, device), dtype, itemsize, shape)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from meshcore._memory.consumers import Consumer
+from meshcore._memory.freeing import lasting_streams
 from meshcore._memory.kinds import Context, Dress, GpuKind, HostKind, Kind, Shape
 from meshcore._memory.regions import Region
 
@@ -121,7 +122,13 @@ class _TorchOnGpu(_Torch, GpuKind):
             return None
         # This is on the way of every call, and `current_stream` is slow. Triton does the same.
         handle_on = sys.modules["torch"]._C._cuda_getCurrentRawStream
-        return Context(cuda.current_device(), tuple(map(handle_on, range(cuda.device_count()))))
+        handles = tuple(map(handle_on, range(cuda.device_count())))
+        for ordinal, handle in enumerate(handles):
+            # torch keeps its own streams for ever. The id of an external one is its handle.
+            is_new = handle and (ordinal, handle) not in lasting_streams
+            if is_new and cuda.current_stream(ordinal).stream_id != handle:
+                lasting_streams.add((ordinal, handle))
+        return Context(cuda.current_device(), handles)
 
     def on_device(self, ordinal: int) -> contextlib.AbstractContextManager[object]:
         import torch
