@@ -36,9 +36,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self.reduce_class(obj) if is_by_value(obj) else _reduce_named_class(obj)
         if reduce := _REDUCERS.get(id(kind)):
             return reduce(obj)
-        if issubclass(
-            kind, msgspec.Struct
-        ):  # these come by the hundred, and the rest takes a while
+        if issubclass(kind, msgspec.Struct):  # these come by the hundred, and the rest is slow
             return NotImplemented
         if (numpy := sys.modules.get("numpy")) and issubclass(kind, getattr(numpy, "ndarray", ())):
             return reduce_swapped(obj)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import meshcore
-from meshcore._memory.freeing import lasting_streams
+from meshcore._memory import freeing
 from meshcore._memory.streams import current_contexts
 from meshcore._native.cuda import devices
 from meshcore.graph import Graph
@@ -318,10 +318,8 @@ async def test_only_streams_that_are_never_destroyed_are_waited_for_before_a_fre
         for stream in (own, theirs):
             with torch.cuda.stream(stream):
                 current_contexts()
-        return [(0, each.cuda_stream) in lasting_streams for each in (own, theirs)]
+        return [(0, each.cuda_stream) in freeing.lasting_streams for each in (own, theirs)]
 
     async with meshcore.open_procs(1) as procs:
-        assert await (await procs.spawn(Slow)).call_one(Slow.run, make_each_current) == [
-            True,
-            False,
-        ]
+        slow = await procs.spawn(Slow)
+        assert await slow.call_one(Slow.run, make_each_current) == [True, False]

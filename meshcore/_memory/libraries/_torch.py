@@ -32,7 +32,9 @@ class _Torch(Kind):
         return int(array.data_ptr())
 
     def undress(self, value: Any) -> tuple[Any, Dress]:
-        torch, array = sys.modules["torch"], value.detach().resolve_conj().resolve_neg()
+        torch, array = sys.modules["torch"], value.detach()
+        if array.is_conj() or array.is_neg():
+            array = array.resolve_conj().resolve_neg()
         if type(value) is not torch.Tensor:
             return array, functools.partial(torch.nn.Parameter, requires_grad=value.requires_grad)
         return array, operator.methodcaller("requires_grad_") if value.requires_grad else None
