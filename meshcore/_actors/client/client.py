@@ -58,7 +58,7 @@ class Client:
         self.dead_letters = DeadLetters()
         self.counters = Counters()
         self.program = self.new_sender(PROGRAM, "the program", self.dead_letters.take)
-        self.responses = Responses(dispatcher, payloads)
+        self.responses = Responses(dispatcher, payloads, remoting.reactor)
         self.pending = self.responses.pending
         self.all_routes: MutableMapping[tuple[Hashable, int], Routes] = WeakValueDictionary()
         self.balancers = WeakValueDictionary[int, Any]()  # by their pools' ids

@@ -14,13 +14,15 @@ a `Group` has one window for all of those, and a `GroupCall` stands for all thei
 import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from meshcore._actors.client.merging import Handle, Merged
 from meshcore._actors.client.routes import Route, Routes, SendQueue, SendWindow
+from meshcore._actors.client.sender import Sender
 from meshcore._actors.client.subcalls import CallListener, Outstanding, SubCall
 from meshcore._actors.model.messages import Acks, Message, Result, decode
 from meshcore._actors.wire.association import Association
+from meshcore._base.loop import Notifier
 from meshcore._base.ranks import RankSet
 from meshcore._protocol.window import Window
 from meshcore._transport.reactor import Reactor
@@ -40,6 +42,13 @@ class Extent:
 
 
 class GroupListener(CallListener, Protocol):
+    MAY_COME_BACK: ClassVar[bool]
+    WANTS_ANSWERS: ClassVar[bool]
+    changed: Notifier
+
+    @property
+    def sender(self) -> Sender: ...
+
     def answered_alike(self, indexes: Sequence[range], body: bytes) -> bool:
         """Those ranks have given that result. If it says no, each is `answered` instead."""
 
@@ -138,22 +147,25 @@ class GroupCall(Merged):
         group: Group,
         subcalls: Iterable[SubCall],
         pending: dict[Association, dict[int, SubCall]],
+        under_way: dict[int, "GroupCall"],
         reactor: Reactor,
         handle: Handle,
-        *,
-        wants_answers: bool,
     ) -> None:
-        super().__init__(handle, subcalls, wants_answers=wants_answers)
+        """It takes its call's place in `group`, and is in `under_way` until it is over."""
+        super().__init__(handle, subcalls, wants_answers=call.WANTS_ANSWERS)
         self.call = call
         self.routes = group.routes
         self.together = group.extent.procs & group.routes.grouped  # and yet to finish
         self.queued = self.together.copy()  # and yet to start
         self._group = group
         self._pending = pending
+        self._under_way = under_way
         self._reactor = reactor
         self._holds_room = True
         group.calls[self] = None
+        under_way[call.id] = self
         group.window.take(call.size)
+        group.leave()
         if not self.together:
             reactor.soon(self._let_go)
 
@@ -181,6 +193,10 @@ class GroupCall(Merged):
             for proc in procs:
                 self.split(self._group.route_of(proc))
         self._answer_each(ranks, message, body)
+
+    def remove(self, subcall: SubCall) -> None:
+        super().remove(subcall)
+        self._note_progress()
 
     def split(self, route: Route) -> None:
         """Give that rank a subcall. Unless it is singled out, that must start or end at once."""
@@ -212,8 +228,18 @@ class GroupCall(Merged):
         if not (isinstance(message, Acks) and message.started):
             self.together -= procs
             self.call.closed_alike(procs)
+            self._note_progress()
         self._let_go()
         return True
+
+    def _note_progress(self) -> None:
+        call = self.call
+        if self.is_over:
+            del self._under_way[call.id]
+            call.sender.casts.pop(self, None)
+            call.changed.notify()
+        if call.MAY_COME_BACK:
+            call.sender.changed.notify()
 
     def _let_go(self) -> None:
         group, is_released = self._group, self._holds_room and not self.queued

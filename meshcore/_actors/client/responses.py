@@ -11,7 +11,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from meshcore._actors.client.groups import GroupCall
+from meshcore._actors.client.groups import Group, GroupCall, GroupListener
 from meshcore._actors.client.routes import Routes
 from meshcore._actors.client.subcalls import SubCall
 from meshcore._actors.model.messages import Acks, Item, Raised, Refused, Result
@@ -20,21 +20,28 @@ from meshcore._actors.wire.dispatcher import Dispatcher
 from meshcore._actors.wire.payloads import Bundle, InboundPayload, Payloads, pending_buffers
 from meshcore._delivery.peer import DownReason
 from meshcore._protocol.frames import Bytes
+from meshcore._transport.reactor import Reactor
 
 
 class Responses:
-    def __init__(self, dispatcher: Dispatcher, payloads: Payloads) -> None:
+    def __init__(self, dispatcher: Dispatcher, payloads: Payloads, reactor: Reactor) -> None:
         self.pending: defaultdict[Association, dict[int, SubCall]] = defaultdict(dict)  # by id
         self.group_calls: dict[int, GroupCall] = {}  # by id
         self.grouping = weakref.WeakKeyDictionary[Routes, None]()  # those that have had groups
         self.handle = dispatcher.handle
         self._payloads = payloads
+        self._reactor = reactor
         dispatcher.on(Result, self._on_result)
         dispatcher.on(Item, self._on_item)
         dispatcher.on(Raised, self._on_raised)
         dispatcher.on(Refused, self._on_refused)
         dispatcher.on(Acks, self._on_acks)
         dispatcher.on_peer_down(self._on_peer_down)
+
+    def expect_from(self, group: Group, call: GroupListener, subcalls: list[SubCall]) -> GroupCall:
+        """For a send that has entered `group` and commits. `subcalls` are its single ranks'."""
+        tables = self.pending, self.group_calls
+        return GroupCall(call, group, subcalls, *tables, self._reactor, self.handle)
 
     def subcalls_at(self, association: Association) -> Iterable[SubCall]:
         for routes in list(self.grouping) if self.grouping else ():

@@ -228,7 +228,8 @@ class ClientCall(Reporting):
     def _commit_many(self, live: list[SubCall], dead: list[SubCall]) -> None:
         if self.target.spec.has_collectives and self._is_collective():
             self.collective = Collective(self.target, self.id)
-        together = self._merge_group(self.group, live) if self.group else None
+        group, self.group, responses = self.group, None, self.client.responses
+        together = self.merged = responses.expect_from(group, self, live) if group else None
         self.dispatch = self._transmit(live)
         for payload in self.payloads:
             payload.attachments = ()
@@ -309,15 +310,6 @@ class ClientCall(Reporting):
             self.trace,
         )
 
-    def _merge_group(self, group: Group, subcalls: list[SubCall]) -> GroupCall:
-        client, responses = self.client, self.client.responses
-        parts = client.pending, client.reactor, responses.handle
-        together = GroupCall(self, group, subcalls, *parts, wants_answers=self.WANTS_ANSWERS)
-        self.merged = responses.group_calls[self.id] = together
-        self.group = None
-        group.leave()
-        return together
-
     def _transmit(self, subcalls: list[SubCall]) -> Dispatch:
         target, request, payloads = self.target, self._request(), self.payloads
         if self.merged is None:
@@ -356,25 +348,18 @@ class ClientCall(Reporting):
             self.collective.ended(subcall, is_cut_short=subcall.has_failed or self.is_withdrawn)
         if self.merged is not None:
             self.merged.remove(subcall)
-            self._note_progress(self.merged)
+            self._close_if_over(self.merged)
 
     def closed_alike(self, procs: RankSet) -> None:
         assert self.merged is not None
         if self.collective is not None:
             self.collective.ended_alike(procs, is_cut_short=self.is_withdrawn)
-        self._note_progress(self.merged)
+        self._close_if_over(self.merged)
 
-    def _note_progress(self, merged: Merged) -> None:
+    def _close_if_over(self, merged: Merged) -> None:
         if merged.is_over:
             self.merged = None
             self.dispatch.close_question()
-        if isinstance(merged, GroupCall):
-            if merged.is_over:
-                del self.client.responses.group_calls[self.id]
-                self.sender.casts.pop(merged, None)
-                self.changed.notify()
-            if self.MAY_COME_BACK:
-                self.sender.changed.notify()
 
     def open(self, subcall: SubCall, inbound: InboundPayload) -> Any:
         """The value of an answer. If it has none, `raised` is told why and this gives `NOTHING`."""
