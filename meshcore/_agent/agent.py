@@ -17,6 +17,7 @@ import msgspec
 
 from meshcore._agent import messages
 from meshcore._agent.counting import Counting
+from meshcore._agent.flushing import Flushing
 from meshcore._agent.guests import Guests
 from meshcore._agent.host import Host
 from meshcore._agent.introspection.collector import ReportCollector, gather
@@ -97,6 +98,7 @@ class _Agent:
             self._notices = {it: -math.inf for it in above._notices if it == signal.SIGTERM}
         self._owner = remoting.peer(boot.owner)
         self._counting = Counting(remoting, self._owner)
+        self._flushing = Flushing(remoting, self._counting, lambda: self._workers.outputs)
         self._owner.on_death.append(self._on_owners_death)
 
     async def run(self) -> str:
@@ -163,9 +165,13 @@ class _Agent:
             case messages.Counted():
                 self._counting.add(message)
             case messages.Flush():
-                self._counting.flush(is_last=True)
+                self._counting.flush(peer)
                 self._memberships.publisher.flush()
                 tell(peer, message)
+            case messages.FlushTree():
+                self._flushing.on_request(peer, message)
+            case messages.Flushed():
+                self._flushing.on_answer(message)
             case messages.Heartbeat():
                 self._liveness.on_heartbeat(peer)
             case messages.Alive(hosts):
@@ -176,7 +182,7 @@ class _Agent:
         self._registered = self._workers.registered = message
         if message.position is not None:
             self._relay.take_position(message.leader.id, message.position)
-            parent = message.position.parent
+            self._flushing.position, parent = message.position, message.position.parent
             self._counting.parent = self._remoting.peer(parent) if parent else None
         self._liveness.follow(message)
         for number in self._notices if is_first else ():

@@ -25,13 +25,11 @@ class Counting:
         for key, value in counted.rows.items():
             self._rows[key] += value
 
-    def flush(self, *, is_last: bool = False) -> None:
-        """The last go straight to the owner, which is about to end the agents above."""
+    def flush(self, to: Peer) -> None:
         if self._rows:
-            parent = None if is_last else self.parent
-            tell(parent if parent and parent.links else self._owner, Counted(dict(self._rows)))
+            tell(to, Counted(dict(self._rows)))
             self._rows.clear()
 
     async def _flush_soon(self) -> None:
         await anyio.sleep(_GATHERING)
-        self.flush()
+        self.flush(self.parent if self.parent and self.parent.links else self._owner)

@@ -160,6 +160,20 @@ class Flush(_Message):
     """The agent sends it back, behind all the output that it has read."""
 
 
+class FlushTree(_Message):
+    """For the agent and all below it, which answer with `Flushed`."""
+
+    number: int
+
+
+class Flushed(_Message):
+    """It comes behind the statistics of those hosts."""
+
+    number: int
+    hosts: list[int]  # the bounds of a `RankSet`
+    outputs: dict[int, int]  # how many times each has sent the owner `Output`, if it has
+
+
 class Output(_Message):
     rank: int
     is_stderr: bool
@@ -231,6 +245,8 @@ Message = (
     | Ask
     | Answer
     | Flush
+    | FlushTree
+    | Flushed
     | Output
     | Printed
     | Logged

@@ -65,6 +65,7 @@ class Workers:
     def __init__(self, remoting: Remoting, boot: Boot) -> None:
         self.starter = remoting.platform.starter
         self.host_has_had_sigterm = False
+        self.outputs = 0  # how many it has sent
         self.on_death: Callable[[], object] = lambda: None
         self._remoting = remoting
         self._boot = boot
@@ -236,6 +237,7 @@ class Workers:
     def _output(self, rank: int, is_stderr: bool, lines: bytes) -> None:
         output = messages.Output(rank, is_stderr, lines)
         self._unprinted[is_stderr] += output.cost
+        self.outputs += 1
         tell(self._owner, output)
 
     async def _wait_for_room(self, is_stderr: bool) -> None:

@@ -24,7 +24,8 @@ from meshcore._base.loop import Notifier, logger, start_protected
 from meshcore._delivery.membership import Memberships, Update, publish
 from meshcore._delivery.peer import DownReason, Peer
 from meshcore._delivery.remoting import Remoting
-from meshcore._procs.output import Output
+from meshcore._procs.flushing import Flushes
+from meshcore._procs.output import Output, OutputWindow
 from meshcore._procs.placement import encode_variables
 from meshcore._procs.plans import Plan
 from meshcore._procs.records import Records
@@ -37,8 +38,6 @@ ENDED = DownReason("has ended with its block", clean=True)
 _LEFT = DownReason("was left for another, after its notice")
 _EXIT_PATIENCE = 30.0  # a killed process can take a while to give back a GPU or a large heap
 _LAST_OUTPUT = 0.1  # what an aborted block gives a slow reader, so that the traceback comes last
-_SILENCE = 1.0  # after which an agent is no longer waited for to flush
-_PRINTED_AT_ONCE = 64 << 10
 _ATTEMPTS = 3  # to replace a host, whose successor may turn out to be lost too
 
 
@@ -81,6 +80,7 @@ class Agents:
         self._replacing: dict[RemoteAgent, anyio.Event] = {}
         self._registering: dict[int, RemoteAgent] = {}
         self._refusals: dict[RemoteAgent, str] = {}  # why a lost host has no successor
+        self._flushes = Flushes()
         self._released = Notifier()
         self._registered = self._is_widened = self._ending = self._has_had_sigterm = False
 
@@ -184,22 +184,17 @@ class Agents:
 
     async def flush(self) -> None:
         """Wait for the output that is on its way, for as long as some keeps coming."""
-        numbers = {agent: agent.ask_to_flush() for agent in self.hosts if self._registered}
-        for agent, number in numbers.items():
-            while agent.flushed < number and agent.is_up:
-                with anyio.move_on_after(_SILENCE, shield=True) as silence:
-                    await agent.changed.wait()
-                if silence.cancelled_caught:
-                    return
+        if self._registered:
+            await self._flushes.run(list(self.hosts), self.layout)
 
     def widen_output(self) -> None:
         """Take one more window, so that no actor's grace runs out while it waits to print."""
         if self._is_widened:
             return
-        self._is_widened, window = True, messages.output_window(len(self.hosts))
+        self._is_widened = True
         for agent in self.hosts:
-            for is_stderr in (False, True):
-                tell(agent.peer, messages.Printed(is_stderr, window))
+            for window in agent.windows.values():
+                window.widen()
 
     def disown(self) -> None:
         """From now on this node counts the whole mesh as dead."""
@@ -350,9 +345,10 @@ class Agents:
 
     def _on_message(self, agent: RemoteAgent, message: messages.Message) -> None:
         match message:
-            case messages.Output(rank, is_stderr, lines):
-                printed = functools.partial(self._on_printed, agent, is_stderr, message.cost)
-                self.output.from_worker(rank, self.labels.get(rank, ""), is_stderr, lines, printed)
+            case messages.Output():
+                self._on_output(agent, message)
+            case messages.Flushed():
+                self._flushes.on_answer(message)
             case messages.Counted(rows):
                 self.on_counts(rows)
             case messages.Suspended(rank):
@@ -366,8 +362,14 @@ class Agents:
                 if agent is self.hosts[agent.host]:
                     self.on_notice(agent.host, number)
 
-    def _on_printed(self, agent: RemoteAgent, is_stderr: bool, cost: int) -> None:
-        agent.printed[is_stderr] += cost
-        if agent.printed[is_stderr] >= _PRINTED_AT_ONCE:
-            tell(agent.peer, messages.Printed(is_stderr, agent.printed[is_stderr]))
-            agent.printed[is_stderr] = 0
+    def _on_output(self, agent: RemoteAgent, output: messages.Output) -> None:
+        rank, is_stderr = output.rank, output.is_stderr
+        if is_stderr not in agent.windows:
+            size = messages.output_window(len(self.hosts))
+            agent.windows[is_stderr] = OutputWindow(agent.peer, is_stderr, size)
+        agent.outputs += 1
+        (window := agent.windows[is_stderr]).note_received(output.cost)
+        if self._is_widened:
+            window.widen()
+        printed = functools.partial(window.note_printed, output.cost)
+        self.output.from_worker(rank, self.labels.get(rank, ""), is_stderr, output.lines, printed)

@@ -6,10 +6,43 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from meshcore._agent.messages import Printed, tell
 from meshcore._base.errors import MeshError
+from meshcore._delivery.peer import Peer
 from meshcore._procs.outlets import Feed
 from meshcore._procs.printing import Printer
 from meshcore._transport.platform import Platform
+
+_PRINTED_AT_ONCE = 64 << 10
+
+
+class OutputWindow:
+    """The owner's end of the limit on one stream of one agent's (G7)."""
+
+    def __init__(self, agent: Peer, is_stderr: bool, size: int) -> None:
+        self._agent = agent
+        self._is_stderr = is_stderr
+        self._room = self._spare = size  # as the agent reckons it; and what `widen` has to give
+        self._printed = 0  # which the agent has yet to hear
+
+    def note_received(self, cost: int) -> None:
+        self._room -= cost
+
+    def note_printed(self, cost: int) -> None:
+        self._printed += cost
+        if self._printed >= _PRINTED_AT_ONCE:
+            self._give(self._printed)
+            self._printed = 0
+
+    def widen(self) -> None:
+        """Double it, but only once it is full. So most hosts cost no message."""
+        if self._room < 0 < self._spare:
+            self._give(self._spare)
+            self._spare = 0
+
+    def _give(self, cost: int) -> None:
+        self._room += cost
+        tell(self._agent, Printed(self._is_stderr, cost))
 
 
 class Output:

@@ -17,6 +17,7 @@ from meshcore._base.errors import InvalidValue
 from meshcore._base.loop import Notifier
 from meshcore._delivery.peer import DownReason, Peer
 from meshcore._delivery.remoting import Remoting
+from meshcore._procs.output import OutputWindow
 from meshcore.abc import Process
 
 T = TypeVar("T")
@@ -44,7 +45,8 @@ class RemoteAgent:
         self.changed = Notifier()
         self.notices: dict[int, None] = {}  # the signals that it has had
         self.flushes = self.flushed = 0
-        self.printed = [0, 0]  # which it has yet to hear
+        self.outputs = 0  # how many have come
+        self.windows: dict[bool, OutputWindow] = {}  # by whether for stderr, once it has printed
         self._remoting = remoting
         self._peer: Peer | None = None
         self._is_doomed = False
