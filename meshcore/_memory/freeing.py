@@ -15,7 +15,9 @@ import time
 from meshcore._base.errors import TransferError
 from meshcore._native.cuda import Device, Stream
 
-_PATIENCE = 1.0  # for a GPU that gets through its work, and always has more
+# For a GPU that gets through its work, and always has more. A peer that is closing its node waits
+# only a second for its memory to be unmapped.
+_PATIENCE = 0.2
 
 # By ordinal and handle, those that the user has had current and that are never destroyed.
 lasting_streams: set[tuple[int, int]] = set()

@@ -78,3 +78,20 @@ async def test_a_gpu_that_is_never_idle_gets_its_memory_back(monkeypatch):
     with pytest.raises(meshcore.TransferError, match="INVALID_VALUE"):
         device.allocation_around(address)
     assert live() == before
+
+
+@pytest.mark.standin
+async def test_a_node_that_closes_gets_its_memory_back_from_a_peer_that_is_never_idle():  # G1
+    def seem_busy(_):
+        freeing.Stream.is_idle = lambda _: False
+
+    async with meshcore.open_procs(1) as procs:
+        busy = await procs.spawn(Worker)
+        await busy.call_one(Worker.run, seem_busy)
+        before = live()
+        async with meshcore.open_node() as node:
+            sender = await node.spawn(Worker)
+            await sender.call_one(
+                Worker.run, lambda _: busy.call_one(Worker.note, arrays.empty(MB))
+            )
+        await until(lambda: live() == before)
