@@ -10,6 +10,8 @@ from meshcore._delivery.peer import Peer
 from meshcore._delivery.remoting import Remoting
 
 _GATHERING = 0.1
+# A worker's last are kept for the flush that is likely to follow, which goes round a stalled relay.
+_AWAITING_A_FLUSH = 1.0
 
 
 class Counting:
@@ -21,7 +23,8 @@ class Counting:
 
     def add(self, counted: Counted) -> None:
         if not self._rows:
-            start_protected(self._group, self._flush_soon)
+            seconds = _AWAITING_A_FLUSH if counted.is_last else _GATHERING
+            start_protected(self._group, self._flush_after, seconds)
         for key, value in counted.rows.items():
             self._rows[key] += value
 
@@ -30,6 +33,6 @@ class Counting:
             tell(to, Counted(dict(self._rows)))
             self._rows.clear()
 
-    async def _flush_soon(self) -> None:
-        await anyio.sleep(_GATHERING)
+    async def _flush_after(self, seconds: float) -> None:
+        await anyio.sleep(seconds)
         self.flush(self.parent if self.parent and self.parent.links else self._owner)

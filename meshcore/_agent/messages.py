@@ -213,6 +213,7 @@ class Counted(_Message):
     """Statistics, on their way to the owner. Those with one key are to be added up."""
 
     rows: dict[tuple[str, tuple[str, str, int]], float]
+    is_last: bool = False  # of a worker that has been told to exit
 
 
 class Suspended(_Message):

@@ -52,7 +52,8 @@ def _meet_agent(node: NodeCore, agent: Peer) -> None:
             start_protected(node.remoting.group, node.service.terminate_early, message.reason)
 
     node.service.watch_for_hangs = lambda actor, seconds: tell(agent, Watch(actor, seconds))
-    node.telemetry.reporter.send = lambda rows: tell(agent, Counted(dict(rows)))
+    is_ending = node.service.terminated.is_set
+    node.telemetry.reporter.send = lambda rows: tell(agent, Counted(dict(rows), is_ending()))
     listen(agent, on_message)
     tell(agent, Hello())
 

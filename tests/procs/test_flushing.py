@@ -7,6 +7,7 @@ import trio
 
 import meshcore
 from meshcore._agent import messages, workers
+from meshcore._procs.agents import Agents
 from meshcore._procs.output import OutputWindow
 from meshcore.testing import Faults, current_simulation, simulate
 from meshcore.testing._processes import process_var
@@ -57,11 +58,25 @@ async def test_the_last_output_and_statistics_come_from_below_any_lost_host(lost
     assert procs.statistics().handlers["Printer/note"].count == HOSTS - len(lost)
 
 
+@pytest.mark.simulate(seeds=2)
+@pytest.mark.parametrize("stalled", [0, 1])
+async def test_they_come_from_below_a_relay_that_stalls_too(stalled, monkeypatch, capsys):
+    async def stall_and_flush(agents):
+        relay.pause(5)
+        await flush(agents)
+
+    flush = Agents.flush
+    monkeypatch.setattr(Agents, "flush", stall_and_flush)
+    async with tree(HOSTS, 1) as procs:
+        mesh = await procs.spawn(Printer)
+        (relay,) = current_simulation()._agents(mesh[stalled])
+        await mesh.call(Worker.note, 1)
+    assert printers(capsys) == list(range(HOSTS))
+    assert procs.statistics().handlers["Printer/note"].count == HOSTS - 1
+
+
 @simulated
-@pytest.mark.parametrize("is_relay_stalled", [False, True])
-async def test_output_that_the_relays_answers_overtake_is_waited_for(
-    is_relay_stalled, monkeypatch, capsys
-):
+async def test_output_that_the_relays_answers_overtake_is_waited_for(monkeypatch, capsys):
     def tell_slowly(peer, message):
         queues.setdefault(peer, []).append(message)
         peer._wiring.group.start_soon(pass_on, peer)
@@ -70,19 +85,8 @@ async def test_output_that_the_relays_answers_overtake_is_waited_for(
         await trio.sleep(0.6)
         messages.tell(peer, queues[peer].pop(0))
 
-    def tell(peer, message):
-        is_direct = isinstance(message, messages.Output | messages.Flush)
-        (tell_slowly if is_direct else messages.tell)(peer, message)
-
-    def on_request(flushing, sender, request):
-        if flushing.position.host != 0:
-            answer(flushing, sender, request)
-
-    queues, answer = {}, meshcore._agent.flushing.Flushing.on_request
-    monkeypatch.setattr(workers, "tell", tell)
-    monkeypatch.setattr(meshcore._agent.agent, "tell", tell)
-    if is_relay_stalled:
-        monkeypatch.setattr(meshcore._agent.flushing.Flushing, "on_request", on_request)
+    queues = {}
+    monkeypatch.setattr(workers, "tell", tell_slowly)
     async with tree(HOSTS, 1) as procs:
         await (await procs.spawn(Printer)).call(Worker.note, 1)
     assert printers(capsys) == list(range(HOSTS))
