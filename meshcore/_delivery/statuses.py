@@ -27,7 +27,9 @@ class ActorStatus(msgspec.Struct, frozen=True, array_like=True):
     generation: int  # the serial at which this incarnation's restart began
     phase: Phase
     reason: str = ""
-    is_drained: bool = False  # it has answered all that it will ever begin
+    # Once it has answered all that it will ever begin: how many frames that has taken, for each
+    # node that may not have had them all.
+    drained: dict[str, int] | None = None
 
 
 LONG_ENDED = ActorStatus(0, 0, 0, 0, Phase.ENDED, "ended too long ago for the reason to be known")

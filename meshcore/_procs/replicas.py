@@ -140,17 +140,18 @@ class Replica:
         """Give out no more slots, and wait for its work, however long that takes."""
         children, restarter = self._supervisor.children, self._supervisor.strategy.restarter
         members = [it for it in children.in_procs(children.procs) if it.is_live]
-        before = None
+        before, sent = None, dict[int, object]()
         while (generations := [it.generation for it in members]) != before:
             before = generations  # a successor would have slots again
             await restarter.wait_until_idle()
             known = children.membership.members
             siblings = {known[proc].ref.id for proc in children.procs if proc in known}
             for procs in filter(None, (children.procs[:1], children.procs[1:])):  # the leader first
-                await children.order(procs, "quiesce", siblings).run()
+                await (call := children.order(procs, "quiesce", siblings)).run()
+                sent |= zip(procs, call.results, strict=True)
         members = [it for it in members if it.state is ChildState.RUNNING]
         for child in members:
-            child.is_drained = True
+            child.drained = frames if isinstance(frames := sent[child.proc], dict) else None
         children.announce(members, Phase.OPEN)
         await self._running.agents.wait_until_published()  # before any death can be
 

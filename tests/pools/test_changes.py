@@ -9,6 +9,7 @@ import trio
 
 import meshcore
 from meshcore import ActorDied, CallError, Restart, SupervisionError, UsageError
+from meshcore._actors.running.callers import current_caller
 from meshcore.launch import Command, Local, torch_env
 from meshcore.testing import current_simulation
 from tests.pools.support import FAULTS, Model, crash, crash_in_simulation, replica, simulated
@@ -467,3 +468,31 @@ async def test_a_pool_that_is_cancelled_at_any_step_of_a_restart_ends():  # G1, 
                 scope.cancel()
                 await trio.sleep_forever()
         assert scope.cancelled_caught
+
+
+@pytest.mark.simulate(seeds=3)
+@pytest.mark.parametrize("end", ["it exits", "it is killed"])
+async def test_a_request_whose_answer_a_drained_replica_took_along_is_not_run_again(end):  # G2
+    async def lose_the_answer():
+        events.append("ran")
+        peer = current_caller().peer
+        peer._link, peer.connect = None, lambda: None
+
+    async def call(_, models):
+        with pytest.raises(ActorDied, match="got no answer"):
+            await models.call_one(Model.on_the_loop, lose_the_answer)
+
+    async def kill_once_drained():
+        await trio.sleep(1)
+        current_simulation().kill(old)
+
+    async with meshcore.open_pool(1) as pool, meshcore.open_procs(1) as procs:
+        models, caller = await pool.spawn(Model), await procs.spawn(Worker)
+        old, reply = models[0], await caller.start_one(Worker.run, call, models)
+        await until(lambda: events)
+        async with trio.open_nursery() as nursery:
+            if end == "it is killed":
+                nursery.start_soon(kill_once_drained)
+            await pool.restart()
+        await reply.result()
+    assert events == ["ran"]

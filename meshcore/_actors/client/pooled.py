@@ -121,9 +121,12 @@ class Pooled(ClientCall):
             self._release()
 
     def missed(self, subcall: SubCall, reason: str, *, maybe_ran: bool) -> None:
-        assert self._slots is not None
+        assert self._slots is not None and subcall.association is not None
         # A drained replica has answered all that it began, and then exits with no more said.
-        if not maybe_ran or (subcall.route.is_drained and subcall.holds_room):
+        is_sure = subcall.route.has_had_every_answer(
+            subcall.association, self.client.remoting.ref.id
+        )
+        if not maybe_ran or (is_sure and subcall.holds_room):
             self._slots.must_reserve = self._is_to_resend = True
             return
         self._lane.balancer.note_death(subcall.route, self._generation)

@@ -88,6 +88,11 @@ class Route:
         known = association or self.member
         return f"{self.label} {known.ref.place}" if known else self.label
 
+    def has_had_every_answer(self, association: Association, here: str) -> bool:
+        """Of a drained actor. News of its death can overtake them, and then they are lost."""
+        drained = self._status.drained if self._status else None
+        return drained is not None and association.peer.session.received >= drained.get(here, 0)
+
     def burden(self) -> tuple[bool, bool, int, int]:
         """`choose` takes the least."""
         self.single_out()
@@ -146,7 +151,7 @@ class Route:
         self._status = status
         phase = status.phase if status else Phase.OPEN
         self.generation = status.generation if status else 0
-        self.is_drained = status is not None and status.is_drained
+        self.is_drained = status is not None and status.drained is not None
         if self._refusal and self._refusal.version < self.generation:
             self._refusal = None  # that was an earlier incarnation
         refusal, death, member = self._refusal, membership.down_reason(self.proc), self.member

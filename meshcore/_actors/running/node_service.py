@@ -120,8 +120,11 @@ class NodeService(Actor):
         return cell is not None
 
     @endpoint(concurrent=True)
-    async def quiesce(self, siblings: Collection[str]) -> None:
-        """Let a replica's actors finish their work, for which its own nodes may need slots."""
+    async def quiesce(self, siblings: Collection[str]) -> dict[str, int]:
+        """Let a replica's actors finish their work, for which its own nodes may need slots.
+
+        It gives how many frames it has sent to each node that has yet to acknowledge some.
+        """
         for handlers in (each.handlers for each in self.cells):
             handlers.slots.only_for = siblings
         while cell := next((it for it in self.cells if not it.handlers.is_quiet), None):
@@ -129,6 +132,8 @@ class NodeService(Actor):
             text = f"waits for {cell.identity.name} to finish its work"
             waiting = Waiting(text, on, speaks_for_caller=True)
             await Labelled(waiting).wait(cell.handlers.wait_until_quiet())
+        peers = self._runtime.remoting.peers
+        return {id: peer.session.sent for id, peer in peers.items() if peer.session.unacked}
 
     @endpoint(concurrent=True)
     async def stop_owned(self, supervisor: int, drain: bool) -> None:

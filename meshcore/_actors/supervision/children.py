@@ -153,7 +153,7 @@ class Child(msgspec.Struct, eq=False):
     generation: int = 0
     failures: deque[float] = msgspec.field(default_factory=deque)  # when, for `Restart.limit`
     last_failed: int | None = None  # a generation
-    is_drained: bool = False
+    drained: dict[str, int] | None = None  # as in its status
 
     @property
     def label(self) -> str:
@@ -267,7 +267,7 @@ class Children:
                 child.generation,
                 phase,
                 reason,
-                child.is_drained,
+                child.drained,
             )
             for child in members
         ]

@@ -116,7 +116,7 @@ class Restarter:
             if not await self._order(members, "prepare", group.spec, generation, settings):
                 return False
         for child in _pending(job.members):
-            child.is_drained = False
+            child.drained = None
         self._children.announce(_pending(job.members), Phase.HELD)
         for group, members in by_group.items():
             updates = [Loaded(each) for each in group.agreement.updates]
