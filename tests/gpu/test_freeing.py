@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import threading
+import time
 
 import anyio
 import pytest
@@ -83,7 +84,7 @@ async def test_a_gpu_that_is_never_idle_gets_its_memory_back(monkeypatch):
 @pytest.mark.standin
 async def test_a_node_that_closes_gets_its_memory_back_from_a_peer_that_is_never_idle():  # G1
     def seem_busy(_):
-        freeing.Stream.is_idle = lambda _: False
+        freeing.Stream.is_idle = lambda _: time.sleep(0.03)
 
     async with meshcore.open_procs(1) as procs:
         busy = await procs.spawn(Worker)
