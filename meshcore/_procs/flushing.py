@@ -5,7 +5,7 @@ answer says how much there is to wait for.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import anyio
 
@@ -13,7 +13,7 @@ from meshcore._agent.messages import Flushed, FlushTree, tell
 from meshcore._base.loop import Notifier
 from meshcore._base.ranks import RankSet
 from meshcore._procs.remote_agent import RemoteAgent
-from meshcore._protocol.castplan import Layout
+from meshcore._protocol.castplan import Layout, plan
 
 _SILENCE = 1.0  # after which an agent is no longer waited for
 _RELAYS_SILENCE = 0.25  # and after which those below a relay are asked directly
@@ -47,7 +47,8 @@ class Flushes:
         """It takes those that answer out of `left`, and gives their counts of output."""
         number, outputs = next(self._numbers), dict[int, int]()
         answers = self._answers[number] = []
-        for at in _entries(hosts, layout):
+        lost = RankSet.of(range(len(hosts))) - left
+        for at in plan(layout, RankSet.of(range(layout.size)), lost).entries:
             tell(hosts[at].peer, FlushTree(number))
         try:
             while left and await _is_notified(self._answered, _RELAYS_SILENCE):
@@ -57,13 +58,6 @@ class Flushes:
         finally:
             del self._answers[number]
         return outputs
-
-
-def _entries(hosts: Sequence[RemoteAgent], layout: Layout) -> Iterator[int]:
-    """Those that are up, and either at the top or just below one that is lost."""
-    lost = [at for at, agent in enumerate(hosts) if not agent.is_up]
-    for below in [None, *(layout.path_to(at)[-1][1:] for at in lost)]:
-        yield from (it.start for it in layout.branches(below) if hosts[it.start].is_up)
 
 
 async def _is_notified(notifier: Notifier, seconds: float) -> bool:
